@@ -10,9 +10,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
 use super::Wire;
-use crate::copying::sendable;
+use crate::copying::{Burst, Outbox};
 use crate::error::During;
-use crate::port::check_len;
 use crate::{Armed, Counters, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, Port, Result};
 
 /// One end of an in-memory link.
@@ -26,8 +25,7 @@ pub struct MemoryPort {
     bell: Arc<Bell>,
     peer_bell: Arc<Bell>,
     counters: Counters,
-    released: u64,
-    was_cut_short: bool,
+    outbox: Outbox,
 }
 
 impl MemoryPort {
@@ -51,8 +49,7 @@ impl MemoryPort {
                 bell: bells[this].clone(),
                 peer_bell: bells[peer].clone(),
                 counters: Counters::default(),
-                released: 0,
-                was_cut_short: false,
+                outbox: Outbox::new(depth),
             })
         };
         Ok((end(0, 1)?, end(1, 0)?))
@@ -63,26 +60,13 @@ impl MemoryPort {
         self.outgoing.clone()
     }
 
-    /// Sends what there is room for. `whole` sees only frames that have passed `check`.
-    fn send<T>(
-        &mut self,
-        burst: &mut Vec<T>,
-        check: impl Fn(&T) -> Result<usize>,
-        whole: impl Fn(T, &mut Pool) -> Frame,
-    ) -> Result<usize> {
-        if burst.is_empty() {
-            return Ok(0);
-        }
+    fn send(&mut self, burst: Burst<'_>) -> Result<usize> {
         let mut wire = self.outgoing.lock();
-        let count = sendable(burst, wire.room(), check)?;
-        self.was_cut_short = count < burst.len();
-        for frame in burst.drain(..count) {
-            let frame = whole(frame, &mut self.pool);
+        let count = self.outbox.admit(burst, wire.room(), &mut self.pool, &mut self.counters)?;
+        for frame in self.outbox.frames.drain(..) {
             wire.push(self.pool.bytes(&frame));
-            self.counters.transmitted_bytes += frame.len() as u64;
             self.pool.give(frame);
         }
-        self.counters.transmitted += count as u64;
         self.counters.transmit_doorbells += u64::from(count > 0);
         if wire.front().is_some() && mem::take(&mut wire.wake_receiver) {
             self.peer_bell.ring()?;
@@ -136,33 +120,26 @@ impl Port for MemoryPort {
     }
 
     fn transmit(&mut self, frames: &mut Vec<Frame>) -> Result<usize> {
-        let mtu = self.mtu();
-        self.send(frames, |frame| check_len(frame.len(), mtu), |frame, _| frame)
+        self.send(Burst::whole(frames))
     }
 
     unsafe fn transmit_gathered(&mut self, frames: &mut Vec<Gathered>) -> Result<usize> {
-        let mtu = self.mtu();
-        // SAFETY: our caller vouches for the payload, and `send` has checked the length.
-        let join = |frame: Gathered, pool: &mut Pool| unsafe { frame.join(pool) };
-        let count = self.send(frames, |frame| frame.checked_len(mtu), join)?;
-        self.released += count as u64;
-        Ok(count)
+        // SAFETY: our caller vouches for the payloads.
+        self.send(unsafe { Burst::gathered(frames) })
     }
 
     fn released(&mut self) -> Result<u64> {
-        Ok(self.released)
+        Ok(self.outbox.released())
     }
 
     fn arm(&mut self) -> Result<Armed> {
         self.bell.clear()?;
-        if self.was_cut_short {
-            let mut wire = self.outgoing.lock();
-            if wire.room() > 0 {
-                self.was_cut_short = false;
-                return Ok(Armed::Busy);
-            }
-            wire.wake_sender = true;
+        let mut wire = self.outgoing.lock();
+        if self.outbox.take_news(wire.room()) {
+            return Ok(Armed::Busy);
         }
+        wire.wake_sender = self.outbox.was_cut_short();
+        drop(wire);
         let mut wire = self.incoming.lock();
         wire.wake_receiver = wire.front().is_none();
         Ok(if wire.wake_receiver { Armed::Quiet } else { Armed::Busy })

@@ -25,9 +25,8 @@ use self::signal::Signal;
 use self::socket::Socket;
 use self::transmitter::Transmitter;
 use self::umem::Umem;
-use crate::copying::sendable;
+use crate::copying::{Burst, Outbox};
 use crate::error::During;
-use crate::port::check_len;
 use crate::{Armed, Counters, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, Port, Result};
 
 /// The RoCEv2 traffic of one of the kernel's interfaces.
@@ -44,10 +43,9 @@ pub struct Xdp {
     name: String,
     mac: Mac,
     counters: Counters,
-    released: u64,
+    outbox: Outbox,
     /// The queue that is read first. They take turns, so that a busy one starves no other.
     turn: usize,
-    was_cut_short: bool,
 }
 
 impl Xdp {
@@ -106,29 +104,17 @@ impl Xdp {
             name,
             mac,
             counters: Counters::default(),
-            released: 0,
+            outbox: Outbox::new(ring_size.into()),
             turn: 0,
-            was_cut_short: false,
         })
     }
 
-    /// Sends what there is room for. `whole` sees only frames that have passed `check`.
-    fn send<T>(
-        &mut self,
-        burst: &mut Vec<T>,
-        check: impl Fn(&T) -> Result<usize>,
-        whole: impl Fn(T, &mut Pool) -> Frame,
-    ) -> Result<usize> {
+    fn send(&mut self, burst: Burst<'_>) -> Result<usize> {
         self.reap()?;
-        let count = sendable(burst, self.transmitter.room(), check)?;
-        if !burst.is_empty() {
-            self.was_cut_short = count < burst.len();
-            self.transmitter.push(burst.drain(..count).map(|frame| {
-                let frame = whole(frame, &mut self.umem.pool);
-                self.counters.transmitted_bytes += frame.len() as u64;
-                transmitter::describe(frame, &mut self.umem)
-            }));
-            self.counters.transmitted += count as u64;
+        let room = self.transmitter.room();
+        let count = self.outbox.admit(burst, room, &mut self.umem.pool, &mut self.counters)?;
+        if count > 0 {
+            self.transmitter.push(self.outbox.frames.drain(..), &mut self.umem);
         }
         self.flush()?;
         Ok(count)
@@ -186,35 +172,27 @@ impl Port for Xdp {
     }
 
     fn transmit(&mut self, frames: &mut Vec<Frame>) -> Result<usize> {
-        let mtu = self.mtu();
-        self.send(frames, |frame| check_len(frame.len(), mtu), |frame, _| frame)
+        self.send(Burst::whole(frames))
     }
 
-    /// The kernel sends only from the pool, so each payload is copied, and released at once.
     unsafe fn transmit_gathered(&mut self, frames: &mut Vec<Gathered>) -> Result<usize> {
-        let mtu = self.mtu();
-        // SAFETY: our caller vouches for the payload, and `send` has checked the length.
-        let join = |frame: Gathered, pool: &mut Pool| unsafe { frame.join(pool) };
-        let count = self.send(frames, |frame| frame.checked_len(mtu), join)?;
-        self.released += count as u64;
-        Ok(count)
+        // SAFETY: our caller vouches for the payloads.
+        self.send(unsafe { Burst::gathered(frames) })
     }
 
     fn released(&mut self) -> Result<u64> {
-        Ok(self.released)
+        Ok(self.outbox.released())
     }
 
     fn arm(&mut self) -> Result<Armed> {
         self.flush()?;
         self.receivers.iter_mut().for_each(|receiver| receiver.refill(&mut self.umem));
-        if self.was_cut_short && self.transmitter.room() > 0 {
-            self.was_cut_short = false;
+        if self.outbox.take_news(self.transmitter.room())
+            || self.receivers.iter().any(Receiver::has_frames)
+        {
             return Ok(Armed::Busy);
         }
-        if self.receivers.iter().any(Receiver::has_frames) {
-            return Ok(Armed::Busy);
-        }
-        let is_stalled = self.was_cut_short || self.transmitter.has_backlog();
+        let is_stalled = self.outbox.was_cut_short() || self.transmitter.has_backlog();
         self.signal.reset_timer(is_stalled).during("set a port's timer")?;
         Ok(Armed::Quiet)
     }

@@ -38,9 +38,11 @@ impl Transmitter {
         self.waiting.backlog() > 0
     }
 
-    /// Queues frames, for which there must be [`room`](Self::room).
-    pub fn push(&mut self, frames: impl Iterator<Item = xdp_desc>) {
-        self.vacant -= self.waiting.produce(frames);
+    /// Lends the kernel frames to send, for which there must be [`room`](Self::room).
+    pub fn push(&mut self, frames: impl Iterator<Item = Frame>, umem: &mut Umem) {
+        let describe =
+            |frame: Frame| xdp_desc { len: frame.len() as u32, addr: umem.lend(frame), options: 0 };
+        self.vacant -= self.waiting.produce(frames.map(describe));
     }
 
     /// Frees the buffers of the frames that have left.
@@ -52,11 +54,6 @@ impl Transmitter {
         }
         Ok(())
     }
-}
-
-/// Lends a frame to the kernel for sending.
-pub fn describe(frame: Frame, umem: &mut Umem) -> xdp_desc {
-    xdp_desc { len: frame.len() as u32, addr: umem.lend(frame), options: 0 }
 }
 
 /// Tells the kernel to send what is in the socket's ring.
