@@ -15,6 +15,7 @@ pub mod pci;
 mod port;
 #[cfg(feature = "testing")]
 pub mod testing;
+pub mod udp;
 pub mod vfio;
 pub mod virtio;
 pub mod xdp;

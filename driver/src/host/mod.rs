@@ -2,8 +2,10 @@
 //!
 //! Looking at a NIC never opens it, so it disturbs no program that drives one.
 
+pub(crate) mod address;
 mod binding;
 mod duty;
+mod neighbours;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -13,6 +15,7 @@ use rustix::fs::{Access, access};
 use virtio_bindings::virtio_config::VIRTIO_F_ACCESS_PLATFORM;
 
 pub use self::binding::Bind;
+pub use self::neighbours::Neighbours;
 use crate::error::During;
 use crate::pci::Address;
 use crate::vfio::diagnosis::{self, linked_name};

@@ -6,11 +6,11 @@
 
 mod diagnosis;
 mod filter;
-mod interface;
+pub(crate) mod interface;
 mod program;
 mod receiver;
 mod ring;
-mod signal;
+pub(crate) mod signal;
 mod socket;
 mod transmitter;
 mod umem;

@@ -1,5 +1,6 @@
 //! AF_XDP on veth pairs, in network namespaces of the tests' own.
 
+mod neighbours;
 mod refusals;
 mod veth;
 
