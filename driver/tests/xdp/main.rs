@@ -2,6 +2,7 @@
 
 mod neighbours;
 mod refusals;
+mod udp;
 mod veth;
 
 use std::io::{BufRead, BufReader, Read};
