@@ -48,7 +48,7 @@ impl Guest {
         marker: &str,
         reports: &Sender<(Node, Event)>,
     ) -> Result<Self> {
-        let mut qemu = machine.qemu(initramfs)?;
+        let mut qemu = machine.qemu(node, initramfs)?;
         cables.into_iter().for_each(|cable| qemu.nic(cable));
         let control = qemu.port("control")?;
 

@@ -30,7 +30,7 @@ const MODULES: &[&str] = &[
 fn modules_of(net: Net) -> &'static [&'static str] {
     match net {
         Net::Rxe => &[],
-        Net::Virtio => &["vfio_iommu_type1", "vfio_pci"],
+        Net::Virtio | Net::Mixed => &["vfio_iommu_type1", "vfio_pci"],
         Net::E1000e => &["vfio_iommu_type1", "vfio_pci", "e1000e"],
     }
 }

@@ -65,7 +65,7 @@ impl<'a> Job<'a> {
         script.line("out=", &self.out)?;
         script.line("rdma=", [&self.rdma])?;
         script.line("marker=", [&self.marker])?;
-        script.line("nics=", [self.nics()])?;
+        script.line("nics=", [self.nics(node)])?;
         Ok(script)
     }
 
@@ -104,8 +104,8 @@ impl<'a> Job<'a> {
             let addresses: Vec<_> = topology.nodes().map(|n| link.address(n).to_string()).collect();
             variables.push((name, addresses.join(" ").into()));
         }
-        if self.options.net.uses_vfio() {
-            variables.push(("TESTBED_NICS".into(), self.nics().into()));
+        if self.options.net.device_of(node).uses_vfio() {
+            variables.push(("TESTBED_NICS".into(), self.nics(node).into()));
         }
         variables.extend(self.out().map(|out| ("TESTBED_OUT".into(), out.into())));
         variables.extend(env::var_os("HOME").map(|home| ("HOME".into(), home)));
@@ -121,12 +121,12 @@ impl<'a> Job<'a> {
             format!("{interface} {address}/{prefix} {mtu} {device}\n")
         };
         let links = self.options.topology().links();
-        links.filter(|&link| self.vfio_slot(link).is_none()).map(line).collect()
+        links.filter(|&link| self.vfio_slot(link, node).is_none()).map(line).collect()
     }
 
     /// The PCI addresses of the NICs that are bound to vfio-pci, separated by spaces.
-    fn nics(&self) -> String {
-        let slots = self.options.topology().links().filter_map(|link| self.vfio_slot(link));
+    fn nics(&self, node: Node) -> String {
+        let slots = self.options.topology().links().filter_map(|link| self.vfio_slot(link, node));
         slots.map(|slot| slot.to_string()).collect::<Vec<_>>().join(" ")
     }
 
@@ -139,15 +139,15 @@ impl<'a> Job<'a> {
     /// The link's RDMA device, as `BYWAY_BTL` names it.
     fn device(&self, link: Link, node: Node) -> Option<String> {
         let Link::Rail(rail) = link else { return None };
-        Some(match self.vfio_slot(link) {
+        Some(match self.vfio_slot(link, node) {
             Some(slot) => format!("vfio/{slot}@{}/{}", link.address(node), link.prefix_length()),
             None => format!("rxe{rail}"),
         })
     }
 
-    fn vfio_slot(&self, link: Link) -> Option<Slot> {
+    fn vfio_slot(&self, link: Link, node: Node) -> Option<Slot> {
         let Link::Rail(rail) = link else { return None };
-        self.options.net.uses_vfio().then(|| self.options.topology().slot(rail))
+        self.options.net.device_of(node).uses_vfio().then(|| self.options.topology().slot(rail))
     }
 }
 

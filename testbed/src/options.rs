@@ -79,7 +79,7 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-/// The kind of device on the data links.
+/// The kinds of device on the data links.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Net {
     /// Linux's soft-RoCE
@@ -88,10 +88,31 @@ pub enum Net {
     Virtio,
     /// Intel's 82574L, bound to vfio-pci
     E1000e,
+    /// Soft-RoCE on node 0, and virtio-net bound to vfio-pci on the others
+    Mixed,
 }
 
 impl Net {
-    /// Whether the guests have an IOMMU, and hand their data NICs to user space.
+    pub fn device_of(self, node: Node) -> Device {
+        match self {
+            Self::Rxe => Device::Rxe,
+            Self::Mixed if node == Node::ROOT => Device::Rxe,
+            Self::Virtio | Self::Mixed => Device::Virtio,
+            Self::E1000e => Device::E1000e,
+        }
+    }
+}
+
+/// The kind of device on one guest's data links.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Device {
+    Rxe,
+    Virtio,
+    E1000e,
+}
+
+impl Device {
+    /// Whether the guest has an IOMMU, and hands its data NICs to user space.
     pub fn uses_vfio(self) -> bool {
         self != Self::Rxe
     }

@@ -18,9 +18,9 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::kernel::Kernel;
 use crate::network::Cable;
-use crate::options::{Net, Options};
+use crate::options::{Device, Options};
 use crate::program::QEMU;
-use crate::topology::{Link, Slot, Topology};
+use crate::topology::{Link, Node, Slot, Topology};
 
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Warnings and worse; the serial port is too slow for more.
@@ -49,7 +49,8 @@ impl<'a> Machine<'a> {
     }
 
     /// A guest with no console, ports or NICs as yet.
-    pub fn qemu(&self, initramfs: OwnedFd) -> Result<Qemu> {
+    pub fn qemu(&self, node: Node, initramfs: OwnedFd) -> Result<Qemu> {
+        let (device, topology) = (self.options.net.device_of(node), self.options.topology());
         let mut command = QEMU.command()?;
         command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
         if self.kvm {
@@ -61,15 +62,14 @@ impl<'a> Machine<'a> {
         command.arg("-m").arg(format!("{}M", self.options.memory));
         command.arg("-kernel").arg(self.kernel.image());
         command.arg("-append").arg(KERNEL_ARGUMENTS.join(" "));
-        if self.options.net.uses_vfio() {
+        if device.uses_vfio() {
             // VFIO insists on remapped interrupts, and the IOMMU must precede every other device.
             command.args(["-machine", "kernel-irqchip=split"]);
             command.args(["-device", "intel-iommu,intremap=on"]);
         }
         command.args(["-device", "virtio-serial-pci"]);
 
-        let (net, topology) = (self.options.net, self.options.topology());
-        let mut qemu = Qemu { command, inherited: Vec::new(), net, topology };
+        let mut qemu = Qemu { command, inherited: Vec::new(), device, topology };
         let initramfs = qemu.inherit(initramfs);
         qemu.option("-initrd", format!("/proc/self/fd/{initramfs}"));
         qemu.share("root", Path::new("/"), "readonly=on");
@@ -85,7 +85,7 @@ impl<'a> Machine<'a> {
 pub struct Qemu {
     command: Command,
     inherited: Vec<OwnedFd>,
-    net: Net,
+    device: Device,
     topology: Topology,
 }
 
@@ -111,7 +111,7 @@ impl Qemu {
     pub fn nic(&mut self, Cable { link, mac, socket }: Cable) {
         let fd = self.inherit(socket.into());
         self.option("-netdev", format!("socket,id=net{fd},fd={fd}"));
-        let mut device = model(self.net, link);
+        let mut device = model(self.device, link);
         if let Link::Rail(rail) = link {
             let Slot { device: slot, function } = self.topology.slot(rail);
             let shared = if self.topology.one_card { "on" } else { "off" };
@@ -158,16 +158,16 @@ impl Qemu {
 }
 
 /// The kind of NIC on a link, with its features.
-fn model(net: Net, link: Link) -> String {
-    match (link, net) {
-        (Link::Management, _) | (_, Net::Rxe) => "virtio-net-pci".into(),
+fn model(device: Device, link: Link) -> String {
+    match (link, device) {
+        (Link::Management, _) | (_, Device::Rxe) => "virtio-net-pci".into(),
         // Without `iommu_platform`, a virtio device goes round the IOMMU.
-        (_, Net::Virtio) => format!(
+        (_, Device::Virtio) => format!(
             "virtio-net-pci,disable-legacy=on,iommu_platform=on,\
              packed=on,mrg_rxbuf=on,event_idx=on,host_mtu={}",
             link.mtu()
         ),
-        (_, Net::E1000e) => "e1000e".into(),
+        (_, Device::E1000e) => "e1000e".into(),
     }
 }
 

@@ -51,23 +51,25 @@ fn three_nodes_form_a_job_and_loss_spares_their_management_link() {
 }
 
 #[test]
-fn each_data_nic_is_bound_to_vfio_in_a_group_of_its_own() {
+fn a_mixed_network_has_rxe_on_node_0_and_elsewhere_vfio_with_a_group_per_nic() {
     let script = r#"
-        echo $BYWAY_BTL
+        say() { echo $BYWAY_RANK: "$@"; }
+        say $BYWAY_BTL
         for nic in $TESTBED_NICS; do
             cd /sys/bus/pci/devices/$nic
-            echo $(cat device) $(basename $(readlink driver)) $(ls iommu_group/devices)
+            say $(cat device) $(basename $(readlink driver)) $(ls iommu_group/devices)
         done
-        ls /sys/class/net
+        say $(ls /sys/class/net) $(ls /sys/class/infiniband) $(ls /sys/class/iommu)
     "#;
-    let mut run = testbed("--nodes 1 --net virtio --rails 2 --timeout 120 -- sh -c");
+    let mut run = testbed("--net mixed --rails 2 --timeout 120 -- sh -c");
     let (stdout, _) = expect(0, run.arg(script));
+    let said_by = |rank| stdout.lines().filter_map(|it| it.strip_prefix(rank)).collect::<Vec<_>>();
+    assert_eq!(said_by("0: "), ["verbs:rxe0,verbs:rxe1", "eth0 eth1 eth2 lo rxe0 rxe1"]);
     let expected = [
-        "verbs:vfio/0000:00:10.0@192.0.2.1/26,verbs:vfio/0000:00:11.0@192.0.2.65/26",
+        "verbs:vfio/0000:00:10.0@192.0.2.2/26,verbs:vfio/0000:00:11.0@192.0.2.66/26",
         "0x1041 vfio-pci 0000:00:10.0",
         "0x1041 vfio-pci 0000:00:11.0",
-        "eth0",
-        "lo",
+        "eth0 lo dmar0",
     ];
-    assert_eq!(stdout.lines().collect::<Vec<_>>(), expected);
+    assert_eq!(said_by("1: "), expected);
 }
