@@ -59,6 +59,10 @@ pub use self::registered::{Pool, Registered};
 pub use self::request::{Buffer, BufferMut, Completion, Landing, Request, Scope, Section};
 pub use self::window::{GroupWindow, Key, Operands, RemoteWindow, Window, WindowLock};
 
+/// The transports of [`Endpoint::handle`].
+#[doc(hidden)]
+pub type Transports = transport::AnyBtl;
+
 /// Compiles and runs the manual's samples.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

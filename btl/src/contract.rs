@@ -103,6 +103,7 @@ pub struct Descriptor {
     /// The payload's length.
     pub len: usize,
     /// Where the payload starts, if it is still in the caller's memory. An empty one never is.
+    /// The caller may point it at a copy.
     pub in_place: Option<*const u8>,
 }
 

@@ -13,7 +13,7 @@ use crate::matching::Node;
 use crate::message::{Assembly, Rendezvous};
 use crate::transfer::TransferId;
 use crate::window::Puts;
-use crate::{Context, Peer, RequestId};
+use crate::{Context, KeyId, Peer, RequestId};
 
 /// The most sends and one-sided operations that may wait for one peer. It also bounds the headers
 /// that a flood leaves at the receiver.
@@ -63,6 +63,8 @@ pub enum Outgoing {
         offset: usize,
         bytes: Vec<u8>,
     },
+    /// The key that a peer's request asked for, if it may have it.
+    Found(RequestId, Option<KeyId>),
     Control(Body),
 }
 
@@ -91,6 +93,8 @@ pub struct Connection {
     pub transfers: VecDeque<TransferId>,
     /// The eager message that is partly here.
     pub assembly: Option<Assembly>,
+    /// The send of that message, if it waits to hear that it is whole.
+    pub unconfirmed: Option<RequestId>,
     /// The peer's announcements in the unexpected queue.
     pub announced: HashMap<RequestId, Node>,
     /// The pending requests that have a sequel.
@@ -125,6 +129,7 @@ impl Connection {
             backlog: VecDeque::new(),
             transfers: VecDeque::new(),
             assembly: None,
+            unconfirmed: None,
             announced: HashMap::default(),
             operations: 0,
             puts: Puts::default(),

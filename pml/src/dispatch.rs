@@ -131,6 +131,7 @@ impl<'a, B: Btl> Dispatch<'a, B> {
             Outgoing::Fetched { request, offset, bytes } => {
                 return self.send_fetched(request, offset, bytes);
             }
+            Outgoing::Found(request, key) => self.send_found(request, key),
             Outgoing::Control(body) => self.send_control(body),
         };
         sent.map_err(|Blocked| outgoing)

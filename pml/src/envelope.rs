@@ -34,6 +34,10 @@ impl Context {
     pub const COLLECTIVE: Self = Self(1);
     /// Active messages, whose tag names a handler.
     pub const ACTIVE: Self = Self(2);
+    /// libfabric's messages that have no tag.
+    pub const UNTAGGED: Self = Self(3);
+    /// libfabric's word to a window's owner that a write has landed.
+    pub const NOTICE: Self = Self(4);
 
     /// Moves an envelope to this context.
     pub fn envelope(self, envelope: Envelope) -> Envelope {
@@ -46,6 +50,17 @@ impl Context {
     }
 }
 
+/// How far a message must have come for its send to be complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Until {
+    /// Out of the sender's buffer.
+    Sent,
+    /// Into the receiver's engine.
+    Delivered,
+    /// Into a receive.
+    Matched,
+}
+
 /// Where a message goes, and what it says besides its bytes. `(peer, tag)` converts into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
@@ -53,14 +68,14 @@ pub struct Envelope {
     pub(crate) tag: Tag,
     pub(crate) data: Option<u64>,
     pub(crate) context: Context,
-    pub(crate) is_synchronous: bool,
+    pub(crate) until: Until,
 }
 
 impl Envelope {
     /// A plain message.
     #[inline]
     pub fn new(peer: Peer, tag: Tag) -> Self {
-        Self { peer, tag, data: None, context: Context::USER, is_synchronous: false }
+        Self { peer, tag, data: None, context: Context::USER, until: Until::Sent }
     }
 
     /// Adds 64 bits that the receiver finds in its [`Status`]. They play no part in matching.
@@ -72,7 +87,16 @@ impl Envelope {
     /// Makes the send complete only when a receive has taken the message.
     #[inline]
     pub fn synchronous(self) -> Self {
-        Self { is_synchronous: true, ..self }
+        Self { until: Until::Matched, ..self }
+    }
+
+    /// Makes the send complete only when the whole message is at the peer, received or not.
+    #[inline]
+    pub fn confirmed(self) -> Self {
+        Self {
+            until: if self.until == Until::Sent { Until::Delivered } else { self.until },
+            ..self
+        }
     }
 
     /// What a send of `len` bytes reports.

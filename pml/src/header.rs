@@ -188,6 +188,12 @@ bodies! {
     22 => Lock { key: KeyId, request: RequestId, is_exclusive: u8 }
     /// Gives up the lock that `request` asked for, whether or not it has been granted.
     23 => Unlock { key: KeyId, request: RequestId }
+    /// As `First`, and asks for a `Finished` once the message is whole.
+    24 => Confirm { label: Label, send: RequestId }
+    /// Asks to use a key, of which only the id is known.
+    25 => Find { request: RequestId, key: KeyId }
+    /// Answers a `Find`. The payload is the packed key, or nothing if there is none.
+    26 => Found { request: RequestId }
 }
 
 impl Body {

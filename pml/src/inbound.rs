@@ -8,7 +8,7 @@ use byway_btl::{Appetite, Error, Link, PeerIndex, Sink, Token};
 use zerocopy::FromBytes;
 
 use crate::bml::{Early, RailIndex, Turn};
-use crate::connection::{Connection, Farewell};
+use crate::connection::{Connection, Farewell, Outgoing};
 use crate::dispatch::Holder;
 use crate::engine::{Incident, State};
 use crate::error::Violation;
@@ -195,6 +195,10 @@ impl State {
             Body::First { label } => {
                 self.open_eager(connection, prefix.context, label.status(peer), bytes)
             }
+            Body::Confirm { label, send } => {
+                connection.unconfirmed = Some(send);
+                self.open_eager(connection, prefix.context, label.status(peer), bytes)
+            }
             Body::More {} => self.continue_eager(connection, bytes),
             Body::Announce { label, send, is_contiguous } => {
                 let status = label.status(peer);
@@ -238,13 +242,20 @@ impl State {
                 Ok(())
             }
             Body::Attach { request, key, digest } => {
-                let is_granted = self.windows.admit(peer, key, digest).into();
+                let is_granted = self.windows.admit(peer, key, Some(digest)).into();
                 connection.reply(Body::Attached { request, is_granted }, &mut self.agenda);
                 Ok(())
             }
             Body::Attached { request, is_granted } => {
                 self.attached(connection, request, is_granted != 0)
             }
+            Body::Find { request, key } => {
+                let key = self.windows.admit(peer, key, None).then_some(key);
+                connection.enqueue(Outgoing::Found(request, key));
+                connection.schedule(&mut self.agenda);
+                Ok(())
+            }
+            Body::Found { request } => self.found(connection, request, bytes),
             Body::Detach { key } => self.detached(peer, key),
             Body::Revoke { key } => {
                 self.revoked(connection, key);

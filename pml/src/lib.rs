@@ -37,7 +37,7 @@ pub use error::{Error, Result};
 pub use message::{Arrival, Mode};
 pub use peer::Peer;
 pub use request::RequestId;
-pub use thread::{Entered, Handle, Visitor};
+pub use thread::{Entered, Gate, Handle, Visitor};
 pub use window::{
     Atomics, AttachmentId, KeyId, LockKind, Memory, Number, Op, Place, Rights, Route,
 };

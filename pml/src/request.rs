@@ -3,6 +3,7 @@
 //! A request is complete when it awaits nothing and nothing holds it. Until then its buffer belongs
 //! to the engine. A slot is left clean when it is freed, so starting a request writes little.
 
+use std::collections::VecDeque;
 use std::task::Waker;
 
 use byway_btl::Convertor;
@@ -10,6 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::bml::Grant;
 use crate::connection::Connection;
+use crate::envelope::Until;
 use crate::error::Violation;
 use crate::window::Afterwards;
 use crate::{AttachmentId, Context, Error, KeyId, Peer, Result, Status};
@@ -20,6 +22,14 @@ use crate::{AttachmentId, Context, Error, KeyId, Peer, Result, Status};
 pub struct RequestId {
     pub(crate) index: u32,
     generation: u32,
+}
+
+impl RequestId {
+    /// A small number that no other request has until this one's outcome is taken.
+    #[inline(always)]
+    pub fn slot(self) -> usize {
+        self.index as usize
+    }
 }
 
 /// What a request needs from outside before it can complete.
@@ -68,6 +78,8 @@ enum Watcher {
     /// A caller that asks.
     #[default]
     Caller,
+    /// Whoever reads the queue of finished requests.
+    Queue,
     Task(Waker),
     /// Nobody: the request frees itself, and what it was given to keep alive.
     Nobody(Box<dyn Send>),
@@ -94,7 +106,7 @@ pub struct Request {
     id: RequestId,
     is_pending: bool,
     pub context: Context,
-    pub is_synchronous: bool,
+    pub until: Until,
     /// The transfers and in-place sends that use the buffer.
     pub holds: u32,
     pub awaits: Awaits,
@@ -107,6 +119,8 @@ pub struct Request {
     pub sequel: Sequel,
     /// The buffer's registrations.
     pub grant: Grant,
+    /// The buffer itself, if the send was injected.
+    pub copy: Vec<u8>,
 }
 
 impl Request {
@@ -142,6 +156,7 @@ pub struct Requests {
     /// Requests that are over but for their sequel.
     pub retiring: Vec<RequestId>,
     pub deferred: Vec<Deferred>,
+    pub finished: VecDeque<RequestId>,
     /// The pending requests that a task waits for.
     pub tasks: usize,
 }
@@ -179,7 +194,7 @@ impl Requests {
             id: RequestId { index, generation: 0 },
             is_pending: false,
             context: Context::USER,
-            is_synchronous: false,
+            until: Until::Sent,
             holds: 0,
             awaits: Awaits::Nothing,
             buffer: Convertor::EMPTY,
@@ -188,6 +203,7 @@ impl Requests {
             watcher: Watcher::Caller,
             sequel: Sequel::None,
             grant: Grant::default(),
+            copy: Vec::new(),
         });
         index
     }
@@ -272,6 +288,7 @@ impl Requests {
     fn tell_watcher(&mut self, id: RequestId) {
         match self.replace_watcher(id, Watcher::Caller) {
             Watcher::Caller => {}
+            Watcher::Queue => self.finished.push_back(id),
             Watcher::Task(waker) => self.deferred.push(Deferred::Wake(waker)),
             Watcher::Nobody(keep) => self.discard(id, keep),
         }
@@ -285,6 +302,7 @@ impl Requests {
         }
     }
 
+    #[inline(always)]
     fn replace_watcher(&mut self, id: RequestId, watcher: Watcher) -> Watcher {
         self.tasks += usize::from(matches!(watcher, Watcher::Task(_)));
         let old = std::mem::replace(&mut self[id].watcher, watcher);
@@ -295,6 +313,15 @@ impl Requests {
     /// Has `waker` woken when the pending request completes.
     pub fn watch(&mut self, id: RequestId, waker: Waker) {
         self.hand_over(id, Watcher::Task(waker));
+    }
+
+    /// Has a request that nobody watches join the finished ones once it is complete.
+    #[inline(always)]
+    pub fn queue(&mut self, id: RequestId) {
+        match &mut self[id] {
+            request if request.is_pending => request.watcher = Watcher::Queue,
+            _ => self.finished.push_back(id),
+        }
     }
 
     fn hand_over(&mut self, id: RequestId, watcher: Watcher) {

@@ -60,6 +60,13 @@ impl Endpoint {
         self.handle.enter().listen(listen)
     }
 
+    /// The way into the engine, for an adapter that keeps buffers by another interface's rules.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn handle(&self) -> &Handle<AnyBtl> {
+        &self.handle
+    }
+
     /// What a peer needs in order to connect. It holds the secret.
     pub fn address(&self) -> Address {
         self.handle.enter().address()

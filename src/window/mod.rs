@@ -65,6 +65,11 @@ impl Key {
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
+
+    /// What a peer passes to [`Endpoint::attach_by_id`], where there is room for only 64 bits.
+    pub fn id(&self) -> u64 {
+        self.id.0
+    }
 }
 
 impl Endpoint {

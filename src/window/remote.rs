@@ -1,6 +1,6 @@
 //! A peer's window: attaching to it, and put and get.
 
-use byway_pml::{AttachmentId, Entered, RequestId, Route, Visitor};
+use byway_pml::{AttachmentId, Entered, KeyId, RequestId, Route, Visitor};
 
 use crate::transport::AnyBtl;
 use crate::{
@@ -63,10 +63,19 @@ impl Endpoint {
     /// Opens a window by the bytes of a [`Key`](crate::Key), whose owner must be a peer or this
     /// endpoint. The owner checks the key, without making a call.
     pub fn attach(&self, key: &[u8]) -> Result<RemoteWindow> {
-        let mut engine = self.handle.enter();
-        let (id, request) = engine.attach(key)?;
-        let (owner, len, has_nic_atomics) = engine.describe_attachment(id);
-        let attached = self.handle.finish_or_orphan(engine, request);
+        let attaching = self.handle.enter().attach(key)?;
+        self.finish_attaching(attaching)
+    }
+
+    /// As [`attach`](Self::attach), but fetches the key from its owner by its [id](crate::Key::id).
+    pub fn attach_by_id(&self, owner: Peer, id: u64) -> Result<RemoteWindow> {
+        let attaching = self.handle.enter().attach_by_id(owner, KeyId(id))?;
+        self.finish_attaching(attaching)
+    }
+
+    fn finish_attaching(&self, (id, request): (AttachmentId, RequestId)) -> Result<RemoteWindow> {
+        let attached = self.handle.finish_or_orphan(self.handle.enter(), request);
+        let (owner, len, has_nic_atomics) = self.handle.enter().describe_attachment(id);
         let window =
             RemoteWindow { visitor: self.handle.visitor(), id, owner, len, has_nic_atomics };
         attached.map(|_| window)

@@ -1,4 +1,4 @@
-//! The library as its users see it: every test here goes through the public API.
+//! The library as its users see it: every test but the adapters' goes through the public API.
 //!
 //! The `rig` runs a test on every BTL, bounds it in time, and gives it a process of its own if it
 //! measures or restricts one. Each other module is a subject.
@@ -7,6 +7,7 @@
 mod rig;
 
 mod active;
+mod adapters;
 mod bad_input;
 mod collectives;
 mod copies;

@@ -105,7 +105,17 @@ impl Grant {
 
     /// Appends the list of the buffer's [segments].
     pub fn write_segments<B: Btl>(&self, rails: &Rails<B>, out: &mut Vec<u8>) {
-        for &Entry { rail, registration, tenure } in &self.0 {
+        self.write_segments_on(rails, |_| true, out);
+    }
+
+    /// Appends the list of its segments on the rails that are `wanted`.
+    pub fn write_segments_on<B: Btl>(
+        &self,
+        rails: &Rails<B>,
+        wanted: impl Fn(RailIndex) -> bool,
+        out: &mut Vec<u8>,
+    ) {
+        for &Entry { rail, registration, tenure } in self.0.iter().filter(|it| wanted(it.rail)) {
             let len = rails.attributes(rail).rdma.map_or(0, |rdma| rdma.segment_len);
             let offset = if let Tenure::Borrowed { offset } = tenure { offset } else { 0 };
             segments::begin_entry(out, rail, offset, len);

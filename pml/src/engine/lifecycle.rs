@@ -41,6 +41,12 @@ impl<B: Btl> Engine<B> {
         peer
     }
 
+    /// Treats a peer that calls as one that is yet to be added: it stays known when it has left, so
+    /// that a receive from it can still find its messages.
+    pub fn keep_guests(&mut self) {
+        self.keeps_guests = true;
+    }
+
     /// The oldest unread event.
     pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
@@ -106,7 +112,7 @@ impl<B: Btl> Engine<B> {
 
     /// Whether the peer called us, and was never added.
     fn is_guest(&mut self, peer: Peer) -> bool {
-        self.state.peers.known(peer).is_ok_and(|known| known.address.is_none())
+        !self.keeps_guests && self.state.peers.known(peer).is_ok_and(|it| it.address.is_none())
     }
 
     /// Deals with everything that the control channels have.
@@ -278,7 +284,7 @@ impl<B: Btl> Engine<B> {
         self.state.forget_windows_of(peer, &error);
         self.fail_requests(|source| source == peer, &error);
         match self.state.peers.known(peer) {
-            Ok(known) if known.address.is_some() => known.failure = Some(Box::new(error.clone())),
+            Ok(known) if !is_guest => known.failure = Some(Box::new(error.clone())),
             _ => self.state.peers.forget(peer),
         }
         if !matches!(connection.phase, Phase::Dialing) {

@@ -74,6 +74,8 @@ pub struct State {
     pub windows: Windows,
     pub attachments: Slab<Attachment>,
     pub pool: Pool,
+    /// The bytes that injected sends have had to copy, and still keep.
+    pub copied: usize,
     pub protocols: Protocols,
     /// The connections that have something to send.
     pub agenda: Vec<Peer>,
@@ -101,6 +103,7 @@ pub struct Engine<B> {
     settings: Settings,
     epochs: u32,
     events: VecDeque<Event>,
+    keeps_guests: bool,
     pub(crate) is_closing: bool,
 }
 
@@ -123,6 +126,7 @@ impl<B: Btl> Engine<B> {
             settings,
             epochs: 0,
             events: VecDeque::new(),
+            keeps_guests: false,
             is_closing: false,
         })
     }
@@ -175,7 +179,7 @@ impl<B: Btl> Engine<B> {
     /// One turn of a busy wait: a poll of the near rails. Now and then it is a whole
     /// [`progress`](Self::progress) instead, and returns true.
     #[inline(always)]
-    pub(crate) fn spin(&mut self) -> bool {
+    pub fn spin(&mut self) -> bool {
         self.spins += 1;
         if self.spins == SPINS_PER_ROUND {
             self.spins = 0;
@@ -288,6 +292,19 @@ impl<B: Btl> Engine<B> {
     #[inline(always)]
     pub fn take(&mut self, id: RequestId) -> Option<Result<Status>> {
         self.state.requests.take(id)
+    }
+
+    /// Has [`next_finished`](Self::next_finished) give the request's outcome, and nothing else.
+    #[inline(always)]
+    pub fn queue_outcome(&mut self, id: RequestId) {
+        self.state.requests.queue(id);
+    }
+
+    /// [Takes](Self::take) the oldest queued outcome.
+    #[inline(always)]
+    pub fn next_finished(&mut self) -> Option<(RequestId, Result<Status>)> {
+        let id = self.state.requests.finished.pop_front()?;
+        Some((id, self.take(id)?))
     }
 
     /// Has `waker` woken when a pending request completes.

@@ -7,6 +7,7 @@ use crate::connection::Connection;
 use crate::credit::cost;
 use crate::engine::{Engine, State};
 use crate::error::Violation;
+use crate::header::Body;
 use crate::request::Awaits;
 use crate::{Context, Error, Pattern, Peer, RequestId, Result, Status};
 
@@ -210,6 +211,9 @@ impl State {
             None => None,
         };
         let left = left.ok_or(Violation("more of a message than it has"))?;
+        if let Some(request) = connection.unconfirmed.take_if(|_| left == 0) {
+            connection.reply(Body::Finished { request }, &mut self.agenda);
+        }
         match connection.assembly.take_if(|_| left == 0) {
             None => {}
             Some(Assembly::Matched(id, len)) => {

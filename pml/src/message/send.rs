@@ -5,9 +5,13 @@ use byway_btl::{Btl, Convertor, Descriptor, Posted, Sendi, Source, Urgency, spil
 use crate::connection::Outgoing;
 use crate::dispatch::{Blocked, Dispatch, Holder};
 use crate::engine::{Engine, State};
+use crate::envelope::Until;
 use crate::header::{Body, Eager, Label};
 use crate::request::{Awaits, Sequel};
 use crate::{Context, Envelope, Error, RequestId, Result};
+
+/// The most that injected sends may keep in copies.
+const MAX_COPIED: usize = 64 << 20;
 
 /// Whether the caller waits for a send before it does anything else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,11 +34,31 @@ impl<B: Btl> Engine<B> {
         data: Convertor,
         mode: Mode,
     ) -> Result<Option<RequestId>> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.start_send::<false>(envelope, data, mode) }
+    }
+
+    /// Starts a send that keeps no hold on `bytes`, which are copied if they cannot go at once. With
+    /// too many such copies about, the error is [`Error::Backlog`].
+    #[inline(always)]
+    pub fn inject(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<Option<RequestId>> {
+        let data = Convertor::contiguous(bytes.as_ptr().cast_mut(), bytes.len());
+        // SAFETY: the bytes are borrowed for the call, and a request gets a copy.
+        unsafe { self.start_send::<true>(envelope, data, Mode::Blocking) }
+    }
+
+    #[inline(always)]
+    unsafe fn start_send<const IS_INJECTED: bool>(
+        &mut self,
+        envelope: Envelope,
+        data: Convertor,
+        mode: Mode,
+    ) -> Result<Option<RequestId>> {
         let len = data.remaining();
         if let Some(connection) = self.state.peers.connection(envelope.peer)
             && len < connection.express
             && connection.allowance.covers(len)
-            && !envelope.is_synchronous
+            && envelope.until == Until::Sent
         {
             let may_hold =
                 mode == Mode::NonBlocking && std::mem::replace(&mut self.is_bursting, true);
@@ -56,6 +80,12 @@ impl<B: Btl> Engine<B> {
                     self.state.protocols.inline += 1;
                     return Ok(None);
                 }
+                Sendi::Prepared(descriptor) if IS_INJECTED && descriptor.in_place.is_some() => {
+                    // SAFETY: the caller lends the data for this call.
+                    return unsafe {
+                        self.send_copy(spill(envelope), spill(data), Some(descriptor))
+                    };
+                }
                 Sendi::Prepared(descriptor) => {
                     let (envelope, data, descriptor) = spill((envelope, data, descriptor));
                     // SAFETY: passed on to the caller.
@@ -64,7 +94,44 @@ impl<B: Btl> Engine<B> {
                 Sendi::Busy => {}
             }
         }
+        if IS_INJECTED {
+            // SAFETY: the caller lends the data for this call.
+            return unsafe { self.send_copy(spill(envelope), spill(data), None) };
+        }
         self.queue_send(spill(envelope), spill(data)).map(Some)
+    }
+
+    /// Sends a copy of contiguous data, by the descriptor that `sendi` made for it if there is one.
+    #[inline(never)]
+    unsafe fn send_copy(
+        &mut self,
+        envelope: Envelope,
+        data: Convertor,
+        descriptor: Option<Descriptor>,
+    ) -> Result<Option<RequestId>> {
+        if descriptor.is_none() && self.state.copied >= MAX_COPIED {
+            return self.admit(envelope.peer).and(Err(Error::Backlog(envelope.peer)));
+        }
+        let (start, len) = (data.address().expect("it is contiguous"), data.remaining());
+        // SAFETY: the caller lends the data for this call.
+        let mut copy = self.state.pool.copy(unsafe { std::slice::from_raw_parts(start, len) }, len);
+        let data = Convertor::contiguous(copy.as_mut_ptr(), len);
+        let started = match descriptor {
+            Some(descriptor) => {
+                let moved = Descriptor { in_place: Some(copy.as_ptr()), ..descriptor };
+                // SAFETY: the request keeps the copy, which stays put, until it retires.
+                Ok(unsafe { self.send_prepared(envelope, data, moved, Urgency::Now) })
+            }
+            None => self.queue_send(envelope, data).map(Some),
+        };
+        match started {
+            Ok(Some(id)) if self.is_pending(id) => {
+                self.state.copied += len;
+                self.state.requests[id].copy = copy;
+            }
+            _ => self.state.pool.recycle(copy),
+        }
+        started
     }
 
     /// Sends the descriptor that `sendi` prepared. Only one that is in place can need a request.
@@ -106,7 +173,7 @@ impl<B: Btl> Engine<B> {
         let connection = peers.connection(peer).ok_or(Error::UnknownPeer(peer))?;
         let (id, request) = requests.start_operation(connection, data, Sequel::Send);
         request.status = envelope.status(len);
-        (request.context, request.is_synchronous) = (envelope.context, envelope.is_synchronous);
+        (request.context, request.until) = (envelope.context, envelope.until);
         request.awaits = Awaits::Turn;
         connection.enqueue(Outgoing::Message(id));
         connection.schedule(agenda);
@@ -150,8 +217,10 @@ impl<B: Btl> Dispatch<'_, B> {
         let request = &mut self.state.requests[id];
         let (status, context, lane) = (request.status, request.context, &self.connection.lanes[0]);
         let is_short = status.len <= self.rails.attributes(lane.rail).rendezvous_threshold;
-        if !is_short || request.is_synchronous || !self.connection.allowance.covers(status.len) {
-            let is_short_of_credit = is_short && !request.is_synchronous;
+        let (is_synchronous, is_confirmed) =
+            (request.until == Until::Matched, request.until == Until::Delivered);
+        if !is_short || is_synchronous || !self.connection.allowance.covers(status.len) {
+            let is_short_of_credit = is_short && !is_synchronous;
             self.announce(id, !is_short)?;
             tracing::trace!(peer = %status.source, len = status.len, is_short_of_credit, "rendezvous");
             self.state.protocols.rendezvous += 1;
@@ -163,8 +232,11 @@ impl<B: Btl> Dispatch<'_, B> {
         // SAFETY: the request is pending, so its buffer is readable.
         let mut data = unsafe { Source::from_convertor(request.buffer.slice(0, first)) };
         let whole = Eager::new(self.connection.prefix(context), status.tag, status.data);
-        let opening = self.encode(Body::First { label: Label::of(&status) }, context);
-        let header = if first == status.len {
+        let label = Label::of(&status);
+        let body =
+            if is_confirmed { Body::Confirm { label, send: id } } else { Body::First { label } };
+        let opening = self.encode(body, context);
+        let header = if first == status.len && !is_confirmed {
             whole.as_header(status.data.is_some())
         } else {
             opening.as_bytes()
@@ -182,7 +254,7 @@ impl<B: Btl> Dispatch<'_, B> {
 
         // The rest holds the request, and takes the message's place at the head of the backlog.
         let request = &mut self.state.requests[id];
-        request.awaits = Awaits::Nothing;
+        request.awaits = if is_confirmed { Awaits::Word } else { Awaits::Nothing };
         request.holds += 1;
         if let Err(rest) = self.continue_message(id, first) {
             self.connection.backlog.push_front(rest);

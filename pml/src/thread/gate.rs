@@ -15,6 +15,7 @@ use parking_lot::RawMutex;
 use parking_lot::lock_api::RawMutex as _;
 use rustix::thread::{MembarrierCommand, membarrier};
 
+/// A lock that its owner enters with no atomic read-modify-write.
 pub struct Gate<T> {
     /// The owner has entered by the bias.
     is_inside: AtomicBool,
@@ -30,6 +31,7 @@ pub struct Gate<T> {
 // SAFETY: the gate lets one thread at a time at the value, as a mutex does.
 unsafe impl<T: Send> Sync for Gate<T> {}
 
+/// The value, for as long as the gate is held.
 pub struct Guard<'a, T> {
     gate: &'a Gate<T>,
     /// False if the owner entered by the bias.
@@ -38,6 +40,7 @@ pub struct Guard<'a, T> {
 }
 
 impl<T> Gate<T> {
+    /// Puts a value behind a gate.
     pub fn new(value: T) -> Self {
         Self {
             is_inside: false.into(),

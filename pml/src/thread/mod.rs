@@ -1,6 +1,6 @@
 //! Threads and waiting.
 //!
-//! An endpoint has one engine behind a [`Gate`](gate::Gate), and one helper thread. The owner
+//! An endpoint has one engine behind a [`Gate`], and one helper thread. The owner
 //! drives the engine whenever it waits. The helper serves the control channels, and stands in when
 //! nobody has polled for a millisecond or so, or when a task or a parked thread needs it to.
 
@@ -10,6 +10,7 @@ mod helper;
 mod station;
 mod wait;
 
+pub use gate::Gate;
 pub use handle::Handle;
 pub use station::{Entered, Visitor};
 

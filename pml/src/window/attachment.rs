@@ -9,7 +9,7 @@ use super::control::{Control, Process};
 use super::key::{self, Head, NO_RAIL};
 use super::memory::View;
 use super::site::Scope;
-use super::{Afterwards, KeyId, Memory};
+use super::{Afterwards, KeyId, Memory, Rights};
 use crate::bml::{RailIndex, find_segment};
 use crate::connection::Connection;
 use crate::engine::{Engine, State};
@@ -119,6 +119,27 @@ impl State {
         self.hear_word(connection, id, (!is_granted).then_some(refusal))
     }
 
+    /// Takes the owner's answer to a `Find`.
+    pub fn found(
+        &mut self,
+        connection: &Connection,
+        id: RequestId,
+        key: &[u8],
+    ) -> Result<(), Violation> {
+        let request = self.requests.named_by(connection.peer, id)?;
+        if let (Sequel::Attach(attachment), Awaits::Word, false) =
+            (request.sequel, request.awaits, key.is_empty())
+        {
+            let it = self.attachment(attachment);
+            let parts = key::parse(key).ok().filter(|(head, _)| head.id == it.key);
+            let (head, segments) = parts.ok_or(Violation("a key that was not asked for"))?;
+            let Attachment { scope, nic, control, segments, .. } =
+                Attachment::new(head, it.owner, segments);
+            (it.scope, it.nic, it.control, it.segments) = (scope, nic, control, segments);
+        }
+        self.attached(connection, id, !key.is_empty())
+    }
+
     /// Ends every attachment by a key that its owner is revoking.
     pub fn revoked(&mut self, connection: &mut Connection, key: KeyId) {
         let owner = connection.peer;
@@ -198,17 +219,32 @@ impl<B: Btl> Engine<B> {
         let owner =
             owner.or_else(|| (head.owner == own.incarnation()).then(|| self.add_peer(&own)));
         let owner = owner.ok_or(Error::BadKey("its owner is not a peer of this endpoint"))?;
-        self.operate(owner, |state, connection| {
-            let index = state.attachments.insert(Attachment::new(head, owner, segments));
-            let attachment = AttachmentId(index as u32);
-            let (id, request) = state.requests.start_operation(
-                connection,
-                Convertor::EMPTY,
-                Sequel::Attach(attachment),
-            );
+        let ask = |request| Body::Attach { request, key: head.id, digest: key::digest(key) };
+        self.start_attaching(Attachment::new(head, owner, segments), ask)
+    }
+
+    /// As [`attach`](Self::attach), but asks the owner for the key that has this id.
+    pub fn attach_by_id(&mut self, owner: Peer, key: KeyId) -> Result<(AttachmentId, RequestId)> {
+        let blank =
+            Head::new(self.state.peers.known(owner)?.incarnation, key, 0, 0, Rights::empty());
+        self.start_attaching(Attachment::new(blank, owner, &[]), |request| Body::Find {
+            request,
+            key,
+        })
+    }
+
+    fn start_attaching(
+        &mut self,
+        attachment: Attachment,
+        ask: impl FnOnce(RequestId) -> Body,
+    ) -> Result<(AttachmentId, RequestId)> {
+        self.operate(attachment.owner, |state, connection| {
+            let attachment = AttachmentId(state.attachments.insert(attachment) as u32);
+            let sequel = Sequel::Attach(attachment);
+            let (id, request) =
+                state.requests.start_operation(connection, Convertor::EMPTY, sequel);
             request.awaits = Awaits::Word;
-            let body = Body::Attach { request: id, key: head.id, digest: key::digest(key) };
-            connection.reply(body, &mut state.agenda);
+            connection.reply(ask(id), &mut state.agenda);
             (attachment, id)
         })
     }

@@ -6,10 +6,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::bml::{MAX_RAILS, is_segment_list};
 use crate::{Error, Result};
 
-/// Names a key at its owner. It is random, so a revoked one is never valid again.
+/// Names a key at its owner. A random one is never valid again once it is revoked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
-pub struct KeyId(pub(super) u64);
+pub struct KeyId(pub u64);
 
 /// What a key lets its holders do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]

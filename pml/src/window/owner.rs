@@ -15,15 +15,17 @@ use super::key::{self, Head};
 use super::site::Scope;
 use super::{Atomics, KeyId, Memory, Rights};
 use crate::bml::Grant;
+use crate::dispatch::{Blocked, Dispatch};
 use crate::engine::{Engine, Incident, State};
 use crate::error::Violation;
 use crate::header::Body;
-use crate::{Error, Peer, Result};
+use crate::{Context, Error, Peer, RequestId, Result};
 
 /// A key that has not ended.
 pub(super) struct Opening {
     pub memory: Arc<Memory>,
     pub scope: Scope,
+    head: Head,
     grant: Grant,
     digest: [u8; 16],
     /// The attachments that each peer has.
@@ -59,9 +61,10 @@ fn address_of(memory: &Memory) -> usize {
 }
 
 impl Windows {
-    /// Lets a peer attach, if it has a key that is not revoked.
-    pub fn admit(&mut self, peer: Peer, id: KeyId, digest: [u8; 16]) -> bool {
-        let opening = self.keys.get_mut(&id).filter(|it| !it.is_revoked && it.digest == digest);
+    /// Lets a peer attach to a key that is not revoked. If it has the key's bytes they must be right.
+    pub fn admit(&mut self, peer: Peer, id: KeyId, digest: Option<[u8; 16]>) -> bool {
+        let is_right = |it: &&mut Opening| digest.is_none_or(|digest| it.digest == digest);
+        let opening = self.keys.get_mut(&id).filter(|it| !it.is_revoked).filter(is_right);
         opening.map(|opening| *opening.visitors.entry(peer).or_default() += 1).is_some()
     }
 
@@ -132,25 +135,52 @@ impl State {
     }
 }
 
+impl<B: Btl> Dispatch<'_, B> {
+    /// Answers a `Find`. The key has only the segments that the peer can use, so it fits a fragment.
+    pub fn send_found(&mut self, request: RequestId, id: Option<KeyId>) -> Result<(), Blocked> {
+        let mut key = Vec::new();
+        if let Some(opening) = id.and_then(|id| self.state.windows.get(id)) {
+            key.extend(opening.head.as_bytes());
+            let is_linked = |rail| self.connection.lanes.iter().any(|lane| lane.rail == rail);
+            opening.grant.write_segments_on(self.rails, is_linked, &mut key);
+        }
+        self.send_with(Body::Found { request }, Context::USER, &key)
+    }
+}
+
 impl<B: Btl> Engine<B> {
-    /// Opens a range of a window to whoever gets the packed key.
+    /// Opens a range of a window to whoever gets the packed key, or its random id.
     pub fn open_key(
         &mut self,
         memory: &Arc<Memory>,
         range: Range<usize>,
         rights: Rights,
     ) -> Result<(KeyId, Vec<u8>)> {
+        let id = getrandom::u64().map_err(|error| Error::System(error.to_string().into()))?;
+        self.open_key_as(KeyId(id), memory, range, rights).map(|key| (KeyId(id), key))
+    }
+
+    /// As [`open_key`](Self::open_key), under an id that no key has now.
+    pub fn open_key_as(
+        &mut self,
+        id: KeyId,
+        memory: &Arc<Memory>,
+        range: Range<usize>,
+        rights: Rights,
+    ) -> Result<Vec<u8>> {
         // A window can outlive its endpoint, and then nothing could revoke the key.
         if self.is_closing {
             return Err(Error::Closed);
+        }
+        if self.has_key(id) {
+            return Err(Error::BadKey("another key has that id"));
         }
         let (start, len) = (range.start, range.len());
         // A NIC works on whole words, even for shorter elements.
         let by_nic = memory.atomics == Atomics::Nic && rights.contains(Rights::ATOMIC);
         memory.scope().check(start.into(), len, Rights::READ, if by_nic { 8 } else { 1 })?;
 
-        let id = getrandom::u64().map_err(|error| Error::System(error.to_string().into()))?;
-        let mut head = Head::new(self.address().incarnation(), KeyId(id), start, len, rights);
+        let mut head = Head::new(self.address().incarnation(), id, start, len, rights);
         head.control = memory.file().map_or(head.control, |(_, control)| control);
         head.nic = self.atomic_rail(memory)?.unwrap_or(head.nic);
         let access = Access {
@@ -171,6 +201,7 @@ impl<B: Btl> Engine<B> {
         let opening = Opening {
             memory: memory.clone(),
             scope: Scope { start, len, rights },
+            head,
             grant,
             digest: key::digest(&key),
             visitors: HashMap::default(),
@@ -178,7 +209,7 @@ impl<B: Btl> Engine<B> {
             is_revoked: false,
         };
         keys.insert(head.id, opening);
-        Ok((head.id, key))
+        Ok(key)
     }
 
     /// The rail that does a window's atomics, if it leaves them to a NIC.
@@ -205,7 +236,8 @@ impl<B: Btl> Engine<B> {
         Ok(())
     }
 
-    fn revoke(&mut self, id: KeyId) {
+    /// As [`revoke_key`](Self::revoke_key), for a key that is known to be this engine's.
+    pub fn revoke(&mut self, id: KeyId) {
         let State { windows, peers, agenda, .. } = &mut self.state;
         let Some(opening) = windows.keys.get_mut(&id).filter(|it| !it.is_revoked) else { return };
         opening.is_revoked = true;
