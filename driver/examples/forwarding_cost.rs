@@ -2,12 +2,14 @@
 //!
 //! Usage: `valgrind --tool=callgrind --toggle-collect='*forward_burst*' forwarding_cost split|packed`
 //!
-//! The device works between bursts, so only the driver, the swap of addresses and the fake
-//! doorbell are counted.
+//! The device works between bursts, so the count is of the driver, the swap of addresses, and the
+//! fake doorbell, which `callgrind_annotate` lists under `testing`.
+
+use std::hint::black_box;
 
 use byway_driver::testing::{FakeFunction, VirtioNet};
 use byway_driver::virtio::Virtio;
-use byway_driver::{Frame, Options, Port, Result, RingFormat};
+use byway_driver::{Frame, Options, Pool, Port, Result, RingFormat};
 
 const BURST: usize = 32;
 const BURSTS: usize = 1000;
@@ -15,14 +17,15 @@ const BURSTS: usize = 1000;
 #[inline(never)]
 fn forward_burst(port: &mut dyn Port, frames: &mut Vec<Frame>) -> Result<usize> {
     port.receive(frames, BURST)?;
-    let pool = port.pool();
-    for frame in frames.iter_mut() {
-        if let Some(addresses) = pool.bytes_mut(frame).first_chunk_mut::<12>() {
-            let (to, from) = addresses.split_at_mut(6);
-            to.swap_with_slice(from);
-        }
-    }
+    swap_addresses(port.pool(), frames);
     port.transmit(frames)
+}
+
+fn swap_addresses(pool: &mut Pool, frames: &mut [Frame]) {
+    for frame in frames {
+        let (to, from) = pool.bytes_mut(frame)[..12].split_at_mut(6);
+        to.swap_with_slice(from);
+    }
 }
 
 fn main() -> Result<()> {
@@ -38,7 +41,8 @@ fn main() -> Result<()> {
             model.inbox.extend(vec![vec![0; 60]; BURST]);
             model.work(host);
         });
-        forwarded += forward_burst(&mut port, &mut frames)?;
+        // As in `byway nic forward`, the compiler does not know which port it is.
+        forwarded += forward_burst(black_box(&mut port), &mut frames)?;
     }
     println!("{forwarded} frames forwarded on {:?} rings", port.ring_format());
     Ok(())

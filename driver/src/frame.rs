@@ -3,8 +3,8 @@
 //! A [`Frame`] is the one token for its buffer: whoever holds it, the program or a driver on its
 //! device's behalf, alone may touch the bytes. There is no reference count.
 
-use std::num::NonZeroU16;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::num::{NonZeroU32, NonZeroU64};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::pages::Pages;
 use crate::{Error, Result};
@@ -16,10 +16,28 @@ use crate::{Error, Result};
 #[derive(Debug)]
 #[must_use = "a frame that is dropped never returns to its pool"]
 pub struct Frame {
-    /// Of its first byte, in the pool's memory.
-    offset: u32,
+    buffer: Buffer,
     len: u16,
-    pool: NonZeroU16,
+    pool: NonZeroU64,
+}
+
+/// What a driver keeps of a frame while its device has it: the token, less its length and pool.
+#[derive(Debug)]
+pub(crate) struct Buffer(
+    /// One more than the offset, so that an `Option` of it is no larger.
+    NonZeroU32,
+);
+
+impl Buffer {
+    fn at(offset: usize) -> Self {
+        Self(NonZeroU32::MIN.saturating_add(offset as u32))
+    }
+
+    /// Where a frame's first byte is in the pool's memory.
+    #[inline(always)]
+    pub fn offset(&self) -> usize {
+        self.0.get() as usize - 1
+    }
 }
 
 impl Frame {
@@ -33,7 +51,7 @@ impl Frame {
     /// Where its first byte is in the pool's memory.
     #[inline(always)]
     pub(crate) fn offset(&self) -> usize {
-        self.offset as usize
+        self.buffer.offset()
     }
 
     /// # Safety
@@ -47,8 +65,9 @@ impl Frame {
 /// A port's buffers. Each holds a whole frame.
 #[derive(Debug)]
 pub struct Pool {
-    idle: Vec<u32>,
-    id: NonZeroU16,
+    idle: Vec<Buffer>,
+    /// No other pool ever has the same.
+    id: NonZeroU64,
     capacity: u16,
     pages: Pages,
 }
@@ -62,15 +81,15 @@ impl Pool {
         headroom: usize,
         capacity: usize,
     ) -> Result<Self> {
-        static POOLS: AtomicU16 = AtomicU16::new(0);
+        static POOLS: AtomicU64 = AtomicU64::new(0);
         assert!(headroom + capacity <= stride && count > 0);
         let (Ok(size), Ok(capacity)) =
             (u32::try_from(count.saturating_mul(stride)), capacity.try_into())
         else {
             return Err(Error::Invalid(format!("{count} buffers of {stride} bytes exceed 4 GiB")));
         };
-        let id = NonZeroU16::MIN.saturating_add(POOLS.fetch_add(1, Ordering::Relaxed));
-        let idle = (0..count).rev().map(|index| (index * stride + headroom) as u32).collect();
+        let id = NonZeroU64::MIN.saturating_add(POOLS.fetch_add(1, Ordering::Relaxed));
+        let idle = (0..count).rev().map(|index| Buffer::at(index * stride + headroom)).collect();
         Ok(Self { idle, id, capacity, pages: Pages::new(size as usize)? })
     }
 
@@ -89,14 +108,41 @@ impl Pool {
     #[inline(always)]
     pub fn take(&mut self, len: usize) -> Option<Frame> {
         let len = u16::try_from(len).ok().filter(|&len| len <= self.capacity)?;
-        Some(Frame { offset: self.idle.pop()?, len, pool: self.id })
+        Some(Frame { buffer: self.idle.pop()?, len, pool: self.id })
     }
 
-    /// `count` empty frames, which must be [available](Self::available).
+    /// `count` buffers, which must be [available](Self::available).
     #[inline(always)]
-    pub(crate) fn take_many(&mut self, count: usize) -> impl Iterator<Item = Frame> {
-        let (pool, first) = (self.id, self.idle.len() - count);
-        self.idle.drain(first..).map(move |offset| Frame { offset, len: 0, pool })
+    pub(crate) fn take_buffers(&mut self, count: usize) -> impl Iterator<Item = Buffer> {
+        self.idle.drain(self.idle.len() - count..)
+    }
+
+    /// The buffer of one of this pool's frames.
+    #[inline(always)]
+    pub(crate) fn buffer_of(&self, frame: Frame) -> Buffer {
+        self.check(&frame);
+        frame.buffer
+    }
+
+    /// A buffer's first `len` bytes.
+    ///
+    /// # Safety
+    /// It must be this pool's, and `len` must not exceed the [`capacity`](Self::capacity).
+    #[inline(always)]
+    pub(crate) unsafe fn frame_in(&self, buffer: Buffer, len: usize) -> Frame {
+        Frame { buffer, len: len as u16, pool: self.id }
+    }
+
+    /// # Safety
+    /// The buffer must be this pool's.
+    #[inline(always)]
+    pub(crate) unsafe fn give_buffer(&mut self, buffer: Buffer) {
+        let free = self.idle.len();
+        // SAFETY: the list began with every buffer in it, so it has a place for this one.
+        unsafe {
+            self.idle.as_mut_ptr().add(free).write(buffer);
+            self.idle.set_len(free + 1);
+        }
     }
 
     /// A frame with a copy of `bytes`, unless they are too long or none is free.
@@ -112,8 +158,9 @@ impl Pool {
     /// Like every method that takes a frame, if it is another pool's.
     #[inline(always)]
     pub fn give(&mut self, frame: Frame) {
-        self.check(&frame);
-        self.idle.push(frame.offset);
+        let buffer = self.buffer_of(frame);
+        // SAFETY: it has just been found to be ours.
+        unsafe { self.give_buffer(buffer) };
     }
 
     /// A frame's bytes.
@@ -132,9 +179,7 @@ impl Pool {
 
     #[inline(always)]
     fn check(&self, frame: &Frame) {
-        // Ids come round again after 65,535 pools, so the range is checked too.
-        let is_within = frame.offset() + frame.len() <= self.memory().len();
-        assert!(frame.pool == self.id && is_within, "the frame belongs to another port");
+        assert!(frame.pool == self.id, "the frame belongs to another port");
     }
 
     /// The address of a frame's first byte.

@@ -1,7 +1,9 @@
 //! The virtio-net driver against a model of its device, in each ring format.
 
 use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
 
+use byway_driver::testing::traffic::is_signalled;
 use byway_driver::testing::{FakeBar, FakeFunction, Lie, VirtioNet, conformance};
 use byway_driver::virtio::Virtio;
 use byway_driver::{Armed, Gathered, Options, Port, Result};
@@ -51,6 +53,26 @@ impl Rig {
     fn send(&mut self, frame: &[u8]) -> Result<usize> {
         let mut frames = Vec::from_iter(self.port.pool().copy(frame));
         self.port.transmit(&mut frames)
+    }
+
+    fn pause(&self) {
+        self.device.with(|model, _| model.is_paused = true);
+    }
+
+    fn work(&self) {
+        self.device.with(|model, host| model.work(host));
+    }
+
+    /// Transmits a frame whose payload never changes.
+    fn send_gathered(&mut self) {
+        static PAYLOAD: [u8; 50] = [7; 50];
+        let wrapper = self.port.pool().take(14).unwrap();
+        // SAFETY: the payload lasts for ever, and its mapping is this port's.
+        let taken = unsafe {
+            let payload = self.port.map(&PAYLOAD[..]).unwrap().payload(0, 50).unwrap();
+            self.port.transmit_gathered(&mut vec![Gathered { wrapper, header_len: 14, payload }])
+        };
+        assert_eq!(taken.unwrap(), 1);
     }
 }
 
@@ -131,6 +153,76 @@ fn a_payload_is_read_in_place_and_released_only_with_all_before_it() {
         }
         rig.port.unmap(mapping).unwrap();
     }
+}
+
+#[test]
+fn forwarding_allocates_nothing() {
+    for withheld in VARIANTS {
+        let (mut rig, mut frames) = (without(withheld, |_| {}), Vec::with_capacity(7));
+        rig.pause();
+        for _ in 0..100 {
+            rig.device.with(|model, _| model.inbox.extend(vec![pattern(60); 7]));
+            rig.work();
+            let heap = allocation_counter::measure(|| {
+                assert_eq!(rig.port.receive(&mut frames, 32).unwrap(), 7);
+                assert_eq!(rig.port.transmit(&mut frames).unwrap(), 7);
+            });
+            assert_eq!(heap.count_total, 0);
+        }
+    }
+}
+
+#[test]
+fn a_release_that_the_program_has_not_heard_of_keeps_it_awake() {
+    for withheld in VARIANTS {
+        let mut rig = without(withheld, |_| {});
+        rig.send_gathered();
+        rig.send(&pattern(60)).unwrap();
+        assert_eq!([(); 2].map(|()| rig.port.arm().unwrap()), [Armed::Busy, Armed::Quiet]);
+    }
+}
+
+#[test]
+fn a_port_stays_armed_until_it_receives() {
+    for withheld in VARIANTS {
+        let mut rig = without(withheld, |_| {});
+        rig.pause();
+        rig.send_gathered();
+        assert_eq!((rig.port.arm().unwrap(), rig.port.released().unwrap()), (Armed::Quiet, 0));
+        rig.work();
+        assert!(is_signalled(&rig.port, Duration::ZERO));
+    }
+}
+
+#[test]
+fn an_empty_burst_does_not_forget_one_that_was_cut_short() {
+    for withheld in VARIANTS {
+        let mut rig = without(withheld, |_| {});
+        rig.pause();
+        while rig.send(&pattern(60)).unwrap() == 1 {}
+        rig.port.transmit(&mut Vec::new()).unwrap();
+        assert_eq!(rig.port.arm().unwrap(), Armed::Quiet);
+        rig.work();
+        assert!(is_signalled(&rig.port, Duration::ZERO));
+    }
+}
+
+#[test]
+fn the_devices_mtu_is_accepted_only_with_buffers_for_it() {
+    let merging = VirtioNet::MERGING;
+    for (withheld, mtu, is_accepted) in
+        [(0, 1500, true), (merging, 9000, true), (merging, 1500, false)]
+    {
+        let rig = without(withheld, |options| options.mtu = Some(mtu));
+        assert_eq!(rig.device.with(|model, _| model.agreed & VirtioNet::MTU != 0), is_accepted);
+    }
+}
+
+#[test]
+#[should_panic = "belongs to another port"]
+fn another_ports_frame_never_reaches_the_device() {
+    let [mut own, mut other] = [(); 2].map(|()| without(0, |_| {}));
+    _ = own.port.transmit(&mut Vec::from_iter(other.port.pool().take(60)));
 }
 
 #[test]

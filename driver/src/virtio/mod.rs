@@ -3,6 +3,7 @@
 //! One queue receives and one transmits. Every offload is declined, so the header that precedes a
 //! frame is all zeros but for the count of merged buffers.
 
+mod local;
 mod packed;
 mod receiver;
 mod ring;
@@ -83,8 +84,8 @@ impl<F: Function> Virtio<F> {
         options.check()?;
         let transport = Transport::reset(&mut function)?;
         let features = choose_features(transport.offered(), options, function.name())?;
+        let (mtu, features) = choose_mtu(&transport, features, options, function.name())?;
         transport.agree(features)?;
-        let mtu = choose_mtu(&transport, features, options, function.name())?;
         let mac = match features.has(VIRTIO_NET_F_MAC) {
             true => transport.config(CONFIG_MAC, 1).map(Mac)?,
             // Unicast, and locally administered (§5.1.4.2).
@@ -98,9 +99,13 @@ impl<F: Function> Virtio<F> {
         // SAFETY: the pool outlives the function, here if a step fails and later in the port.
         let buffers = Buffers { base: unsafe { function.map_dma(pool.memory())? }, pool, mtu };
         let (transport, mut function) = (transport, function);
-        let format = match features.has(VIRTIO_F_RING_PACKED) {
-            true => Format::Packed(Queues::set_up(&transport, &mut function, features, options)?),
-            false => Format::Split(Queues::set_up(&transport, &mut function, features, options)?),
+        function.enable()?;
+        let format = if features.has(VIRTIO_F_RING_PACKED) {
+            let ring = Packed::new;
+            Format::Packed(Queues::set_up(&transport, &mut function, ring, features, options)?)
+        } else {
+            let ring = |size| Split::new(size, features.has(VIRTIO_RING_F_EVENT_IDX));
+            Format::Split(Queues::set_up(&transport, &mut function, ring, features, options)?)
         };
         let mut port = Self { transport, function, format, buffers, features, mac };
         port.transport.start();
@@ -114,6 +119,11 @@ impl<F: Function> Virtio<F> {
             Format::Split(_) => RingFormat::Split,
             Format::Packed(_) => RingFormat::Packed,
         }
+    }
+
+    fn reclaim(&mut self) -> Result<()> {
+        with_queues!(&mut self.format, it => it.transmitter.reclaim(&mut self.buffers.pool))
+            .map_err(|fault| fault.of(self.function.name()))
     }
 }
 
@@ -151,18 +161,23 @@ fn choose_features(offered: Features, options: &Options, name: &str) -> Result<F
     Ok(offered.among(wanted.into_iter().chain([ring])))
 }
 
+/// The MTU, and the features that go with it. To accept the device's own MTU is to promise buffers
+/// for a frame of that size (§5.1.4.2), which smaller ones keep only if they can be merged.
 fn choose_mtu(
     transport: &Transport<impl Registers>,
     features: Features,
     options: &Options,
     name: &str,
-) -> Result<usize> {
+) -> Result<(usize, Features)> {
     if !features.has(VIRTIO_NET_F_MTU) {
-        return Ok(options.mtu.unwrap_or(USUAL_MTU));
+        return Ok((options.mtu.unwrap_or(USUAL_MTU), features));
     }
     let most = usize::from(u16::from_le_bytes(transport.config(CONFIG_MTU, 2)?));
     match options.mtu.unwrap_or(most.clamp(68, MAX_MTU)) {
-        mtu if mtu <= most => Ok(mtu),
+        mtu if mtu < most && !features.has(VIRTIO_NET_F_MRG_RXBUF) => {
+            Ok((mtu, features.without(VIRTIO_NET_F_MTU)))
+        }
+        mtu if mtu <= most => Ok((mtu, features)),
         _ => Err(Error::unusable(name, format!("its MTU is {most}"), "raise host_mtu in QEMU")),
     }
 }
@@ -171,13 +186,11 @@ impl<R: Ring, B: Registers> Queues<R, B> {
     fn set_up(
         transport: &Transport<B>,
         function: &mut impl Function,
+        make_ring: impl Fn(u16) -> Result<R>,
         features: Features,
         options: &Options,
     ) -> Result<Self> {
-        function.enable()?;
-        let has_event_index = features.has(VIRTIO_RING_F_EVENT_IDX);
-        let mut queue =
-            |index| transport.queue(function, index, options.ring_size, has_event_index);
+        let mut queue = |index| transport.queue(function, index, options.ring_size, &make_ring);
         // Queue 0 receives and queue 1 transmits (§5.1.2).
         let (receiving, transmitting) = (queue(0)?, queue(1)?);
         let is_merging = features.has(VIRTIO_NET_F_MRG_RXBUF);
@@ -223,12 +236,15 @@ impl<F: Function> Port for Virtio<F> {
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, limit: usize) -> Result<usize> {
-        with_queues!(&mut self.format, it => it.receiver.receive(&mut self.buffers, frames, limit))
-            .map_err(|fault| fault.of(self.function.name()))
+        with_queues!(&mut self.format, it => {
+            it.transmitter.disarm();
+            it.receiver.receive(&mut self.buffers, frames, limit)
+        })
+        .map_err(|fault| fault.of(self.function.name()))
     }
 
     fn transmit(&mut self, frames: &mut Vec<Frame>) -> Result<usize> {
-        self.released()?;
+        self.reclaim()?;
         with_queues!(&mut self.format, it => it.transmitter.transmit(&self.buffers, frames))
     }
 
@@ -242,13 +258,13 @@ impl<F: Function> Port for Virtio<F> {
     }
 
     unsafe fn transmit_gathered(&mut self, frames: &mut Vec<Gathered>) -> Result<usize> {
-        self.released()?;
+        self.reclaim()?;
         with_queues!(&mut self.format, it => it.transmitter.transmit(&self.buffers, frames))
     }
 
     fn released(&mut self) -> Result<u64> {
-        with_queues!(&mut self.format, it => it.transmitter.reclaim(&mut self.buffers.pool))
-            .map_err(|fault| fault.of(self.function.name()))
+        self.reclaim()?;
+        Ok(with_queues!(&mut self.format, it => it.transmitter.released()))
     }
 
     fn arm(&mut self) -> Result<Armed> {

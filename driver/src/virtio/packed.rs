@@ -1,20 +1,23 @@
 //! Packed virtqueues (§2.8): one ring of descriptors, which the device overwrites as it uses them.
-//!
-//! Positions here count up for ever and wrap. Since the size is a power of two, the bit above the
-//! index tells odd laps from even ones, and so stands for the specification's wrap counters.
+
+use std::hint::cold_path;
 
 use virtio_bindings::virtio_ring::{
     VRING_DESC_F_NEXT, VRING_DESC_F_WRITE, VRING_PACKED_DESC_F_AVAIL, VRING_PACKED_DESC_F_USED,
     VRING_PACKED_EVENT_FLAG_DISABLE, VRING_PACKED_EVENT_FLAG_ENABLE,
 };
 
-use super::ring::{Chains, Part, Ring, Used};
+use super::ring::{Chains, Id, Part, Ring, Used};
 use crate::error::Fault;
+use crate::frame::Buffer;
 use crate::pages::Pages;
-use crate::{Frame, Result, barrier};
+use crate::{Result, barrier};
 
-const AVAILABLE: u32 = 1 << VRING_PACKED_DESC_F_AVAIL;
-const USED: u32 = 1 << VRING_PACKED_DESC_F_USED;
+/// The flags, where a descriptor's last word has them.
+const AVAILABLE: u32 = 1 << VRING_PACKED_DESC_F_AVAIL << 16;
+const USED: u32 = 1 << VRING_PACKED_DESC_F_USED << 16;
+const NEXT: u32 = VRING_DESC_F_NEXT << 16;
+const WRITABLE: u32 = VRING_DESC_F_WRITE << 16;
 /// The two event structures follow the ring, each on cache lines of its own.
 const DEVICE_EVENT: usize = 128;
 
@@ -26,87 +29,101 @@ struct Descriptor {
     id_and_flags: u32,
 }
 
+/// A place in the ring.
+#[derive(Clone, Copy)]
+struct Cursor {
+    descriptor: *mut Descriptor,
+    /// The `AVAILABLE` and `USED` flags that mark it on this lap: the wrap counter of §2.8.1.
+    mark: u32,
+}
+
 pub struct Packed {
     chains: Chains,
-    descriptors: *mut Descriptor,
-    size: u16,
-    next_available: u16,
-    next_used: u16,
+    /// Just past the last descriptor.
+    end: *mut Descriptor,
+    next_available: Cursor,
+    next_used: Cursor,
     pages: Pages,
 }
 
-// SAFETY: the pointer leads into the pages that the ring owns.
+// SAFETY: the pointers lead into the pages that the ring owns.
 unsafe impl Send for Packed {}
 
 impl Packed {
-    #[inline(always)]
-    fn descriptor(&self, position: u16) -> *mut Descriptor {
-        self.descriptors.wrapping_add((position & (self.size - 1)).into())
+    /// `size` is a power of two.
+    pub fn new(size: u16) -> Result<Self> {
+        let pages = Pages::new(size_of::<Descriptor>() * usize::from(size) + DEVICE_EVENT + 4)?;
+        let descriptor = pages.as_ptr().cast::<Descriptor>();
+        let mut ring = Self {
+            chains: Chains::new(size),
+            end: descriptor.wrapping_add(size.into()),
+            next_available: Cursor { descriptor, mark: AVAILABLE },
+            next_used: Cursor { descriptor, mark: AVAILABLE | USED },
+            pages,
+        };
+        ring.set_interrupts(false);
+        Ok(ring)
     }
 
-    /// The wrap counter is 1 on the first lap (§2.8.1).
+    /// The place `count` descriptors on, which is at most a lap.
     #[inline(always)]
-    fn wrap_counter(&self, position: u16) -> bool {
-        position & self.size == 0
+    fn advance(&self, Cursor { descriptor, mark }: Cursor, count: usize) -> Cursor {
+        let descriptor = descriptor.wrapping_add(count);
+        if descriptor < self.end {
+            return Cursor { descriptor, mark };
+        }
+        cold_path();
+        let descriptor = descriptor.wrapping_sub(self.chains.size());
+        Cursor { descriptor, mark: mark ^ (AVAILABLE | USED) }
     }
 
     /// An event structure (§2.8.14): an offset and wrap counter, and in the high half the flags.
+    #[inline(always)]
     fn event(&self, offset: usize) -> *mut u32 {
-        self.descriptors.wrapping_add(self.size.into()).wrapping_byte_add(offset).cast()
+        self.end.wrapping_byte_add(offset).cast()
     }
 
     /// The next descriptor's id, if the device has used it.
     #[inline(always)]
     fn used_id(&self) -> Option<u32> {
-        // SAFETY: the position is masked into the ring.
-        let word =
-            unsafe { (&raw const (*self.descriptor(self.next_used)).id_and_flags).read_volatile() };
-        let expected = if self.wrap_counter(self.next_used) { AVAILABLE | USED } else { 0 };
-        (word >> 16 & (AVAILABLE | USED) == expected).then_some(word & 0xffff)
+        let Cursor { descriptor, mark } = self.next_used;
+        // SAFETY: a cursor is within the ring.
+        let word = unsafe { (&raw const (*descriptor).id_and_flags).read_volatile() };
+        (word & (AVAILABLE | USED) == mark).then_some(word & 0xffff)
     }
 }
 
 impl Ring for Packed {
-    fn new(size: u16, _has_event_index: bool) -> Result<Self> {
-        let pages = Pages::new(size_of::<Descriptor>() * usize::from(size) + DEVICE_EVENT + 4)?;
-        let (chains, descriptors) = (Chains::new(size), pages.as_ptr().cast());
-        let mut ring = Self { chains, descriptors, size, next_available: 0, next_used: 0, pages };
-        ring.set_interrupts(false);
-        Ok(ring)
-    }
-
     fn memory(&self) -> (*const [u8], [usize; 3]) {
-        let events = size_of::<Descriptor>() * usize::from(self.size);
+        let events = size_of::<Descriptor>() * self.chains.size();
         (self.pages.as_ptr(), [0, events, events + DEVICE_EVENT])
     }
 
     #[inline(always)]
     fn room(&self) -> usize {
-        self.chains.room.into()
+        self.chains.room()
     }
 
     #[inline(always)]
-    fn push<const WRITE: bool>(&mut self, frame: Frame, parts: &[Part]) -> u16 {
-        let id = self.chains.free;
-        let chain = self.chains.get(id);
-        (chain.frame, chain.parts) = (Some(frame), parts.len() as u16);
-        self.chains.free = chain.next;
-        self.chains.room -= parts.len() as u16;
+    fn push<const WRITE: bool>(&mut self, buffer: Buffer, parts: &[Part]) -> Id {
+        let id = self.chains.take_id();
+        self.chains.begin::<WRITE>(id, buffer, parts.len());
         // Backwards, since the device may take the chain as soon as it sees the first (§2.8.6).
         for (index, part) in parts.iter().enumerate().rev() {
-            let position = self.next_available.wrapping_add(index as u16);
-            let flags = if self.wrap_counter(position) { AVAILABLE } else { USED }
-                | if WRITE { VRING_DESC_F_WRITE } else { 0 }
-                | if index + 1 < parts.len() { VRING_DESC_F_NEXT } else { 0 };
-            let descriptor = self.descriptor(position);
-            // SAFETY: the position is masked into the ring, and the device is done with it.
+            let first = self.next_available;
+            let Cursor { descriptor, mark } =
+                if index == 0 { first } else { self.advance(first, index) };
+            let flags = mark
+                | if WRITE { WRITABLE } else { 0 }
+                | if index + 1 < parts.len() { NEXT } else { 0 };
+            // SAFETY: a cursor is within the ring, and the device is done with this descriptor.
             unsafe {
                 ((*descriptor).address, (*descriptor).len) = (part.address.0, part.len as u32);
                 barrier::before_publishing();
-                (&raw mut (*descriptor).id_and_flags).write_volatile(flags << 16 | u32::from(id));
+                (&raw mut (*descriptor).id_and_flags).write_volatile(flags | id.index() as u32);
             }
         }
-        self.next_available = self.next_available.wrapping_add(parts.len() as u16);
+        self.next_available = self.advance(self.next_available, parts.len());
         id
     }
 
@@ -123,14 +140,14 @@ impl Ring for Packed {
     }
 
     #[inline(always)]
-    fn pop(&mut self) -> Result<Option<Used>, Fault> {
+    fn pop<const WRITE: bool>(&mut self) -> Result<Option<Used>, Fault> {
         let Some(id) = self.used_id() else { return Ok(None) };
         barrier::after_observing();
-        // SAFETY: the position is masked into the ring.
-        let len = unsafe { (&raw const (*self.descriptor(self.next_used)).len).read_volatile() };
-        let used = self.chains.end(id, len)?;
-        self.next_used = self.next_used.wrapping_add(used.parts);
-        self.chains.get(used.id).next = std::mem::replace(&mut self.chains.free, used.id);
+        // SAFETY: a cursor is within the ring.
+        let len = unsafe { (&raw const (*self.next_used.descriptor).len).read_volatile() };
+        let (used, extra) = self.chains.end::<WRITE>(id, len)?;
+        self.next_used = self.advance(self.next_used, 1 + extra);
+        self.chains.give_ids(used.id, used.id);
         Ok(Some(used))
     }
 

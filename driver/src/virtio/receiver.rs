@@ -4,8 +4,10 @@
 //! all the same, and the later ones are then copied into the first.
 
 use super::NET_HEADER;
+use super::local::locally;
 use super::ring::{Buffers, Part, Queue, Ring, Used};
 use crate::error::Fault;
+use crate::frame::Buffer;
 use crate::pci::Registers;
 use crate::{Counters, Frame, HEADER_LEN, Pool};
 
@@ -15,6 +17,13 @@ struct Partial {
     /// The bytes so far. Past the pool's capacity they are only counted, and the frame is dropped.
     len: usize,
     missing: u16,
+}
+
+/// How many buffers a merging device says that the frame which starts in this one has.
+#[inline(always)]
+fn claimed_buffers(pool: &Pool, first: &Buffer) -> u16 {
+    // SAFETY: the count ends the header, for which each of the pool's buffers has room.
+    unsafe { pool.memory().byte_add(first.offset() - 2).cast::<u16>().read_volatile() }
 }
 
 pub struct Receiver<R, B> {
@@ -39,16 +48,20 @@ impl<R: Ring, B: Registers> Receiver<R, B> {
     }
 
     /// Gives the device as many buffers as there is room for.
-    #[inline(always)]
+    #[inline]
     pub fn refill(&mut self, Buffers { pool, base, .. }: &mut Buffers) {
         let (count, len) = (self.queue.ring.room().min(pool.available()), self.offered(pool));
-        for frame in pool.take_many(count) {
-            let address = *base + (frame.offset() - NET_HEADER);
-            self.queue.ring.push::<true>(frame, &[Part { address, len }]);
+        if count == 0 {
+            return;
         }
-        if count > 0 {
-            self.queue.kick();
-        }
+        let base = *base;
+        locally(&mut self.queue.ring, |ring| {
+            for buffer in pool.take_buffers(count) {
+                let address = base + (buffer.offset() - NET_HEADER);
+                ring.push::<true>(buffer, &[Part { address, len }]);
+            }
+        });
+        self.queue.kick();
     }
 
     #[inline(always)]
@@ -59,53 +72,76 @@ impl<R: Ring, B: Registers> Receiver<R, B> {
         limit: usize,
     ) -> Result<usize, Fault> {
         self.queue.disarm();
-        let (offered, memory) = (self.offered(&buffers.pool), buffers.pool.memory().cast::<u8>());
-        let (first, mut bytes) = (frames.len(), 0);
-        while frames.len() - first < limit
-            && let Some(Used { frame, len, .. }) = self.queue.ring.pop()?
+        let (pool, first) = (&mut buffers.pool, frames.len());
+        let end = first.saturating_add(limit);
+        if self.partial.is_none()
+            && let Some((odd, len)) = self.take_whole(pool, frames, end.min(frames.capacity()))?
         {
-            // SAFETY: the count of buffers ends the header, which the device has written.
-            let count = unsafe { memory.add(frame.offset() - 2).cast::<u16>().read_volatile() };
-            let is_whole = (NET_HEADER + HEADER_LEN..=offered).contains(&len)
-                && self.partial.is_none()
-                && (count == 1 || !self.is_merging);
-            let whole = match is_whole {
-                // SAFETY: no more than a header and the pool's capacity was offered.
-                true => Some(unsafe { frame.with_len(len - NET_HEADER) }),
-                false => self.assemble(&mut buffers.pool, frame, len, count)?,
-            };
-            if let Some(frame) = whole {
-                bytes += frame.len() as u64;
-                frames.push(frame);
-            }
+            frames.extend(self.assemble(pool, odd, len)?);
+        }
+        // Whatever is left goes the slow way, on which the vector may grow.
+        while frames.len() < end
+            && let Some(Used { buffer, len, .. }) = self.queue.ring.pop::<true>()?
+        {
+            frames.extend(self.assemble(pool, buffer, len)?);
         }
         self.frames += (frames.len() - first) as u64;
-        self.bytes += bytes;
         self.refill(buffers);
         Ok(frames.len() - first)
     }
 
-    /// Takes a buffer of `len` bytes that is not simply a frame, and gives a frame if it ends one.
+    /// Takes buffers that are each simply a frame, until there are `end` frames, for which the
+    /// vector has room. Returns the first buffer that is anything else, and its length.
+    #[inline(never)]
+    fn take_whole(
+        &mut self,
+        pool: &Pool,
+        frames: &mut Vec<Frame>,
+        end: usize,
+    ) -> Result<Option<(Buffer, usize)>, Fault> {
+        let longest = self.offered(pool) - NET_HEADER;
+        let (mut filled, mut bytes, is_merging) = (frames.len(), 0, self.is_merging);
+        let places = &mut frames.spare_capacity_mut()[..end - filled];
+        let odd = locally(&mut self.queue.ring, |ring| {
+            for place in places {
+                let Some(used) = ring.pop::<true>()? else { break };
+                let len = used.len.wrapping_sub(NET_HEADER);
+                if len.wrapping_sub(HEADER_LEN) > longest - HEADER_LEN
+                    || claimed_buffers(pool, &used.buffer) != 1 && is_merging
+                {
+                    return Ok(Some((used.buffer, used.len)));
+                }
+                // SAFETY: the buffer came from this pool, and the length is within its capacity.
+                place.write(unsafe { pool.frame_in(used.buffer, len) });
+                (filled, bytes) = (filled + 1, bytes + len);
+            }
+            Ok(None)
+        });
+        // SAFETY: that many places have been filled.
+        unsafe { frames.set_len(filled) };
+        self.bytes += bytes as u64;
+        odd
+    }
+
+    /// Takes any buffer, and gives a frame if it ends one.
     #[cold]
     fn assemble(
         &mut self,
         pool: &mut Pool,
-        buffer: Frame,
+        buffer: Buffer,
         len: usize,
-        count: u16,
     ) -> Result<Option<Frame>, Fault> {
+        let count = if self.is_merging { claimed_buffers(pool, &buffer) } else { 1 };
         if len > self.offered(pool) {
             return Err(Fault("more bytes than a buffer holds"));
         }
+        // SAFETY: the buffer came from this pool.
+        let buffer = unsafe { pool.frame_in(buffer, 0) };
         let partial = match self.partial.take() {
             None => {
                 let len = len.checked_sub(NET_HEADER).ok_or(Fault("a frame with no header"))?;
-                let missing = if self.is_merging { count.checked_sub(1) } else { Some(0) };
-                Partial {
-                    frame: buffer,
-                    len,
-                    missing: missing.ok_or(Fault("a frame in no buffers"))?,
-                }
+                let missing = count.checked_sub(1).ok_or(Fault("a frame in no buffers"))?;
+                Partial { frame: buffer, len, missing }
             }
             Some(Partial { frame, len: so_far, missing }) => {
                 if so_far + len <= pool.capacity() {
@@ -124,6 +160,7 @@ impl<R: Ring, B: Registers> Receiver<R, B> {
         if partial.missing > 0 {
             self.partial = Some(partial);
         } else if (HEADER_LEN..=pool.capacity()).contains(&partial.len) {
+            self.bytes += partial.len as u64;
             // SAFETY: the length is within the capacity.
             return Ok(Some(unsafe { partial.frame.with_len(partial.len) }));
         } else {

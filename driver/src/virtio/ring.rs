@@ -4,8 +4,9 @@
 //! and all that is ever read back is an id, which is looked up there, and a length, which is checked.
 
 use crate::error::Fault;
+use crate::frame::Buffer;
 use crate::pci::{IoAddress, Registers};
-use crate::{Frame, Pool, Result, barrier};
+use crate::{Pool, Result, barrier};
 
 /// A port's pool, as its device sees it.
 pub struct Buffers {
@@ -23,90 +24,130 @@ pub struct Part {
 
 /// A chain that the device is done with.
 pub struct Used {
-    pub id: u16,
-    pub frame: Frame,
-    /// The descriptors that it had.
-    pub parts: u16,
+    pub id: Id,
+    pub buffer: Buffer,
     /// What the device says that it wrote.
     pub len: usize,
 }
 
-#[derive(Default)]
-pub struct Chain {
-    pub frame: Option<Frame>,
-    pub parts: u16,
+/// The name of a chain, or of a split ring's descriptor. It is less than the ring's size.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Id(usize);
+
+impl Id {
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+struct Chain {
+    /// Nothing unless the chain is in flight.
+    buffer: Option<Buffer>,
+    /// Its descriptors after the first.
+    extra: u16,
     /// The id after this one: in the free list, or in a split ring's chain.
-    pub next: u16,
+    next: u16,
 }
 
 /// The chains in flight by id, and the free ids as a list through them.
 pub struct Chains {
-    /// As many as the ring has descriptors, which is a power of two.
     all: Box<[Chain]>,
-    pub free: u16,
+    free: Id,
     /// The descriptors that are free.
-    pub room: u16,
+    room: usize,
 }
 
 impl Chains {
     pub fn new(size: u16) -> Self {
         assert!(size.is_power_of_two());
-        let all = (1..=size).map(|next| Chain { next: next % size, ..Chain::default() }).collect();
-        Self { all, free: 0, room: size }
+        let chain = |next| Chain { buffer: None, extra: 0, next: next % size };
+        Self { all: (1..=size).map(chain).collect(), free: Id(0), room: size.into() }
     }
 
     #[inline(always)]
-    pub fn size(&self) -> u16 {
-        self.all.len() as u16
+    pub fn size(&self) -> usize {
+        self.all.len()
     }
 
-    /// The chain with one of our own ids.
     #[inline(always)]
-    pub fn get(&mut self, id: u16) -> &mut Chain {
-        // SAFETY: the length is a power of two, so the masked id is below it.
-        unsafe { self.all.get_unchecked_mut(usize::from(id) & (self.all.len() - 1)) }
+    pub fn room(&self) -> usize {
+        self.room
     }
 
-    /// Ends the chain that the device names. The caller frees its ids.
     #[inline(always)]
-    pub fn end(&mut self, id: u32, len: u32) -> Result<Used, Fault> {
+    fn get(&mut self, Id(index): Id) -> &mut Chain {
+        // SAFETY: an id is made only here, below the size, and a ring uses only its own.
+        unsafe { self.all.get_unchecked_mut(index) }
+    }
+
+    /// The id that was taken just after this one.
+    #[inline(always)]
+    pub fn after(&mut self, id: Id) -> Id {
+        Id(self.get(id).next.into())
+    }
+
+    /// Takes the first free id.
+    #[inline(always)]
+    pub fn take_id(&mut self) -> Id {
+        let id = self.free;
+        self.free = self.after(id);
+        id
+    }
+
+    /// Frees the ids that were taken from `first` to `last`.
+    #[inline(always)]
+    pub fn give_ids(&mut self, first: Id, last: Id) {
+        self.get(last).next = std::mem::replace(&mut self.free, first).0 as u16;
+    }
+
+    /// Records a chain of `parts` descriptors.
+    #[inline(always)]
+    pub fn begin<const WRITE: bool>(&mut self, id: Id, buffer: Buffer, parts: usize) {
+        self.room -= parts;
+        let chain = self.get(id);
+        chain.buffer = Some(buffer);
+        if WRITE {
+            assert_eq!(parts, 1);
+        } else {
+            chain.extra = parts as u16 - 1;
+        }
+    }
+
+    /// Ends the chain that the device names, and says how many descriptors it had after its first.
+    /// The caller frees its ids.
+    #[inline(always)]
+    pub fn end<const WRITE: bool>(&mut self, id: u32, len: u32) -> Result<(Used, usize), Fault> {
         let chain = self.all.get_mut(id as usize).ok_or(Fault("a buffer beyond its ring"))?;
-        let frame = chain.frame.take().ok_or(Fault("a buffer that it was not given"))?;
-        self.room += chain.parts;
-        Ok(Used { id: id as u16, frame, parts: chain.parts, len: len as usize })
+        let buffer = chain.buffer.take().ok_or(Fault("a buffer that it was not given"))?;
+        let extra = if WRITE { 0 } else { chain.extra.into() };
+        self.room += 1 + extra;
+        Ok((Used { id: Id(id as usize), buffer, len: len as usize }, extra))
     }
 }
 
-/// A virtqueue's memory, in one of the two formats.
-pub trait Ring: Sized + Send {
-    /// `size` is a power of two. Interrupts are off at first.
-    fn new(size: u16, has_event_index: bool) -> Result<Self>;
-
+/// A virtqueue's memory, in one of the two formats. Interrupts are off at first.
+pub trait Ring: Send {
     /// Its memory, and the offsets of the descriptor, driver and device areas (§2.6).
     fn memory(&self) -> (*const [u8], [usize; 3]);
 
     /// The descriptors that are free.
     fn room(&self) -> usize;
 
-    /// Adds a chain, for which there must be room, and returns its id. The device may write all of
-    /// it if `WRITE`, and otherwise none.
-    fn push<const WRITE: bool>(&mut self, frame: Frame, parts: &[Part]) -> u16;
+    /// Adds a chain, for which there must be room, and returns its id. If `WRITE`, it is one part
+    /// for the device to write, and otherwise all of it is for the device to read.
+    fn push<const WRITE: bool>(&mut self, buffer: Buffer, parts: &[Part]) -> Id;
 
     /// Shows the device what has been added, and says whether it wants a doorbell for that.
     fn publish(&mut self) -> bool;
 
     fn has_used(&self) -> bool;
 
-    fn pop(&mut self) -> Result<Option<Used>, Fault>;
+    /// Takes the next chain that the device has used, in a ring that is pushed to with `WRITE`.
+    fn pop<const WRITE: bool>(&mut self) -> Result<Option<Used>, Fault>;
 
     /// Asks for an interrupt when the next chain is used, or for none.
     fn set_interrupts(&mut self, are_wanted: bool);
-}
-
-/// Whether an index that went from `old` to `new` has passed `event` (§2.7.10).
-#[inline(always)]
-pub fn has_passed(event: u16, old: u16, new: u16) -> bool {
-    new.wrapping_sub(event).wrapping_sub(1) < new.wrapping_sub(old)
 }
 
 /// A ring and its doorbell.

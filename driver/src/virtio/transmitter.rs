@@ -1,10 +1,13 @@
 //! The transmit queue (§5.1.6.2).
 
 use std::collections::VecDeque;
+use std::mem;
 
 use super::NET_HEADER;
-use super::ring::{Buffers, Part, Queue, Ring};
+use super::local::locally;
+use super::ring::{Buffers, Id, Part, Queue, Ring};
 use crate::error::Fault;
+use crate::frame::Buffer;
 use crate::pci::Registers;
 use crate::port::check_len;
 use crate::{Counters, Frame, Gathered, Pool, Result};
@@ -17,21 +20,31 @@ pub trait Outgoing: Sized {
     /// The most descriptors that one takes.
     const PARTS: usize;
 
+    fn len(&self) -> usize;
+
     fn checked_len(&self, mtu: usize) -> Result<usize>;
 
-    fn push<R: Ring, B>(self, transmitter: &mut Transmitter<R, B>, buffers: &Buffers);
+    /// Adds it to the ring, and gives its id if it has a payload to release.
+    fn push(self, ring: &mut impl Ring, buffers: &Buffers) -> Option<Id>;
 }
 
 /// Clears a frame's header, and describes that with the first `len` bytes of the frame.
 #[inline(always)]
-fn head(frame: &Frame, len: usize, Buffers { pool, base, .. }: &Buffers) -> Part {
-    // SAFETY: the caller holds the frame, whose buffer has room for a header before it.
-    unsafe { pool.start_of(frame).sub(NET_HEADER).write_bytes(0, NET_HEADER) };
-    Part { address: *base + (frame.offset() - NET_HEADER), len: NET_HEADER + len }
+fn head(frame: Frame, len: usize, Buffers { pool, base, .. }: &Buffers) -> (Buffer, Part) {
+    let buffer = pool.buffer_of(frame);
+    let header = buffer.offset() - NET_HEADER;
+    // SAFETY: we hold the buffer, which has room for a header before its frame.
+    unsafe { pool.memory().cast::<u8>().add(header).write_bytes(0, NET_HEADER) };
+    (buffer, Part { address: *base + header, len: NET_HEADER + len })
 }
 
 impl Outgoing for Frame {
     const PARTS: usize = 1;
+
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.len()
+    }
 
     #[inline(always)]
     fn checked_len(&self, mtu: usize) -> Result<usize> {
@@ -39,42 +52,59 @@ impl Outgoing for Frame {
     }
 
     #[inline(always)]
-    fn push<R: Ring, B>(self, transmitter: &mut Transmitter<R, B>, buffers: &Buffers) {
-        let whole = head(&self, self.len(), buffers);
-        transmitter.queue.ring.push::<false>(self, &[whole]);
+    fn push(self, ring: &mut impl Ring, buffers: &Buffers) -> Option<Id> {
+        let len = self.len();
+        let (buffer, whole) = head(self, len, buffers);
+        ring.push::<false>(buffer, &[whole]);
+        None
     }
 }
 
 impl Outgoing for Gathered {
     const PARTS: usize = MAX_PARTS;
 
+    fn len(&self) -> usize {
+        self.wrapper.len() + self.payload.bytes.len()
+    }
+
     fn checked_len(&self, mtu: usize) -> Result<usize> {
         self.checked_len(mtu)
     }
 
-    fn push<R: Ring, B>(self, transmitter: &mut Transmitter<R, B>, buffers: &Buffers) {
+    fn push(self, ring: &mut impl Ring, buffers: &Buffers) -> Option<Id> {
         let Self { wrapper, header_len, payload } = self;
-        let trailer = buffers.base + (wrapper.offset() + header_len);
-        let mut parts = [
-            head(&wrapper, header_len, buffers),
-            Part { address: payload.address, len: payload.bytes.len() },
-            Part { address: trailer, len: wrapper.len() - header_len },
-        ];
+        let trailer = Part {
+            address: buffers.base + (wrapper.offset() + header_len),
+            len: wrapper.len() - header_len,
+        };
+        let (buffer, header) = head(wrapper, header_len, buffers);
+        let payload = Part { address: payload.address, len: payload.bytes.len() };
+        let mut parts = [header, payload, trailer];
         // Devices refuse an empty descriptor.
         parts.sort_by_key(|part| part.len == 0);
         let parts = &parts[..parts.partition_point(|part| part.len > 0)];
-        let id = transmitter.queue.ring.push::<false>(wrapper, parts);
-        transmitter.gathered.push_back(Some(id));
+        Some(ring.push::<false>(buffer, parts))
     }
+}
+
+/// Frees a frame that has left, and gives its id.
+#[inline(always)]
+fn free_next(ring: &mut impl Ring, pool: &mut Pool) -> Result<Option<Id>, Fault> {
+    let Some(used) = ring.pop::<false>()? else { return Ok(None) };
+    // SAFETY: `head` found the buffer to be of this pool, the only one that the port has.
+    unsafe { pool.give_buffer(used.buffer) };
+    Ok(Some(used.id))
 }
 
 pub struct Transmitter<R, B> {
     queue: Queue<R, B>,
     /// The gathered frames from the first that is not released: each one's id while it is in flight.
     /// A device may use chains in any order.
-    gathered: VecDeque<Option<u16>>,
+    gathered: VecDeque<Option<Id>>,
+    /// The payloads that the device is done with, and those that the program knows to be so.
     released: u64,
-    /// The last burst did not fit.
+    announced: u64,
+    /// The last burst was cut short.
     is_blocked: bool,
     frames: u64,
     bytes: u64,
@@ -83,25 +113,30 @@ pub struct Transmitter<R, B> {
 impl<R: Ring, B: Registers> Transmitter<R, B> {
     pub fn new(queue: Queue<R, B>) -> Self {
         let gathered = VecDeque::with_capacity(queue.ring.room());
-        Self { queue, gathered, released: 0, is_blocked: false, frames: 0, bytes: 0 }
+        Self { queue, gathered, released: 0, announced: 0, is_blocked: false, frames: 0, bytes: 0 }
     }
 
-    /// Frees the frames that have left, and says how many gathered ones have been released.
-    #[inline(always)]
-    pub fn reclaim(&mut self, pool: &mut Pool) -> Result<u64, Fault> {
-        self.queue.disarm();
-        let has_gathered = !self.gathered.is_empty();
-        while let Some(used) = self.queue.ring.pop()? {
-            pool.give(used.frame);
-            if has_gathered {
-                self.release(used.id);
-            }
+    /// Frees the frames that have left.
+    #[inline]
+    pub fn reclaim(&mut self, pool: &mut Pool) -> Result<(), Fault> {
+        while !self.gathered.is_empty() {
+            let Some(id) = free_next(&mut self.queue.ring, pool)? else { return Ok(()) };
+            self.release(id);
         }
-        Ok(self.released)
+        locally(&mut self.queue.ring, |ring| {
+            locally(pool, |pool| {
+                while free_next(ring, pool)?.is_some() {}
+                Ok(())
+            })
+        })
     }
 
-    #[inline(never)]
-    fn release(&mut self, id: u16) {
+    pub fn released(&mut self) -> u64 {
+        self.announced = self.released;
+        self.released
+    }
+
+    fn release(&mut self, id: Id) {
         self.gathered.iter_mut().find(|it| **it == Some(id)).map(Option::take);
         while self.gathered.pop_front_if(|it| it.is_none()).is_some() {
             self.released += 1;
@@ -114,30 +149,53 @@ impl<R: Ring, B: Registers> Transmitter<R, B> {
         buffers: &Buffers,
         frames: &mut Vec<T>,
     ) -> Result<usize> {
+        let Some(first) = frames.first() else { return Ok(0) };
+        first.checked_len(buffers.mtu)?;
         let room = self.queue.ring.room() / T::PARTS;
-        self.is_blocked = frames.len() > room;
-        frames.first().map(|first| first.checked_len(buffers.mtu)).transpose()?;
-        let lengths = frames.iter().take(room).map_while(|it| it.checked_len(buffers.mtu).ok());
-        let (count, bytes) = lengths.fold((0, 0), |(count, bytes), len| (count + 1, bytes + len));
-        if count > 0 {
-            frames.drain(..count).for_each(
-                #[inline(always)]
-                |frame| frame.push(self, buffers),
-            );
-            self.queue.kick();
+        let mut fitting = frames[..room.min(frames.len())].iter();
+        let mut count = fitting.len();
+        if fitting.any(|it| it.checked_len(buffers.mtu).is_err()) {
+            count -= 1 + fitting.len();
         }
-        self.frames += count as u64;
-        self.bytes += bytes as u64;
+        self.is_blocked = count < frames.len();
+        if count == 0 {
+            return Ok(0);
+        }
+        self.push_all(buffers, frames, count);
+        self.queue.kick();
         Ok(count)
     }
 
-    /// Says whether it is safe to sleep. Frames that merely leave are not worth waking for.
+    /// Adds the first `count` frames, which must have sound lengths and fit the ring.
+    #[inline(never)]
+    fn push_all(&mut self, buffers: &Buffers, frames: &mut Vec<impl Outgoing>, count: usize) {
+        self.frames += count as u64;
+        let mut bytes = 0;
+        locally(&mut self.queue.ring, |ring| {
+            for frame in frames.drain(..count) {
+                bytes += frame.len();
+                if let Some(id) = frame.push(ring, buffers) {
+                    self.gathered.push_back(Some(id));
+                }
+            }
+        });
+        self.bytes += bytes as u64;
+    }
+
+    /// Says whether it is safe to sleep: not if room or a release has come since the program last
+    /// heard. Frames that merely leave are not worth waking for.
     pub fn arm(&mut self) -> bool {
-        if self.is_blocked && self.queue.ring.room() >= MAX_PARTS {
-            self.is_blocked = false;
+        let has_room = self.queue.ring.room() >= MAX_PARTS && mem::take(&mut self.is_blocked);
+        let announced = self.announced;
+        if self.released() > announced || has_room {
             return false;
         }
         !self.is_blocked && self.gathered.is_empty() || self.queue.arm()
+    }
+
+    #[inline(always)]
+    pub fn disarm(&mut self) {
+        self.queue.disarm();
     }
 
     pub fn count(&self, counters: &mut Counters) {

@@ -46,6 +46,10 @@ impl Features {
         self.0 >> feature & 1 == 1
     }
 
+    pub fn without(self, feature: u32) -> Self {
+        Self(self.0 & !(1 << feature))
+    }
+
     pub fn among(self, wanted: impl Iterator<Item = u32>) -> Self {
         Self(wanted.fold(0, |bits, feature| bits | 1 << feature) & self.0)
     }
@@ -189,7 +193,7 @@ impl<B: Registers> Transport<B> {
         function: &mut impl Function,
         index: u16,
         size: u16,
-        has_event_index: bool,
+        make_ring: impl FnOnce(u16) -> Result<R>,
     ) -> Result<Queue<R, B>> {
         self.common.write(QUEUE_SELECT, index);
         let most = self.common.read::<u16>(QUEUE_SIZE);
@@ -209,7 +213,7 @@ impl<B: Registers> Transport<B> {
         }
 
         let size = size.min(1 << most.ilog2());
-        let ring = R::new(size, has_event_index)?;
+        let ring = make_ring(size)?;
         let (memory, areas) = ring.memory();
         // SAFETY: the device works on no ring until it is started, by when the port holds this one
         // and will drop it after the function.

@@ -39,13 +39,16 @@ pub struct VirtioNet {
     pub inbox: VecDeque<Vec<u8>>,
     /// Takes each frame that it transmits.
     pub wire: Box<dyn FnMut(Vec<u8>) + Send>,
-    agreed: u64,
+    /// The features that the driver has accepted.
+    pub agreed: u64,
     /// The halves of the features, and the queue, that the driver has selected.
     selected: [usize; 3],
     queues: [Queue; 2],
 }
 
 impl VirtioNet {
+    /// The bit of an MTU in its own structure.
+    pub const MTU: u64 = 1 << 3;
     /// The bit of mergeable buffers.
     pub const MERGING: u64 = 1 << 15;
     /// The bit of event indices.
@@ -67,9 +70,9 @@ impl VirtioNet {
             space[at + 8..][..12]
                 .copy_from_slice([start as u32, len, 4].map(u32::to_le_bytes).as_flattened());
         }
-        let (mtu, mac, status, version_1) = (1 << 3, 1 << 5, 1 << 16, 1 << 32);
+        let (mac, status, version_1) = (1 << 5, 1 << 16, 1 << 32);
         Self {
-            offered: mtu
+            offered: Self::MTU
                 | mac
                 | status
                 | version_1
