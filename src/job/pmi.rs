@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use byway_btl::control::peer_pid;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::SendFlags;
 use rustix::process::{PTracer, set_ptracer};
@@ -63,8 +64,8 @@ fn inherit_socket() -> Result<UnixStream, StartError> {
     fcntl_setfd(&socket, FdFlags::CLOEXEC).map_err(|errno| failure(format!("is gone: {errno}")))?;
     // Under Yama, as on Ubuntu, a process may copy from another only if that one allows it. This
     // allows the launcher's descendants, which are the local ranks. Without Yama it fails.
-    if let Ok(launcher) = rustix::net::sockopt::socket_peercred(&socket) {
-        let _ = set_ptracer(PTracer::ProcessID(launcher.pid));
+    if let Some(launcher) = peer_pid(&socket) {
+        let _ = set_ptracer(PTracer::ProcessID(launcher));
     }
     Ok(socket)
 }

@@ -90,6 +90,13 @@ fn a_launcher_that_is_absent_or_foreign_is_an_error() {
 }
 
 #[test]
+fn ranks_join_through_a_launcher_that_is_outside_their_pid_namespace() {
+    let arguments = "run -n 2 -- unshare --map-root-user --pid --kill-child".split(' ');
+    let outcome = run(command(BYWAY, &[]).args(arguments).args([BYWAY, "check", "--seconds", "0"]));
+    assert_has(&outcome.expect(0).stdout, &["2 ranks"]);
+}
+
+#[test]
 fn a_job_within_a_job_is_its_own() {
     let outer = [("BYWAY_RANK", "5"), ("BYWAY_SIZE", "9"), ("BYWAY_ROOT", "127.0.7.6:1")];
     let inner = ["run", "-n", "2", "--", BYWAY, "check", "--seconds", "0"];

@@ -4,13 +4,14 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
+use rustix::process::Pid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
@@ -24,6 +25,17 @@ const MAGIC: &[u8] = b"BYWAY\0";
 const FRAME_HEAD: usize = 3;
 const MAX_FRAME: usize = 8 << 10;
 const MAX_DESCRIPTORS: usize = 4;
+
+/// The process at the other end of a Unix socket, unless it is outside our PID namespace. The kernel
+/// then gives 0, which rustix's wrapper cannot represent.
+pub fn peer_pid(socket: impl AsFd) -> Option<Pid> {
+    let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&credentials) as libc::socklen_t;
+    let (fd, out) = (socket.as_fd().as_raw_fd(), &raw mut credentials);
+    // SAFETY: the option is a `ucred`, and `len` is the size of ours. Failure leaves it zero.
+    unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out.cast(), &mut len) };
+    Pid::from_raw(credentials.pid)
+}
 
 /// A message that has arrived.
 #[derive(Debug)]
@@ -64,19 +76,8 @@ impl Channel {
                     remote: remote.ip().to_canonical(),
                 })
             }
-            _ => Ok(Path::Unix { pid: self.peer_pid() }),
+            _ => Ok(Path::Unix { pid: peer_pid(&self.socket) }),
         }
-    }
-
-    /// The kernel gives 0 for a process outside our PID namespace, which rustix's wrapper cannot
-    /// represent.
-    fn peer_pid(&self) -> Option<rustix::process::Pid> {
-        let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let mut len = size_of_val(&credentials) as libc::socklen_t;
-        let (fd, out) = (std::os::fd::AsRawFd::as_raw_fd(&self.socket), &raw mut credentials);
-        // SAFETY: the option is a `ucred`, and `len` is the size of ours. Failure leaves it zero.
-        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out.cast(), &mut len) };
-        rustix::process::Pid::from_raw(credentials.pid)
     }
 
     pub fn send(&mut self, message: &impl Serialize, fds: &[OwnedFd]) -> Result<(), ControlError> {

@@ -10,7 +10,7 @@ mod listener;
 mod switchboard;
 
 pub use address::{Address, AddressError, Incarnation, Secret};
-pub use channel::Frame;
+pub use channel::{Frame, peer_pid};
 pub use handshake::{ControlError, look_up};
 pub use listener::Listen;
 pub use switchboard::{Event, Switchboard};
