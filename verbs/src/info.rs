@@ -18,7 +18,7 @@ pub struct DeviceInfo {
 }
 
 /// The most that a device allows. The largest message is a property of the port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Limits {
     /// Bytes of inline data in a request. Verbs has no query for this, so it is found by trial.
     pub inline: u32,
@@ -47,7 +47,8 @@ pub struct Limits {
 }
 
 /// The reach of a device's atomic operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Atomics {
     /// It has none.
     None,

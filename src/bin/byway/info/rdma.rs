@@ -1,7 +1,7 @@
 //! The RDMA devices: what each says of itself, how it would be used, and whether the BTL opens.
 
 use byway_btl::verbs::Verbs;
-use byway_verbs::{self as verbs, Link, PortOptions, Provider};
+use byway_verbs::{self as verbs, Limits, Link, PortOptions, Provider};
 use serde::Serialize;
 
 use super::Verdict;
@@ -53,23 +53,6 @@ pub struct Gid {
     pub interface: Option<String>,
 }
 
-/// The fields are those of [`verbs::Limits`].
-#[derive(Serialize)]
-pub struct Limits {
-    pub inline: u32,
-    pub send_entries: u32,
-    pub read_entries: u32,
-    pub shared_entries: u32,
-    pub queue_depth: u32,
-    pub shared_depth: u32,
-    pub completion_depth: u32,
-    pub queue_pairs: u32,
-    pub region_size: u64,
-    pub initiator_reads: u8,
-    pub responder_reads: u8,
-    pub atomics: String,
-}
-
 /// The verdict on the `verbs` BTL, and this host's devices.
 #[cfg(feature = "ibv")]
 pub fn survey(options: &PortOptions) -> (Verdict, Vec<Device>) {
@@ -102,7 +85,7 @@ fn examine(provider: &impl Provider, name: String, options: &PortOptions) -> Dev
         numa_node: info.and_then(|info| info.numa_node),
         in_force: info.and_then(|info| info.settings(options).ok()).map(InForce::from),
         ports: info.iter().flat_map(|info| &info.ports).map(Port::from).collect(),
-        limits: info.map(|info| info.limits.into()),
+        limits: info.map(|info| info.limits),
     }
 }
 
@@ -145,25 +128,6 @@ impl From<&verbs::GidEntry> for Gid {
             kind: entry.kind.to_string(),
             address: entry.gid.to_string(),
             interface: entry.netdev.clone(),
-        }
-    }
-}
-
-impl From<verbs::Limits> for Limits {
-    fn from(limits: verbs::Limits) -> Self {
-        Self {
-            inline: limits.inline,
-            send_entries: limits.send_entries,
-            read_entries: limits.read_entries,
-            shared_entries: limits.shared_entries,
-            queue_depth: limits.queue_depth,
-            shared_depth: limits.shared_depth,
-            completion_depth: limits.completion_depth,
-            queue_pairs: limits.queue_pairs,
-            region_size: limits.region_size,
-            initiator_reads: limits.initiator_reads,
-            responder_reads: limits.responder_reads,
-            atomics: limits.atomics.to_string(),
         }
     }
 }

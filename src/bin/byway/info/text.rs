@@ -3,8 +3,10 @@
 use std::fmt::{Display, Formatter, Result};
 use std::time::Duration;
 
+use byway_verbs::Limits;
+
 use super::host::Memlock;
-use super::rdma::{Device, Gid, InForce, Limits, Port};
+use super::rdma::{Device, Gid, InForce, Port};
 use super::{Report, Setting, Verdict};
 
 /// Where values start: after the longest variable's name.
@@ -88,7 +90,7 @@ impl Display for Device {
         self.numa_node.iter().try_for_each(|node| row(f, 1, "NUMA node", node))?;
         self.in_force.iter().try_for_each(|in_force| in_force.fmt(f))?;
         self.ports.iter().try_for_each(|port| port.fmt(f))?;
-        self.limits.iter().try_for_each(|limits| limits.fmt(f))
+        self.limits.iter().try_for_each(|limits| limit_rows(f, limits))
     }
 }
 
@@ -127,21 +129,19 @@ impl Display for Gid {
     }
 }
 
-impl Display for Limits {
-    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
-        let Self { send_entries, read_entries, shared_entries, .. } = self;
-        let Self { initiator_reads, responder_reads, .. } = self;
-        let entries = format!("{send_entries} send, {read_entries} read, {shared_entries} shared");
-        let reads = format!("{initiator_reads} as initiator, {responder_reads} as responder");
-        writeln!(f, "  Limits")?;
-        row(f, 2, "inline data", size(self.inline.into()))?;
-        row(f, 2, "scatter entries", entries)?;
-        row(f, 2, "queue pairs", self.queue_pairs)?;
-        row(f, 2, "queue depth", self.queue_depth)?;
-        row(f, 2, "shared receive queue", self.shared_depth)?;
-        row(f, 2, "completion queue", self.completion_depth)?;
-        row(f, 2, "memory region", size(self.region_size))?;
-        row(f, 2, "reads in flight", reads)?;
-        row(f, 2, "atomics", &self.atomics)
-    }
+fn limit_rows(f: &mut Formatter<'_>, limits: &Limits) -> Result {
+    let Limits { send_entries, read_entries, shared_entries, .. } = limits;
+    let Limits { initiator_reads, responder_reads, .. } = limits;
+    let entries = format!("{send_entries} send, {read_entries} read, {shared_entries} shared");
+    let reads = format!("{initiator_reads} as initiator, {responder_reads} as responder");
+    writeln!(f, "  Limits")?;
+    row(f, 2, "inline data", size(limits.inline.into()))?;
+    row(f, 2, "scatter entries", entries)?;
+    row(f, 2, "queue pairs", limits.queue_pairs)?;
+    row(f, 2, "queue depth", limits.queue_depth)?;
+    row(f, 2, "shared receive queue", limits.shared_depth)?;
+    row(f, 2, "completion queue", limits.completion_depth)?;
+    row(f, 2, "memory region", size(limits.region_size))?;
+    row(f, 2, "reads in flight", reads)?;
+    row(f, 2, "atomics", limits.atomics)
 }
