@@ -71,8 +71,13 @@ impl Steps {
     fn assert_volume(&self, name: &str) {
         self.assert_carried(&format!("{name}-long"), 2_000);
         self.assert_carried(&format!("{name}-short"), 98_000);
+        self.assert_forwarded(name, 100_000);
+    }
+
+    #[track_caller]
+    fn assert_forwarded(&self, name: &str, frames: u64) {
         let report = self.outcome(&format!("{name}-forward")).expect(0).json();
-        assert_eq!((&report["forwarded"], &report["lost"]), (&json!(100_000), &json!(0)));
+        assert_eq!((&report["forwarded"], &report["lost"]), (&json!(frames), &json!(0)));
         assert_batched(&report);
     }
 }
@@ -160,7 +165,7 @@ fn virtio_carries_frames_in_both_ring_formats_and_for_a_user_it_is_granted_to() 
 }
 
 #[test]
-fn e1000e_carries_frames_and_is_bound_only_when_that_is_safe_or_forced() {
+fn e1000e_and_af_xdp_carry_frames_and_a_nic_is_bound_only_when_that_is_safe_or_forced() {
     let script = r#"
         volume e1000e
         exchange pieces --receive-piece 2048 --spin
@@ -172,7 +177,9 @@ fn e1000e_carries_frames_and_is_bound_only_when_that_is_safe_or_forced() {
             step bridge-bind $BYWAY nic bind 0000:00:00.0
         fi
         meet
-        if ! is_sender; then
+        if is_sender; then
+            over_veth xdp
+        else
             step unbound $BYWAY nic forward $NIC
             ip route add 198.51.100.0/24 dev eth1
             step routed $BYWAY nic bind eth1
@@ -193,6 +200,8 @@ fn e1000e_carries_frames_and_is_bound_only_when_that_is_safe_or_forced() {
     for step in ["pieces", "killed", "kernel"] {
         steps.assert_carried(step, 300);
     }
+    steps.assert_carried("xdp", 2_000);
+    steps.assert_forwarded("xdp", 2_000);
     steps.assert_refused("bridge", &["not a NIC", "byway nic list"]);
     steps.assert_refused("bridge-bind", &["not a NIC", "byway nic list"]);
 

@@ -32,30 +32,47 @@ meet() {
     until [ -e "meeting-$meetings-$((1 - BYWAY_RANK))" ]; do sleep 0.2; done
 }
 
+# start_forwarder NAME COMMAND...: returns once the command is forwarding.
+start_forwarder() {
+    forwarding=$1
+    shift
+    "$@" >"$forwarding.stdout" 2>"$forwarding.stderr" &
+    forwarder=$!
+    until grep -qs forwarding "$forwarding.stderr"; do
+        kill -0 $forwarder || { cat "$forwarding.stderr" >&2; exit 1; }
+        sleep 0.2
+    done
+}
+
+stop_forwarder() {
+    status=0
+    kill $forwarder
+    wait $forwarder || status=$?
+    echo $status >"$forwarding.status"
+}
+
 # forward NAME OPTION...: returns once node 1 is forwarding.
 forward() {
     forwarding=$1
     shift
-    if ! is_sender; then
-        $FORWARD "$@" >"$forwarding.stdout" 2>"$forwarding.stderr" &
-        forwarder=$!
-        until grep -qs forwarding "$forwarding.stderr"; do
-            kill -0 $forwarder || { cat "$forwarding.stderr" >&2; exit 1; }
-            sleep 0.2
-        done
-    fi
+    is_sender || start_forwarder "$forwarding" $FORWARD "$@"
     meet
 }
 
-# stop_forwarding [SIGNAL]
 stop_forwarding() {
     meet
-    if ! is_sender; then
-        status=0
-        kill -s "${1:-TERM}" $forwarder
-        wait $forwarder || status=$?
-        echo $status >"$forwarding.status"
+    is_sender || stop_forwarder
+}
+
+# kill_outright PID: QEMU 7.2 aborts if an e1000e loses MSI-X just after an interrupt, so on that
+# device the victim is first frozen for a moment, with its rings still running.
+kill_outright() {
+    if grep -q 0x8086 /sys/bus/pci/devices/$NIC/vendor; then
+        kill -s STOP "$1"
+        sleep 0.5
     fi
+    kill -s KILL "$1"
+    wait "$1" || true
 }
 
 # exchange NAME OPTION...: 300 frames of every size, with the same options at both ends.
@@ -96,11 +113,11 @@ survive_kill() {
             sleep 0.2
         done
     fi
-    stop_forwarding KILL
+    meet
+    is_sender || kill_outright $forwarder
     meet
     if is_sender; then
-        kill -s KILL $sender
-        wait $sender || true
+        kill_outright $sender
     fi
     meet
     exchange "$name" "$@"
@@ -117,4 +134,14 @@ reflect_in_kernel() {
         until ip link show eth1 | grep -q 'state UP'; do sleep 0.2; done
     fi
     meet
+}
+
+# over_veth NAME: 2,000 frames through AF_XDP at both ends of a veth pair, within one node.
+over_veth() {
+    ip link add near type veth peer far address $PEER
+    ip link set near up
+    ip link set far up
+    start_forwarder "$1-forward" $BYWAY nic forward xdp/far --json
+    step "$1" $BYWAY nic pktgen xdp/near --to $PEER --size 60-1514 --count 2000 --timeout 20 --json
+    stop_forwarder
 }
