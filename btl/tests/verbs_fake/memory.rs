@@ -1,33 +1,8 @@
 //! Pinned memory, the heap, and buffers that must all come back.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Instant;
 
 use super::*;
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: the system allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: passed on to the caller.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: passed on to the caller.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 /// A sink that only counts fragments and completions.
 struct Tally(u64);
@@ -62,8 +37,7 @@ fn the_steady_state_allocates_nothing() {
     let (_, segment) = expose(&mut bench.far().btl, 4096, EVERYTHING);
     let (local, _) = expose(&mut bench.near().btl, 4096, EVERYTHING);
     let (remote, mut tally) = (Remote { segment: &segment, offset: 0 }, Tally(0));
-    let before = ALLOCATIONS.get();
-    for _ in 0..1000 {
+    let round = |_| {
         let End { btl, link, .. } = bench.near();
         for (len, urgency) in [(8, Urgency::Now), (8, Urgency::Hold), (8192, Urgency::Now)] {
             assert!(try_send(btl, *link, &[0; 8192][..len], urgency));
@@ -81,8 +55,9 @@ fn the_steady_state_allocates_nothing() {
         let _ = btl.arm();
         bench.far().btl.poll(Instant::now(), &mut tally);
         bench.near().btl.poll(Instant::now(), &mut tally);
-    }
-    assert_eq!((ALLOCATIONS.get() - before, tally.0), (0, 7000));
+    };
+    let heap = allocation_counter::measure(|| (0..1000).for_each(round));
+    assert_eq!((heap.count_total, tally.0), (0, 7000));
 }
 
 #[test]

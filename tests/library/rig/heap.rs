@@ -3,63 +3,31 @@
 //! The figures cover every thread, helpers included, so a test that reads them runs
 //! [`alone`](super::isolation::alone).
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::AtomicIsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::alloc::System;
 
-static ALLOCATIONS: AtomicIsize = AtomicIsize::new(0);
-static BLOCKS: AtomicIsize = AtomicIsize::new(0);
-static BYTES: AtomicIsize = AtomicIsize::new(0);
-
-struct Counting;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-fn count(blocks: isize, layout: Layout) {
-    ALLOCATIONS.fetch_add(blocks.max(0), Relaxed);
-    BLOCKS.fetch_add(blocks, Relaxed);
-    BYTES.fetch_add(blocks * layout.size() as isize, Relaxed);
-}
-
-// SAFETY: the system allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        count(1, layout);
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    /// Forwarded, so that zeroed pages stay untouched.
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        count(1, layout);
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        count(-1, layout);
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 /// How the heap changed.
 #[derive(Debug)]
 pub struct Growth {
-    /// The blocks allocated, whether or not they were freed again.
+    /// The blocks allocated or resized, whether or not they were freed again.
     pub allocations: isize,
     pub blocks: isize,
     pub bytes: isize,
 }
 
 pub fn growth(work: impl FnOnce()) -> Growth {
-    let read = || [&ALLOCATIONS, &BLOCKS, &BYTES].map(|counter| counter.load(Relaxed));
-    let before = read();
+    let region = Region::new(ALLOCATOR);
     work();
-    let after = read();
-    let [allocations, blocks, bytes] = std::array::from_fn(|i| after[i] - before[i]);
-    Growth { allocations, blocks, bytes }
+    let change = region.change();
+    Growth {
+        allocations: (change.allocations + change.reallocations) as isize,
+        blocks: change.allocations as isize - change.deallocations as isize,
+        bytes: change.bytes_allocated as isize - change.bytes_deallocated as isize,
+    }
 }
 
 /// The most bytes that have ever been resident at once.

@@ -1,34 +1,10 @@
 //! Neither the interface nor the fake allocates per work request.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use byway_verbs::fake::Model;
 use byway_verbs::*;
 
 use crate::suite::rig::*;
 use crate::two;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn no_work_request_allocates() {
@@ -41,8 +17,7 @@ fn no_work_request_allocates() {
         Operation::Read { into: &list, from: at },
         Operation::FetchAdd { at, add: 1, old },
     ];
-    let before = ALLOCATIONS.get();
-    for _ in 0..1000 {
+    let round = |_| {
         b.qp.post_receives([(0, [b.sge(0, 256)]); 2]).unwrap();
         b.cq.arm(Wake::Always).unwrap();
         let mut chain = SendChain::new();
@@ -50,6 +25,6 @@ fn no_work_request_allocates() {
         a.qp.post_chain(&mut chain).unwrap();
         assert!(a.run(Operation::CompareSwap { at, expected: 0, new: 1, old }).succeeded());
         assert!(b.cq.acknowledge().unwrap() && b.next().succeeded() && b.next().succeeded());
-    }
-    assert_eq!(ALLOCATIONS.get(), before);
+    };
+    assert_eq!(allocation_counter::measure(|| (0..1000).for_each(round)).count_total, 0);
 }
