@@ -231,7 +231,8 @@ pub trait Port: Send {
 
     /// Prepares to sleep. Until the next `receive`, the [`signal`](Self::signal) becomes readable
     /// when a frame arrives, and, if a transmit was cut short or a payload is not yet released, when
-    /// that changes. It may also do so for no reason.
+    /// that changes. It may also do so for no reason. A release since the last call of
+    /// [`released`](Self::released) makes the port busy, once.
     fn arm(&mut self) -> Result<Armed>;
 
     /// The descriptor to sleep on. It is always the same one, and only `arm` has to clear it.
