@@ -25,8 +25,8 @@ demo-rdma: build
 test:
 	@tools/install-packages $(BUILD_PACKAGES) $(GUEST_PACKAGES) $(TEST_PACKAGES)
 	cargo test --workspace --locked
-	cargo test --workspace --locked --test device --test verbs_device --test xdp $(IN_GUEST) \
-		-- --ignored --test-threads 1
+	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
+		$(IN_GUEST) -- --ignored --test-threads 1
 
 lint:
 	@tools/install-packages $(BUILD_PACKAGES)

@@ -3,9 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
+use byway_verbs::roce::LinkName;
+
 use super::SettingError;
 
-const CHOICES: &str = "sm, tcp, tcp:INTERFACE, verbs, verbs:DEVICE";
+const CHOICES: &str = "sm, tcp, tcp:INTERFACE, verbs, verbs:DEVICE, verbs:udp/INTERFACE, \
+    verbs:xdp/INTERFACE, verbs:vfio/PCI@IP/PREFIX";
 
 /// One entry of a list of transports. Each is a rail.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,7 +18,8 @@ pub enum Transport {
     Sm,
     /// TCP, on the named interface or else on whichever reaches each peer.
     Tcp(Option<String>),
-    /// The named RDMA device, or else the first that can be used.
+    /// The named RDMA device, or else the first that can be used. A name with a slash, such as
+    /// `udp/eth0`, is a link for Byway's own RoCE engine.
     Verbs(Option<String>),
 }
 
@@ -77,6 +81,10 @@ impl FromStr for Transport {
             ("self", None) => Err(nothing_but_self()),
             ("sm", None) => Ok(Self::Sm),
             ("tcp", interface) => Ok(Self::Tcp(interface)),
+            ("verbs", Some(link)) if link.contains('/') => match link.parse::<LinkName>() {
+                Ok(link) => Ok(Self::Verbs(Some(link.to_string()))),
+                Err(error) => Err(SettingError(error.to_string())),
+            },
             ("verbs", device) => Ok(Self::Verbs(device)),
             _ => Err(unknown()),
         }
@@ -105,7 +113,7 @@ mod tests {
 
     #[test]
     fn keywords_ignore_case_and_names_keep_it() {
-        let list = Transport::parse_list(" Self, SM ,TCP: enP1s0,Verbs:udp/Eth0:1,\r").unwrap();
+        let list = Transport::parse_list(" Self, SM ,TCP: enP1s0,Verbs:UDP/Eth0:1,\r").unwrap();
         let names: Vec<_> = list.iter().map(Transport::to_string).collect();
         assert_eq!(names, ["sm", "tcp:enP1s0", "verbs:udp/Eth0:1"]);
     }
@@ -124,6 +132,11 @@ mod tests {
         for text in ["self", "SELF,self", ",", ""] {
             assert!(refusal(text).contains("reaches no peer"), "{text}");
         }
+    }
+
+    #[test]
+    fn a_link_for_the_engine_is_checked_when_it_is_listed() {
+        assert!(refusal("verbs:vfio/0000:00:05.0").contains("add an IP address"));
     }
 
     #[test]

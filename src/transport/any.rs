@@ -10,8 +10,10 @@ use byway_btl::own::Own;
 use byway_btl::sm::Sm;
 use byway_btl::tcp::Tcp;
 #[cfg(feature = "ibv")]
-use byway_btl::verbs::{Ibv, Verbs};
+use byway_btl::verbs::Ibv;
+use byway_btl::verbs::Verbs;
 use byway_btl::*;
+use byway_verbs::roce::Roce;
 
 #[repr(u8)]
 pub enum AnyBtl {
@@ -20,6 +22,7 @@ pub enum AnyBtl {
     Tcp(Box<Tcp>),
     #[cfg(feature = "ibv")]
     Verbs(Box<Verbs<Ibv>>),
+    Roce(Box<Verbs<Roce>>),
     Boxed(Box<dyn DynBtl>),
 }
 
@@ -34,6 +37,7 @@ macro_rules! each {
             AnyBtl::Tcp($btl) => $call,
             #[cfg(feature = "ibv")]
             AnyBtl::Verbs($btl) => $call,
+            AnyBtl::Roce($btl) => $call,
             AnyBtl::Boxed($btl) => $boxed_call,
         }
     };

@@ -5,6 +5,8 @@ mod any;
 use byway_btl::own::Own;
 use byway_btl::sm::Sm;
 use byway_btl::tcp::Tcp;
+use byway_btl::verbs::Verbs;
+use byway_verbs::roce::{Progress, Roce};
 
 pub use self::any::AnyBtl;
 use crate::{Config, StartError, Transport};
@@ -35,6 +37,11 @@ fn open(transport: &Transport, config: &Config) -> Result<AnyBtl, byway_btl::Err
     match transport {
         Transport::Sm => Sm::open(config.sm_slots).map(AnyBtl::Sm),
         Transport::Tcp(interface) => Ok(AnyBtl::Tcp(Tcp::open(interface.as_deref())?.into())),
+        Transport::Verbs(Some(link)) if link.contains('/') => {
+            // The endpoint's helper runs the engine while the application does not.
+            let roce = Roce::open(&link.parse()?, Progress::Caller)?;
+            Ok(AnyBtl::Roce(Verbs::open(&roce, None, &config.verbs)?.into()))
+        }
         Transport::Verbs(device) => rdma::open(device.as_deref(), config),
     }
 }

@@ -8,6 +8,7 @@ use std::fmt;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::roce::UDP_PORT;
 use crate::{Atomics, Gid, GidKind, Lid, Limits, Mtu, PartitionKey, PortSettings};
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
@@ -43,6 +44,8 @@ pub struct QpAddress {
     flags: u8,
     initiator_reads: u8,
     responder_reads: u8,
+    /// Where it listens if it is Byway's own engine, and otherwise 0.
+    engine_port: U16,
 }
 
 /// What both ends of a connection can do.
@@ -71,6 +74,8 @@ pub struct Route {
     pub lid: Lid,
     /// The peer's GID, if packets are to carry a global route header.
     pub gid: Option<Gid>,
+    /// The UDP port that the peer listens on, if it is Byway's own engine.
+    pub engine_port: Option<u16>,
     /// The first packet that this end sends.
     pub send_psn: Psn,
     /// The first packet that this end expects.
@@ -99,6 +104,7 @@ impl QpAddress {
             flags: global | atomics,
             initiator_reads: limits.initiator_reads,
             responder_reads: limits.responder_reads,
+            engine_port: port.engine.map_or(0, |engine| engine.udp_port).into(),
         }
     }
 
@@ -131,10 +137,19 @@ impl QpAddress {
                 port.partition_key
             ));
         }
+        if let (0, odd) | (odd, 0) = (self.engine_port.get(), peer.engine_port.get())
+            && ![0, UDP_PORT].contains(&odd)
+        {
+            return Err(format!(
+                "one end listens on UDP port {odd}, since {UDP_PORT} is taken on its host, and the \
+                 other is an RDMA device, which can send only to {UDP_PORT}"
+            ));
+        }
         Ok(Route {
             number: peer.number(),
             lid: Lid(peer.lid.get()),
             gid: ((self.flags | peer.flags) & Self::GLOBAL != 0).then(|| peer.gid()),
+            engine_port: Some(peer.engine_port.get()).filter(|&port| port != 0),
             send_psn: Psn(self.psn.get()),
             receive_psn: Psn(peer.psn.get()),
             connection: Connection {

@@ -96,6 +96,11 @@ impl<P: Provider> Device<P> {
         &self.0.port
     }
 
+    /// Named counts of its own doings, such as retransmissions, if it keeps any.
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        P::counters(self.context())
+    }
+
     /// Takes and acknowledges the next asynchronous event, without blocking.
     ///
     /// # Errors

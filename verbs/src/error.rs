@@ -60,6 +60,12 @@ pub enum Error {
     #[error("the memory region is read-only; register it with Access::LOCAL_WRITE")]
     ReadOnly,
 
+    #[error("`{name}` is not valid: {reason}")]
+    BadName { name: String, reason: String },
+
+    #[error(transparent)]
+    Port(#[from] byway_driver::Error),
+
     #[error("{device}: cannot {action}: {cause}")]
     Os { device: String, action: &'static str, cause: io::Error },
 }

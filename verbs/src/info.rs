@@ -89,6 +89,17 @@ pub struct PortInfo {
     pub gids: Vec<GidEntry>,
     /// Its partition table, by index.
     pub partitions: Vec<PartitionKey>,
+    /// What is particular to it, if it is Byway's own RoCE engine.
+    pub engine: Option<EnginePort>,
+}
+
+/// A port of Byway's own RoCE engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EnginePort {
+    /// Where it listens. Other devices can send only to 4791, but an engine can send to any.
+    pub udp_port: u16,
+    /// The leading bits of its IPv4 address that name its subnet.
+    pub prefix: u8,
 }
 
 /// Whether a port can carry traffic.

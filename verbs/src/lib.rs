@@ -24,6 +24,7 @@
 //! | Feature | Provider | Runs on |
 //! |---|---|---|
 //! | `ibv` (default) | `ibv::Ibv` | InfiniBand, RoCE and soft-RoCE, through rdma-core |
+//! | | [`roce::Roce`] | Any NIC, through a RoCEv2 engine in user space |
 //! | `fake` | `fake::Fabric` | Nothing: a strict in-process fabric for tests |
 
 #![deny(unsafe_code)]
@@ -40,6 +41,8 @@ mod event;
 mod gid;
 mod info;
 #[allow(unsafe_code)]
+mod keys;
+#[allow(unsafe_code)]
 mod memory;
 mod port;
 #[allow(unsafe_code)]
@@ -49,9 +52,11 @@ mod queue_pair;
 mod receive;
 #[allow(unsafe_code)]
 mod region;
+pub mod roce;
 #[allow(unsafe_code)]
 mod send;
 mod shared_receive_queue;
+mod signal;
 
 #[cfg(feature = "fake")]
 pub mod fake;
@@ -68,7 +73,9 @@ pub use domain::ProtectionDomain;
 pub use error::{Error, PostError, Refusal, Result};
 pub use event::Event;
 pub use gid::{Gid, GidEntry, GidKind};
-pub use info::{Atomics, DeviceInfo, Lid, Limits, Link, Mtu, PartitionKey, PortInfo, PortState};
+pub use info::{
+    Atomics, DeviceInfo, EnginePort, Lid, Limits, Link, Mtu, PartitionKey, PortInfo, PortState,
+};
 pub use port::{PortOptions, PortSettings};
 pub use provider::Provider;
 pub use queue_pair::{QueuePair, QueuePairConfig, Receives, SendCapacity};

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use crate::error::list;
 use crate::{
-    DeviceInfo, Error, GidEntry, Lid, Link, Mtu, PartitionKey, PortInfo, PortState, Result, gid,
+    DeviceInfo, EnginePort, Error, GidEntry, Lid, Link, Mtu, PartitionKey, PortInfo, PortState,
+    Result, gid,
 };
 
 /// 268 ms a try, so a silent peer is given up after about 2 s. Less mistakes a congested fabric for
@@ -68,6 +69,8 @@ pub struct PortSettings {
     pub retry_timeout: u8,
     /// Bytes in the largest message.
     pub max_message: u32,
+    /// What is particular to the port, if it is Byway's own RoCE engine.
+    pub engine: Option<EnginePort>,
 }
 
 impl PortSettings {
@@ -111,6 +114,7 @@ impl DeviceInfo {
             mtu: self.choose_mtu(port, options.mtu)?,
             retry_timeout: retry_timeout.unwrap_or(DEFAULT_RETRY_TIMEOUT),
             max_message: port.max_message,
+            engine: port.engine,
         })
     }
 

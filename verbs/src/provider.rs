@@ -76,6 +76,11 @@ pub unsafe trait Provider: Sized + 'static {
     /// The device's limits and ports. The caller finds the inline limit by trial.
     fn query(context: &Self::Context) -> io::Result<DeviceInfo>;
 
+    /// Named counts of the device's own doings, if it keeps any.
+    fn counters(_context: &Self::Context) -> Vec<(&'static str, u64)> {
+        Vec::new()
+    }
+
     /// The bytes that may be pinned, if they are limited. It explains an `ENOMEM`.
     fn memlock_limit(context: &Self::Context) -> Option<u64>;
 

@@ -12,7 +12,7 @@ use byway_verbs::*;
 use suite::rig::*;
 
 fn open_with(options: PortOptions) -> Devices<Ibv> {
-    [(); 2].map(|()| Device::open(&Ibv, None, &options).unwrap())
+    [(); 2].map(|()| Device::open(&Ibv, None, &options).unwrap()).into()
 }
 
 fn open() -> Devices<Ibv> {
@@ -35,7 +35,7 @@ fn a_missing_device_is_an_error_on_any_machine() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_description_matches_what_opening_puts_in_force() {
-    let [device, _] = open();
+    let (device, _) = open();
     let info = Device::describe(&Ibv, device.name()).unwrap();
     assert_eq!(&info, device.info());
     assert_eq!(&info.settings(&PortOptions::default()).unwrap(), device.port());
@@ -59,15 +59,15 @@ fn overridden_settings_carry_traffic() {
 #[ignore = "needs an RDMA device"]
 fn an_overrun_raises_an_event() {
     let devices = open();
-    let (mut a, mut b) = (End::with_completions(&devices[0], 1), End::new(&devices[1]));
+    let (mut a, mut b) = (End::with_completions(&devices.0, 1), End::new(&devices.1));
     connect(&mut a.qp, &mut b.qp);
     let list = [a.sge(0, 8)];
     for id in 0..DEPTH {
         // The queue pair may have failed already.
         let _ = a.qp.post(id.into(), SIGNALLED, write(&list, b.at(0)));
     }
-    assert!(readable(&devices[0], PATIENCE));
-    assert_eq!(devices[0].next_event().unwrap(), Some(Event::CompletionQueueOverrun));
+    assert!(readable(&devices.0, PATIENCE));
+    assert_eq!(devices.0.next_event().unwrap(), Some(Event::CompletionQueueOverrun));
 }
 
 /// The limit is the whole process's, so the test runs itself again in a child.
@@ -83,7 +83,7 @@ fn a_low_memlock_limit_is_named_with_its_remedy() {
         child.args(["--ignored", "a_low_memlock_limit"]).env(IN_CHILD, "1");
         return assert!(child.status().unwrap().success());
     }
-    let domain = ProtectionDomain::new(&open()[0]).unwrap();
+    let domain = ProtectionDomain::new(&open().0).unwrap();
     let mut sets = capabilities(None).unwrap();
     sets.effective -= CapabilitySet::IPC_LOCK;
     set_capabilities(None, sets).unwrap();

@@ -12,6 +12,9 @@ const SAME_SUBNET: u8 = 1 << 2;
 const SAME_PORT: u8 = 1 << 1;
 const SAME_NUMA_NODE: u8 = 1 << 0;
 
+/// The bits of a GID before an IPv4 address.
+const IPV4_MAPPED: u32 = 96;
+
 /// Where a rail is.
 pub(super) struct Locator {
     kind: GidKind,
@@ -25,7 +28,11 @@ pub(super) struct Locator {
 impl Locator {
     pub(super) fn of<P: Provider>(device: &Device<P>) -> Self {
         let (kind, gid) = (device.port().gid.kind, device.port().gid.gid);
-        let prefix = if kind == GidKind::InfiniBand { 64 } else { subnet_prefix(gid.ip()) };
+        let prefix = match device.port().engine {
+            Some(engine) => IPV4_MAPPED + u32::from(engine.prefix),
+            None if kind == GidKind::InfiniBand => 64,
+            None => subnet_prefix(gid.ip()),
+        };
         Self { kind, gid, prefix, is_near: device.info().numa_node.is_some_and(is_running_on) }
     }
 
@@ -59,7 +66,6 @@ fn parse(locator: &[u8]) -> Option<(GidKind, Gid)> {
 
 /// The prefix length of an address in GID form. One that the kernel does not know gets the usual.
 fn subnet_prefix(ip: IpAddr) -> u32 {
-    const IPV4_MAPPED: u32 = 96;
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     match interfaces.into_iter().find(|interface| interface.ip() == ip).map(|found| found.addr) {
         Some(IfAddr::V4(address)) => IPV4_MAPPED + u32::from(address.prefixlen),

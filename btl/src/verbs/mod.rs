@@ -156,7 +156,7 @@ unsafe impl<P: Provider> Btl for Verbs<P> {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        self.supplies.counters.named()
+        [self.supplies.counters.named(), self.device().counters()].concat()
     }
 
     fn locator(&self) -> Vec<u8> {

@@ -5,7 +5,8 @@ use std::io;
 
 use rustix::io::Errno;
 
-use super::state::{Id, Owner, Signal, State, require};
+use super::state::{Id, Owner, State, require};
+use crate::signal::Signal;
 use crate::{Completion, Event, Wake};
 
 pub(super) struct CompletionQueue {

@@ -3,11 +3,13 @@
 //! A request runs whole or not at all. Every check comes before the first byte moves, and a
 //! failure has the statuses and events that InfiniBand gives it at each end.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use std::iter;
 
 use super::queue_pair::{Phase, QueuePair, Work};
-use super::region::{Sink, Source, transfer};
 use super::state::{Id, State};
+use crate::keys::{Source, transfer};
 use crate::provider::Action;
 use crate::{Access, Atomics, Completion, Event, Opcode, RemoteAddress, SendFlags, Sge, Status};
 
@@ -123,14 +125,15 @@ impl State {
     fn send(&mut self, flight: Flight<'_>, immediate: Option<u32>) -> Result<(Opcode, u32), Fault> {
         let Flight { work, pd, peer, len, scratch } = flight;
         let queue = self.receive_queue_of(peer);
-        let data = self.regions.sources(pd, &scratch.local).ok_or(Fault::BAD_LOCAL_KEY)?;
+        let data =
+            self.regions.sources(pd, scratch.local.iter().copied()).ok_or(Fault::BAD_LOCAL_KEY)?;
         let queue = &mut self.receive_queues[queue];
         let receiver_pd = queue.pd;
         let (receive, list) = queue.take().ok_or(Fault::Local(Status::RnrRetryExceeded))?;
         scratch.receive.clear();
         scratch.receive.extend(list);
         // A failure has one status for the sender and another for the receiver.
-        let buffer = self.regions.sinks(receiver_pd, &scratch.receive);
+        let buffer = self.regions.sinks(receiver_pd, scratch.receive.iter().copied());
         let fits = total(&scratch.receive) >= len.into();
         let statuses = buffer
             .ok_or((Status::RemoteOperation, Status::LocalProtection))
@@ -155,9 +158,10 @@ impl State {
         immediate: Option<u32>,
     ) -> Result<(Opcode, u32), Fault> {
         let Flight { work, pd, peer, len, scratch } = flight;
-        let data = self.regions.sources(pd, &scratch.local).ok_or(Fault::BAD_LOCAL_KEY)?;
+        let data =
+            self.regions.sources(pd, scratch.local.iter().copied()).ok_or(Fault::BAD_LOCAL_KEY)?;
         let target_pd = self.admit(peer, Access::REMOTE_WRITE)?;
-        let target = self.regions.remote_sink(target_pd, to, len, Access::REMOTE_WRITE);
+        let target = self.regions.remote_sink(target_pd, to, len);
         transfer(data.chain(inline(&scratch.inline)), [target.ok_or(Fault::access(peer))?]);
         let queue = self.receive_queue_of(peer);
         if immediate.is_some()
@@ -181,7 +185,9 @@ impl State {
         let data = self.regions.remote_source(target_pd, from, len).ok_or(Fault::access(peer))?;
         transfer(
             [data],
-            self.regions.sinks(pd, &flight.scratch.local).ok_or(Fault::BAD_LOCAL_KEY)?,
+            self.regions
+                .sinks(pd, flight.scratch.local.iter().copied())
+                .ok_or(Fault::BAD_LOCAL_KEY)?,
         );
         Ok((Opcode::Read, len))
     }
@@ -194,14 +200,15 @@ impl State {
         update: impl FnOnce(u64) -> u64,
     ) -> Result<(), Fault> {
         let &Flight { pd, peer, .. } = flight;
-        let result = self.regions.sinks(pd, &flight.scratch.local).ok_or(Fault::BAD_LOCAL_KEY)?;
+        let result = self
+            .regions
+            .sinks(pd, flight.scratch.local.iter().copied())
+            .ok_or(Fault::BAD_LOCAL_KEY)?;
         let target_pd = self.admit(peer, Access::REMOTE_ATOMIC)?;
-        let word = self.regions.remote_sink(target_pd, at, 8, Access::REMOTE_ATOMIC);
-        let word = word.ok_or(Fault::access(peer))?;
-        let mut old = [0; 8];
-        transfer([word.into()], [Sink::from(&mut old[..])]);
-        transfer(inline(&update(u64::from_ne_bytes(old)).to_ne_bytes()), [word]);
-        transfer(inline(&old), result);
+        let word = self.regions.remote_word(target_pd, at).ok_or(Fault::access(peer))?;
+        let old = word.load(Relaxed);
+        word.store(update(old), Relaxed);
+        transfer(inline(&old.to_ne_bytes()), result);
         Ok(())
     }
 

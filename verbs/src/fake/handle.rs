@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::Fabric;
-use super::state::{Id, Owner, Signal, State};
+use super::state::{Id, Owner, State};
+use crate::signal::Signal;
 
 /// The kinds of handle, which keep one from being passed for another.
 pub mod kind {
@@ -85,6 +86,6 @@ pub struct Pollable<Kind> {
 
 impl<Kind> AsFd for Pollable<Kind> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.signal.0.as_fd()
+        self.signal.as_fd()
     }
 }

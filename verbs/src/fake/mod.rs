@@ -34,8 +34,6 @@ mod model;
 mod provider;
 mod queue_pair;
 mod receive_queue;
-#[allow(unsafe_code)]
-mod region;
 mod state;
 mod transport;
 

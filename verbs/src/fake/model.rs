@@ -89,6 +89,7 @@ impl Model {
             max_message: 1 << 30,
             gids,
             partitions: vec![PartitionKey(0xffff)],
+            engine: None,
         };
         let info =
             DeviceInfo { name: format!("fake{n}"), numa_node: None, limits, ports: vec![port] };

@@ -8,8 +8,9 @@ use rustix::io::Errno;
 use super::Fabric;
 use super::handle::{Handle, Pollable, kind};
 use super::queue_pair::Attachments;
-use super::state::{Signal, require};
+use super::state::require;
 use crate::provider::{LocalKey, QpParts, ReceiveRequest, Route, SendRequest};
+use crate::signal::Signal;
 use crate::{
     Access, Completion, DeviceInfo, Error, Event, PortSettings, PostError, Provider, QpNumber,
     ReceiveCapacity, RemoteKey, Result, Wake,
@@ -22,7 +23,7 @@ pub struct Mr {
     pinned: u64,
 }
 
-// SAFETY: registered memory is reached only through `Regions`, which checks every access and is
+// SAFETY: registered memory is reached only through `Keys`, which checks every access and is
 // behind the same lock as deregistration. Posting copies all that a request points to.
 unsafe impl Provider for Fabric {
     type Context = Pollable<kind::Context>;
@@ -79,7 +80,7 @@ unsafe impl Provider for Fabric {
             node.counters.registrations += 1;
             node.counters.live_regions += 1;
             // SAFETY: the caller makes the same promise.
-            io::Result::Ok((pinned, unsafe { state.regions.insert(id, memory, access) }))
+            io::Result::Ok((pinned, unsafe { state.regions.insert(id, memory, access) }?))
         })?;
         Ok((Mr { pd: pd.clone(), key, pinned }, key, remote_key))
     }

@@ -6,19 +6,17 @@
 use std::collections::VecDeque;
 use std::io;
 use std::ops::{Index, IndexMut};
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
 use foldhash::HashMap;
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
 use super::completion_queue::CompletionQueue;
 use super::delivery::Scratch;
 use super::queue_pair::QueuePair;
 use super::receive_queue::ReceiveQueue;
-use super::region::Regions;
 use super::{Counters, Model};
+use crate::keys::Keys;
+use crate::signal::Signal;
 use crate::{Event, Limits, QpNumber};
 
 const PAGE: u64 = 4096;
@@ -93,26 +91,6 @@ impl<T> IndexMut<Id> for Table<T> {
     }
 }
 
-/// A descriptor that is readable from when it is set until it is cleared.
-#[derive(Clone)]
-pub(super) struct Signal(pub(super) Arc<OwnedFd>);
-
-impl Signal {
-    pub(super) fn new() -> io::Result<Self> {
-        Ok(Self(Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
-    }
-
-    pub(super) fn set(&self) {
-        // The write fails only if the counter is full, and then it is readable already.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    /// Says whether it was set.
-    pub(super) fn clear(&self) -> bool {
-        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
-    }
-}
-
 /// A device.
 pub(super) struct Node {
     pub(super) model: Model,
@@ -160,7 +138,7 @@ pub(super) struct State {
     /// Shared receive queues, and queue pairs' own under the queue pair's id.
     pub(super) receive_queues: Table<ReceiveQueue>,
     pub(super) qps: Table<QueuePair>,
-    pub(super) regions: Regions,
+    pub(super) regions: Keys<Id>,
     /// The queue pairs that have been posted to since they were last found empty.
     pub(super) active: Vec<Id>,
     pub(super) scratch: Scratch,

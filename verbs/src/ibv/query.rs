@@ -87,6 +87,7 @@ fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
         max_message: attr.max_msg_sz,
         gids: gids.collect::<Result<_, _>>()?,
         partitions: partitions.collect(),
+        engine: None,
     })
 }
 

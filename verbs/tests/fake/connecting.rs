@@ -9,7 +9,7 @@ use crate::suite::rig::*;
 use crate::{open, two};
 
 fn refusal(models: [Model; 2]) -> Result<Connection> {
-    let [mut a, b] = open(models).1.each_ref().map(End::new);
+    let (mut a, b) = ends(&open(models).1);
     a.qp.connect(&b.qp.address())
 }
 
@@ -33,7 +33,7 @@ fn a_port_that_requires_a_global_header_gets_one() {
     let mut virtual_function = Model::infiniband(1);
     virtual_function.info.ports[0].grh_required = true;
     let (_, devices) = open([Model::infiniband(0), virtual_function]);
-    assert_eq!(devices.each_ref().map(|device| device.port().global), [false, true]);
+    assert_eq!([devices.0.port().global, devices.1.port().global], [false, true]);
     a_send_fills_the_oldest_receive(&devices);
 }
 
@@ -55,7 +55,7 @@ fn ends_that_cannot_talk_are_refused_with_the_reason() {
 
 #[test]
 fn a_malformed_address_is_refused_and_does_no_harm() {
-    let [mut a, mut b] = two(Model::infiniband).1.each_ref().map(End::new);
+    let (mut a, mut b) = ends(&two(Model::infiniband).1);
     let damage = [
         (0..16, 0, "GID"),
         (16..20, 0, "queue pair number"),
@@ -79,7 +79,7 @@ fn a_malformed_address_is_refused_and_does_no_harm() {
 #[test]
 fn a_wrong_lid_or_sequence_number_reaches_no_one() {
     for byte in [20, 33] {
-        let [mut a, mut b] = two(Model::infiniband).1.each_ref().map(End::new);
+        let (mut a, mut b) = ends(&two(Model::infiniband).1);
         let mut wrong = a.qp.address();
         wrong.as_mut_bytes()[byte] ^= 1;
         a.qp.connect(&b.qp.address()).unwrap();
@@ -93,7 +93,7 @@ fn a_wrong_lid_or_sequence_number_reaches_no_one() {
 #[test]
 fn a_request_waits_for_its_peer_to_connect() {
     let (fabric, devices) = two(Model::roce);
-    let [mut a, mut b] = devices.each_ref().map(End::new);
+    let (mut a, mut b) = ends(&devices);
     a.qp.connect(&b.qp.address()).unwrap();
     a.qp.post(1, SIGNALLED, write(&[a.sge(0, 8)], b.at(0))).unwrap();
     assert!(a.try_next().is_none() && a.try_next().is_none());
@@ -113,7 +113,7 @@ fn a_peer_that_never_connects_exceeds_the_retries() {
 
 #[test]
 fn a_queue_of_another_device_is_refused() {
-    let [a, b] = two(Model::roce).1.each_ref().map(End::new);
+    let (a, b) = ends(&two(Model::roce).1);
     let config = QueuePairConfig {
         send_completions: &a.cq,
         receive_completions: &b.cq,

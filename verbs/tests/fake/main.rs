@@ -16,7 +16,7 @@ fn open(models: [Model; 2]) -> (Fabric, Devices<Fabric>) {
     let fabric = Fabric::new(models);
     let devices = ["fake0", "fake1"]
         .map(|name| Device::open(&fabric, Some(name), &PortOptions::default()).unwrap());
-    (fabric, devices)
+    (fabric, devices.into())
 }
 
 fn two(model: impl FnMut(u8) -> Model) -> (Fabric, Devices<Fabric>) {

@@ -34,7 +34,7 @@ fn send_slots_are_freed_only_by_polling_a_later_completion() {
 
 #[test]
 fn a_full_shared_queue_says_how_many_it_took() {
-    let end = End::new(&two(Model::roce).1[0]);
+    let end = End::new(&two(Model::roce).1.0);
     let mut srq =
         SharedReceiveQueue::new(&end.domain, ReceiveCapacity { depth: 40, entries: 1 }).unwrap();
     let posted = srq.post(iter::repeat((0, [end.sge(0, 8)])));
@@ -53,14 +53,14 @@ fn a_buffer_that_is_reused_early_sends_the_wrong_bytes() {
 #[test]
 fn an_overrun_fails_the_queue_and_its_queue_pairs() {
     let (_, devices) = two(Model::roce);
-    let (mut a, mut b) = (End::with_completions(&devices[0], 2), End::new(&devices[1]));
+    let (mut a, mut b) = (End::with_completions(&devices.0, 2), End::new(&devices.1));
     connect(&mut a.qp, &mut b.qp);
     for id in 0..4 {
         a.qp.post(id, SIGNALLED, write(&[a.sge(0, 8)], b.at(0))).unwrap();
     }
     assert_says(a.cq.poll(&mut [Completion::default()]), &["fake0", "poll"]);
     let failed = Event::QueuePairFailed(a.qp.number());
-    assert_eq!(events(&devices[0]), [Event::CompletionQueueOverrun, failed]);
+    assert_eq!(events(&devices.0), [Event::CompletionQueueOverrun, failed]);
 }
 
 #[test]
@@ -68,10 +68,10 @@ fn a_misused_key_fails_the_target_too() {
     let (_, devices) = two(Model::roce);
     let (mut a, mut b) = pair(&devices);
     b.receive(1, 0, 8);
-    let other_domain = End::new(&devices[1]);
+    let other_domain = End::new(&devices.1);
     assert_eq!(a.run(write(&[a.sge(0, 8)], other_domain.at(0))).status(), Status::RemoteAccess);
     assert_eq!(b.outcome(), (1, Status::Flushed));
-    assert_eq!(events(&devices[1]), [Event::AccessViolation(b.qp.number())]);
+    assert_eq!(events(&devices.1), [Event::AccessViolation(b.qp.number())]);
 }
 
 #[test]
@@ -121,7 +121,7 @@ fn counters_tell_what_was_asked_for() {
 #[test]
 fn a_failed_queue_pair_leaves_shared_receives_alone() {
     let (fabric, devices) = two(Model::roce);
-    let [mut a, mut b] = devices.each_ref().map(End::new);
+    let (mut a, mut b) = ends(&devices);
     let mut srq =
         SharedReceiveQueue::new(&b.domain, ReceiveCapacity { depth: 1, entries: 1 }).unwrap();
     srq.post([(1, [b.sge(0, 8)])]).unwrap();
@@ -132,7 +132,7 @@ fn a_failed_queue_pair_leaves_shared_receives_alone() {
     assert_eq!(fabric.queue_pairs("fake1"), [number]);
     assert!(fabric.fail_queue_pair(number) && !fabric.fail_queue_pair(QpNumber(1)));
     assert_eq!(
-        events(&devices[1]),
+        events(&devices.1),
         [Event::QueuePairFailed(number), Event::LastReceiveTaken(number)]
     );
     assert_eq!(a.run(send(&[])).status(), Status::RetryExceeded);
@@ -141,7 +141,7 @@ fn a_failed_queue_pair_leaves_shared_receives_alone() {
 
 #[test]
 fn the_descriptor_is_readable_while_events_wait() {
-    let (fabric, [device, other]) = two(Model::roce);
+    let (fabric, (device, other)) = two(Model::roce);
     let raised = [Event::PortDown(1), Event::PortUp(1)];
     raised.into_iter().for_each(|event| fabric.raise("fake0", event));
     for event in raised {

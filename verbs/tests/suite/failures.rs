@@ -4,7 +4,9 @@ use byway_verbs::*;
 
 use super::rig::*;
 
-pub fn a_write_past_the_region_fails_and_changes_nothing<P: Provider>(devices: &Devices<P>) {
+pub fn a_write_past_the_region_fails_and_changes_nothing(
+    devices: &Devices<impl Provider, impl Provider>,
+) {
     let (mut a, b) = pair(devices);
     let data = [a.stage(0, b"too long")];
     let mut chain = SendChain::new();
@@ -16,7 +18,7 @@ pub fn a_write_past_the_region_fails_and_changes_nothing<P: Provider>(devices: &
     assert_eq!(b.bytes(0, MEMORY), [0; MEMORY]);
 }
 
-pub fn each_remote_right_is_separate<P: Provider>(devices: &Devices<P>) {
+pub fn each_remote_right_is_separate(devices: &Devices<impl Provider, impl Provider>) {
     for withheld in [Access::REMOTE_WRITE, Access::REMOTE_READ, Access::REMOTE_ATOMIC] {
         let (mut a, b) = pair(devices);
         let region = MemoryRegion::new(&b.domain, 8, Access::all() - withheld).unwrap();
@@ -33,14 +35,14 @@ pub fn each_remote_right_is_separate<P: Provider>(devices: &Devices<P>) {
     }
 }
 
-pub fn a_revoked_remote_key_fails<P: Provider>(devices: &Devices<P>) {
+pub fn a_revoked_remote_key_fails(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, b) = pair(devices);
     let stale = b.at(0);
     b.memory.deregister().unwrap();
     assert_eq!(a.run(write(&[a.sge(0, 8)], stale)).status(), Status::RemoteAccess);
 }
 
-pub fn an_entry_that_outlives_its_region_fails<P: Provider>(devices: &Devices<P>) {
+pub fn an_entry_that_outlives_its_region_fails(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, b) = pair(devices);
     let stale = MemoryRegion::new(&a.domain, 8, Access::all()).unwrap().sge(0, 8).unwrap();
     let status = a.run(write(&[stale], b.at(0))).status();
@@ -48,14 +50,14 @@ pub fn an_entry_that_outlives_its_region_fails<P: Provider>(devices: &Devices<P>
     assert!(matches!(status, Status::LocalProtection | Status::LocalOperation), "{status}");
 }
 
-pub fn a_read_needs_the_right_to_write_locally<P: Provider>(devices: &Devices<P>) {
+pub fn a_read_needs_the_right_to_write_locally(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, b) = pair(devices);
     let region = MemoryRegion::new(&a.domain, 8, Access::empty()).unwrap();
     let read = Operation::Read { into: &[region.sge(0, 8).unwrap()], from: b.at(0) };
     assert_eq!(a.run(read).status(), Status::LocalProtection);
 }
 
-pub fn a_short_receive_fails_both_ends<P: Provider>(devices: &Devices<P>) {
+pub fn a_short_receive_fails_both_ends(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, mut b) = pair(devices);
     b.receive(1, 0, 4);
     // Devices differ in which status they give each end.
@@ -64,7 +66,7 @@ pub fn a_short_receive_fails_both_ends<P: Provider>(devices: &Devices<P>) {
     assert_eq!(b.bytes(4, 4), [0; 4]);
 }
 
-pub fn aborting_flushes_every_request<P: Provider>(devices: &Devices<P>) {
+pub fn aborting_flushes_every_request(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, _b) = pair(devices);
     a.receive(1, 0, 8);
     // With no receive at the peer, this stays in the queue.
@@ -76,7 +78,7 @@ pub fn aborting_flushes_every_request<P: Provider>(devices: &Devices<P>) {
     assert_eq!(a.run(send(&[a.sge(0, 8)])).status(), Status::Flushed);
 }
 
-pub fn a_destroyed_peer_exceeds_the_retries<P: Provider>(devices: &Devices<P>) {
+pub fn a_destroyed_peer_exceeds_the_retries(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, b) = pair(devices);
     drop(b);
     let status = a.run(send(&[a.sge(0, 8)])).status();
@@ -84,7 +86,7 @@ pub fn a_destroyed_peer_exceeds_the_retries<P: Provider>(devices: &Devices<P>) {
     assert!(status.to_string().contains("the peer is gone"));
 }
 
-pub fn a_full_send_queue_refuses_more<P: Provider>(devices: &Devices<P>) {
+pub fn a_full_send_queue_refuses_more(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, _b) = pair(devices);
     let list = [a.sge(0, 8)];
     // A device may round the depth up. With no receive at the peer, nothing leaves the queue.

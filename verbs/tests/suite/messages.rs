@@ -6,7 +6,7 @@ use byway_verbs::*;
 
 use super::rig::*;
 
-pub fn a_send_fills_the_oldest_receive<P: Provider>(devices: &Devices<P>) {
+pub fn a_send_fills_the_oldest_receive(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, mut b) = pair(devices);
     let message = pattern(10_000);
     b.receive(1, 0, 20_000);
@@ -21,7 +21,7 @@ pub fn a_send_fills_the_oldest_receive<P: Provider>(devices: &Devices<P>) {
     assert_eq!(b.bytes(0, 10_001), [&message[..], &[0]].concat());
 }
 
-pub fn an_empty_send_carries_its_immediate<P: Provider>(devices: &Devices<P>) {
+pub fn an_empty_send_carries_its_immediate(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, mut b) = pair(devices);
     b.receive(1, 0, 8);
     let data = Payload::Registered(&[a.sge(0, 0)]);
@@ -30,7 +30,9 @@ pub fn an_empty_send_carries_its_immediate<P: Provider>(devices: &Devices<P>) {
     assert_eq!((got.byte_len(), got.immediate()), (0, Some(0x0102_0304)));
 }
 
-pub fn inline_data_is_gathered_and_free_after_the_post<P: Provider>(devices: &Devices<P>) {
+pub fn inline_data_is_gathered_and_free_after_the_post(
+    devices: &Devices<impl Provider, impl Provider>,
+) {
     let (mut a, mut b) = pair(devices);
     let (mut header, mut payload) = (*b"header ", *b"payload");
     let data = Payload::Inline(&[&header, &[], &payload]);
@@ -47,7 +49,7 @@ pub fn inline_data_is_gathered_and_free_after_the_post<P: Provider>(devices: &De
     assert_eq!(b.bytes(0, 14), b"header payload");
 }
 
-pub fn lists_are_gathered_and_scattered<P: Provider>(devices: &Devices<P>) {
+pub fn lists_are_gathered_and_scattered(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, mut b) = pair(devices);
     let pieces = [a.stage(200, b"one "), a.stage(100, b"two "), a.stage(0, b"three")];
     if a.qp.capacity().entries < 3 {
@@ -59,7 +61,9 @@ pub fn lists_are_gathered_and_scattered<P: Provider>(devices: &Devices<P>) {
     assert_eq!([b.bytes(50, 6), b.bytes(0, 7)].concat(), b"one two three");
 }
 
-pub fn a_chain_runs_in_order_and_completes_where_signalled<P: Provider>(devices: &Devices<P>) {
+pub fn a_chain_runs_in_order_and_completes_where_signalled(
+    devices: &Devices<impl Provider, impl Provider>,
+) {
     let (mut a, mut b) = pair(devices);
     let mut chain = SendChain::new();
     // Many rounds, so that the signalled completions must be freeing the other slots.
@@ -80,7 +84,7 @@ pub fn a_chain_runs_in_order_and_completes_where_signalled<P: Provider>(devices:
     assert!(a.try_next().is_none());
 }
 
-pub fn a_send_waits_for_a_late_receive<P: Provider>(devices: &Devices<P>) {
+pub fn a_send_waits_for_a_late_receive(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, mut b) = pair(devices);
     a.qp.post(1, SIGNALLED, send(&[a.stage(0, b"early")])).unwrap();
     // Far longer than seven of the receiver's back-offs.
@@ -91,16 +95,16 @@ pub fn a_send_waits_for_a_late_receive<P: Provider>(devices: &Devices<P>) {
     assert_eq!(b.outcome(), (2, Status::Success));
 }
 
-pub fn a_shared_queue_serves_several_queue_pairs<P: Provider>(devices: &Devices<P>) {
-    let mut hub = End::new(&devices[1]);
+pub fn a_shared_queue_serves_several_queue_pairs(devices: &Devices<impl Provider, impl Provider>) {
+    let mut hub = End::new(&devices.1);
     // More than one chain's worth, where the device allows.
-    let depth = devices[1].limits().shared_depth.min(70);
+    let depth = devices.1.limits().shared_depth.min(70);
     let mut srq =
         SharedReceiveQueue::new(&hub.domain, ReceiveCapacity { depth, entries: 1 }).unwrap();
     srq.post((0..depth as usize).map(|slot| (slot as u64, [hub.sge(slot, 1)]))).unwrap();
     let mut spokes = [(); 2].map(|()| {
         let (mut spoke, mut qp) =
-            (End::new(&devices[0]), queue_pair(&hub.domain, &hub.cq, Some(&srq)));
+            (End::new(&devices.0), queue_pair(&hub.domain, &hub.cq, Some(&srq)));
         connect(&mut spoke.qp, &mut qp);
         (spoke, qp)
     });
@@ -117,7 +121,7 @@ pub fn a_shared_queue_serves_several_queue_pairs<P: Provider>(devices: &Devices<
     assert_eq!(hub.bytes(0, message.len()), message);
 }
 
-pub fn an_armed_queue_notifies_once<P: Provider>(devices: &Devices<P>) {
+pub fn an_armed_queue_notifies_once(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, mut b) = pair(devices);
     b.receive(1, 0, 8);
     b.receive(2, 8, 8);
@@ -134,7 +138,9 @@ pub fn an_armed_queue_notifies_once<P: Provider>(devices: &Devices<P>) {
     assert!(!readable(&b.cq, Duration::ZERO));
 }
 
-pub fn only_a_solicited_message_wakes_a_solicited_sleeper<P: Provider>(devices: &Devices<P>) {
+pub fn only_a_solicited_message_wakes_a_solicited_sleeper(
+    devices: &Devices<impl Provider, impl Provider>,
+) {
     let (mut a, mut b) = pair(devices);
     b.receive(1, 0, 8);
     b.receive(2, 8, 8);
@@ -145,7 +151,7 @@ pub fn only_a_solicited_message_wakes_a_solicited_sleeper<P: Provider>(devices: 
     assert!(readable(&b.cq, PATIENCE));
 }
 
-pub fn a_sleeper_is_woken_by_its_own_request<P: Provider>(devices: &Devices<P>) {
+pub fn a_sleeper_is_woken_by_its_own_request(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, b) = pair(devices);
     a.qp.post(1, SIGNALLED, write(&[a.sge(0, 8)], b.at(0))).unwrap();
     let completion = loop {

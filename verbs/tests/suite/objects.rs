@@ -6,7 +6,9 @@ use byway_verbs::*;
 
 use super::rig::*;
 
-pub fn oversized_requests_are_refused_before_the_device<P: Provider>(devices: &Devices<P>) {
+pub fn oversized_requests_are_refused_before_the_device(
+    devices: &Devices<impl Provider, impl Provider>,
+) {
     let (mut a, b) = pair(devices);
     let long = vec![0; a.qp.capacity().inline as usize + 1];
     let inline = Operation::Send { data: Payload::Inline(&[&long]), immediate: None };
@@ -27,7 +29,7 @@ pub fn oversized_requests_are_refused_before_the_device<P: Provider>(devices: &D
     assert!(a.run(write(&many[..1], b.at(0))).succeeded());
 }
 
-pub fn sizes_beyond_the_device_name_its_limit<P: Provider>([device, _]: &Devices<P>) {
+pub fn sizes_beyond_the_device_name_its_limit((device, _): &Devices<impl Provider, impl Provider>) {
     let (domain, limits) = (ProtectionDomain::new(device).unwrap(), device.limits());
     let most = limits.completion_depth;
     assert_says(CompletionQueue::new(device, most + 1), &[device.name(), &format!("1 to {most}")]);
@@ -36,8 +38,8 @@ pub fn sizes_beyond_the_device_name_its_limit<P: Provider>([device, _]: &Devices
     assert_says(MemoryRegion::new(&domain, 0, Access::all()), &[device.name(), "not 0"]);
 }
 
-pub fn the_inline_limit_can_be_had<P: Provider>(devices: &Devices<P>) {
-    let [mut a, mut b] = devices.each_ref().map(End::new);
+pub fn the_inline_limit_can_be_had(devices: &Devices<impl Provider, impl Provider>) {
+    let (mut a, mut b) = ends(devices);
     let config = QueuePairConfig {
         send_completions: &a.cq,
         receive_completions: &a.cq,
@@ -45,7 +47,7 @@ pub fn the_inline_limit_can_be_had<P: Provider>(devices: &Devices<P>) {
         receives: Receives::Own(ReceiveCapacity { depth: 1, entries: 1 }),
     };
     a.qp = QueuePair::new(&a.domain, &config).unwrap();
-    assert_eq!(a.qp.capacity().inline, devices[0].limits().inline);
+    assert_eq!(a.qp.capacity().inline, devices.0.limits().inline);
     connect(&mut a.qp, &mut b.qp);
     let message = pattern(a.qp.capacity().inline as usize);
     b.receive(1, 0, 2048);
@@ -56,7 +58,7 @@ pub fn the_inline_limit_can_be_had<P: Provider>(devices: &Devices<P>) {
     assert_eq!(b.bytes(0, len as usize), message);
 }
 
-pub fn a_region_is_zeroed_aligned_and_bounded<P: Provider>([device, _]: &Devices<P>) {
+pub fn a_region_is_zeroed_aligned_and_bounded((device, _): &Devices<impl Provider, impl Provider>) {
     let region =
         MemoryRegion::new(&ProtectionDomain::new(device).unwrap(), 100, Access::empty()).unwrap();
     assert_eq!(region.as_ptr().addr().get() % 4096, 0);
@@ -71,8 +73,10 @@ pub fn a_region_is_zeroed_aligned_and_bounded<P: Provider>([device, _]: &Devices
     assert_says(region.write(usize::MAX, &bytes), &["outside"]);
 }
 
-pub fn a_queue_pair_connects_once_and_sends_only_then<P: Provider>(devices: &Devices<P>) {
-    let [mut a, mut b] = devices.each_ref().map(End::new);
+pub fn a_queue_pair_connects_once_and_sends_only_then(
+    devices: &Devices<impl Provider, impl Provider>,
+) {
+    let (mut a, mut b) = ends(devices);
     assert_eq!(a.qp.post(1, SIGNALLED, send(&[])), Err(Refusal::NotConnected));
     b.receive(2, 0, 8);
     connect(&mut a.qp, &mut b.qp);
@@ -81,7 +85,9 @@ pub fn a_queue_pair_connects_once_and_sends_only_then<P: Provider>(devices: &Dev
     assert_eq!(b.outcome(), (2, Status::Success));
 }
 
-pub fn objects_outlive_their_parents_and_cross_threads<P: Provider>(devices: &Devices<P>) {
+pub fn objects_outlive_their_parents_and_cross_threads(
+    devices: &Devices<impl Provider, impl Provider>,
+) {
     let (a, mut b) = pair(devices);
     b.receive(1, 0, 4);
     let message = a.stage(0, b"last");
@@ -96,7 +102,7 @@ pub fn objects_outlive_their_parents_and_cross_threads<P: Provider>(devices: &De
     sender.join().unwrap();
 }
 
-pub fn an_idle_device_has_no_event<P: Provider>([device, _]: &Devices<P>) {
+pub fn an_idle_device_has_no_event((device, _): &Devices<impl Provider, impl Provider>) {
     assert_eq!(device.next_event().unwrap(), None);
     assert!(!readable(device, Duration::ZERO));
 }

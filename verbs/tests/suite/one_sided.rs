@@ -6,7 +6,9 @@ use byway_verbs::*;
 
 use super::rig::*;
 
-pub fn a_write_and_a_read_need_no_call_by_the_target<P: Provider>(devices: &Devices<P>) {
+pub fn a_write_and_a_read_need_no_call_by_the_target(
+    devices: &Devices<impl Provider, impl Provider>,
+) {
     let (mut a, mut b) = pair(devices);
     let data = pattern(30_000);
     let wrote = a.run(write(&[a.stage(0, &data)], b.at(7)));
@@ -19,7 +21,9 @@ pub fn a_write_and_a_read_need_no_call_by_the_target<P: Provider>(devices: &Devi
     assert!(b.try_next().is_none());
 }
 
-pub fn a_write_with_an_immediate_completes_a_receive<P: Provider>(devices: &Devices<P>) {
+pub fn a_write_with_an_immediate_completes_a_receive(
+    devices: &Devices<impl Provider, impl Provider>,
+) {
     let (mut a, mut b) = pair(devices);
     b.receive(1, 0, 8);
     let data = Payload::Registered(&[a.stage(0, b"placed")]);
@@ -29,7 +33,7 @@ pub fn a_write_with_an_immediate_completes_a_receive<P: Provider>(devices: &Devi
     assert_eq!((b.bytes(100, 6), b.bytes(0, 8)), (b"placed".to_vec(), vec![0; 8]));
 }
 
-pub fn a_fenced_write_carries_what_a_read_fetched<P: Provider>(devices: &Devices<P>) {
+pub fn a_fenced_write_carries_what_a_read_fetched(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, b) = pair(devices);
     let data = pattern(20_000);
     b.stage(0, &data);
@@ -42,7 +46,7 @@ pub fn a_fenced_write_carries_what_a_read_fetched<P: Provider>(devices: &Devices
     assert_eq!(b.bytes(30_000, data.len()), data);
 }
 
-pub fn atomics_return_the_old_value<P: Provider>(devices: &Devices<P>) {
+pub fn atomics_return_the_old_value(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, b) = pair(devices);
     let (at, old) = (b.at(8), a.sge(0, 8));
     let add = Operation::FetchAdd { at, add: 2, old };
@@ -66,7 +70,7 @@ pub fn atomics_return_the_old_value<P: Provider>(devices: &Devices<P>) {
     assert_eq!(a.qp.post(1, SIGNALLED, misaligned), Err(Refusal::AtomicAlignment));
 }
 
-pub fn foreign_memory_is_used_in_place<P: Provider>(devices: &Devices<P>) {
+pub fn foreign_memory_is_used_in_place(devices: &Devices<impl Provider, impl Provider>) {
     static CONSTANT: &[u8] = b"read-only pages";
     let (mut a, b) = pair(devices);
     let mut heap = vec![0; CONSTANT.len()];

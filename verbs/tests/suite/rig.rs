@@ -15,7 +15,7 @@ pub const UNSIGNALLED: SendFlags = SendFlags::empty();
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The devices that the two ends are on, which may be the same.
-pub type Devices<P> = [Device<P>; 2];
+pub type Devices<A, B = A> = (Device<A>, Device<B>);
 
 /// A queue pair with a completion queue and a region that allows everything.
 pub struct End<P: Provider> {
@@ -25,13 +25,18 @@ pub struct End<P: Provider> {
     pub memory: MemoryRegion<P>,
 }
 
-pub fn pair<P: Provider>(devices: &Devices<P>) -> (End<P>, End<P>) {
-    let [mut a, mut b] = devices.each_ref().map(End::new);
+/// Two ends that are not yet connected.
+pub fn ends<A: Provider, B: Provider>(devices: &Devices<A, B>) -> (End<A>, End<B>) {
+    (End::new(&devices.0), End::new(&devices.1))
+}
+
+pub fn pair<A: Provider, B: Provider>(devices: &Devices<A, B>) -> (End<A>, End<B>) {
+    let (mut a, mut b) = ends(devices);
     connect(&mut a.qp, &mut b.qp);
     (a, b)
 }
 
-pub fn connect<P: Provider>(a: &mut QueuePair<P>, b: &mut QueuePair<P>) {
+pub fn connect(a: &mut QueuePair<impl Provider>, b: &mut QueuePair<impl Provider>) {
     a.connect(&b.address()).unwrap();
     b.connect(&a.address()).unwrap();
 }

@@ -1,0 +1,133 @@
+//! The queues that queue pairs share with their user: completions out, and receives in.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use crate::provider::ReceiveRequest;
+use crate::{Completion, Event, PostError, ReceiveCapacity, Refusal, Sge, Wake};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CqId(usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RqId(usize);
+
+/// Something that the engine's user may be asleep waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// An armed queue has a completion.
+    Completion(CqId),
+    Event(Event),
+}
+
+/// A completion queue lost a completion for want of room, and is of no further use.
+#[derive(Debug)]
+pub struct Overrun;
+
+struct CompletionQueue {
+    completions: VecDeque<Completion>,
+    depth: usize,
+    armed: Option<Wake>,
+    has_overrun: bool,
+}
+
+#[derive(Default)]
+pub struct Completions {
+    queues: Slab<CompletionQueue>,
+    pub notices: VecDeque<Notice>,
+}
+
+impl Completions {
+    pub fn create(&mut self, depth: u32) -> CqId {
+        let (depth, completions) = (depth as usize, VecDeque::with_capacity(depth as usize));
+        let queue = CompletionQueue { completions, depth, armed: None, has_overrun: false };
+        CqId(self.queues.insert(queue))
+    }
+
+    pub fn destroy(&mut self, cq: CqId) {
+        self.queues.remove(cq.0);
+    }
+
+    pub fn is_empty(&self, cq: CqId) -> bool {
+        self.queues[cq.0].completions.is_empty()
+    }
+
+    pub fn arm(&mut self, cq: CqId, wake: Wake) {
+        let armed = &mut self.queues[cq.0].armed;
+        *armed = armed.filter(|&armed| armed == Wake::Always).or(Some(wake));
+    }
+
+    pub fn poll(&mut self, cq: CqId, batch: &mut [Completion]) -> Result<usize, Overrun> {
+        let queue = &mut self.queues[cq.0];
+        if queue.has_overrun {
+            return Err(Overrun);
+        }
+        let count = batch.len().min(queue.completions.len());
+        batch.iter_mut().zip(queue.completions.drain(..count)).for_each(|(to, from)| *to = from);
+        Ok(count)
+    }
+
+    #[inline]
+    pub fn push(&mut self, cq: CqId, completion: Completion, is_solicited: bool) {
+        let queue = &mut self.queues[cq.0];
+        if queue.completions.len() < queue.depth {
+            queue.completions.push_back(completion);
+        } else if !std::mem::replace(&mut queue.has_overrun, true) {
+            self.notices.push_back(Notice::Event(Event::CompletionQueueOverrun));
+        }
+        let wakes =
+            |wake: &mut Wake| *wake == Wake::Always || is_solicited || !completion.succeeded();
+        if queue.armed.take_if(wakes).is_some() {
+            self.notices.push_back(Notice::Completion(cq));
+        }
+    }
+}
+
+struct ReceiveQueue {
+    /// Each receive's id, and how many of `entries` are its own.
+    receives: VecDeque<(u64, usize)>,
+    entries: VecDeque<Sge>,
+    depth: usize,
+}
+
+#[derive(Default)]
+pub struct Receives(Slab<ReceiveQueue>);
+
+impl Receives {
+    pub fn create(&mut self, capacity: ReceiveCapacity) -> RqId {
+        let depth = capacity.depth as usize;
+        let entries = VecDeque::with_capacity(depth * capacity.entries as usize);
+        RqId(self.0.insert(ReceiveQueue {
+            receives: VecDeque::with_capacity(depth),
+            entries,
+            depth,
+        }))
+    }
+
+    pub fn destroy(&mut self, rq: RqId) {
+        self.0.remove(rq.0);
+    }
+
+    pub fn post(&mut self, rq: RqId, requests: &[ReceiveRequest]) -> Result<(), PostError> {
+        let queue = &mut self.0[rq.0];
+        for (posted, request) in requests.iter().enumerate() {
+            if queue.receives.len() == queue.depth {
+                return Err(PostError { posted, refusal: Refusal::Full });
+            }
+            queue.receives.push_back((request.id(), request.entries().len()));
+            request.entries().iter().for_each(|&entry| queue.entries.push_back(entry));
+        }
+        Ok(())
+    }
+
+    /// Takes the oldest receive. Gives its id, and puts its scatter list in `list`.
+    #[inline]
+    pub fn take(&mut self, rq: RqId, list: &mut Vec<Sge>) -> Option<u64> {
+        let queue = &mut self.0[rq.0];
+        let (id, entries) = queue.receives.pop_front()?;
+        list.clear();
+        list.extend(std::iter::from_fn(|| queue.entries.pop_front()).take(entries));
+        Some(id)
+    }
+}

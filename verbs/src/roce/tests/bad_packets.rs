@@ -1,0 +1,280 @@
+//! Packets that no correct peer sends. None may panic, or touch memory that it has no key for.
+
+use fastrand::Rng;
+
+use super::rig::{DOMAIN, Frames, Node, place, route};
+use crate::provider::Psn;
+use crate::roce::engine::{DomainId, Notice, Outlet, Time};
+use crate::roce::wire::*;
+use crate::*;
+
+const MTU: usize = 256;
+const MEMORY: usize = 4096;
+const NOW: Time = Time::ZERO;
+const ONLY: Part = Part { is_first: true, is_last: true };
+
+/// A node that is connected to a peer which the test plays.
+struct Target {
+    node: Node,
+    qp: QpNumber,
+    /// How the peer's packets are addressed.
+    envelope: Envelope,
+    partition: PartitionKey,
+}
+
+impl Target {
+    fn new() -> Self {
+        let (mut node, peer) = (Node::new(1, MEMORY), place(2));
+        let qp = node.create_qp();
+        node.connect(qp, &route(*peer.socket.ip(), QpNumber(7), MTU as u32, [0, 0])).unwrap();
+        node.engine.learn(*peer.socket.ip(), peer.mac);
+        node.transmit(NOW, 8);
+        Self {
+            node,
+            qp,
+            envelope: Envelope::new(peer, place(1), 0),
+            partition: PartitionKey(0x7fff),
+        }
+    }
+
+    fn frame(&self, psn: u32, verb: Verb, len: usize) -> Vec<u8> {
+        let (partition, destination, psn) = (self.partition, self.qp, Psn(psn & 0xff_ffff));
+        let header =
+            Header { verb, partition, destination, psn, wants_ack: true, is_solicited: false };
+        let mut frames = Frames(Vec::new(), 1);
+        encode(&self.envelope, &header, len, |len| frames.frame(len), |payload| payload.fill(0xee));
+        frames.0.remove(0)
+    }
+
+    /// Gives it a frame, and gives back what it says.
+    fn give(&mut self, frame: &[u8]) -> Vec<(u32, Verb)> {
+        self.node.engine.receive(NOW, frame);
+        let frames = self.node.transmit(NOW, 64);
+        let packets = frames.iter().filter_map(|frame| Packet::parse(frame).ok());
+        packets.map(|packet| (packet.header.psn.0, packet.header.verb)).collect()
+    }
+
+    /// Makes a request, and gives the verdict on it.
+    fn ask(&mut self, psn: u32, request: Request, len: usize) -> Option<(u32, Syndrome)> {
+        self.give(&self.frame(psn, Verb::Request(request), len)).pop().map(|(psn, verb)| match verb
+        {
+            Verb::Response(
+                Response::Ack(aeth) | Response::Read(_, aeth) | Response::Atomic(aeth, _),
+            ) => (psn, aeth.syndrome),
+            other => panic!("{other:?}"),
+        })
+    }
+
+    fn write(&self, offset: usize, len: usize, is_last: bool) -> Request {
+        Request::Write { to: Some(self.extent(offset, len)), is_last, immediate: None }
+    }
+
+    fn extent(&self, offset: usize, len: usize) -> Extent {
+        Extent { at: self.node.at(offset), len: len as u32 }
+    }
+
+    fn is_untouched(&mut self) -> bool {
+        self.node.memory().iter().all(|&byte| byte == 0)
+    }
+}
+
+#[test]
+fn a_packet_from_outside_the_connection_is_counted_and_dropped() {
+    let strangers: [fn(&mut Target); 5] = [
+        |target| target.envelope = Envelope::new(place(3), place(1), 0),
+        |target| target.envelope = Envelope::new(place(2), place(3), 0),
+        |target| target.partition = PartitionKey(0x8001),
+        |target| target.qp.0 ^= 1,
+        |target| target.node.engine.abort(target.qp),
+    ];
+    for estrange in strangers {
+        let mut target = Target::new();
+        estrange(&mut target);
+        assert_eq!(target.ask(0, target.write(0, 8, true), 8), None);
+        assert!(target.node.engine.shared.counters.foreign == 1 && target.is_untouched());
+    }
+}
+
+#[test]
+fn a_damaged_packet_is_counted_and_the_connection_goes_on() {
+    let mut target = Target::new();
+    let mut frame = target.frame(0, Verb::Request(target.write(0, 8, true)), 8);
+    assert!(target.give(&frame[..frame.len() - 1]).is_empty());
+    frame[72] ^= 1;
+    assert!(target.give(&frame).is_empty() && target.is_untouched());
+    let counters = target.node.engine.shared.counters;
+    assert_eq!((counters.malformed, counters.corrupt), (1, 1));
+    assert_eq!(target.ask(0, target.write(0, 8, true), 8), Some((0, Syndrome::ACK)));
+}
+
+#[test]
+fn a_request_that_breaks_a_rule_gets_its_nak_and_changes_nothing() {
+    use Nak::{Access as Denied, InvalidRequest as Invalid};
+    fn write_with(target: &Target, key: RemoteKey) -> (Request, usize) {
+        let to = Some(Extent { at: RemoteAddress { key, ..target.node.at(0) }, len: 8 });
+        (Request::Write { to, is_last: true, immediate: None }, 8)
+    }
+    type Case = fn(&mut Target) -> (Request, usize);
+    let cases: [(Nak, Case); 17] = [
+        (Denied, |it| (it.write(MEMORY - 7, 8, true), 8)),
+        (Denied, |it| (it.write(MEMORY - MTU, MTU + 1, false), MTU)),
+        (Denied, |it| write_with(it, RemoteKey(it.node.keys.0.0))),
+        (Denied, |it| {
+            let key = it.node.register(0..8, DomainId(1), Access::all());
+            write_with(it, key)
+        }),
+        (Denied, |it| {
+            let key = it.node.register(0..8, DOMAIN, Access::all() - Access::REMOTE_WRITE);
+            write_with(it, key)
+        }),
+        (Denied, |it| (Request::Read(it.extent(1, MEMORY)), 0)),
+        (Denied, |it| (Request::Atomic(it.node.at(MEMORY), Update::FetchAdd(1)), 0)),
+        (Invalid, |it| (Request::Atomic(it.node.at(4), Update::FetchAdd(1)), 0)),
+        (Invalid, |it| (Request::Read(it.extent(0, 8)), 8)),
+        (Invalid, |it| (Request::Read(it.extent(0, u32::MAX as usize)), 0)),
+        (Invalid, |it| (it.write(0, 8, true), 12)),
+        (Invalid, |it| (it.write(0, 2 * MTU, true), 2 * MTU)),
+        (Invalid, |it| (it.write(0, 2 * MTU, false), MTU - 4)),
+        (Invalid, |_| (Request::Write { to: None, is_last: true, immediate: None }, 8)),
+        (Invalid, |_| {
+            (Request::Send { part: Part { is_first: false, ..ONLY }, immediate: None }, 8)
+        }),
+        (Invalid, |it| (Request::SendInvalidate { is_first: true, key: it.node.keys.1 }, 8)),
+        (Invalid, |_| (Request::Unknown(21), 0)),
+    ];
+    for (nak, case) in cases {
+        let mut target = Target::new();
+        let (request, len) = case(&mut target);
+        assert_eq!(target.ask(0, request, len), Some((0, Syndrome::Nak(nak))), "{request:?}");
+        let event = if nak == Denied { Event::AccessViolation } else { Event::InvalidRequest };
+        assert_eq!(
+            target.node.engine.shared.completions.notices,
+            [Notice::Event(event(target.qp))]
+        );
+        assert_eq!(target.ask(0, target.write(0, 8, true), 8), None);
+        assert!(target.is_untouched(), "{request:?}");
+    }
+}
+
+#[test]
+fn a_key_that_dies_in_the_middle_of_a_write_stops_it() {
+    let mut target = Target::new();
+    target.ask(0, target.write(0, MTU + 8, false), MTU);
+    target.node.engine.shared.keys.remove(target.node.keys.0);
+    let last = Request::Write { to: None, is_last: true, immediate: None };
+    assert_eq!(target.ask(1, last, 8), Some((1, Syndrome::Nak(Nak::Access))));
+    assert_eq!(target.node.memory()[MTU - 1..][..2], [0xee, 0]);
+}
+
+#[test]
+fn a_replay_is_answered_without_being_carried_out_and_never_ends_the_connection() {
+    let mut target = Target::new();
+    let (write, read) = (target.write(8, 8, true), Request::Read(target.extent(0, 8)));
+    let add =
+        target.frame(1, Verb::Request(Request::Atomic(target.node.at(0), Update::FetchAdd(5))), 0);
+    target.ask(0, write, 8);
+    let first_answer = target.give(&add);
+    target.node.memory()[8..].fill(0);
+    assert_eq!(target.give(&add), first_answer);
+    target.ask(2, read, 0);
+    // rxe would take an ACK of the read for its response.
+    assert_eq!(target.ask(0, write, 8), Some((0, Syndrome::ACK)));
+    assert_eq!(target.node.memory()[..16], *[5_u64, 0].map(u64::to_ne_bytes).as_flattened());
+
+    assert_eq!(target.ask(2, Request::Read(target.extent(0, MEMORY)), 0), None);
+    target.node.engine.shared.keys.remove(target.node.keys.0);
+    assert_eq!(target.ask(2, read, 0), Some((2, Syndrome::Nak(Nak::Access))));
+    assert_eq!(target.ask(3, target.write(0, 0, true), 0), Some((3, Syndrome::ACK)));
+}
+
+#[test]
+fn a_gap_gets_one_nak_for_each_time_that_the_peer_passes_it() {
+    let mut target = Target::new();
+    let nak = Some((0, Syndrome::Nak(Nak::Sequence)));
+    let verdicts = [1, 2, 3, 1, 2].map(|psn| target.ask(psn, target.write(0, 8, true), 8));
+    assert_eq!(verdicts, [nak, None, None, nak, None]);
+    assert!(target.is_untouched());
+}
+
+#[test]
+fn a_response_that_does_not_fit_its_request_fails_it_and_writes_nothing() {
+    let aeth = Aeth { syndrome: Syndrome::ACK, messages: 0 };
+    let misfits = [
+        (Response::Read(ONLY, aeth), 12),
+        (Response::Read(ONLY, aeth), 4),
+        (Response::Atomic(aeth, 1), 0),
+    ];
+    for (response, len) in misfits {
+        let mut target = Target::new();
+        let read = Operation::Read { into: &[target.node.sge(0, 8)], from: target.node.at(0) };
+        target.node.post(NOW, target.qp, 0, SendFlags::SIGNALLED, read).unwrap();
+        target.node.transmit(NOW, 8);
+        // Neither an answer to what was never sent nor a bare ACK finishes a read.
+        target.give(&target.frame(1, Verb::Response(response), len));
+        target.give(&target.frame(0, Verb::Response(Response::Ack(aeth)), 0));
+        assert!(target.node.completion().is_none());
+        target.give(&target.frame(0, Verb::Response(response), len));
+        assert_eq!(target.node.completion().unwrap().status(), Status::BadResponse);
+        assert!(target.is_untouched());
+    }
+}
+
+/// A packet of any kind, with a right ICRC and fields that are nearly right.
+fn random_frame(random: &mut Rng, target: &Target, key: RemoteKey) -> Vec<u8> {
+    let mut len = || [0, 8, MTU, MTU, 2 * MTU, random.usize(..3 * MTU)][random.usize(..6)];
+    let (payload, len) = (len(), len());
+    let address = [target.node.at(random.usize(..MEMORY) & !3).address, u64::MAX - 7]
+        [random.usize(..20) / 19];
+    let extent = Extent { at: RemoteAddress { address, key }, len: len as u32 };
+    let part = Part { is_first: random.bool(), is_last: random.bool() };
+    let immediate = (part.is_last && random.bool()).then_some(1);
+    let syndromes =
+        [Syndrome::ACK, Syndrome::NotReady(random.u8(..32)), Syndrome::Nak(Nak::Sequence)];
+    let aeth = Aeth { syndrome: syndromes[random.usize(..3)], messages: 0 };
+    let to = part.is_first.then_some(extent);
+    let (verb, payload) = match random.u8(..8) {
+        0 => (Verb::Request(Request::Send { part, immediate }), payload),
+        1 => (Verb::Request(Request::Write { to, is_last: part.is_last, immediate }), payload),
+        2 => (Verb::Request(Request::Read(extent)), 0),
+        3 => (Verb::Request(Request::Atomic(extent.at, Update::FetchAdd(1))), 0),
+        4 => (Verb::Response(Response::Read(part, aeth)), payload),
+        5 => (Verb::Response(Response::Atomic(aeth, 1)), 0),
+        6 => (Verb::Response(Response::Ack(aeth)), 0),
+        _ => (Verb::Congestion, 0),
+    };
+    target.frame(random.u32(..8).wrapping_sub(1), verb, payload)
+}
+
+#[test]
+fn random_packets_never_panic_or_write_where_they_have_no_key() {
+    /// The part of the memory that is open to the peer. It leaves a guard on each side.
+    const OPEN: std::ops::Range<usize> = 1024..3072;
+    let mut writes = 0;
+    for seed in 0..3000 {
+        let (mut random, mut target) = (Rng::with_seed(seed), Target::new());
+        let key = target.node.register(OPEN, DOMAIN, Access::all());
+        let (node, qp) = (&mut target.node, target.qp);
+        let (list, from) = ([node.sge(OPEN.start, 2 * MTU)], node.at(0));
+        node.post_receive(qp, 0, [node.sge(OPEN.end - MTU - 8, MTU + 8)]);
+        let mut requests = [
+            Operation::Read { into: &list, from },
+            Operation::Send { data: Payload::Registered(&list), immediate: None },
+            Operation::FetchAdd { at: from, add: 1, old: node.sge(OPEN.start, 8) },
+        ];
+        random.shuffle(&mut requests);
+        requests.into_iter().for_each(|it| node.post(NOW, qp, 0, SendFlags::empty(), it).unwrap());
+        for _ in 0..60 {
+            target.give(&random_frame(&mut random, &target, key));
+            if random.u8(..8) == 0 {
+                target.node.transmit(
+                    target.node.engine.deadline().min(NOW + std::time::Duration::from_secs(1)),
+                    2,
+                );
+            }
+        }
+        writes += u32::from(!target.is_untouched());
+        target.node.memory()[OPEN].fill(0);
+        assert!(target.is_untouched(), "seed {seed}");
+    }
+    assert!(writes > 300, "only {writes} runs got as far as writing");
+}

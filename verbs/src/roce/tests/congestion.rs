@@ -1,0 +1,119 @@
+//! Senders that share one switch port, whose queue is shallow.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::rig::{Node, join};
+use crate::roce::engine::{Counters, Time};
+use crate::roce::wire::Envelope;
+use crate::{Operation, Payload, SendFlags};
+
+const MTU: usize = 1024;
+const MESSAGE: usize = 64 << 10;
+/// The time for a full frame at 10 Gb/s, in which every link moves at most one.
+const SLOT: Duration = Duration::from_nanos(885);
+const SLOTS: u32 = 60_000;
+
+struct Bottleneck {
+    senders: u8,
+    /// The frames that the queue holds, and the number past which it marks them.
+    depth: usize,
+    marks_above: usize,
+    /// The slots that a frame takes to get to the receiver, or back.
+    latency: u32,
+}
+
+struct Outcome {
+    /// Each sender's finished messages, as a share of what the link could have carried.
+    shares: Vec<f64>,
+    counters: Vec<Counters>,
+}
+
+impl Bottleneck {
+    fn run(&self) -> Outcome {
+        let mut sink = Node::new(100, MESSAGE);
+        let mut senders = Vec::from_iter((1..=self.senders).map(|n| {
+            let mut node = Node::new(n, MESSAGE);
+            let [qp, _] = join([&mut node, &mut sink], MTU as u32, 16, [0, 0]);
+            (node, qp, 0_usize)
+        }));
+        let (mut queue, mut forth, mut back) = (VecDeque::new(), VecDeque::new(), VecDeque::new());
+        let mut random = fastrand::Rng::with_seed(self.depth as u64);
+        for slot in 0..SLOTS {
+            let now = Time::ZERO + SLOT * slot;
+            while let Some((_, frame)) =
+                back.pop_front_if(|(at, _): &mut (u32, Vec<u8>)| *at <= slot)
+            {
+                let hearers = senders.iter_mut().filter(|(node, ..)| node.hears(&frame));
+                hearers.for_each(|(node, ..)| node.engine.receive(now, &frame));
+            }
+            random.shuffle(&mut senders);
+            for (node, qp, finished) in &mut senders {
+                let data = Payload::Registered(&[node.sge(0, MESSAGE)]);
+                let write = Operation::Write { data, to: sink.at(0), immediate: None };
+                // A full send queue refuses it.
+                let _ = node.post(now, *qp, 0, SendFlags::SIGNALLED, write);
+                *finished +=
+                    node.completion().inspect(|done| assert!(done.succeeded())).iter().count();
+                for mut frame in node.transmit(now, 1) {
+                    if queue.len() > self.marks_above && frame.len() > MTU {
+                        Envelope::mark(&mut frame);
+                    }
+                    queue.extend((queue.len() < self.depth).then_some(frame));
+                }
+            }
+            forth.extend(queue.pop_front().map(|frame| (slot + self.latency, frame)));
+            if let Some((_, frame)) = forth.pop_front_if(|(at, _)| *at <= slot) {
+                sink.engine.receive(now, &frame);
+            }
+            back.extend(
+                sink.transmit(now, 1).into_iter().map(|frame| (slot + self.latency, frame)),
+            );
+        }
+        let share = |finished| (finished * MESSAGE / MTU) as f64 / f64::from(SLOTS);
+        Outcome {
+            shares: senders.iter().map(|&(.., finished)| share(finished)).collect(),
+            counters: senders.iter().map(|(node, ..)| node.engine.shared.counters).collect(),
+        }
+    }
+}
+
+impl Outcome {
+    /// As a share of the link's bit rate, of which headers and gaps take 7%.
+    fn goodput(&self) -> f64 {
+        self.shares.iter().sum::<f64>() * MTU as f64 / (MTU + 82) as f64
+    }
+
+    fn total(&self, count: impl Fn(&Counters) -> u64) -> u64 {
+        self.counters.iter().map(count).sum()
+    }
+}
+
+#[test]
+fn eight_senders_into_a_shallow_queue_keep_over_70_percent_of_the_link() {
+    for (depth, latency) in [(8, 3), (16, 6), (32, 6), (16, 25), (64, 25)] {
+        let outcome = Bottleneck { senders: 8, depth, marks_above: depth, latency }.run();
+        println!(
+            "depth {depth}, latency {latency}: {:.3} {:.2?}",
+            outcome.goodput(),
+            outcome.shares
+        );
+        assert!(outcome.total(|it| it.sequence_naks) > 0 && outcome.goodput() > 0.7);
+        assert!(outcome.shares.iter().all(|&share| share > 0.03), "a sender starves");
+    }
+}
+
+#[test]
+fn marks_slow_the_senders_before_the_queue_overflows() {
+    let [unmarked, marked] = [64, 16]
+        .map(|marks_above| Bottleneck { senders: 8, depth: 64, marks_above, latency: 6 }.run());
+    println!("{:.3} without marks, {:.3} with", unmarked.goodput(), marked.goodput());
+    assert!(marked.total(|it| it.congestion_notices) > 0 && marked.goodput() > 0.88);
+    assert!(marked.total(|it| it.retransmissions) * 10 < unmarked.total(|it| it.retransmissions));
+}
+
+#[test]
+fn a_lone_sender_fills_the_link_and_repeats_nothing() {
+    let outcome = Bottleneck { senders: 1, depth: 8, marks_above: 8, latency: 25 }.run();
+    assert!(outcome.goodput() > 0.92 && outcome.total(|it| it.retransmissions) == 0);
+}

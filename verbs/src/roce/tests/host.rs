@@ -1,0 +1,141 @@
+//! ARP, ping and routes.
+
+use std::io::ErrorKind;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use etherparse::*;
+
+use super::rig::{Node, place, route};
+use crate::roce::engine::{Stack, Time};
+use crate::roce::wire::Packet;
+use crate::{Operation, Payload, QpNumber, SendFlags, Status};
+
+const FAR_AWAY: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 7);
+const NOW: Time = Time::ZERO;
+
+/// An ARP frame from the `from`th host, with this MAC address, about the `about`th.
+fn arp(operation: ArpOperation, from: u8, mac: [u8; 6], about: u8) -> Vec<u8> {
+    let [from, about] = [from, about].map(|n| place(n).socket.ip().octets());
+    let arp = ArpEthIpv4Packet {
+        operation,
+        sender_mac: mac,
+        sender_ipv4: from,
+        target_mac: [0; 6],
+        target_ipv4: about,
+    };
+    let mut frame = Vec::new();
+    PacketBuilder::ethernet2(mac, [0xff; 6]).arp(arp.to_arp_packet()).write(&mut frame).unwrap();
+    frame
+}
+
+/// Each frame's operation and target, if it is ARP.
+fn arps(frames: Vec<Vec<u8>>) -> Vec<(ArpOperation, u8)> {
+    let read = |frame: Vec<u8>| match SlicedPacket::from_ethernet(&frame).unwrap().net? {
+        NetSlice::Arp(arp) => Some((arp.operation(), arp.target_protocol_addr()[3])),
+        _ => None,
+    };
+    frames.into_iter().filter_map(read).collect()
+}
+
+/// A node that has announced itself, and has posted an empty send to `peer`.
+fn sender(stack: Stack, peer: Ipv4Addr) -> Node {
+    let mut node = Node::on(stack, 1, 8);
+    node.transmit(NOW, 8);
+    let qp = node.create_qp();
+    node.connect(qp, &route(peer, QpNumber(7), 1024, [0, 0])).unwrap();
+    let send = Operation::Send { data: Payload::Inline(&[]), immediate: None };
+    node.post(NOW, qp, 0, SendFlags::SIGNALLED, send).unwrap();
+    node
+}
+
+/// All that it has to send. A question about a next hop leaves a call after it arises.
+fn output(node: &mut Node, now: Time) -> Vec<Vec<u8>> {
+    [node.transmit(now, 8), node.transmit(now, 8)].concat()
+}
+
+#[test]
+fn it_announces_itself_and_answers_arp_for_its_own_address_only() {
+    let mut node = Node::new(1, 8);
+    assert_eq!(arps(node.transmit(NOW, 8)), [(ArpOperation::REQUEST, 1)]);
+    node.engine.receive(NOW, &arp(ArpOperation::REQUEST, 2, place(2).mac.0, 1));
+    node.engine.receive(NOW, &arp(ArpOperation::REQUEST, 3, place(3).mac.0, 4));
+    let replies = node.transmit(NOW, 8);
+    assert!(replies[0].starts_with(&place(2).mac.0) && replies[0][22..28] == place(1).mac.0);
+    assert_eq!(arps(replies), [(ArpOperation::REPLY, 2)]);
+}
+
+#[test]
+fn it_answers_pings_within_bounds_and_not_damaged_ones() {
+    let (mut node, mut ping) = (Node::new(1, 8), Vec::new());
+    node.transmit(NOW, 8);
+    let [to, from] = [1, 2].map(|n| place(n).socket.ip().octets());
+    let request = PacketBuilder::ethernet2(place(2).mac.0, place(1).mac.0).ipv4(from, to, 9);
+    request.icmpv4_echo_request(5, 6).write(&mut ping, b"are you there").unwrap();
+    (0..1000).for_each(|_| node.engine.receive(NOW, &ping));
+    let replies = node.transmit(NOW, 1000);
+    assert_eq!(replies.len(), 64);
+    let reply = SlicedPacket::from_ethernet(&replies[0]).unwrap();
+    let Some(TransportSlice::Icmpv4(icmp)) = reply.transport else { panic!("{reply:?}") };
+    assert_eq!(icmp.icmp_type(), Icmpv4Type::EchoReply(IcmpEchoHeader { id: 5, seq: 6 }));
+    assert_eq!((icmp.payload(), &replies[0][30..34]), (&b"are you there"[..], &from[..]));
+
+    *ping.last_mut().unwrap() ^= 1;
+    node.engine.receive(NOW, &ping);
+    assert_eq!((node.transmit(NOW, 8).len(), node.engine.shared.counters.foreign), (0, 1));
+}
+
+#[test]
+fn another_subnet_is_reached_through_the_gateway_even_after_that_has_moved() {
+    let mut node = sender(Stack::Own { gateway: Some(*place(254).socket.ip()) }, FAR_AWAY);
+    let mut now = NOW;
+    for mac in [[2; 6], [4; 6]] {
+        now = now + Duration::from_millis(200);
+        assert_eq!(arps(output(&mut node, now)), [(ArpOperation::REQUEST, 254)]);
+        node.engine.receive(now, &arp(ArpOperation::REPLY, 254, mac, 1));
+        now = now + Duration::from_millis(50);
+        let frame = node.transmit(now, 8).pop().unwrap();
+        assert!(frame.starts_with(&mac));
+        assert_eq!(*Packet::parse(&frame).unwrap().envelope.destination().ip(), FAR_AWAY);
+    }
+}
+
+#[test]
+fn with_no_gateway_another_subnet_is_refused_at_once() {
+    let mut node = Node::new(1, 8);
+    let qp = node.create_qp();
+    let refusal = node.connect(qp, &route(FAR_AWAY, QpNumber(7), 1024, [0, 0])).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::NetworkUnreachable);
+}
+
+#[test]
+fn a_peer_that_never_answers_arp_exceeds_the_retries_in_two_seconds() {
+    let (mut node, mut now) = (sender(Stack::Own { gateway: None }, *place(2).socket.ip()), NOW);
+    let failure = loop {
+        assert!(output(&mut node, now).iter().all(|frame| Packet::parse(frame).is_err()));
+        match node.completion() {
+            Some(completion) => break completion,
+            None => now = node.engine.deadline(),
+        }
+    };
+    assert_eq!(failure.status(), Status::RetryExceeded);
+    assert!((1850..1950).contains(&(now - NOW).as_millis()), "{now:?}");
+}
+
+#[test]
+fn time_spent_stopped_is_not_held_against_the_peer() {
+    let mut node = sender(Stack::Socket, FAR_AWAY);
+    node.transmit(NOW, 8);
+    assert_eq!(node.transmit(NOW + Duration::from_secs(3600), 8).len(), 1);
+    assert!(node.completion().is_none());
+}
+
+#[test]
+fn where_the_kernel_keeps_ip_it_is_asked_and_nothing_is_answered() {
+    let mut node = sender(Stack::Kernel, FAR_AWAY);
+    node.engine.receive(NOW, &arp(ArpOperation::REQUEST, 2, place(2).mac.0, 1));
+    assert!(output(&mut node, NOW).is_empty());
+    assert_eq!(node.engine.host.questions, [FAR_AWAY]);
+    node.engine.learn(FAR_AWAY, place(9).mac);
+    assert!(node.transmit(NOW, 8)[0].starts_with(&place(9).mac.0));
+}
