@@ -4,6 +4,7 @@ mod suite;
 
 use std::collections::BTreeSet;
 use std::process::Command;
+use std::time::Duration;
 
 use byway_driver::testing::{Capture, Faults, MemoryPort};
 use byway_driver::{Options, Port};
@@ -100,6 +101,35 @@ fn a_caller_that_sleeps_is_woken_to_serve_its_peer_and_to_send_again() {
     wire.set_faults(Faults::default());
     sleep_until(&mut |a| a.try_next().is_some_and(|completion| completion.succeeded()));
     assert_eq!(b.bytes(8, 6), b"served");
+}
+
+#[test]
+fn users_of_one_engine_sleep_side_by_side_and_outlast_each_others_polling() {
+    let (near, far) = ports(1500);
+    let devices = (on(near, 1, Progress::Caller), on(far, 2, Progress::Thread));
+    let ((mut sleeper, mut peer), mut other) = (pair(&devices), End::new(&devices.0));
+    let doze = |end: &mut End<Roce>| {
+        end.cq.acknowledge().unwrap();
+        end.cq.arm(Wake::Always).unwrap();
+        end.try_next()
+    };
+    // Neither's arming wakes the other, so both get to sleep once ARP is over.
+    let is_quiet = |end: &End<Roce>| !readable(&end.cq, Duration::from_millis(20));
+    assert!((0..100).any(|_| {
+        doze(&mut sleeper);
+        doze(&mut other);
+        is_quiet(&sleeper) && is_quiet(&other)
+    }));
+    // This disarms the port, and the other is never heard from again.
+    assert!(other.try_next().is_none());
+    sleeper.receive(1, 0, 8);
+    peer.qp.post(2, UNSIGNALLED, send(&[])).unwrap();
+    while readable(&sleeper.cq, PATIENCE) {
+        if let Some(completion) = doze(&mut sleeper) {
+            return assert_eq!(completion.id(), 1);
+        }
+    }
+    panic!("the sleeper was left asleep");
 }
 
 #[test]

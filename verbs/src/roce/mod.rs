@@ -16,16 +16,18 @@
 //! | Module | Job |
 //! |---|---|
 //! | `provider` | The verbs, each of which takes the device's lock |
-//! | `station` | What is behind that lock, and sleeping |
-//! | `name`, `link` | Opening a port, and moving frames between it and the engine |
+//! | `station`, `events` | What is behind that lock, and sleeping |
+//! | `name`, `sharing`, `link` | Opening a port, and moving frames between it and the engine |
 //! | `engine` | The protocol, with no I/O |
 //! | `wire` | Packets |
 
 mod engine;
+mod events;
 mod link;
 mod name;
 #[allow(unsafe_code)]
 mod provider;
+mod sharing;
 mod station;
 #[cfg(test)]
 #[allow(unsafe_code)]
@@ -65,6 +67,8 @@ struct Handle {
     shared: Arc<Shared>,
     /// The engine's own thread, and the bell that it sleeps on.
     thread: Option<(JoinHandle<()>, Signal)>,
+    /// Last, so that it is dropped once the port has closed.
+    tenancy: Arc<()>,
 }
 
 struct Shared {
@@ -73,13 +77,18 @@ struct Shared {
 }
 
 impl Roce {
-    /// Opens a link.
+    /// Opens a link. If the process has that NIC open already, the two share an engine. Each UDP
+    /// link has a socket of its own.
     ///
     /// # Errors
     ///
     /// If the host is not set up for it. The error gives the remedy.
     pub fn open(name: &LinkName, progress: Progress) -> Result<Self> {
-        Self::start(Link::open(name)?, progress)
+        let open = || Self::start(Link::open(name)?, progress);
+        match name {
+            LinkName::Udp(_) => open(),
+            _ => sharing::find_or_open(name, progress, open),
+        }
     }
 
     /// Runs on any port that carries all of a NIC's frames.
@@ -98,7 +107,7 @@ impl Roce {
             let shared = Arc::new(Shared { station, is_closing: false.into() });
             let thread =
                 (progress == Progress::Thread).then(|| spawn(shared.clone())).transpose()?;
-            Ok(Self(Arc::new(Handle { shared, thread })))
+            Ok(Self(Arc::new(Handle { shared, thread, tenancy: Arc::new(()) })))
         };
         start().map_err(|cause| Error::Os { device, action: "start the RoCE engine", cause })
     }

@@ -10,18 +10,20 @@ use rustix::io::Errno;
 
 use super::Roce;
 use super::engine::{CqId, DomainId, ReceiveQueue, RqId};
+use super::events::Events;
 use super::link::LIMITS;
+use super::station::Listener;
 use crate::provider::{LocalKey, QpParts, ReceiveRequest, Route, SendRequest};
 use crate::signal::Signal;
 use crate::{
-    Access, Completion, DeviceInfo, Event, PortSettings, PostError, Provider, QpNumber,
+    Access, Completion, DeviceInfo, Error, Event, PortSettings, PostError, Provider, QpNumber,
     ReceiveCapacity, RemoteKey, Result, Wake,
 };
 
-/// The open device. All openings of one engine share its events.
+/// An opening of the device.
 pub struct Context {
     roce: Roce,
-    events: Signal,
+    events: Arc<Events>,
 }
 
 /// A protection domain.
@@ -70,7 +72,9 @@ struct SrqOwner {
 impl Drop for CqOwner {
     fn drop(&mut self) {
         let mut station = self.roce.lock();
-        station.bells.remove(&self.id);
+        if let Some(listener) = station.listeners.remove(&self.id) {
+            station.forget(&listener.bell);
+        }
         station.link.engine.shared.completions.destroy(self.id);
     }
 }
@@ -89,7 +93,7 @@ impl Drop for Qp {
 
 impl AsFd for Context {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+        self.events.signal.as_fd()
     }
 }
 
@@ -114,8 +118,9 @@ unsafe impl Provider for Roce {
         Ok(vec![self.lock().link.name.clone()])
     }
 
-    fn open(&self, _name: &str) -> Result<Context> {
-        Ok(Context { roce: self.clone(), events: self.lock().event_signal.clone() })
+    fn open(&self, name: &str) -> Result<Context> {
+        let failed = |cause| Error::Os { device: name.into(), action: "open the device", cause };
+        Ok(Context { roce: self.clone(), events: Events::new().map_err(failed)?.into() })
     }
 
     fn query(context: &Context) -> io::Result<DeviceInfo> {
@@ -134,7 +139,7 @@ unsafe impl Provider for Roce {
     }
 
     fn next_event(context: &Context) -> io::Result<Option<Event>> {
-        Ok(context.roce.lock().next_event())
+        Ok(context.events.pop())
     }
 
     fn create_pd(context: &Context) -> io::Result<Pd> {
@@ -158,11 +163,11 @@ unsafe impl Provider for Roce {
         Ok(())
     }
 
-    fn create_cq(Context { roce, .. }: &Context, depth: u32) -> io::Result<Cq> {
+    fn create_cq(Context { roce, events }: &Context, depth: u32) -> io::Result<Cq> {
         let (bell, mut station) = (Signal::new()?, roce.lock());
         let pillow = (!roce.has_thread()).then(|| station.pillow(&bell)).transpose()?;
         let id = station.link.engine.shared.completions.create(depth);
-        station.bells.insert(id, bell.clone());
+        station.listeners.insert(id, Listener { bell: bell.clone(), events: events.clone() });
         let queue = Arc::new(CqOwner { roce: roce.clone(), id });
         Ok(Cq { queue, bell, pillow, is_newly_armed: false })
     }
@@ -172,7 +177,7 @@ unsafe impl Provider for Roce {
         let (id, mut station) = (cq.queue.id, cq.queue.roce.lock());
         let may_turn = !std::mem::take(&mut cq.is_newly_armed) && cq.pillow.is_some();
         if may_turn && station.link.engine.shared.completions.is_empty(id) {
-            station.turn();
+            station.poll(id, &cq.bell);
         }
         let polled = station.link.engine.shared.completions.poll(id, batch);
         match (polled, &station.failure) {

@@ -1,11 +1,12 @@
 //! Everything of one device that is behind its lock: the link, the clock, and who is asleep.
 //!
-//! The engine runs only when it is given a turn. Whoever would sleep instead watches the port's
-//! signal and a timer. Any turn or post makes those stale, so it rouses the sleepers.
+//! The engine runs only when it is given a turn. Whoever would sleep instead arms the port and a
+//! timer, and watches both. A later turn disarms the port, and its taker may never come back. So the
+//! taker is roused if it was among the sleepers, and the others are roused a moment later.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use byway_driver::Armed;
@@ -14,23 +15,31 @@ use rustix::event::epoll;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::engine::{CqId, Engine, Notice, Time};
+use super::events::Events;
 use super::link::Link;
 use crate::Event;
 use crate::signal::Signal;
+
+/// How long sleepers rely on someone else's polling.
+const RELIANCE: Duration = Duration::from_millis(2);
+
+/// Whom to tell about a completion queue and its queue pairs.
+pub struct Listener {
+    pub bell: Signal,
+    pub events: Arc<Events>,
+}
 
 pub struct Station {
     pub link: Link,
     epoch: Instant,
     /// Why the port can no longer be used.
     pub failure: Option<String>,
+    pub listeners: HashMap<CqId, Listener>,
 
-    /// Each completion queue's own signal.
-    pub bells: HashMap<CqId, Signal>,
-    events: VecDeque<Event>,
-    /// Set while there is an event.
-    pub event_signal: Signal,
-
+    /// The bells of those who doze.
     sleepers: Vec<Signal>,
+    /// Whether the port and the timer are armed for them.
+    is_armed: bool,
     timer: OwnedFd,
     timer_deadline: Time,
 }
@@ -41,10 +50,9 @@ impl Station {
             link,
             epoch: Instant::now(),
             failure: None,
-            bells: HashMap::default(),
-            events: VecDeque::new(),
-            event_signal: Signal::new()?,
+            listeners: HashMap::default(),
             sleepers: Vec::new(),
+            is_armed: false,
             timer: time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
             timer_deadline: Time::NEVER,
         })
@@ -54,11 +62,27 @@ impl Station {
         Time::ZERO + self.epoch.elapsed()
     }
 
-    /// Runs the engine for a bounded time.
+    /// Runs the engine for a bounded time, for the poller of `cq`.
     #[inline]
-    pub fn turn(&mut self) {
+    pub fn poll(&mut self, cq: CqId, bell: &Signal) {
+        if !self.sleepers.is_empty() {
+            if self.forget(bell) {
+                self.link.engine.shared.completions.notify(cq);
+            }
+            if std::mem::take(&mut self.is_armed) && !self.sleepers.is_empty() {
+                self.attempt(|this| this.set_timer(this.now() + RELIANCE));
+            }
+        }
+        self.turn();
+    }
+
+    #[inline]
+    fn turn(&mut self) {
         let epoch = self.epoch;
-        self.run(|link| link.turn(|| Time::ZERO + epoch.elapsed()));
+        self.attempt(|this| {
+            this.link.turn(|| Time::ZERO + epoch.elapsed()).map_err(io::Error::other)
+        });
+        self.announce();
     }
 
     /// Changes the engine, and sends what follows from that.
@@ -66,53 +90,38 @@ impl Station {
     pub fn change<T>(&mut self, change: impl FnOnce(&mut Engine, Time) -> T) -> T {
         let now = self.now();
         let outcome = change(&mut self.link.engine, now);
-        self.run(|link| link.flush(now));
-        outcome
-    }
-
-    #[inline]
-    fn run(&mut self, work: impl FnOnce(&mut Link) -> byway_driver::Result<()>) {
-        if self.failure.is_none()
-            && let Err(error) = work(&mut self.link)
-        {
-            self.fail(error.to_string());
-        }
-        if !self.sleepers.is_empty() {
-            self.sleepers.drain(..).for_each(|sleeper| sleeper.set());
-        }
+        self.attempt(|this| this.link.flush(now).map_err(io::Error::other));
         self.announce();
+        if self.is_armed && !self.sleepers.is_empty() {
+            self.attempt(Self::arm);
+        }
+        outcome
     }
 
     /// Passes on the engine's notices.
     #[inline]
     pub fn announce(&mut self) {
-        while let Some(notice) = self.link.engine.shared.completions.notices.pop_front() {
+        while let Some((cq, notice)) = self.link.engine.shared.completions.notices.pop_front() {
             match notice {
-                Notice::Completion(cq) => self.bells[&cq].set(),
-                Notice::Event(event) => self.raise(event),
+                Notice::Completion => self.listeners[&cq].bell.set(),
+                Notice::Event(event) => self.listeners[&cq].events.push(event),
             }
         }
     }
 
-    #[cold]
-    fn fail(&mut self, cause: String) {
-        tracing::error!(device = self.link.name, cause, "a port has failed");
-        self.failure = Some(cause);
-        self.raise(Event::DeviceFailed);
-        self.bells.values().for_each(Signal::set);
-    }
-
-    fn raise(&mut self, event: Event) {
-        self.events.push_back(event);
-        self.event_signal.set();
-    }
-
-    pub fn next_event(&mut self) -> Option<Event> {
-        let event = self.events.pop_front()?;
-        if self.events.is_empty() {
-            self.event_signal.clear();
+    /// Does something to the port, unless it has failed. If this fails, so has the port.
+    #[inline]
+    fn attempt(&mut self, work: impl FnOnce(&mut Self) -> io::Result<()>) {
+        if self.failure.is_none()
+            && let Err(error) = work(self)
+        {
+            tracing::error!(device = self.link.name, %error, "a port has failed");
+            self.failure = Some(error.to_string());
+            for Listener { bell, events } in self.listeners.values() {
+                events.push(Event::DeviceFailed);
+                bell.set();
+            }
         }
-        Some(event)
     }
 
     /// A descriptor for whoever [dozes](Self::doze) with this bell to sleep on.
@@ -126,19 +135,29 @@ impl Station {
 
     /// Takes a turn, and has the bell's pillow become readable when another is due.
     pub fn doze(&mut self, bell: &Signal) {
-        self.sleepers.retain(|sleeper| sleeper != bell);
         self.turn();
-        match self.arm() {
-            Ok(Armed::Quiet) if !self.link.is_busy() => self.sleepers.push(bell.clone()),
-            Ok(_) => bell.set(),
-            Err(error) if self.failure.is_none() => self.fail(error.to_string()),
-            Err(_) => {}
+        if !self.sleepers.contains(bell) {
+            self.sleepers.push(bell.clone());
         }
+        self.attempt(Self::arm);
     }
 
-    fn arm(&mut self) -> io::Result<Armed> {
-        let deadline = self.link.engine.deadline();
-        if deadline != self.timer_deadline {
+    /// Takes a bell from among the sleepers', and says whether it was there.
+    pub fn forget(&mut self, bell: &Signal) -> bool {
+        self.sleepers.extract_if(.., |sleeper| sleeper == bell).next().is_some()
+    }
+
+    fn arm(&mut self) -> io::Result<()> {
+        self.is_armed = true;
+        self.set_timer(self.link.engine.deadline())?;
+        if self.link.port.arm().map_err(io::Error::other)? == Armed::Busy || self.link.is_busy() {
+            self.sleepers.drain(..).for_each(|sleeper| sleeper.set());
+        }
+        Ok(())
+    }
+
+    fn set_timer(&mut self, deadline: Time) -> io::Result<()> {
+        if std::mem::replace(&mut self.timer_deadline, deadline) != deadline {
             // Zero stops the timer. Setting it also clears it.
             let left = match deadline {
                 Time::NEVER => Duration::ZERO,
@@ -147,8 +166,7 @@ impl Station {
             let it_value = Timespec::try_from(left).map_err(io::Error::other)?;
             let setting = Itimerspec { it_interval: Timespec::default(), it_value };
             time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)?;
-            self.timer_deadline = deadline;
         }
-        self.link.port.arm().map_err(io::Error::other)
+        Ok(())
     }
 }

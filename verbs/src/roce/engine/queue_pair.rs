@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::host::Host;
 use super::path::{Marks, Outlet, Path, Transmitter};
-use super::queues::{CqId, Notice};
+use super::queues::CqId;
 use super::requester::Requester;
 use super::responder::{Breach, Inbox, Responder};
 use super::send_queue::SendQueue;
@@ -118,7 +118,9 @@ impl QueuePair {
                     }
                     Ok(()) => {}
                     Err(Breach(event)) => {
-                        shared.completions.notices.extend(event.map(Notice::Event));
+                        if let Some(event) = event {
+                            shared.completions.raise(self.parts.inbox.cq, event);
+                        }
                         self.fail(Status::Flushed, shared);
                     }
                 }
@@ -206,8 +208,8 @@ impl QueuePair {
             connection.responder.abandon(Status::Flushed, shared);
         }
         if self.parts.shares_receives {
-            let event = Event::LastReceiveTaken(self.parts.inbox.qp);
-            shared.completions.notices.push_back(Notice::Event(event));
+            let Inbox { qp, cq, .. } = self.parts.inbox;
+            shared.completions.raise(cq, Event::LastReceiveTaken(qp));
         }
         self.flush_receives(shared);
     }

@@ -13,11 +13,12 @@ pub struct CqId(usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RqId(usize);
 
-/// Something that the engine's user may be asleep waiting for.
+/// Something that a completion queue's user may be asleep waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
     /// An armed queue has a completion.
-    Completion(CqId),
+    Completion,
+    /// Something has happened to the queue, or to a queue pair whose receives complete there.
     Event(Event),
 }
 
@@ -35,7 +36,7 @@ struct CompletionQueue {
 #[derive(Default)]
 pub struct Completions {
     queues: Slab<CompletionQueue>,
-    pub notices: VecDeque<Notice>,
+    pub notices: VecDeque<(CqId, Notice)>,
 }
 
 impl Completions {
@@ -74,13 +75,23 @@ impl Completions {
         if queue.completions.len() < queue.depth {
             queue.completions.push_back(completion);
         } else if !std::mem::replace(&mut queue.has_overrun, true) {
-            self.notices.push_back(Notice::Event(Event::CompletionQueueOverrun));
+            self.notices.push_back((cq, Notice::Event(Event::CompletionQueueOverrun)));
         }
-        let wakes =
-            |wake: &mut Wake| *wake == Wake::Always || is_solicited || !completion.succeeded();
-        if queue.armed.take_if(wakes).is_some() {
-            self.notices.push_back(Notice::Completion(cq));
+        let wakes = |wake| wake == Wake::Always || is_solicited || !completion.succeeded();
+        if queue.armed.is_some_and(wakes) {
+            self.notify(cq);
         }
+    }
+
+    /// Gives an armed queue its one notification.
+    pub fn notify(&mut self, cq: CqId) {
+        if self.queues[cq.0].armed.take().is_some() {
+            self.notices.push_back((cq, Notice::Completion));
+        }
+    }
+
+    pub fn raise(&mut self, cq: CqId, event: Event) {
+        self.notices.push_back((cq, Notice::Event(event)));
     }
 }
 

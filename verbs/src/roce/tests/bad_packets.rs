@@ -149,7 +149,7 @@ fn a_request_that_breaks_a_rule_gets_its_nak_and_changes_nothing() {
         let event = if nak == Denied { Event::AccessViolation } else { Event::InvalidRequest };
         assert_eq!(
             target.node.engine.shared.completions.notices,
-            [Notice::Event(event(target.qp))]
+            [(target.node.cq, Notice::Event(event(target.qp)))]
         );
         assert_eq!(target.ask(0, target.write(0, 8, true), 8), None);
         assert!(target.is_untouched(), "{request:?}");
