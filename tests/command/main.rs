@@ -7,6 +7,7 @@ mod guests;
 mod info;
 mod job;
 mod nic;
+mod roce;
 mod run;
 mod settings;
 

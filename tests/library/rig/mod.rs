@@ -34,7 +34,7 @@ macro_rules! on {
 macro_rules! between_endpoints {
     ($($test:ident),+ $(,)?) => { between_endpoints!([] $($test),+); };
     ([$($more:ident)?] $($test:ident),+) => {
-        on!([sm, tcp, roce, meagre, key_0, key_64, key_256, in_place, put_only, get_only, no_rdma
+        on!([sm, tcp, udp, roce, meagre, key_0, key_64, key_256, in_place, put_only, get_only, no_rdma
             $(, $more)?]: $($test),+);
     };
 }

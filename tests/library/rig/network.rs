@@ -12,6 +12,7 @@ use byway_btl::testing::{Mock, Quirks};
 use byway_btl::verbs::Verbs;
 use byway_btl::{Attributes, Btl, DynBtl};
 use byway_verbs::fake::{Fabric, Model};
+use byway_verbs::roce::{Progress, Roce};
 
 use super::{Side, config, loopback};
 
@@ -66,6 +67,13 @@ impl Network {
 
     pub fn tcp() -> Self {
         Self::built_in(&[loopback()], Tcp::open(Some("lo")).unwrap())
+    }
+
+    /// Byway's own RoCE engine.
+    pub fn udp() -> Self {
+        let roce = Roce::open(&"udp/lo".parse().unwrap(), Progress::Caller).unwrap();
+        let sample = Verbs::open(&roce, None, &PortOptions::default()).unwrap();
+        Self::built_in(&[Transport::Verbs(Some("udp/lo".into()))], sample)
     }
 
     pub fn fabric(model: impl Fn(u8) -> Model) -> Self {

@@ -20,6 +20,8 @@ use crate::{
 const BURST: usize = 32;
 /// The most bursts that one call sends, so that a long response does not keep out what arrives.
 const BURSTS: usize = 4;
+/// How long deadlines wait while frames keep coming.
+const BACKLOG_GRACE: Duration = Duration::from_millis(1);
 /// A card that has just been reset takes a few seconds to find its link.
 const LINK_PATIENCE: Duration = Duration::from_secs(8);
 
@@ -143,7 +145,9 @@ impl Link {
         }
         let now = clock();
         self.deliver(now);
-        if now >= self.engine.deadline() {
+        // The answer that a timer waits for may be in the next burst.
+        let grace = if count == BURST { BACKLOG_GRACE } else { Duration::ZERO };
+        if now >= self.engine.deadline() + grace {
             self.engine.expire(now);
         }
         self.flush(now)
@@ -182,7 +186,7 @@ impl Link {
                 self.deliver(now);
             }
             if !self.engine.host.questions.is_empty() {
-                self.ask_kernel()?;
+                self.ask_kernel();
             }
             if !self.leaving.is_empty() && self.port.transmit(&mut self.leaving)? == 0 {
                 break;
@@ -192,15 +196,15 @@ impl Link {
     }
 
     #[cold]
-    fn ask_kernel(&mut self) -> byway_driver::Result<()> {
+    fn ask_kernel(&mut self) {
         while let Some(peer) = self.engine.host.questions.pop() {
-            if let Some(neighbours) = &mut self.neighbours
-                && let Some(mac) = neighbours.find(peer)?
-            {
-                self.engine.learn(peer, mac);
+            match self.neighbours.as_mut().map(|neighbours| neighbours.find(peer)) {
+                Some(Ok(Some(mac))) => self.engine.learn(peer, mac),
+                // It is asked again, and other peers are none the worse.
+                Some(Err(error)) => tracing::warn!(%peer, %error, "cannot find a next hop"),
+                _ => {}
             }
         }
-        Ok(())
     }
 }
 

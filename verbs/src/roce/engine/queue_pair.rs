@@ -5,14 +5,14 @@ use std::time::Duration;
 use super::host::Host;
 use super::path::{Marks, Outlet, Path, Transmitter};
 use super::queues::CqId;
-use super::requester::Requester;
-use super::responder::{Breach, Inbox, Responder};
+use super::requester::{Expiry, Requester};
+use super::responder::{Inbox, Responder, Sign};
 use super::send_queue::SendQueue;
 use super::sequence::Sequence;
 use super::window::Congestion;
 use super::{DomainId, Resources, Time};
 use crate::provider::{Route, SendRequest};
-use crate::roce::wire::{Packet, Verb};
+use crate::roce::wire::{Packet, Response, Verb};
 use crate::{Completion, Event, PortSettings, PostError, Refusal, SendCapacity, Status};
 
 /// The least time between two congestion notices to one peer, as in DCQCN.
@@ -104,23 +104,26 @@ impl QueuePair {
         shared: &mut Resources,
     ) {
         let Some(connection) = &mut self.connection else { return };
-        let Packet { header, payload, .. } = packet;
-        if packet.envelope.met_congestion() && header.verb != Verb::Congestion {
+        let (Packet { header, payload, .. }, Inbox { qp, cq, .. }) = (packet, self.parts.inbox);
+        // An acknowledgement is too small to blame.
+        if packet.envelope.met_congestion()
+            && !matches!(header.verb, Verb::Congestion | Verb::Response(Response::Ack(_)))
+        {
             connection.note_mark(now, packet, shared);
         }
         match header.verb {
             Verb::Request(request) => {
-                let duplicates = shared.counters.duplicates;
                 match connection.responder.receive(header, request, payload, shared) {
-                    // The peer has missed an answer, perhaps because the next hop has changed.
-                    Ok(()) if shared.counters.duplicates > duplicates => {
-                        connection.path.ask(now, host)
+                    // A message whose completion was lost must not be acknowledged.
+                    Sign::None if shared.completions.has_overrun(cq) => {
+                        shared.completions.raise(cq, Event::QueuePairFailed(qp));
+                        self.abort(shared);
                     }
-                    Ok(()) => {}
-                    Err(Breach(event)) => {
-                        if let Some(event) = event {
-                            shared.completions.raise(self.parts.inbox.cq, event);
-                        }
+                    Sign::None => {}
+                    // Perhaps the next hop has changed.
+                    Sign::Repetition => connection.path.ask(now, host),
+                    Sign::Breach(event) => {
+                        event.into_iter().for_each(|event| shared.completions.raise(cq, event));
                         self.fail(Status::Flushed, shared);
                     }
                 }
@@ -142,8 +145,8 @@ impl QueuePair {
     pub fn expire(&mut self, now: Time, host: &mut Host, shared: &mut Resources) {
         let Some(connection) = &mut self.connection else { return };
         match connection.requester.expire(now, shared) {
-            Ok(true) => connection.path.ask(now, host),
-            Ok(false) => {}
+            Ok(Expiry::Unanswered) => connection.path.ask(now, host),
+            Ok(Expiry::Routine) => {}
             Err(status) => self.fail(status, shared),
         }
     }
@@ -235,7 +238,7 @@ impl Connection {
             (self.owes_notice, self.notify_after) = (true, now + NOTICE_INTERVAL);
         }
         // It is this end's window that paces the responses to its reads.
-        if matches!(packet.header.verb, Verb::Response(_)) && !packet.payload.is_empty() {
+        if matches!(packet.header.verb, Verb::Response(_)) {
             self.requester.back_off(Congestion::Mark);
         }
     }

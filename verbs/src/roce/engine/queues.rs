@@ -54,6 +54,10 @@ impl Completions {
         self.queues[cq.0].completions.is_empty()
     }
 
+    pub fn has_overrun(&self, cq: CqId) -> bool {
+        self.queues[cq.0].has_overrun
+    }
+
     pub fn arm(&mut self, cq: CqId, wake: Wake) {
         let armed = &mut self.queues[cq.0].armed;
         *armed = armed.filter(|&armed| armed == Wake::Always).or(Some(wake));

@@ -50,7 +50,7 @@ impl Window {
 
     /// Shrinks, at most once a round trip. The packets from `oldest` up to `sent` are in flight.
     pub fn cut(&mut self, sign: Congestion, oldest: Sequence, sent: Sequence) {
-        if self.cut_at.is_none_or(|cut_at| oldest >= cut_at) {
+        if oldest < sent && self.cut_at.is_none_or(|cut_at| oldest >= cut_at) {
             let size = match sign {
                 Congestion::Loss => self.size / 2,
                 Congestion::Mark => self.size * 3 / 4,

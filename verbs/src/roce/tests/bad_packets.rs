@@ -20,6 +20,7 @@ struct Target {
     /// How the peer's packets are addressed.
     envelope: Envelope,
     partition: PartitionKey,
+    wants_ack: bool,
 }
 
 impl Target {
@@ -34,13 +35,20 @@ impl Target {
             qp,
             envelope: Envelope::new(peer, place(1), 0),
             partition: PartitionKey(0x7fff),
+            wants_ack: true,
         }
     }
 
     fn frame(&self, psn: u32, verb: Verb, len: usize) -> Vec<u8> {
         let (partition, destination, psn) = (self.partition, self.qp, Psn(psn & 0xff_ffff));
-        let header =
-            Header { verb, partition, destination, psn, wants_ack: true, is_solicited: false };
+        let header = Header {
+            verb,
+            partition,
+            destination,
+            psn,
+            wants_ack: self.wants_ack,
+            is_solicited: false,
+        };
         let mut frames = Frames(Vec::new(), 1);
         encode(&self.envelope, &header, len, |len| frames.frame(len), |payload| payload.fill(0xee));
         frames.0.remove(0)
@@ -183,7 +191,7 @@ fn a_replay_is_answered_without_being_carried_out_and_never_ends_the_connection(
 
     assert_eq!(target.ask(2, Request::Read(target.extent(0, MEMORY)), 0), None);
     target.node.engine.shared.keys.remove(target.node.keys.0);
-    assert_eq!(target.ask(2, read, 0), Some((2, Syndrome::Nak(Nak::Access))));
+    assert_eq!(target.ask(2, read, 0), None);
     assert_eq!(target.ask(3, target.write(0, 0, true), 0), Some((3, Syndrome::ACK)));
 }
 
@@ -194,6 +202,54 @@ fn a_gap_gets_one_nak_for_each_time_that_the_peer_passes_it() {
     let verdicts = [1, 2, 3, 1, 2].map(|psn| target.ask(psn, target.write(0, 8, true), 8));
     assert_eq!(verdicts, [nak, None, None, nak, None]);
     assert!(target.is_untouched());
+}
+
+#[test]
+fn progress_is_acknowledged_before_a_nak_since_rxe_needs_that() {
+    let mut target = Target::new();
+    let write = Verb::Request(target.write(0, 8, true));
+    target.wants_ack = false;
+    let (unasking, ahead) = (target.frame(0, write, 8), target.frame(2, write, 8));
+    assert!(target.give(&unasking).is_empty());
+    let verdict =
+        |psn, syndrome| (psn, Verb::Response(Response::Ack(Aeth { syndrome, messages: 1 })));
+    assert_eq!(
+        target.give(&ahead),
+        [verdict(0, Syndrome::ACK), verdict(1, Syndrome::Nak(Nak::Sequence))]
+    );
+}
+
+#[test]
+fn a_read_whose_key_dies_is_refused_only_before_its_first_packet() {
+    for (packets_sent, replies) in [(0, 1), (1, 0)] {
+        let mut target = Target::new();
+        let read = target.frame(0, Verb::Request(Request::Read(target.extent(0, 3 * MTU))), 0);
+        target.node.engine.receive(NOW, &read);
+        target.node.transmit(NOW, packets_sent);
+        target.node.engine.shared.keys.remove(target.node.keys.0);
+        let nak = Aeth { syndrome: Syndrome::Nak(Nak::Access), messages: 1 };
+        assert_eq!(target.give(&[]), [(0, Verb::Response(Response::Ack(nak)))][..replies]);
+    }
+}
+
+#[test]
+fn a_read_that_is_repeated_before_it_is_answered_displaces_no_other() {
+    let mut target = Target::new();
+    let [a, b] =
+        [0, 1].map(|psn| target.frame(psn, Verb::Request(Request::Read(target.extent(0, 8))), 0));
+    target.node.engine.receive(NOW, &a);
+    target.node.engine.receive(NOW, &b);
+    assert!(target.give(&a).into_iter().map(|(psn, _)| psn).eq([0, 1]));
+}
+
+#[test]
+fn a_message_that_overruns_the_completion_queue_is_not_acknowledged() {
+    let mut target = Target::new();
+    let acknowledged = (0..300).take_while(|&psn| {
+        target.node.post_receive(target.qp, 0, [target.node.sge(0, 8)]);
+        target.ask(psn, Request::Send { part: ONLY, immediate: None }, 8).is_some()
+    });
+    assert_eq!(acknowledged.count(), 256);
 }
 
 #[test]

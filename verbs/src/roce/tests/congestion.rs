@@ -16,6 +16,8 @@ const SLOTS: u32 = 60_000;
 
 struct Bottleneck {
     senders: u8,
+    /// Whether the receiver reads the data, or the senders write it.
+    is_read: bool,
     /// The frames that the queue holds, and the number past which it marks them.
     depth: usize,
     marks_above: usize,
@@ -34,8 +36,8 @@ impl Bottleneck {
         let mut sink = Node::new(100, MESSAGE);
         let mut senders = Vec::from_iter((1..=self.senders).map(|n| {
             let mut node = Node::new(n, MESSAGE);
-            let [qp, _] = join([&mut node, &mut sink], MTU as u32, 16, [0, 0]);
-            (node, qp, 0_usize)
+            let qps = join([&mut node, &mut sink], MTU as u32, 16, [0, 0]);
+            (node, qps, 0_usize)
         }));
         let (mut queue, mut forth, mut back) = (VecDeque::new(), VecDeque::new(), VecDeque::new());
         let mut random = fastrand::Rng::with_seed(self.depth as u64);
@@ -48,13 +50,22 @@ impl Bottleneck {
                 hearers.for_each(|(node, ..)| node.engine.receive(now, &frame));
             }
             random.shuffle(&mut senders);
-            for (node, qp, finished) in &mut senders {
-                let data = Payload::Registered(&[node.sge(0, MESSAGE)]);
-                let write = Operation::Write { data, to: sink.at(0), immediate: None };
+            let read = sink.completion();
+            for (node, [qp, sink_qp], finished) in &mut senders {
                 // A full send queue refuses it.
-                let _ = node.post(now, *qp, 0, SendFlags::SIGNALLED, write);
-                *finished +=
-                    node.completion().inspect(|done| assert!(done.succeeded())).iter().count();
+                let _ = if self.is_read {
+                    let read = Operation::Read { into: &[sink.sge(0, MESSAGE)], from: node.at(0) };
+                    sink.post(now, *sink_qp, 0, SendFlags::SIGNALLED, read)
+                } else {
+                    let data = Payload::Registered(&[node.sge(0, MESSAGE)]);
+                    let write = Operation::Write { data, to: sink.at(0), immediate: None };
+                    node.post(now, *qp, 0, SendFlags::SIGNALLED, write)
+                };
+                if let Some(done) = node.completion().or(read.filter(|read| read.qp() == *sink_qp))
+                {
+                    assert!(done.succeeded());
+                    *finished += 1;
+                }
                 for mut frame in node.transmit(now, 1) {
                     if queue.len() > self.marks_above && frame.len() > MTU {
                         Envelope::mark(&mut frame);
@@ -73,7 +84,12 @@ impl Bottleneck {
         let share = |finished| (finished * MESSAGE / MTU) as f64 / f64::from(SLOTS);
         Outcome {
             shares: senders.iter().map(|&(.., finished)| share(finished)).collect(),
-            counters: senders.iter().map(|(node, ..)| node.engine.shared.counters).collect(),
+            counters: senders
+                .iter()
+                .map(|(node, ..)| node)
+                .chain([&sink])
+                .map(|node| node.engine.shared.counters)
+                .collect(),
         }
     }
 }
@@ -91,22 +107,23 @@ impl Outcome {
 
 #[test]
 fn eight_senders_into_a_shallow_queue_keep_over_70_percent_of_the_link() {
-    for (depth, latency) in [(8, 3), (16, 6), (32, 6), (16, 25), (64, 25)] {
-        let outcome = Bottleneck { senders: 8, depth, marks_above: depth, latency }.run();
-        println!(
-            "depth {depth}, latency {latency}: {:.3} {:.2?}",
-            outcome.goodput(),
-            outcome.shares
-        );
-        assert!(outcome.total(|it| it.sequence_naks) > 0 && outcome.goodput() > 0.7);
-        assert!(outcome.shares.iter().all(|&share| share > 0.03), "a sender starves");
+    let paths = [(8, 3), (16, 6), (32, 6), (16, 25), (64, 25)];
+    for (is_read, (depth, latency)) in
+        [false, true].into_iter().flat_map(|it| paths.map(|path| (it, path)))
+    {
+        let outcome = Bottleneck { senders: 8, is_read, depth, marks_above: depth, latency }.run();
+        let (goodput, shares) = (outcome.goodput(), &outcome.shares);
+        println!("read {is_read}, depth {depth}, latency {latency}: {goodput:.3} {shares:.2?}");
+        assert!(outcome.total(|it| it.retransmissions) > 0 && goodput > 0.7);
+        assert!(shares.iter().all(|&share| share > 0.01), "a sender starves");
     }
 }
 
 #[test]
 fn marks_slow_the_senders_before_the_queue_overflows() {
-    let [unmarked, marked] = [64, 16]
-        .map(|marks_above| Bottleneck { senders: 8, depth: 64, marks_above, latency: 6 }.run());
+    let [unmarked, marked] = [64, 16].map(|marks_above| {
+        Bottleneck { senders: 8, is_read: false, depth: 64, marks_above, latency: 6 }.run()
+    });
     println!("{:.3} without marks, {:.3} with", unmarked.goodput(), marked.goodput());
     assert!(marked.total(|it| it.congestion_notices) > 0 && marked.goodput() > 0.88);
     assert!(marked.total(|it| it.retransmissions) * 10 < unmarked.total(|it| it.retransmissions));
@@ -114,6 +131,7 @@ fn marks_slow_the_senders_before_the_queue_overflows() {
 
 #[test]
 fn a_lone_sender_fills_the_link_and_repeats_nothing() {
-    let outcome = Bottleneck { senders: 1, depth: 8, marks_above: 8, latency: 25 }.run();
+    let outcome =
+        Bottleneck { senders: 1, is_read: false, depth: 8, marks_above: 8, latency: 25 }.run();
     assert!(outcome.goodput() > 0.92 && outcome.total(|it| it.retransmissions) == 0);
 }

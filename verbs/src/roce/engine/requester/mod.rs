@@ -14,15 +14,14 @@ mod transmit;
 
 use std::collections::VecDeque;
 
-use super::Resources;
 use super::queues::Completions;
 use super::send_queue::SendQueue;
 use super::sequence::Sequence;
 use super::time::Time;
 use super::timer::Timer;
 use super::window::{Congestion, Window};
+use super::{DomainId, Resources};
 use crate::provider::{Route, SendRequest};
-use crate::roce::engine::DomainId;
 use crate::{Connection, PortSettings, Refusal, Status};
 
 /// How freely packets may go.
@@ -36,6 +35,13 @@ enum Pace {
     Paused,
     /// One, after such a pause.
     Resuming,
+}
+
+/// Why the timer ran out.
+pub enum Expiry {
+    /// No answer was due.
+    Routine,
+    Unanswered,
 }
 
 pub struct Requester {
@@ -91,8 +97,8 @@ impl Requester {
         self.timer.deadline()
     }
 
-    /// Acts on the deadline having passed. Says whether the peer has failed to answer.
-    pub fn expire(&mut self, now: Time, shared: &mut Resources) -> Result<bool, Status> {
+    /// Acts on the deadline having passed.
+    pub fn expire(&mut self, now: Time, shared: &mut Resources) -> Result<Expiry, Status> {
         let is_tail_unasked = self.asked <= self.acknowledged && self.acknowledged < self.next;
         if self.pace == Pace::Paused {
             self.pace = Pace::Resuming;
@@ -107,10 +113,14 @@ impl Requester {
                 self.go_back();
                 self.pace = Pace::Probing;
             }
-            return if self.timer.retry(now) { Ok(true) } else { Err(Status::RetryExceeded) };
+            return self
+                .timer
+                .retry(now)
+                .then_some(Expiry::Unanswered)
+                .ok_or(Status::RetryExceeded);
         }
         self.timer.start(now);
-        Ok(false)
+        Ok(Expiry::Routine)
     }
 
     pub fn back_off(&mut self, sign: Congestion) {

@@ -38,7 +38,7 @@ impl Requester {
             _ => {}
         }
         if self.acknowledged > before {
-            self.note_progress(now, self.acknowledged - before);
+            self.note_progress(now, self.acknowledged - before, response);
         }
         match response {
             _ if !is_in_order => self.miss_response(packet, shared),
@@ -87,13 +87,16 @@ impl Requester {
         Ok(())
     }
 
-    fn note_progress(&mut self, now: Time, packets: u32) {
+    fn note_progress(&mut self, now: Time, packets: u32, response: Response) {
         match self.pace {
             // The peer has more than the probe, so it was only slow.
             Pace::Probing if self.acknowledged > self.next || self.acknowledged == self.sent => {
                 (self.next, self.asked) = (self.sent, self.sent);
             }
-            Pace::Probing => self.back_off(Congestion::Loss),
+            // Data comes a packet at a time, so it cannot show that. A gap in it would show a loss.
+            Pace::Probing if matches!(response, Response::Ack(_)) => {
+                self.back_off(Congestion::Loss)
+            }
             _ => self.window.grow(packets),
         }
         (self.pace, self.last_stray) = (Pace::Free, None);

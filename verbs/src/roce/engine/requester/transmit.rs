@@ -9,12 +9,15 @@ use crate::roce::engine::{Resources, Time};
 use crate::roce::wire::{Extent, Part, Request, Update, Verb};
 use crate::{SendFlags, Status};
 
-/// The most packets that one read request asks for. A responder sends a response as fast as it can,
-/// so only a long read that is asked for in pieces obeys the window. The pieces are fixed, because
-/// a repeated request must lie within its original.
-const READ_PIECE: u32 = 16;
 /// The most packets that go by without asking for an ACK.
-const ASK_INTERVAL: u32 = 16;
+const MAX_UNASKED: u32 = 16;
+
+/// A packet that has gone.
+struct Sent {
+    /// The sequence numbers that it took. A read takes those of its response.
+    numbers: u32,
+    will_be_answered: bool,
+}
 
 impl Requester {
     /// Sends the next packet, and says whether one could go.
@@ -33,10 +36,12 @@ impl Requester {
         }
         let outcome = match work.action {
             _ if work.len > self.agreed.max_message => Err(Status::LocalLength),
-            Action::Send { .. } | Action::Write { .. } => self.send_data(&work, shared, wire),
+            Action::Send { .. } | Action::Write { .. } => {
+                self.send_data(&work, shared, wire).map(Some)
+            }
             _ => self.send_fetch(&work, wire),
         };
-        let (packets, is_asking) = match outcome {
+        let Sent { numbers, will_be_answered } = match outcome {
             Ok(Some(sent)) => sent,
             Err(status) if work.first <= self.acknowledged => return Err(status),
             // Requests end in order, so a bad one waits until it is the oldest.
@@ -47,12 +52,12 @@ impl Requester {
         }
         let is_new = self.next >= self.sent;
         shared.counters.retransmissions += u64::from(!is_new);
-        if is_asking && is_new {
+        if will_be_answered && is_new {
             self.timer.time(self.next, now);
         }
-        self.next += packets;
+        self.next += numbers;
         self.sent = self.sent.max(self.next);
-        if is_asking {
+        if will_be_answered {
             self.asked = self.next;
         }
         Ok(true)
@@ -76,19 +81,18 @@ impl Requester {
         let unasked = after - self.asked.clamp(self.acknowledged, self.next);
         is_awaited
             || is_repeated_tail
-            || unasked >= ASK_INTERVAL.min(allowance / 4)
+            || unasked >= MAX_UNASKED.min(allowance / 4)
             || after - self.acknowledged == allowance
     }
 
-    /// Sends a packet of a send or write. Gives the sequence numbers that it took, and whether it
-    /// will be answered.
+    /// Sends a packet of a send or write.
     #[inline]
     fn send_data(
         &self,
         work: &Work,
         shared: &Resources,
         wire: &mut Transmitter<'_, impl Outlet>,
-    ) -> Result<Option<(u32, bool)>, Status> {
+    ) -> Result<Sent, Status> {
         let (is_first, is_last) = (self.next == work.first, self.next + 1 == work.end);
         let offset = (self.next - work.first) * self.agreed.mtu.bytes();
         let len = self.agreed.mtu.bytes().min(work.len - offset);
@@ -121,24 +125,28 @@ impl Requester {
                 });
             }
         }
-        Ok(Some((1, marks.wants_ack)))
+        Ok(Sent { numbers: 1, will_be_answered: marks.wants_ack })
     }
 
-    /// As [`send_data`](Self::send_data), for a piece of a read or an atomic. It may have to wait.
+    /// Sends an atomic, or a piece of a read, unless too many are in flight.
+    ///
+    /// A responder sends as fast as it can, so a read obeys the window only if it is asked for in
+    /// pieces. A repeated request ends where its original did, as the responder requires.
     fn send_fetch(
         &mut self,
         work: &Work,
         wire: &mut Transmitter<'_, impl Outlet>,
-    ) -> Result<Option<(u32, bool)>, Status> {
-        let done = self.next - work.first;
-        let packets = (work.end - self.next).min(READ_PIECE - done % READ_PIECE);
-        if self.next >= self.sent {
-            match usize::from(self.agreed.initiator_reads) {
-                0 => return Err(Status::LocalOperation),
-                limit if self.fetches.len() == limit => return Ok(None),
-                _ => self.fetches.push_back(self.next + packets),
+    ) -> Result<Option<Sent>, Status> {
+        let original = self.fetches.iter().find(|&&end| end > self.next);
+        let end = match (original, usize::from(self.agreed.initiator_reads)) {
+            (Some(&end), _) => end,
+            (None, 0) => return Err(Status::LocalOperation),
+            (None, limit) if self.fetches.len() == limit => return Ok(None),
+            (None, _) => {
+                *self.fetches.push_back_mut(work.end.min(self.next + self.window.size() / 2))
             }
-        }
+        };
+        let (done, packets) = (self.next - work.first, end - self.next);
         let request = match work.action {
             Action::Read { from } => {
                 let mtu = self.agreed.mtu.bytes();
@@ -153,6 +161,6 @@ impl Requester {
         };
         let marks = Marks { wants_ack: true, is_solicited: false };
         wire.send(Verb::Request(request), self.next, marks, 0, |_| {});
-        Ok(Some((packets, true)))
+        Ok(Some(Sent { numbers: packets, will_be_answered: true }))
     }
 }

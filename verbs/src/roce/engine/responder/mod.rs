@@ -48,8 +48,15 @@ enum Obstacle {
     BadReceive,
 }
 
-/// The end of a queue pair by its peer's doing, with the event that reports it if no completion did.
-pub struct Breach(pub Option<Event>);
+/// What a request says about the connection.
+pub enum Sign {
+    /// Nothing that the responder has not dealt with.
+    None,
+    /// The peer has missed an answer.
+    Repetition,
+    /// The queue pair must fail. Here is the event that says why, unless a completion has.
+    Breach(Option<Event>),
+}
 
 pub struct Responder {
     inbox: Inbox,
@@ -58,7 +65,7 @@ pub struct Responder {
 
     expected: Sequence,
     /// The last packet that came ahead of the expected one, which has been asked for.
-    last_stray: Option<Sequence>,
+    last_ahead: Option<Sequence>,
     /// The send or write that has begun and not ended.
     message: Option<Message>,
     /// The scatter list of the receive that was taken last.
@@ -76,7 +83,7 @@ impl Responder {
             domain,
             agreed: route.connection,
             expected,
-            last_stray: None,
+            last_ahead: None,
             message: None,
             list: Vec::with_capacity(super::MAX_ENTRIES as usize),
             atomics: VecDeque::with_capacity(MAX_FETCHES.into()),
@@ -91,24 +98,25 @@ impl Responder {
         request: Request,
         payload: &[u8],
         shared: &mut Resources,
-    ) -> Result<(), Breach> {
+    ) -> Sign {
         let packet = self.expected.nearest(header.psn);
         if packet < self.expected {
             shared.counters.duplicates += 1;
             self.repeat(packet, header, request, shared);
-            return Ok(());
+            return Sign::Repetition;
         }
         let is_fetch = matches!(request, Request::Read(_) | Request::Atomic(..));
         if packet > self.expected || is_fetch && self.replies.is_full() {
             shared.counters.out_of_order += 1;
             // One NAK serves until the requester has gone back and lost the packet again.
-            if self.last_stray.replace(packet).is_none_or(|last| packet <= last) {
+            if self.last_ahead.replace(packet).is_none_or(|last| packet <= last) {
                 self.replies.refuse(self.expected, Syndrome::Nak(Nak::Sequence));
             }
-            return Ok(());
+            return Sign::None;
         }
-        self.last_stray = None;
-        self.execute(header, request, payload, shared).or_else(|why| self.refuse(why, shared))
+        self.last_ahead = None;
+        self.execute(header, request, payload, shared)
+            .map_or_else(|why| self.refuse(why, shared), |()| Sign::None)
     }
 
     /// Answers a request that has been carried out. It may be a relic from the network, so nothing
@@ -139,13 +147,13 @@ impl Responder {
     }
 
     #[cold]
-    fn refuse(&mut self, obstacle: Obstacle, shared: &mut Resources) -> Result<(), Breach> {
+    fn refuse(&mut self, obstacle: Obstacle, shared: &mut Resources) -> Sign {
         let qp = self.inbox.qp;
         let (nak, status, event) = match obstacle {
             Obstacle::NotReady => {
-                self.last_stray = Some(self.expected);
+                self.last_ahead = Some(self.expected);
                 self.replies.refuse(self.expected, NOT_READY);
-                return Ok(());
+                return Sign::None;
             }
             Obstacle::Invalid => {
                 (Nak::InvalidRequest, Status::Flushed, Some(Event::InvalidRequest(qp)))
@@ -157,7 +165,7 @@ impl Responder {
         shared.counters.refused_requests += 1;
         self.replies.refuse(self.expected, Syndrome::Nak(nak));
         self.abandon(status, shared);
-        Err(Breach(event))
+        Sign::Breach(event)
     }
 
     /// Fails the receive that a send has begun to fill.

@@ -28,23 +28,32 @@ struct Reply {
     next: Sequence,
     fetch: Fetch,
     messages: u32,
+    is_replay: bool,
 }
 
 pub(super) struct Replies {
+    /// They leave in this order: these, the ACK, the NAK.
     fetches: VecDeque<Reply>,
-    /// An ACK or NAK, to follow them.
-    verdict: Option<(Sequence, Syndrome)>,
+    owes_ack: bool,
+    nak: Option<(Sequence, Syndrome)>,
     /// The latest packet of a send or write. An ACK names no other kind, because rxe would take
     /// that for a read's response, and complete the read without its data.
     latest: Sequence,
+    is_latest_acknowledged: bool,
     /// How many messages have been carried out.
     messages: u32,
 }
 
 impl Replies {
     pub(super) fn new(first: Sequence) -> Self {
-        let fetches = VecDeque::with_capacity(CAPACITY);
-        Self { fetches, verdict: None, latest: first.previous(), messages: 0 }
+        Self {
+            fetches: VecDeque::with_capacity(CAPACITY),
+            owes_ack: false,
+            nak: None,
+            latest: first.previous(),
+            is_latest_acknowledged: true,
+            messages: 0,
+        }
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -54,34 +63,53 @@ impl Replies {
     /// A packet of a send or write has been carried out.
     #[inline]
     pub(super) fn accept(&mut self, packet: Sequence, is_last: bool, wants_ack: bool) {
-        self.latest = packet;
+        (self.latest, self.is_latest_acknowledged, self.nak) = (packet, false, None);
         self.messages = self.messages.wrapping_add(is_last.into());
-        if wants_ack || self.verdict.is_some() {
-            self.verdict = Some((packet, Syndrome::ACK));
-        }
+        self.owes_ack |= wants_ack;
     }
 
     pub(super) fn owe_ack(&mut self) {
-        self.verdict.get_or_insert((self.latest, Syndrome::ACK));
+        self.owes_ack = true;
     }
 
+    /// A NAK acknowledges all before it, but only an ACK renews rxe's retries, and without one it
+    /// ignores the next NAK. So any progress gets both.
     pub(super) fn refuse(&mut self, packet: Sequence, why: Syndrome) {
-        self.verdict = Some((packet, why));
+        self.owes_ack |= !self.is_latest_acknowledged;
+        self.nak = Some((packet, why));
     }
 
     /// A read or atomic has been carried out. Its response acknowledges all before it.
     pub(super) fn push(&mut self, first: Sequence, fetch: Fetch) {
         self.messages = self.messages.wrapping_add(1);
-        self.fetches.push_back(Reply { first, next: first, fetch, messages: self.messages });
-        self.verdict = None;
+        self.queue(first, fetch, false);
+        (self.owes_ack, self.is_latest_acknowledged, self.nak) = (false, true, None);
     }
 
-    /// Answers a request again. The peer has gone back to it, and would ignore any later response.
+    /// Answers a request again. Unless it has merely been waiting for its first answer, the peer
+    /// has gone back to it, and would ignore any later response.
     pub(super) fn replay(&mut self, first: Sequence, fetch: Fetch) {
+        if self.fetches.iter().any(|reply| (reply.first, reply.next) == (first, first)) {
+            return;
+        }
         self.fetches.retain(|reply| reply.next < first);
         if !self.is_full() {
-            self.fetches.push_back(Reply { first, next: first, fetch, messages: self.messages });
+            self.queue(first, fetch, true);
         }
+    }
+
+    fn queue(&mut self, first: Sequence, fetch: Fetch, is_replay: bool) {
+        let messages = self.messages;
+        self.fetches.push_back(Reply { first, next: first, fetch, messages, is_replay });
+    }
+
+    /// The next ACK or NAK.
+    fn verdict(&mut self) -> Option<(Sequence, Syndrome)> {
+        if !std::mem::take(&mut self.owes_ack) {
+            return self.nak.take();
+        }
+        self.is_latest_acknowledged = true;
+        Some((self.latest, Syndrome::ACK))
     }
 
     /// Sends the next packet, and says whether there was one. `read` checks a key.
@@ -89,39 +117,41 @@ impl Replies {
     pub(super) fn transmit<'a>(
         &mut self,
         mtu: u32,
-        read: impl FnOnce(RemoteAddress, u32) -> Option<Source<'a>>,
+        read: impl Fn(RemoteAddress, u32) -> Option<Source<'a>>,
         wire: &mut Transmitter<'_, impl Outlet>,
     ) -> bool {
         let mut send = |packet, response, len, data: Option<Source<'_>>| {
             wire.send(Verb::Response(response), packet, Marks::default(), len, |payload| {
                 transfer(data, [Sink::from(payload)]);
             });
+            true
         };
-        let Some(reply) = self.fetches.front_mut() else {
-            let Some((packet, syndrome)) = self.verdict.take() else { return false };
-            send(packet, Response::Ack(Aeth { syndrome, messages: self.messages }), 0, None);
-            return true;
-        };
-        let aeth = Aeth { syndrome: Syndrome::ACK, messages: reply.messages };
-        match reply.fetch {
-            Fetch::Atomic(old) => send(reply.next, Response::Atomic(aeth, old), 0, None),
-            Fetch::Read(rest) => {
-                let part = Part { is_first: reply.next == reply.first, is_last: rest.len <= mtu };
-                let len = rest.len.min(mtu);
-                if let Some(data) = read(rest.at, len) {
-                    send(reply.next, Response::Read(part, aeth), len, Some(data));
-                    if !part.is_last {
-                        (reply.next, reply.fetch) = (reply.next + 1, Fetch::Read(rest.after(len)));
-                        return true;
-                    }
-                } else {
-                    // The key has been revoked since. A peer that has the data ignores this.
-                    let syndrome = Syndrome::Nak(Nak::Access);
-                    send(reply.next, Response::Ack(Aeth { syndrome, ..aeth }), 0, None);
+        while let Some(reply) = self.fetches.pop_front() {
+            let aeth = Aeth { syndrome: Syndrome::ACK, messages: reply.messages };
+            let rest = match reply.fetch {
+                Fetch::Atomic(old) => {
+                    return send(reply.next, Response::Atomic(aeth, old), 0, None);
                 }
+                Fetch::Read(rest) => rest,
+            };
+            let part = Part { is_first: reply.next == reply.first, is_last: rest.len <= mtu };
+            let len = rest.len.min(mtu);
+            if let Some(data) = read(rest.at, len) {
+                if !part.is_last {
+                    let (next, fetch) = (reply.next + 1, Fetch::Read(rest.after(len)));
+                    self.fetches.push_front(Reply { next, fetch, ..reply });
+                }
+                return send(reply.next, Response::Read(part, aeth), len, Some(data));
+            }
+            // The key has died since. rxe takes a NAK amid a response for the read's successful
+            // end, so a peer that may have some of it is left to run out of retries.
+            if part.is_first && !reply.is_replay {
+                let syndrome = Syndrome::Nak(Nak::Access);
+                return send(reply.next, Response::Ack(Aeth { syndrome, ..aeth }), 0, None);
             }
         }
-        self.fetches.pop_front();
-        true
+        self.verdict().is_some_and(|(packet, syndrome)| {
+            send(packet, Response::Ack(Aeth { syndrome, messages: self.messages }), 0, None)
+        })
     }
 }
