@@ -68,7 +68,13 @@ impl Timer {
             ((7 * mean + trip) / 8, (3 * deviation + mean.abs_diff(trip)) / 4)
         });
         self.estimate = Some((mean, deviation));
-        self.interval = (mean + 4 * deviation).max(SHORTEST).min(self.longest);
+        self.stop_backing_off();
+    }
+
+    /// Returns to the estimate. Only a new sample or a real loss shows that it is not too short.
+    pub fn stop_backing_off(&mut self) {
+        let estimate = self.estimate.map_or(INITIAL, |(mean, deviation)| mean + 4 * deviation);
+        self.interval = estimate.max(SHORTEST).min(self.longest);
     }
 
     /// Backs off after the deadline has passed, and says whether the peer is worth another try.

@@ -11,7 +11,7 @@ const INITIAL: u32 = 16;
 /// Half of a port's receive ring.
 const LARGEST: u32 = 128;
 /// The fewest acknowledged packets that earn another.
-const SLOWEST_GROWTH: u32 = 32;
+const SLOWEST_GROWTH: u32 = 16;
 
 /// A sign of congestion.
 #[derive(Clone, Copy)]

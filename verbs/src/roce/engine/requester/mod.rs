@@ -127,6 +127,11 @@ impl Requester {
         self.window.cut(sign, self.acknowledged, self.sent);
     }
 
+    fn note_loss(&mut self) {
+        self.back_off(Congestion::Loss);
+        self.timer.stop_backing_off();
+    }
+
     /// Fails the oldest request with `status`, and flushes the others.
     pub fn fail(&mut self, status: Status, completions: &mut Completions) {
         self.queue.fail(status, completions);

@@ -9,7 +9,6 @@ use crate::keys::{Source, excerpt, transfer};
 use crate::provider::{Action, Psn};
 use crate::roce::engine::send_queue::Data;
 use crate::roce::engine::sequence::Sequence;
-use crate::roce::engine::window::Congestion;
 use crate::roce::engine::{Resources, Time};
 use crate::roce::wire::{Aeth, Nak, Response, Syndrome};
 
@@ -95,7 +94,7 @@ impl Requester {
             }
             // Data comes a packet at a time, so it cannot show that. A gap in it would show a loss.
             Pace::Probing if matches!(response, Response::Ack(_)) => {
-                self.back_off(Congestion::Loss)
+                self.note_loss()
             }
             _ => self.window.grow(packets),
         }
@@ -112,7 +111,7 @@ impl Requester {
     fn miss_response(&mut self, stray: Sequence, shared: &mut Resources) {
         if self.last_stray.replace(stray).is_none_or(|last| stray < last) {
             shared.counters.missed_responses += 1;
-            self.back_off(Congestion::Loss);
+            self.note_loss();
             self.go_back();
         }
     }
@@ -130,7 +129,7 @@ impl Requester {
             }
             Syndrome::Nak(Nak::Sequence) => {
                 shared.counters.sequence_naks += 1;
-                self.back_off(Congestion::Loss);
+                self.note_loss();
                 self.go_back();
             }
             Syndrome::Nak(Nak::InvalidRequest) => return Err(Status::RemoteInvalidRequest),
