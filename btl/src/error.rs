@@ -24,7 +24,7 @@ pub enum Error {
     #[error("the peer sent {0}")]
     Malformed(&'static str),
     /// The peer closed its end of the link.
-    #[error("the peer closed the link")]
+    #[error("the peer closed the link (likely cause: it has died, or given the link up)")]
     Closed,
     /// A segment is not as long as this BTL's segment struct.
     #[error("a segment of {found} bytes was given to a transport whose segments have {expected}")]

@@ -6,7 +6,7 @@ use byway_btl::Link;
 use byway_btl::control::Incarnation;
 use foldhash::HashMap;
 
-use crate::bml::{Lane, RailIndex, Sequence, Wireup};
+use crate::bml::{Identity, Lane, RailIndex, Sequence, Wireup};
 use crate::credit::{Allowance, Ledger};
 use crate::header::{Body, Prefix};
 use crate::matching::Node;
@@ -79,6 +79,7 @@ pub struct Connection {
     pub ledger: Ledger,
     pub peer: Peer,
     pub incarnation: Incarnation,
+    pub identity: Option<Identity>,
     /// Tells this connection from the peer's earlier ones, whose messages may still be stored.
     pub epoch: u32,
     pub phase: Phase,
@@ -120,6 +121,7 @@ impl Connection {
             ledger: Ledger::new(credit),
             peer,
             incarnation,
+            identity: None,
             epoch,
             phase: Phase::Dialing,
             farewell: Farewell::None,
@@ -149,6 +151,15 @@ impl Connection {
 
     pub fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open)
+    }
+
+    /// Names both ends of the lane on one of our rails, which is called `name`.
+    pub fn describe_lane(&self, rail: RailIndex, name: &str) -> String {
+        let lane = self.lanes.iter().find(|lane| lane.rail == rail);
+        match lane.zip(self.identity.as_ref()) {
+            Some((lane, peer)) => format!("from {name} to its {}", peer.rail(lane.remote_rail)),
+            None => format!("on {name}"),
+        }
     }
 
     /// Whether the peer has said goodbye, and nothing of ours is left in flight.

@@ -44,6 +44,8 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// How long closing may wait for peers to take what was sent to them.
     pub close_timeout: Duration,
+    /// A peer whose host falls silent is lost within this time: from 4 seconds to a day.
+    pub silence_timeout: Duration,
     /// How long joining a job may wait for the other ranks.
     pub join_timeout: Duration,
     /// The fragments that a shared-memory ring holds: a power of two from 2 to 65,536.
@@ -66,6 +68,7 @@ impl Default for Config {
             credit: 8 << 20,
             connect_timeout: Duration::from_secs(30),
             close_timeout: Duration::from_secs(30),
+            silence_timeout: Duration::from_secs(10),
             join_timeout: Duration::from_secs(120),
             sm_slots: byway_btl::sm::DEFAULT_SLOTS,
             verbs: PortOptions::default(),

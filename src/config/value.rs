@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use byway_btl::control::SILENCE_RANGE;
 use byway_pml::CREDIT_RANGE;
 
 use super::{LogLevel, SettingError};
@@ -82,6 +83,12 @@ pub fn timeout(text: &str) -> Parsed<Duration> {
     };
     duration.filter(|duration| TIMEOUTS.contains(duration)).ok_or_else(|| {
         SettingError::invalid(text, "a time from 1ms to 365d, such as 30 (seconds), 500ms or 2min")
+    })
+}
+
+pub fn silence(text: &str) -> Parsed<Duration> {
+    timeout(text).ok().filter(|time| SILENCE_RANGE.contains(time)).ok_or_else(|| {
+        SettingError::invalid(text, "a time from 4s to 24h, such as 10 (seconds) or 2min")
     })
 }
 

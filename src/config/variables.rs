@@ -50,6 +50,11 @@ pub const VARIABLES: &[Variable] = &[
         show: |config| Some(value::show_timeout(config.close_timeout)),
     },
     Variable {
+        name: "BYWAY_SILENCE_TIMEOUT",
+        set: |config, text| value::silence(text).map(|time| config.silence_timeout = time),
+        show: |config| Some(value::show_timeout(config.silence_timeout)),
+    },
+    Variable {
         name: "BYWAY_JOIN_TIMEOUT",
         set: |config, text| value::timeout(text).map(|time| config.join_timeout = time),
         show: |config| Some(value::show_timeout(config.join_timeout)),

@@ -49,8 +49,9 @@ impl Endpoint {
     fn start(config: &Config, mut btls: Vec<AnyBtl>) -> Result<Self, StartError> {
         btls.push(transport::own());
         let secret = config.secret.map_or_else(Secret::random, Ok).map_err(Error::from)?;
-        let Config { credit, connect_timeout, .. } = *config;
-        let mut engine = Engine::new(btls, Settings { secret, credit, connect_timeout })?;
+        let Config { credit, connect_timeout, silence_timeout, .. } = *config;
+        let settings = Settings { secret, credit, connect_timeout, silence_timeout };
+        let mut engine = Engine::new(btls, settings)?;
         engine.listen(config.listen)?;
         Ok(Self { handle: Handle::start(engine, config.close_timeout)?, launcher: None })
     }

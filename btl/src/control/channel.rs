@@ -16,6 +16,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
 
+use super::fork::Uninherited;
+use super::silence::Silence;
 use super::{ControlError, PROTOCOL_VERSION};
 use crate::Path;
 
@@ -53,7 +55,7 @@ impl Frame {
 }
 
 pub struct Channel {
-    socket: Socket,
+    socket: Uninherited,
     inbox: Vec<u8>,
     descriptors: Vec<OwnedFd>,
     sent_preamble: bool,
@@ -62,15 +64,16 @@ pub struct Channel {
 
 impl Channel {
     pub fn new(socket: Socket) -> Self {
-        let (inbox, descriptors) = Default::default();
+        let (socket, (inbox, descriptors)) = (Uninherited::new(socket), Default::default());
         Self { socket, inbox, descriptors, sent_preamble: false, read_preamble: false }
     }
 
-    /// Where the other end is.
-    pub fn path(&self) -> io::Result<Path> {
+    /// Starts to watch the other end's host if it is not ours, and says where it is.
+    pub fn watch(&self, silence: Silence) -> io::Result<Path> {
         match (self.socket.local_addr()?.as_socket(), self.socket.peer_addr()?.as_socket()) {
             (Some(local), Some(remote)) => {
                 self.socket.set_tcp_nodelay(true)?;
+                silence.watch(&self.socket)?;
                 Ok(Path::Ip {
                     local: local.ip().to_canonical(),
                     remote: remote.ip().to_canonical(),
@@ -146,7 +149,8 @@ impl Channel {
         let slices = &mut [IoSliceMut::new(&mut bytes)];
         let read = match recvmsg(&self.socket, slices, &mut ancillary, RecvFlags::CMSG_CLOEXEC) {
             Ok(read) if read.bytes > 0 => read,
-            Ok(_) | Err(Errno::CONNRESET) => return Err(ControlError::HungUp),
+            Ok(_) => return Err(ControlError::HungUp),
+            Err(Errno::CONNRESET) => return Err(ControlError::Reset),
             Err(Errno::AGAIN) => return Ok(false),
             Err(Errno::INTR) => return Ok(true),
             Err(errno) => return Err(io::Error::from(errno).into()),
@@ -175,7 +179,7 @@ impl AsFd for Channel {
 }
 
 impl Drop for Channel {
-    /// A forked child may hold a copy of the socket, and the peer must see the end all the same.
+    /// A child that has yet to `exec` may hold a copy, and the peer must see the end all the same.
     fn drop(&mut self) {
         // It fails only if the socket is disconnected already.
         let _ = self.socket.shutdown(std::net::Shutdown::Both);

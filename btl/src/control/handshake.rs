@@ -49,6 +49,15 @@ pub enum ControlError {
     /// The peer closed the channel, which it also does by dying.
     #[error("it hung up, so it has closed its endpoint or died")]
     HungUp,
+    /// The peer's kernel no longer knows the channel.
+    #[error("it hung up abruptly, so it has died or its host has restarted")]
+    Reset,
+    /// The peer's kernel stopped answering.
+    #[error(
+        "its host fell silent (likely cause: the host or the network is down; \
+         BYWAY_SILENCE_TIMEOUT allows {0:?})"
+    )]
+    Silent(Duration),
     /// The connection was not made in time.
     #[error("it did not connect within {0:?}")]
     TimedOut(Duration),
@@ -83,6 +92,8 @@ impl Greeting {
 pub struct Claim {
     pub caller: Greeting,
     pub proof: Proof,
+    /// The line is for a settled call that has lost its own.
+    pub is_detour: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,6 +102,8 @@ pub enum Verdict {
     WrongSecret,
     /// The acceptor is calling the initiator too, and its call wins.
     Crossed,
+    /// The call that the line is a detour for is over.
+    Forgotten,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

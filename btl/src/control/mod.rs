@@ -5,14 +5,17 @@
 
 mod address;
 mod channel;
+mod fork;
 mod handshake;
 mod listener;
+mod silence;
 mod switchboard;
 
 pub use address::{Address, AddressError, Incarnation, Secret};
 pub use channel::{Frame, peer_pid};
 pub use handshake::{ControlError, look_up};
 pub use listener::Listen;
+pub use silence::SILENCE_RANGE;
 pub use switchboard::{Event, Switchboard};
 
 /// The version of everything that crosses the wire. Endpoints that differ refuse each other.

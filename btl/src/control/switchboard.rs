@@ -6,6 +6,9 @@
 //! When two endpoints call each other at once, one call must give way. An acceptor gives up its own
 //! call, unless that call has already reached the other end and the acceptor has the lower
 //! incarnation. So the call that survives is always one that works.
+//!
+//! A settled call may lose its line to one network's failure, while its rails use another. Whoever
+//! made the call then rings again for a *detour*, and the call ends only if there is none.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -20,8 +23,10 @@ use socket2::Socket;
 
 use super::address::{Host, random};
 use super::channel::{Channel, Frame};
+use super::fork::Uninherited;
 use super::handshake::{Claim, Greeting, Proof, Verdict};
 use super::listener::{self, Attempt};
+use super::silence::Silence;
 use super::{Address, ControlError, Incarnation, Listen, Secret};
 use crate::error::{During, Error};
 use crate::{Path, Role};
@@ -69,10 +74,17 @@ struct Line {
     stage: Stage,
 }
 
+#[derive(Default)]
 struct Call {
     lines: Vec<usize>,
-    /// `None` once the call is settled.
+    /// `None` once the call is settled, unless it needs a detour.
     deadline: Option<Instant>,
+    /// Whom we called, unless the peer called us.
+    callee: Option<Address>,
+    is_settled: bool,
+    crosses_network: bool,
+    /// How it lost its line, while it needs a detour.
+    loss: Option<ControlError>,
 }
 
 /// An endpoint's listeners and calls.
@@ -83,7 +95,8 @@ pub struct Switchboard {
     timer: OwnedFd,
     is_ticking: bool,
     timeout: Duration,
-    listeners: Vec<Socket>,
+    silence: Silence,
+    listeners: Vec<Uninherited>,
     /// A listener may have callers that we have not accepted.
     has_backlog: bool,
     unproven: usize,
@@ -93,8 +106,9 @@ pub struct Switchboard {
 }
 
 impl Switchboard {
-    /// Starts a new incarnation that listens on its own host. A call may take `timeout` to settle.
-    pub fn open(secret: Secret, timeout: Duration) -> Result<Self, Error> {
+    /// Starts a new incarnation that listens on its own host. A call may take `timeout` to settle,
+    /// and ends if its host is silent for `silence`, which is in [`SILENCE_RANGE`](super::SILENCE_RANGE).
+    pub fn open(secret: Secret, timeout: Duration, silence: Duration) -> Result<Self, Error> {
         let incarnation = Incarnation(u64::from_le_bytes(random()?));
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags);
@@ -104,6 +118,7 @@ impl Switchboard {
             timer: timer.during("make a timer")?,
             is_ticking: false,
             timeout,
+            silence: Silence(silence),
             listeners: Vec::new(),
             has_backlog: false,
             unproven: 0,
@@ -138,6 +153,13 @@ impl Switchboard {
         if self.calls.contains_key(&callee.incarnation()) {
             return Ok(());
         }
+        let (lines, deadline) = (self.ring(callee)?, Some(self.deadline()));
+        let call = Call { lines, deadline, callee: Some(*callee), ..Call::default() };
+        self.calls.insert(callee.incarnation(), call);
+        Ok(())
+    }
+
+    fn ring(&mut self, callee: &Address) -> Result<Vec<usize>, ControlError> {
         let (mut lines, mut failure) = (Vec::new(), ControlError::NotListening);
         for attempt in listener::dial(&self.address, callee) {
             let line = attempt.and_then(|Attempt { socket, place }| {
@@ -145,12 +167,7 @@ impl Switchboard {
             });
             line.map_or_else(|error| failure = error, |line| lines.push(line));
         }
-        if lines.is_empty() {
-            return Err(failure);
-        }
-        let deadline = Some(self.deadline());
-        self.calls.insert(callee.incarnation(), Call { lines, deadline });
-        Ok(())
+        if lines.is_empty() { Err(failure) } else { Ok(lines) }
     }
 
     /// Sends a message on an established call.
@@ -160,14 +177,15 @@ impl Switchboard {
         message: &impl Serialize,
         descriptors: &[OwnedFd],
     ) -> Result<(), ControlError> {
-        let line = self.calls.get(&peer).and_then(|call| call.lines.first());
+        let call = self.calls.get(&peer).filter(|call| call.loss.is_none());
+        let line = call.and_then(|call| call.lines.first());
         self.lines[*line.ok_or(ControlError::HungUp)?].channel.send(message, descriptors)
     }
 
     /// Lifts a call's deadline.
     pub fn settle(&mut self, peer: Incarnation) {
         if let Some(call) = self.calls.get_mut(&peer) {
-            call.deadline = None;
+            (call.deadline, call.is_settled) = (None, true);
         }
     }
 
@@ -202,7 +220,7 @@ impl Switchboard {
     fn add_listener(&mut self, socket: Socket) -> Result<(), Error> {
         self.watch(&socket, LISTENER, EventFlags::IN | EventFlags::ET)
             .during("watch a listener")?;
-        self.listeners.push(socket);
+        self.listeners.push(Uninherited::new(socket));
         Ok(())
     }
 
@@ -249,8 +267,10 @@ impl Switchboard {
         let pending = self.calls.iter().filter_map(|(&peer, call)| Some((peer, call.deadline?)));
         let (late, waiting): (Vec<_>, Vec<_>) = pending.partition(|&(_, deadline)| deadline <= now);
         for (peer, _) in late {
+            let loss = self.calls.get_mut(&peer).and_then(|call| call.loss.take());
+            let error = loss.unwrap_or(ControlError::TimedOut(self.timeout));
             self.hang_up(peer);
-            self.events.push_back((peer, Event::Ended(ControlError::TimedOut(self.timeout))));
+            self.events.push_back((peer, Event::Ended(error)));
         }
         self.set_ticking(!waiting.is_empty() || self.unproven > 0 || self.has_backlog);
     }
@@ -304,6 +324,7 @@ impl Switchboard {
                     self.establish(index, callee, Role::Initiator)
                 }
                 Verdict::Welcome(_) | Verdict::WrongSecret => Err(ControlError::WrongSecret),
+                Verdict::Forgotten => Err(ControlError::HungUp),
                 // The call stays, with no line, until the peer's own arrives.
                 Verdict::Crossed => {
                     self.keep_only(callee, None);
@@ -320,7 +341,7 @@ impl Switchboard {
     /// Drops every line of a call but `kept`.
     fn keep_only(&mut self, peer: Incarnation, kept: Option<usize>) {
         let deadline = Some(self.deadline());
-        let call = self.calls.entry(peer).or_insert(Call { lines: Vec::new(), deadline });
+        let call = self.calls.entry(peer).or_insert(Call { deadline, ..Call::default() });
         let lines = std::mem::replace(&mut call.lines, kept.into_iter().collect());
         for line in lines.into_iter().filter(|&line| Some(line) != kept) {
             self.remove_line(line);
@@ -339,9 +360,10 @@ impl Switchboard {
         self.keep_only(heard.incarnation, Some(index));
         let caller = Greeting::new(&self.address)?;
         let proof = |by| Proof::new(callee.secret(), by, &heard, &caller);
+        let is_detour = self.calls[&heard.incarnation].is_settled;
         let line = &mut self.lines[index];
         line.stage = Stage::Claimed { callee: heard.incarnation, expected: proof(Role::Acceptor) };
-        line.channel.send(&Claim { caller, proof: proof(Role::Initiator) }, &[])
+        line.channel.send(&Claim { caller, proof: proof(Role::Initiator), is_detour }, &[])
     }
 
     fn judge(&mut self, index: usize, said: &Greeting, claim: Claim) -> Result<(), ControlError> {
@@ -353,12 +375,16 @@ impl Switchboard {
             Some(Stage::Claimed { .. }) => said.incarnation < peer,
             _ => false,
         };
+        let is_settled = self.calls.get(&peer).is_some_and(|call| call.is_settled);
         let channel = &mut self.lines[index].channel;
         if claim.proof != proof(Role::Initiator) {
             tracing::warn!("refused a connection that had the wrong secret");
             channel.send(&Verdict::WrongSecret, &[])?;
             Err(ControlError::WrongSecret)
-        } else if own_call_wins {
+        } else if claim.is_detour && !is_settled {
+            channel.send(&Verdict::Forgotten, &[])?;
+            Err(ControlError::HungUp)
+        } else if !claim.is_detour && (own_call_wins || is_settled) {
             channel.send(&Verdict::Crossed, &[])?;
             self.remove_line(index);
             Ok(())
@@ -374,11 +400,19 @@ impl Switchboard {
         peer: Incarnation,
         role: Role,
     ) -> Result<(), ControlError> {
-        let path = self.lines[index].channel.path()?;
+        let path = self.lines[index].channel.watch(self.silence)?;
         self.lines[index].stage = Stage::Established(peer);
         self.unproven -= usize::from(role == Role::Acceptor);
         self.keep_only(peer, Some(index));
-        self.events.push_back((peer, Event::Established(role, path)));
+        let call = self.calls.get_mut(&peer).expect("a kept line has a call");
+        call.crosses_network = matches!(path, Path::Ip { .. });
+        call.callee.take_if(|_| role == Role::Acceptor);
+        if call.is_settled {
+            tracing::info!(?path, "a control channel has found another way");
+            (call.deadline, call.loss) = (None, None);
+        } else {
+            self.events.push_back((peer, Event::Established(role, path)));
+        }
         Ok(())
     }
 
@@ -396,10 +430,39 @@ impl Switchboard {
         };
         let Some(call) = self.calls.get_mut(&peer) else { return };
         call.lines.retain(|&line| line != index);
-        if call.lines.is_empty() {
-            self.calls.remove(&peer);
-            self.events.push_back((peer, Event::Ended(error)));
+        if !call.lines.is_empty() {
+            return;
         }
+        let may_detour = call.is_settled && call.crosses_network;
+        match (call.loss.take(), error) {
+            (None, ControlError::Socket(_)) if may_detour => {
+                self.seek_detour(peer, ControlError::Silent(self.silence.0));
+            }
+            // A kernel that has given up on the line resets it.
+            (None, ControlError::Reset) if may_detour => {
+                self.seek_detour(peer, ControlError::Reset)
+            }
+            (Some(error), _) | (None, error) => self.end(peer, error),
+        }
+    }
+
+    /// Gives a call that has lost its line some time to get another.
+    fn seek_detour(&mut self, peer: Incarnation, loss: ControlError) {
+        let callee = self.calls[&peer].callee;
+        let Ok(lines) = callee.map_or(Ok(Vec::new()), |callee| self.ring(&callee)) else {
+            return self.end(peer, loss);
+        };
+        self.set_ticking(true);
+        let deadline = Some(Instant::now() + self.silence.detour());
+        self.calls.entry(peer).and_modify(|call| {
+            (call.lines, call.deadline, call.loss) = (lines, deadline, Some(loss));
+        });
+    }
+
+    /// Ends a call that has no line.
+    fn end(&mut self, peer: Incarnation, error: ControlError) {
+        self.calls.remove(&peer);
+        self.events.push_back((peer, Event::Ended(error)));
     }
 }
 

@@ -5,6 +5,7 @@
 //! and large transfers are striped over all.
 
 mod grant;
+mod identity;
 mod rails;
 mod registry;
 mod segments;
@@ -13,6 +14,7 @@ mod wireup;
 
 use byway_btl::{Attributes, Link, Rdma};
 pub use grant::Grant;
+pub use identity::Identity;
 pub use rails::{Rail, Rails};
 pub use registry::Registry;
 pub use segments::{find_segment, is_segment_list};

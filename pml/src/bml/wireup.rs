@@ -21,7 +21,7 @@ use byway_btl::control::{Frame, Incarnation, Switchboard};
 use byway_btl::{Btl, Card, Contact, Link, Linked, Path, Role};
 use serde::{Deserialize, Serialize};
 
-use super::{Lane, MAX_LANES, MAX_RAILS, RailIndex, Rails};
+use super::{Identity, Lane, MAX_LANES, MAX_RAILS, RailIndex, Rails};
 
 #[derive(Serialize, Deserialize)]
 enum Message {
@@ -29,6 +29,7 @@ enum Message {
     Rails {
         credit: u32,
         rails: Vec<(String, Vec<u8>)>,
+        identity: Identity,
     },
     Offer {
         from: RailIndex,
@@ -46,6 +47,7 @@ enum Message {
     Drop,
     Done {
         credit: u32,
+        identity: Identity,
     },
 }
 
@@ -82,6 +84,8 @@ pub struct Wiring<'a, B> {
     pub switchboard: &'a mut Switchboard,
     pub peer: Incarnation,
     pub lanes: &'a mut Vec<Lane>,
+    /// The peer's, once it has given it.
+    pub identity: &'a mut Option<Identity>,
     /// The credit that this end grants.
     pub credit: u32,
 }
@@ -141,7 +145,8 @@ impl Wireup {
         }
         let describe = |(_, btl): (_, &B)| (btl.attributes().kind.into(), btl.locator());
         let rails = wiring.rails.btls().map(describe).collect();
-        wiring.say(Message::Rails { credit: wiring.credit, rails }, &[])
+        let identity = Identity::own(wiring.rails);
+        wiring.say(Message::Rails { credit: wiring.credit, rails, identity }, &[])
     }
 
     /// Takes the peer's next message.
@@ -153,10 +158,10 @@ impl Wireup {
         let message = frame.decode().map_err(|error| error.to_string())?;
         let card = |bytes| Card { bytes, descriptors: frame.descriptors };
         match (self.contact.role, message, self.trial) {
-            (Role::Initiator, Message::Rails { credit, rails }, _)
+            (Role::Initiator, Message::Rails { credit, rails, identity }, _)
                 if self.peer_credit.is_none() =>
             {
-                self.peer_credit = Some(credit);
+                (self.peer_credit, *wiring.identity) = (Some(credit), Some(identity));
                 self.pair_up(wiring.rails, &rails);
                 self.try_next(wiring)
             }
@@ -188,7 +193,10 @@ impl Wireup {
                 self.abandon(wiring.rails);
                 Ok(Progress::Waiting)
             }
-            (Role::Acceptor, Message::Done { credit }, None) if !wiring.lanes.is_empty() => {
+            (Role::Acceptor, Message::Done { credit, identity }, None)
+                if !wiring.lanes.is_empty() =>
+            {
+                *wiring.identity = Some(identity);
                 Ok(wiring.finish(credit))
             }
             (Role::Acceptor, Message::No { reason }, _) => Err(reason),
@@ -277,7 +285,8 @@ impl Wireup {
         if !reasons.is_empty() {
             tracing::info!(peer = self.contact.peer.0, "passed over {reasons}");
         }
-        wiring.say(Message::Done { credit: wiring.credit }, &[])?;
+        let identity = Identity::own(wiring.rails);
+        wiring.say(Message::Done { credit: wiring.credit, identity }, &[])?;
         Ok(wiring.finish(self.peer_credit.unwrap_or(0)))
     }
 

@@ -191,6 +191,7 @@ impl<B: Btl> Engine<B> {
             switchboard: &mut self.switchboard,
             peer: connection.incarnation,
             lanes: &mut connection.lanes,
+            identity: &mut connection.identity,
             credit: connection.ledger.window(),
         };
         match step(wireup, &mut wiring) {
@@ -236,13 +237,18 @@ impl<B: Btl> Engine<B> {
         if matches!(&connection.phase, Phase::Wiring(wireup) if wireup.is_trying(rail, link)) {
             self.wire(peer, |wireup, wiring| wireup.probed(wiring, failure));
         } else if let Some(cause) = failure {
-            self.fail(peer, format!("on {}, {cause}", self.rails.attributes(rail).name));
+            let lane = connection.describe_lane(rail, &self.rails.attributes(rail).name);
+            self.fail(peer, format!("{lane}, {cause}"));
         }
     }
 
     /// Ends a connection that has broken. After a goodbye, that is how it is meant to end.
     pub(crate) fn fail(&mut self, peer: Peer, cause: String) {
         let Some(connection) = self.state.peers.connection(peer) else { return };
+        let cause = match &connection.identity {
+            Some(identity) => format!("{cause} [{identity}]"),
+            None => cause,
+        };
         let error = match connection.farewell {
             Farewell::Said | Farewell::Heard => Error::PeerLeft(peer),
             _ if connection.is_open() => Error::PeerLost { peer, cause: cause.into() },

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use byway_btl::control::{Address, Listen, Secret, Switchboard};
+use byway_btl::control::{Address, Listen, SILENCE_RANGE, Secret, Switchboard};
 use byway_btl::{Armed, Btl, Link};
 use slab::Slab;
 
@@ -47,6 +47,8 @@ pub struct Settings {
     pub credit: u32,
     /// How long a connection may take to make.
     pub connect_timeout: Duration,
+    /// How long a peer's host may be silent: from 4 seconds to a day.
+    pub silence_timeout: Duration,
 }
 
 /// Something that the sink saw, and cannot deal with itself.
@@ -113,6 +115,10 @@ impl<B: Btl> Engine<B> {
         if !CREDIT_RANGE.contains(&settings.credit) {
             return Err(Error::Misuse("the credit for a peer can be at most 32 MiB"));
         }
+        let Settings { secret, connect_timeout, silence_timeout, .. } = settings;
+        if !SILENCE_RANGE.contains(&silence_timeout) {
+            return Err(Error::Misuse("the silence timeout must be from 4 seconds to a day"));
+        }
         Ok(Self {
             rails: Rails::new(btls)?,
             state: State::default(),
@@ -122,7 +128,7 @@ impl<B: Btl> Engine<B> {
             spins: 0,
             now: Instant::now(),
             attended: Arc::default(),
-            switchboard: Switchboard::open(settings.secret, settings.connect_timeout)?,
+            switchboard: Switchboard::open(secret, connect_timeout, silence_timeout)?,
             settings,
             epochs: 0,
             events: VecDeque::new(),

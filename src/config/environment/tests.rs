@@ -9,12 +9,13 @@ use super::*;
 use crate::{Listen, LogLevel, PortOptions, Transport};
 
 /// Every variable but the secret's, each with a value that is not its default, as it is shown.
-const EXAMPLE: [(&str, &str); 15] = [
+const EXAMPLE: [(&str, &str); 16] = [
     ("BYWAY_BTL", "sm,verbs:mlx5_0"),
     ("BYWAY_LISTEN", "[::1]:7000"),
     ("BYWAY_CREDIT", "96 KiB"),
     ("BYWAY_CONNECT_TIMEOUT", "1s"),
     ("BYWAY_CLOSE_TIMEOUT", "2s"),
+    ("BYWAY_SILENCE_TIMEOUT", "4s"),
     ("BYWAY_JOIN_TIMEOUT", "3s"),
     ("BYWAY_SM_SLOTS", "64"),
     ("BYWAY_VERBS_PORT", "2"),
@@ -39,6 +40,7 @@ fn each_variable_sets_its_own_field() {
     assert_eq!((config.credit, config.sm_slots, config.log), (96 << 10, 64, Some(LogLevel::DEBUG)));
     let timeouts = [config.connect_timeout, config.close_timeout, config.join_timeout];
     assert_eq!(timeouts, [1, 2, 3].map(Duration::from_secs));
+    assert_eq!(config.silence_timeout, Duration::from_secs(4));
     let verbs = PortOptions {
         port: Some(2),
         gid_index: Some(3),
@@ -93,7 +95,8 @@ fn blank_variables_and_those_of_others_change_nothing() {
 
 #[test]
 fn a_bad_value_is_named_with_its_variable_and_the_choices() {
-    let cases: [(&str, &str, &[&str]); 10] = [
+    let cases: [(&str, &str, &[&str]); 11] = [
+        ("BYWAY_SILENCE_TIMEOUT", "4s to 24h", &["0", "3.9", "2d", "never"]),
         ("BYWAY_CREDIT", "0 to 32 MiB", &["33M", "4G", "-1", "1,5M", "lots"]),
         ("BYWAY_CONNECT_TIMEOUT", "1ms to 365d", &["0", "-1", "inf", "nan", "1e30", "9y", "soon"]),
         ("BYWAY_LISTEN", "host, any, IP, IP:PORT", &["7000", "node0:7000", "0.0.0.0:70000"]),
