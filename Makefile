@@ -2,17 +2,34 @@
 
 BUILD_PACKAGES = build-essential cmake libclang-dev pkg-config
 GUEST_PACKAGES = qemu-system-x86 busybox-static kmod xz-utils iproute2 ibverbs-providers
-TEST_PACKAGES = ibverbs-utils tshark
+OFI_PACKAGES = libfabric-dev
+TEST_PACKAGES = ibverbs-utils tshark libfabric-bin openmpi-bin libopenmpi-dev hpcc netpipe-openmpi
 
-BYWAY = $(or $(CARGO_TARGET_DIR),target)/release/byway
+PREFIX ?= /usr/local
+TARGET = $(or $(CARGO_TARGET_DIR),target)
+BYWAY = $(TARGET)/release/byway
+PROVIDER = $(TARGET)/release/libbyway-fi.so
+ECOSYSTEM = $(TARGET)/ecosystem
 # Makes Cargo run a test binary in a guest that has an RDMA device.
 IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--nodes", "1", "--"]'
 
-.PHONY: build demo demo-rdma test lint
+.PHONY: build ofi install demo demo-rdma test test-ecosystem lint
 
 build:
 	@tools/install-packages $(BUILD_PACKAGES)
 	cargo build --release --locked
+
+# Naming one kind of library lets Cargo optimise across crates.
+ofi: build
+	@tools/install-packages $(OFI_PACKAGES)
+	cargo rustc --release --locked --package byway-ofi --crate-type cdylib
+	ln -f $(TARGET)/release/libbyway_provider.so $(PROVIDER)
+
+# The shell gets the folder from its environment, so any name will do. It does not expand a `~` there.
+install: export INSTALL_ROOT = $(DESTDIR)$(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
+install: ofi
+	install -D $(BYWAY) "$$INSTALL_ROOT/bin/byway"
+	install -D -m 644 $(PROVIDER) "$$INSTALL_ROOT/lib/byway/libbyway-fi.so"
 
 demo: build
 	$(BYWAY) bench --btl sm
@@ -23,12 +40,18 @@ demo-rdma: build
 	testbed/run --net rxe -- $(BYWAY) bench --max-bytes 65536
 
 test:
-	@tools/install-packages $(BUILD_PACKAGES) $(GUEST_PACKAGES) $(TEST_PACKAGES)
+	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES) $(GUEST_PACKAGES) $(TEST_PACKAGES)
 	cargo test --workspace --locked
 	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
 		$(IN_GUEST) -- --ignored --test-threads 1
 
+# Needs micromamba.
+test-ecosystem:
+	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
+	tools/install-ecosystem $(ECOSYSTEM)
+	cargo test --workspace --locked --test ecosystem -- --test-threads 1
+
 lint:
-	@tools/install-packages $(BUILD_PACKAGES)
+	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES)
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings

@@ -120,3 +120,20 @@ fn a_full_disk_is_an_error() {
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stderr).contains("No space left"), "{output:?}");
 }
+
+#[test]
+fn the_mpi_settings_name_the_provider_wherever_it_is_installed_or_say_that_it_is_not() {
+    let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let prefix = scratch.path().canonicalize().unwrap().join("it's $(not) a `command`");
+    let (byway, folder) = (prefix.join("bin/byway"), prefix.join("lib/byway"));
+    [&prefix.join("bin"), &folder].into_iter().for_each(|it| std::fs::create_dir_all(it).unwrap());
+    std::fs::hard_link(BYWAY, &byway).unwrap();
+    let missing = crate::run(command(&byway, &[]).args(["info", "--mpi"])).expect(1);
+    crate::assert_has(&missing.stderr, &["libbyway-fi.so", "make ofi"]);
+    assert_eq!(missing.stdout, "");
+
+    File::create(folder.join("libbyway-fi.so")).unwrap();
+    let script = r#"eval "$("$0" info --mpi)" && printenv FI_PROVIDER_PATH FI_PROVIDER"#;
+    let found = crate::run(command("sh", &[]).args(["-c", script]).arg(&byway)).expect(0);
+    assert_eq!(found.stdout, format!("{}\nbyway\n", folder.display()));
+}

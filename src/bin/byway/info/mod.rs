@@ -4,6 +4,7 @@
 //! [`Report`], whose fields are the JSON and which `text` lays out for people.
 
 mod host;
+mod mpi;
 #[cfg_attr(not(feature = "ibv"), allow(dead_code))]
 mod rdma;
 mod text;
@@ -23,15 +24,20 @@ pub struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Print the shell commands that put Open MPI and MPICH on Byway
+    #[arg(long, conflicts_with = "json")]
+    mpi: bool,
 }
 
 /// Prints the report. What cannot be used is a finding, and not a failure.
 pub fn main(options: Options) -> anyhow::Result<ExitCode> {
-    let report = Report::survey(&Config::from_env()?);
-    let output = if options.json {
-        serde_json::to_string_pretty(&report)? + "\n"
-    } else {
-        report.to_string()
+    let config = Config::from_env()?;
+    let output = match options {
+        Options { mpi: true, .. } => mpi::settings()?,
+        Options { json: true, .. } => {
+            serde_json::to_string_pretty(&Report::survey(&config))? + "\n"
+        }
+        _ => Report::survey(&config).to_string(),
     };
     match io::stdout().write_all(output.as_bytes()) {
         // A reader that leaves early, as `head` does, has seen enough.

@@ -93,9 +93,7 @@ impl Requester {
                 (self.next, self.asked) = (self.sent, self.sent);
             }
             // Data comes a packet at a time, so it cannot show that. A gap in it would show a loss.
-            Pace::Probing if matches!(response, Response::Ack(_)) => {
-                self.note_loss()
-            }
+            Pace::Probing if matches!(response, Response::Ack(_)) => self.note_loss(),
             _ => self.window.grow(packets),
         }
         (self.pace, self.last_stray) = (Pace::Free, None);

@@ -1,0 +1,163 @@
+//! Buffers that take many untagged messages, end to end.
+//!
+//! A message's place depends on the lengths before it, so such a buffer is held here and takes
+//! messages that have arrived. To keep their order, the untagged receives behind it are held too.
+//! A buffer's release has an entry of its own, after those of all its messages.
+
+use std::collections::VecDeque;
+
+use byway::{Error, Pattern, Status};
+use byway_btl::Convertor;
+use slab::Slab;
+
+use super::Session;
+use super::completion::{Operation, Purpose};
+use crate::completion_queue::{Entry, Failure};
+use crate::errno::Errno;
+use crate::sys::*;
+
+#[derive(Clone, Copy)]
+struct Held {
+    pattern: Pattern,
+    /// What is left of its buffer.
+    room: Convertor,
+    operation: Operation,
+    /// As a plain receive.
+    purpose: Purpose,
+    /// Its key among the shared buffers, if it is one.
+    shared: Option<usize>,
+    is_used: bool,
+}
+
+struct Shared {
+    operation: Operation,
+    /// The receives into it, and one more while it is held.
+    users: usize,
+    failure: Option<Failure>,
+}
+
+pub struct MultiReceives {
+    held: VecDeque<Held>,
+    shared: Slab<Shared>,
+    /// A buffer with less room than this is released.
+    pub least_room: usize,
+}
+
+impl Default for MultiReceives {
+    fn default() -> Self {
+        Self { held: VecDeque::new(), shared: Slab::new(), least_room: 64 }
+    }
+}
+
+impl MultiReceives {
+    #[inline(always)]
+    pub(super) fn is_holding(&self) -> bool {
+        !self.held.is_empty()
+    }
+}
+
+impl Session<'_> {
+    /// # Safety
+    /// The buffer must stay writable until its completion, or its release.
+    pub(super) unsafe fn hold(
+        &mut self,
+        pattern: Pattern,
+        room: Convertor,
+        (operation, purpose): (Operation, Purpose),
+        is_shared: bool,
+    ) {
+        let multi = &mut self.books.multi;
+        let shared =
+            is_shared.then(|| multi.shared.insert(Shared { operation, users: 1, failure: None }));
+        multi.held.push_back(Held { pattern, room, operation, purpose, shared, is_used: false });
+        self.serve_held_receives();
+    }
+
+    /// Gives each held receive, oldest first, all the messages that it can take.
+    pub(super) fn serve_held_receives(&mut self) {
+        let mut next = 0;
+        while let Some(&held) = self.books.multi.held.get(next) {
+            if next == 0 && held.shared.is_none() {
+                self.books.multi.held.pop_front();
+                // SAFETY: `hold`'s caller vouched for the buffer.
+                unsafe { self.post(held.pattern, held.room, held.purpose) };
+                continue;
+            }
+            match self.engine.probe(held.pattern) {
+                // A later buffer may spare the message from being cut.
+                Ok(Some(status)) if held.is_used && status.len > held.room.remaining() => {
+                    self.let_go(next, None);
+                }
+                Ok(Some(status)) => self.fill(next, status.len),
+                Ok(None) if matches!(held.purpose, Purpose::Receive(_)) => break,
+                Ok(None) | Err(Error::PeerLeft(_)) => next += 1,
+                Err(cause) => {
+                    let errno = Errno::of(&cause);
+                    self.let_go(next, Some(Failure { errno, overflow: 0, cause: Some(cause) }));
+                }
+            }
+        }
+    }
+
+    /// Receives the message of `len` bytes that waits for a held receive.
+    fn fill(&mut self, position: usize, len: usize) {
+        let multi = &mut self.books.multi;
+        let held = &mut multi.held[position];
+        // SAFETY: a contiguous convertor has no description to outlive.
+        let (part, rest) = unsafe { (held.room.slice(0, len), held.room.slice(len, usize::MAX)) };
+        (held.room, held.is_used) = (rest, true);
+        let (pattern, mut purpose) = (held.pattern, held.purpose);
+        if let Some(key) = held.shared {
+            multi.shared[key].users += 1;
+            purpose = Purpose::Share(key, part.address().map_or(0, <*mut u8>::expose_provenance));
+        }
+        let is_spent = held.shared.is_none() || rest.remaining() < multi.least_room.max(1);
+        // SAFETY: `hold`'s caller vouched for the buffer, which is not released while it has users.
+        unsafe { self.post(pattern, part, purpose) };
+        if is_spent {
+            self.let_go(position, None);
+        }
+    }
+
+    /// Stops holding a receive.
+    fn let_go(&mut self, position: usize, failure: Option<Failure>) {
+        match (self.books.multi.held.remove(position), failure) {
+            (Some(Held { shared: Some(key), .. }), failure) => {
+                self.books.multi.shared[key].failure = failure;
+                self.leave(key);
+            }
+            (Some(held), Some(failure)) => self.fail(held.operation.entry(), failure),
+            _ => {}
+        }
+    }
+
+    fn leave(&mut self, key: usize) {
+        let shared = &mut self.books.multi.shared;
+        shared[key].users -= 1;
+        if shared[key].users == 0 {
+            let Shared { operation, failure, .. } = shared.remove(key);
+            self.announce(
+                Entry { flags: FI_MULTI_RECV | FI_COMPLETION, ..operation.entry() },
+                failure,
+            );
+        }
+    }
+
+    pub(super) fn finish_share(
+        &mut self,
+        key: usize,
+        address: usize,
+        outcome: byway::Result<Status>,
+    ) {
+        self.report_receive(self.books.multi.shared[key].operation, address, outcome);
+        self.leave(key);
+    }
+
+    pub(super) fn cancel_held_receive(&mut self, context: usize) {
+        let mut held = self.books.multi.held.iter();
+        if let Some(position) = held.position(|it| it.operation.context == context) {
+            self.let_go(position, Some(Errno::CANCELED.into()));
+            self.serve_held_receives();
+        }
+    }
+}

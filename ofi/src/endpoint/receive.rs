@@ -1,0 +1,119 @@
+//! Receives, and peeking at, claiming and discarding tagged messages.
+
+use byway::{Error, Pattern, Tag};
+use byway_btl::Convertor;
+use byway_pml::{Arrival, Context};
+
+use super::Session;
+use super::completion::{Operation, Purpose};
+use super::send::convertor;
+use crate::errno::{Errno, Result};
+use crate::sys::*;
+
+pub struct Receive {
+    pub bytes: iovec,
+    pub from: fi_addr_t,
+    /// And the bits of it to ignore.
+    pub tag: Option<(u64, u64)>,
+    pub context: usize,
+}
+
+impl Session<'_> {
+    /// What a receive accepts, and what it is for.
+    #[inline(always)]
+    fn interpret(&self, receive: &Receive, operation: Operation) -> Result<(Pattern, Purpose)> {
+        let (tag, ignore) = receive.tag.unwrap_or((0, 0));
+        let is_directed = receive.from != FI_ADDR_UNSPEC && self.books.caps & FI_DIRECTED_RECV != 0;
+        let (pattern, purpose): (Pattern, _) = match is_directed {
+            true => {
+                ((self.books.peer(receive.from)?, Tag(tag)).into(), Purpose::ReceiveFrom(operation))
+            }
+            false => (Tag(tag).into(), Purpose::Receive(operation)),
+        };
+        let context = receive.tag.map_or(Context::UNTAGGED, |_| Context::USER);
+        Ok((context.pattern(pattern.ignoring(ignore)), purpose))
+    }
+
+    /// # Safety
+    /// The bytes must stay writable until the completion.
+    #[inline(always)]
+    pub unsafe fn receive(&mut self, receive: Receive, flags: u64) -> Result<()> {
+        let kind = FI_RECV | receive.tag.map_or(FI_MSG, |_| FI_TAGGED);
+        self.books.check(kind)?;
+        let operation = self.books.rx.operation(kind, flags, receive.context);
+        let ((pattern, purpose), buffer) =
+            (self.interpret(&receive, operation)?, convertor(receive.bytes)?);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if receive.tag.is_none()
+                && (flags & FI_MULTI_RECV != 0 || self.books.multi.is_holding())
+            {
+                self.hold(pattern, buffer, (operation, purpose), flags & FI_MULTI_RECV != 0);
+            } else {
+                self.post(pattern, buffer, purpose);
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`receive`](Self::receive).
+    #[inline(always)]
+    pub(super) unsafe fn post(&mut self, pattern: Pattern, buffer: Convertor, purpose: Purpose) {
+        // SAFETY: passed on to the caller.
+        match unsafe { self.engine.receive(pattern, buffer) } {
+            Ok(id) => self.track(id, purpose),
+            Err(error) => self.conclude(purpose, Err(error)),
+        }
+    }
+
+    /// A tagged receive that has `FI_PEEK`, `FI_CLAIM` or `FI_DISCARD`.
+    ///
+    /// # Safety
+    /// As for [`receive`](Self::receive).
+    pub unsafe fn probe(&mut self, receive: Receive, flags: u64) -> Result<()> {
+        self.books.check(FI_RECV | FI_TAGGED)?;
+        let operation = self.books.rx.operation(FI_RECV | FI_TAGGED, flags, receive.context);
+        let [peeks, claims, discards] = [FI_PEEK, FI_CLAIM, FI_DISCARD].map(|it| flags & it != 0);
+        Errno::BADFLAGS.unless(peeks || claims)?;
+        if !peeks {
+            let buffer = if discards { Convertor::EMPTY } else { convertor(receive.bytes)? };
+            let arrival = self.books.claims.remove(&receive.context).ok_or(Errno::INVAL)?;
+            if discards {
+                self.announce(operation.entry_for(arrival.status()), None);
+                self.discard(arrival);
+            } else {
+                // SAFETY: passed on to the caller.
+                let id = unsafe { self.engine.receive_arrival(arrival, buffer) };
+                self.track(id, Purpose::Receive(operation));
+            }
+            return Ok(());
+        }
+
+        let can_claim = receive.context != 0 && !self.books.claims.contains_key(&receive.context);
+        Errno::INVAL.unless(!claims || can_claim)?;
+        let (pattern, _) = self.interpret(&receive, operation)?;
+        match self.engine.probe(pattern) {
+            Ok(Some(status)) => self.announce(operation.entry_for(status), None),
+            Ok(None) | Err(Error::PeerLeft(_)) => {
+                self.announce(operation.entry(), Some(Errno::NOMSG.into()))
+            }
+            Err(error) => self.report(operation.entry(), Err(error)),
+        }
+        if (claims || discards)
+            && let Ok(Some(arrival)) = self.engine.claim(pattern)
+        {
+            match discards {
+                true => self.discard(arrival),
+                false => _ = self.books.claims.insert(receive.context, arrival),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn discard(&mut self, arrival: Arrival) {
+        // SAFETY: an empty buffer cannot dangle.
+        let id = unsafe { self.engine.receive_arrival(arrival, Convertor::EMPTY) };
+        self.engine.orphan(id, Box::new(()));
+    }
+}

@@ -1,0 +1,115 @@
+/* Peers that die, and peers that close. */
+#include "rig.h"
+
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+/* Opens `a`, whose peer is a process that has a region under key 1 and only sleeps. */
+static pid_t face_a_child(void) {
+    int ends[2];
+    char name[NAME_LEN];
+    OK(pipe(ends));
+    pid_t child = fork();
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        b = open_side((struct wish){0});
+        expose(&b, noise(8), 8, REMOTE, 1);
+        EQ(write(ends[1], b.name, NAME_LEN), NAME_LEN);
+        pause();
+    }
+    EQ(read(ends[0], name, NAME_LEN), NAME_LEN);
+    a = open_side((struct wish){.counted = FI_SEND | FI_RECV | FI_READ | FI_WRITE});
+    EQ(fi_av_insert(a.av, name, 1, &a.peer, 0, NULL), 1);
+    return child;
+}
+
+static void signal_and_wait(pid_t child, int signal) {
+    OK(kill(child, signal));
+    EQ(waitpid(child, NULL, WUNTRACED), child);
+}
+
+/* Starts operations that need the peer's CPU, with contexts 1 to 6. */
+static void start_every_kind(void) {
+    static uint64_t word;
+    struct fi_msg shared = {&(struct iovec){&word, 8}, NULL, 1, a.peer, CONTEXT(6), 0};
+    OK(tsendmsg(&a, noise(LONG), LONG, 0, 1, 0));
+    OK(tsendmsg(&a, "", 0, 0, 2, FI_DELIVERY_COMPLETE));
+    OK(trecvmsg(&a, NULL, 0, 0, 3, 0));
+    OK(fi_atomic(a.ep, &word, 1, NULL, a.peer, 0, 1, FI_UINT64, FI_SUM, CONTEXT(4)));
+    OK(fi_read(a.ep, &word, 8, NULL, a.peer, 0, 2, CONTEXT(5)));
+    OK(fi_recvmsg(a.ep, &shared, FI_MULTI_RECV));
+}
+
+static void expect_every_kind_to_fail(int number, const char *phrase) {
+    int seen = 0;
+    for (int n = 0; n < 6; n++) {
+        char text[100];
+        struct fi_cq_err_entry error = {.err_data = text, .err_data_size = sizeof text};
+        EQ(fi_cq_sread(a.cq, &error, 1, NULL, 20000), -FI_EAVAIL);
+        EQ(fi_cq_readerr(a.cq, &error, 0), 1);
+        EQ(error.err, number);
+        TRUE(strstr(text, phrase) && error.err_data_size == strlen(text) + 1);
+        seen |= 1 << (uintptr_t)error.op_context;
+    }
+    EQ(seen, 0x7e);
+}
+
+CASE(a_dead_peer_fails_what_depends_on_it_and_nothing_else) {
+    pid_t child = face_a_child();
+    char bytes[8];
+    OK(fi_read(a.ep, bytes, 8, NULL, a.peer, 0, 1, CONTEXT(7)));
+    success(&a, 7, FI_RMA | FI_READ);
+    TRUE(is_noise(bytes, 8));
+    OK(fi_trecv(a.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 0, 0, CONTEXT(8)));
+
+    signal_and_wait(child, SIGSTOP);
+    start_every_kind(), silence(&a);
+    signal_and_wait(child, SIGKILL);
+    expect_every_kind_to_fail(FI_ECONNRESET, "lost");
+    start_every_kind();
+    expect_every_kind_to_fail(FI_ECONNRESET, "lost");
+    OK(fi_tinject(a.ep, "", 0, a.peer, 0));
+    failure(&a, 0, FI_ECONNRESET);
+    EQ(fi_cntr_readerr(a.counter), 11);
+
+    EQ(fi_av_insert(a.av, a.name, 1, &a.peer, 0, NULL), 1);
+    OK(fi_tinject(a.ep, "", 0, a.peer, 0));
+    success(&a, 8, TRECV);
+}
+
+CASE(a_peer_that_died_before_its_first_use_is_unreachable) {
+    signal_and_wait(face_a_child(), SIGKILL);
+    start_every_kind();
+    expect_every_kind_to_fail(FI_EHOSTUNREACH, "cannot connect");
+}
+
+CASE(a_peer_that_closes_delivers_what_it_injected_even_to_one_that_has_yet_to_know_it) {
+    a = open_side((struct wish){0}), b = open_side((struct wish){0});
+    char word[5];
+    EQ(fi_av_insert(a.av, b.name, 1, &a.peer, 0, NULL), 1);
+    OK(fi_tinject(a.ep, "last", 5, a.peer, 0));
+    /* Closing discards this, and does not wait for a receive. */
+    OK(tsendmsg(&a, noise(LONG), LONG, 1, 1, 0));
+    close_side(&a);
+    EQ(fi_av_insert(b.av, a.name, 1, &b.peer, 0, NULL), 1);
+    OK(trecvmsg(&b, word, 5, 0, 2, 0));
+    success(&b, 2, TRECV);
+    OK(strcmp(word, "last"));
+}
+
+CASE(receives_from_a_peer_that_has_closed_wait_to_be_cancelled) {
+    pair((struct wish){0});
+    settle(&a, &b);
+    OK(trecvmsg(&b, NULL, 0, 0, 1, 0));
+    close_side(&a);
+    OK(trecvmsg(&b, NULL, 0, 0, 2, 0));
+    OK(trecvmsg(&b, NULL, 0, 0, 3, FI_PEEK));
+    failure(&b, 3, FI_ENOMSG);
+    OK(tsendmsg(&b, "", 0, 0, 4, 0));
+    failure(&b, 4, FI_ENOTCONN), silence(&b);
+    for (int n = 1; n <= 2; n++) {
+        OK(fi_cancel(&b.ep->fid, CONTEXT(n)));
+        failure(&b, n, FI_ECANCELED);
+    }
+}
