@@ -278,7 +278,7 @@ impl State {
                 Ok(())
             }
             Body::Flush { request } => {
-                connection.reply(Body::Finished { request }, &mut self.agenda);
+                self.answer_flush(connection, request);
                 Ok(())
             }
         }

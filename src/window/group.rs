@@ -58,6 +58,8 @@ enum Fence {
     BeforeComputing = 2,
     AfterComputing = 4,
     AfterPanicking = 8,
+    /// Its operations may be lost.
+    Unflushed = 16,
 }
 
 impl<B> GroupWindow<B> {
@@ -73,9 +75,13 @@ impl<B> GroupWindow<B> {
 
     fn agree(&self, endpoint: &Endpoint, fence: Fence) -> Result<()> {
         let mut attached = self.members.iter().filter_map(|(_, remote)| remote.get());
-        attached.try_for_each(|remote| endpoint.flush(remote.owner()))?;
-        let mut kinds = [fence as u8];
-        endpoint.allreduce(&self.fences, &mut kinds, |a, b| a | b)?;
+        let flushed = attached.try_for_each(|remote| endpoint.flush(remote.owner()));
+        // A member whose flush failed still comes, or the others would wait for ever.
+        let mut kinds = [if flushed.is_ok() { fence } else { Fence::Unflushed } as u8];
+        flushed.and(endpoint.allreduce(&self.fences, &mut kinds, |a, b| a | b))?;
+        if kinds[0] & Fence::Unflushed as u8 != 0 {
+            return Err(Error::Misuse("another member could not flush its operations"));
+        }
         if kinds[0] & Fence::AfterPanicking as u8 != 0 {
             return Err(Error::Misuse("a member panicked in its computation"));
         }

@@ -270,6 +270,7 @@ impl<B: Btl> Engine<B> {
         self.retire();
         let Some(mut connection) = self.state.peers.take(peer.index()) else { return };
         tracing::debug!("{error}");
+        self.losses += u64::from(matches!(error, Error::PeerLost { .. }));
         if let Phase::Wiring(wireup) = &mut connection.phase {
             wireup.abandon(&mut self.rails);
         }
@@ -351,6 +352,7 @@ impl<B: Btl> Engine<B> {
             self.disconnect(peer, Error::Closed);
         }
         self.fail_requests(|_| true, &Error::Closed);
+        self.state.abandon_postponed();
         self.revoke_all_keys();
         self.deal_with_incidents();
     }

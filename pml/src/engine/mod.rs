@@ -29,7 +29,7 @@ use crate::pool::Pool;
 use crate::request::{Awaits, Requests};
 use crate::thread::without_unwinding;
 use crate::transfer::Transfer;
-use crate::window::{Attachment, Windows};
+use crate::window::{Attachment, Postponed, Windows};
 use crate::{
     Arrival, CREDIT_RANGE, Counters, Error, KeyId, Peer, Protocols, RailCounters, RequestId,
     Result, Status,
@@ -74,6 +74,7 @@ pub struct State {
     pub calls: Vec<Line>,
     pub transfers: Slab<Transfer>,
     pub windows: Windows,
+    pub postponed: Postponed,
     pub attachments: Slab<Attachment>,
     pub pool: Pool,
     /// The bytes that injected sends have had to copy, and still keep.
@@ -97,6 +98,8 @@ pub struct Engine<B> {
     pub(crate) has_unfenced_stores: bool,
     /// Why a peer went away with puts unflushed, until a flush of all peers has reported it.
     pub(crate) lost_puts: Option<Error>,
+    /// How many connections have broken.
+    pub(crate) losses: u64,
     spins: u32,
     pub(crate) now: Instant,
     /// Set by each full poll. The helper thread clears it, to learn whether anyone polls.
@@ -125,6 +128,7 @@ impl<B: Btl> Engine<B> {
             is_bursting: false,
             has_unfenced_stores: false,
             lost_puts: None,
+            losses: 0,
             spins: 0,
             now: Instant::now(),
             attended: Arc::default(),
@@ -179,6 +183,9 @@ impl<B: Btl> Engine<B> {
         let (state, now) = (&mut self.state, self.now);
         let poll = |rail, btl: &mut B| btl.poll(now, &mut Inbound { state, rail });
         without_unwinding(|| self.rails.each_linked(poll));
+        if self.state.postponed.retry_at.is_some_and(|at| at <= now) {
+            self.state.resume_postponed(now);
+        }
         self.do_chores();
     }
 
@@ -257,7 +264,9 @@ impl<B: Btl> Engine<B> {
     pub(crate) fn arm(&mut self) -> Armed {
         let before = self.activity();
         self.progress();
-        let mut armed = if self.activity() == before { Armed::Until(None) } else { Armed::Busy };
+        let retry_at = self.state.postponed.retry_at;
+        let mut armed =
+            if self.activity() == before { Armed::Until(retry_at) } else { Armed::Busy };
         // A rail with no link has a descriptor too, which only arming or polling it will clear.
         for (rail, Rail { btl, .. }) in (0..).map(RailIndex).zip(&mut self.rails.all) {
             let Armed::Until(earliest) = armed else { break };

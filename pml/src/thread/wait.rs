@@ -59,7 +59,7 @@ impl<B: Btl> Handle<B> {
     }
 
     #[inline(always)]
-    pub(super) fn wait_from<'a, T>(
+    pub(crate) fn wait_from<'a, T>(
         &'a self,
         mut engine: Entered<'a, B>,
         deadline: Option<Instant>,

@@ -7,6 +7,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use byway_btl::{Atomic, Btl, Convertor, spill};
 
+use super::control::NAP;
 use super::memory::View;
 use super::{AttachmentId, Number, Op, Place, Reduction, Rights, Site};
 use crate::connection::Connection;
@@ -15,6 +16,9 @@ use crate::header::Body;
 use crate::request::{Awaits, Sequel};
 use crate::transfer::{Far, Motion, Transfer};
 use crate::{Error, RequestId, Result};
+
+/// A long accumulate lets go of the lock after this many bytes, to give others a turn.
+const TURN: usize = 256 << 10;
 
 /// How a put that is not mapped may go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,10 +134,9 @@ impl<B: Btl> Engine<B> {
     ) -> Result<Option<RequestId>> {
         let (len, reduction) = (operands.remaining(), Reduction::of(op));
         self.check_accumulate(id, (at, len), op, old.map(|old| old.remaining()))?;
-        if let Some(view) = self.state.attachment(id).view {
-            self.state.protocols.window_mapped += 1;
-            // SAFETY: the place is checked and mapped, and the caller lends the rest.
-            unsafe { view.accumulate(at.within(view.base, len), reduction, operands, old) };
+        if self.state.attachment(id).view.is_some() {
+            // SAFETY: the place is checked, and the caller lends the rest.
+            unsafe { self.accumulate_mapped(id, at, (reduction, operands), old)? };
             return Ok(None);
         }
         let Some(old) = old.filter(|_| len > 0) else {
@@ -152,6 +155,46 @@ impl<B: Btl> Engine<B> {
             );
             Some(whole)
         })
+    }
+
+    /// While another process keeps the lock, this goes on serving the peers, so the mapping may end.
+    ///
+    /// # Safety
+    /// As for [`accumulate`](Self::accumulate), which must have checked the place.
+    unsafe fn accumulate_mapped(
+        &mut self,
+        id: AttachmentId,
+        at: Place,
+        (reduction, mut operands): (Reduction, Convertor),
+        mut old: Option<Convertor>,
+    ) -> Result<()> {
+        let (len, mut done) = (operands.remaining(), 0);
+        self.state.protocols.window_mapped += 1;
+        while done < len {
+            let attachment = self.state.attachment(id);
+            let Some(view) = attachment.view else {
+                return Err(attachment.ended.clone().unwrap_or(Error::PeerLeft(attachment.owner)));
+            };
+            // SAFETY: the place is mapped, and a turn is a whole number of elements.
+            let turn = unsafe {
+                let old = old.as_mut().map(|old| old.slice(done, TURN));
+                let mut to = at.within(view.base, len);
+                view.try_accumulate(
+                    to.slice(done, TURN),
+                    reduction,
+                    operands.slice(done, TURN),
+                    old,
+                )
+            };
+            if turn.is_some() {
+                done += TURN;
+            } else {
+                self.serve_control();
+                self.progress();
+                std::thread::sleep(NAP);
+            }
+        }
+        Ok(())
     }
 
     /// Checks an accumulate, and the room for its old values if it fetches them.
@@ -173,8 +216,8 @@ impl<B: Btl> Engine<B> {
         }
     }
 
-    /// Combines one element if the window is mapped, and gives its old value. The window's atomics
-    /// must not be a NIC's.
+    /// Combines one element if the window is mapped and its lock can be had, and gives its old
+    /// value. The window's atomics must not be a NIC's.
     #[inline(always)]
     pub fn fetch_op_mapped<T: Number>(
         &mut self,
@@ -187,9 +230,10 @@ impl<B: Btl> Engine<B> {
         let Some(view) = self.viewed(id, offset.into(), size_of::<T>(), need)? else {
             return Ok(None);
         };
-        self.state.protocols.window_mapped += 1;
         // SAFETY: the element is mapped.
-        Ok(Some(unsafe { view.fetch_op(offset, op, operand) }))
+        let old = unsafe { view.try_fetch_op(offset, op, operand) };
+        self.state.protocols.window_mapped += u64::from(old.is_some());
+        Ok(old)
     }
 
     /// Starts an atomic by the window's NIC. The old word is the data of the request's status.

@@ -6,14 +6,16 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::{Error, Result};
 
 const FREE: u64 = 0;
 const SPINS: u32 = 200;
-const YIELDS: u32 = 100;
-const NAP: Duration = Duration::from_micros(50);
+/// Longer than a running holder keeps the lock.
+const MOMENT: Duration = Duration::from_micros(100);
+/// Between attempts at a lock that is kept for longer.
+pub const NAP: Duration = Duration::from_micros(500);
 
 /// A process: its id, and some of its start time, since ids are reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,17 +60,18 @@ pub struct Control {
 }
 
 impl Control {
-    /// Does `work`, which must not panic, under the lock.
+    /// Does `work`, which must not panic, under the lock, unless a living holder keeps that for
+    /// more than a moment. Such a holder may be stopped, so an engine must not wait for it.
     ///
     /// A holder that died leaves each element with its old value or its new one.
     #[inline(always)]
-    pub fn locked<T>(&self, this: Process, work: impl FnOnce() -> T) -> T {
-        if !self.take_from(FREE, this) {
-            self.contend(this);
+    pub fn try_locked<T>(&self, this: Process, work: impl FnOnce() -> T) -> Option<T> {
+        if !self.take_from(FREE, this) && !self.contend(this) {
+            return None;
         }
         let result = work();
         self.holder.store(FREE, Ordering::Release);
-        result
+        Some(result)
     }
 
     #[inline(always)]
@@ -77,22 +80,30 @@ impl Control {
     }
 
     #[cold]
-    fn contend(&self, this: Process) {
-        let mut attempts = 0_u32;
-        loop {
-            let holder = self.holder.load(Ordering::Relaxed);
-            let is_overdue = attempts >= SPINS + YIELDS;
-            if (holder == FREE || is_overdue && Process(holder).is_dead())
-                && self.take_from(holder, this)
-            {
-                return;
+    fn contend(&self, this: Process) -> bool {
+        let start = Instant::now();
+        for attempt in 0.. {
+            if self.holder.load(Ordering::Relaxed) == FREE && self.take_from(FREE, this) {
+                return true;
             }
-            match attempts {
+            match attempt {
                 ..SPINS => std::hint::spin_loop(),
-                _ if is_overdue => std::thread::sleep(NAP),
-                _ => std::thread::yield_now(),
+                _ if start.elapsed() < MOMENT => std::thread::yield_now(),
+                _ => break,
             }
-            attempts = attempts.saturating_add(1);
+        }
+        let holder = self.holder.load(Ordering::Relaxed);
+        (holder == FREE || Process(holder).is_dead()) && self.take_from(holder, this)
+    }
+}
+
+/// Repeats an attempt at the lock until it succeeds.
+#[inline(always)]
+pub fn insist<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    loop {
+        match attempt() {
+            Some(result) => return result,
+            None => std::thread::sleep(NAP),
         }
     }
 }
@@ -111,7 +122,8 @@ mod tests {
         for _ in 0..2 {
             let control =
                 Control { holder: holder.0.into(), namespace: 0.into(), sleepers: 0.into() };
-            assert_eq!(control.locked(this, || control.holder.load(Ordering::Relaxed)), this.0);
+            let holder = || control.holder.load(Ordering::Relaxed);
+            assert_eq!(insist(|| control.try_locked(this, holder)), this.0);
             child.wait().unwrap();
         }
     }

@@ -8,13 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 
 use byway_btl::{Convertor, Placement, SharedMemory, Source, Target};
 
-use super::control::{Control, Process};
+use super::control::{Control, Process, insist};
 use super::site::Scope;
 use super::{Number, Op, Place, Reduction, Rights};
 use crate::{Error, Result};
-
-/// A long accumulate lets go of the lock after this many bytes, to give others a turn.
-const TURN: usize = 256 << 10;
 
 /// What makes a window's accumulates and atomics atomic. The two do not mix, since a NIC's atomics
 /// are not coherent with the CPU's.
@@ -45,38 +42,38 @@ unsafe impl Send for View {}
 unsafe impl Sync for View {}
 
 impl View {
-    /// Combines `operands` into `to`, after copying its old values to `old` if there is one.
+    /// Combines `operands` into `to`, after copying its old values to `old` if there is one. This
+    /// does nothing if the [lock](Control::try_locked) cannot be had.
     ///
     /// # Safety
     /// The view must be alive, and `to` a checked place in it. All three must be equally long, and
     /// their blocks whole elements.
-    pub unsafe fn accumulate(
+    pub unsafe fn try_accumulate(
         self,
-        mut to: Convertor,
+        to: Convertor,
         reduction: Reduction,
-        mut operands: Convertor,
-        mut old: Option<Convertor>,
-    ) {
-        // SAFETY: passed on to the caller. A turn is a whole number of elements.
-        (0..to.remaining()).step_by(TURN).for_each(|at| unsafe {
-            let (to, operands) = (to.slice(at, TURN), operands.slice(at, TURN));
-            (*self.control).locked(self.process, || {
-                old.iter_mut().for_each(|old| old.slice(at, TURN).copy_from(to));
+        operands: Convertor,
+        old: Option<Convertor>,
+    ) -> Option<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            (*self.control).try_locked(self.process, || {
+                old.into_iter().for_each(|old| old.copy_from(to));
                 reduction.apply(to, operands);
             })
-        })
+        }
     }
 
-    /// Combines one element, and returns its old value.
+    /// Combines one element, and returns its old value, unless the lock cannot be had.
     ///
     /// # Safety
     /// The view must be alive, and hold an element at `offset`.
     #[inline(always)]
-    pub unsafe fn fetch_op<T: Number>(self, offset: usize, op: Op<T>, operand: T) -> T {
+    pub unsafe fn try_fetch_op<T: Number>(self, offset: usize, op: Op<T>, operand: T) -> Option<T> {
         // SAFETY: passed on to the caller; any bits are a `T`.
         unsafe {
             let element = self.base.add(offset).cast::<T>();
-            (*self.control).locked(self.process, || {
+            (*self.control).try_locked(self.process, || {
                 let old = element.read_unaligned();
                 element.write_unaligned(op.apply(old, operand));
                 old
@@ -209,7 +206,7 @@ impl Memory {
         op.check()?;
         self.scope().check(offset.into(), size_of::<T>(), Rights::ATOMIC, size_of::<T>())?;
         // SAFETY: the element is within the memory.
-        Ok(unsafe { self.view.fetch_op(offset, op, operand) })
+        Ok(insist(|| unsafe { self.view.try_fetch_op(offset, op, operand) }))
     }
 
     /// Starts to watch the signal word at `offset`.
@@ -245,7 +242,7 @@ impl Watch<'_> {
 
     /// The signal's value, after which the data that came before it can be read.
     pub fn read(&self) -> u64 {
-        self.control().locked(self.memory.view.process, || self.glance())
+        insist(|| self.control().try_locked(self.memory.view.process, || self.glance()))
     }
 
     /// One look in a wait for the signal to be other than `value`.

@@ -30,7 +30,7 @@ pub(super) struct Opening {
     digest: [u8; 16],
     /// The attachments that each peer has.
     visitors: HashMap<Peer, usize>,
-    /// The gets being served.
+    /// The gets being served, and the postponed accumulates.
     pub readers: usize,
     pub is_revoked: bool,
 }
@@ -82,7 +82,7 @@ impl Windows {
         self.windows.get_mut(&address_of(&self.keys.get(&id)?.memory))
     }
 
-    /// Ends a served get, and says whether its key can now end.
+    /// Ends a served get or a postponed accumulate, and says whether its key can now end.
     pub fn leave(&mut self, id: KeyId) -> bool {
         self.keys.get_mut(&id).is_some_and(|opening| {
             opening.readers -= 1;

@@ -5,6 +5,7 @@
 use byway_btl::{Btl, Convertor};
 
 use super::memory::View;
+use super::postponed::Accumulate;
 use super::{Atomics, ReductionWords, Rights, Site, SiteWords, Windows};
 use crate::connection::{Connection, MAX_OUTSTANDING, Outgoing};
 use crate::dispatch::Dispatch;
@@ -72,22 +73,18 @@ impl State {
         let ((site, reduction), len) =
             (site.read().zip(reduction.read()).ok_or(FORBIDDEN)?, bytes.len());
         let need = (Rights::ATOMIC, reduction.element());
-        let (view, mut to) =
-            self.windows.resolve(connection.peer, &site, Part { position, len }, need)?;
-        let mut old = reply.map(|_| self.pool.copy(bytes, len));
-        let from = Convertor::contiguous(bytes.as_ptr().cast_mut(), len);
-        let into = old.as_mut().map(|old| Convertor::contiguous(old.as_mut_ptr(), len));
-        // SAFETY: the site is checked, its key keeps the memory, and all three are `len` bytes of
-        // whole elements.
-        unsafe { view.accumulate(to.slice(position, len), reduction, from, into) };
-        if let Some((request, bytes)) = reply.zip(old) {
+        self.windows.resolve(connection.peer, &site, Part { position, len }, need)?;
+        if reply.is_some() {
             connection.owed += len;
             if len == 0 || connection.owed > MAX_FETCHING {
                 return Err(Violation("more fetches at once than it may"));
             }
-            connection.enqueue(Outgoing::Fetched { request, offset: position, bytes });
-            connection.schedule(&mut self.agenda);
         }
+        self.accumulate_or_postpone(
+            connection,
+            Accumulate { site, position, reduction, reply },
+            bytes,
+        );
         Ok(())
     }
 

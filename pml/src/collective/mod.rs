@@ -2,11 +2,15 @@
 //!
 //! Every member of a group must make the same calls in the same order.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+mod call;
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use byway_btl::{Btl, Element, Source, Target};
 
-use crate::{Context, Envelope, Error, Handle, Pattern, Peer, Result, Tag};
+use self::call::Call;
+use crate::{Error, Handle, Peer, Result};
 
 /// A member's place in a group, from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,7 +24,8 @@ impl std::fmt::Display for Rank {
 
 /// Peers in an order that they all agree on, one of which is this endpoint.
 ///
-/// Once a collective has timed out, the group refuses more. Make another, with a new id.
+/// Once a collective has timed out or missed a member, the group refuses more, and the other
+/// members learn of it in theirs. Make another, with a new id.
 #[derive(Debug)]
 pub struct Group {
     members: Vec<Peer>,
@@ -28,8 +33,10 @@ pub struct Group {
     id: u32,
     /// Part of each call's tag, so that what a failed call leaves behind matches no later one.
     calls: AtomicU32,
-    /// A call has timed out, so the others may be in the middle of it.
-    is_out_of_step: AtomicBool,
+    /// What every call now gives, since one was left part-way.
+    failure: OnceLock<Error>,
+    /// The engine's count of lost peers when none of them was last found to be a member.
+    losses_seen: AtomicU64,
 }
 
 impl Group {
@@ -37,7 +44,8 @@ impl Group {
     /// use at the same time, need different ids; a job's own is 0.
     pub fn new(id: u32, members: Vec<Peer>, rank: Rank) -> Result<Self> {
         u32::try_from(members.len()).map_err(|_| Error::Misuse("the group is too large"))?;
-        let group = Self { members, rank, id, calls: 0.into(), is_out_of_step: false.into() };
+        let (calls, failure, losses_seen) = Default::default();
+        let group = Self { members, rank, id, calls, failure, losses_seen };
         group.peer(rank)?;
         Ok(group)
     }
@@ -72,64 +80,35 @@ impl Group {
     }
 }
 
-/// One collective call. Ranks are taken modulo the group's size.
-struct Call<'a, B: Btl> {
-    handle: &'a Handle<B>,
-    group: &'a Group,
-    rank: usize,
-    tag: Tag,
+/// How an allreduce seats a group. The first ranks pair off, and the even one of each sits out, to
+/// leave a power of two.
+struct Seating {
+    players: usize,
+    pairs: usize,
 }
 
-impl<'a, B: Btl> Call<'a, B> {
-    fn new(handle: &'a Handle<B>, group: &'a Group) -> Result<Self> {
-        if group.is_out_of_step.load(Ordering::Relaxed) {
-            return Err(Error::Misuse("a collective timed out, so the group is out of step"));
-        }
-        let call = group.calls.fetch_add(1, Ordering::Relaxed);
-        let tag = Tag(u64::from(group.id) << 32 | u64::from(call));
-        Ok(Self { handle, group, rank: group.rank.0 as usize, tag })
+impl Seating {
+    fn new(size: usize) -> Self {
+        let players = 1 << size.ilog2();
+        Self { players, pairs: size - players }
     }
 
-    fn member(&self, rank: usize) -> (Peer, Tag) {
-        (self.group.members[rank % self.group.members.len()], self.tag)
+    /// Whom a rank meets, in order, unless it sits out.
+    fn partners(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let seat = if rank < 2 * self.pairs { rank / 2 } else { rank - self.pairs };
+        let others = doublings(self.players).map(move |distance| seat ^ distance);
+        others.map(|other| if other < self.pairs { 2 * other + 1 } else { other + self.pairs })
     }
+}
 
-    fn to(&self, rank: usize) -> Envelope {
-        Context::COLLECTIVE.envelope(self.member(rank).into())
-    }
-
-    fn from(&self, rank: usize) -> Pattern {
-        Context::COLLECTIVE.pattern(self.member(rank).into())
-    }
-
-    /// Judges a step, which should have moved `len` bytes.
-    fn judge(&self, len: usize, outcome: Result<usize>) -> Result<()> {
-        match outcome {
-            Ok(moved) if moved == len => Ok(()),
-            Ok(_) | Err(Error::Truncated { .. }) => {
-                Err(Error::Misuse("the members of a group gave a collective different lengths"))
-            }
-            Err(Error::OnlyReceived { cause, .. }) => self.judge(len, Err((*cause).clone())),
-            Err(error) => {
-                self.group.is_out_of_step.fetch_or(error == Error::TimedOut, Ordering::Relaxed);
-                Err(error)
-            }
-        }
-    }
-
-    fn send(&self, to: usize, data: Source) -> Result<()> {
-        self.judge(0, self.handle.send(self.to(to), data).map(|()| 0))
-    }
-
-    fn receive(&self, from: usize, buffer: Target) -> Result<()> {
-        self.judge(buffer.len(), self.handle.receive(self.from(from), buffer).map(|it| it.len))
-    }
-
-    fn exchange(&self, (to, data): (usize, Source), (from, buffer): (usize, Target)) -> Result<()> {
-        let len = buffer.len();
-        let outcome = self.handle.exchange((self.to(to), data), (self.from(from), buffer));
-        self.judge(len, outcome.map(|status| status.len))
-    }
+/// Every rank that may wait for `rank` in any collective.
+fn partners(rank: usize, size: usize) -> Vec<usize> {
+    let around = doublings(size).flat_map(|distance| [rank + distance, rank + size - distance]);
+    let mut all: Vec<_> = around.map(|other| other % size).collect();
+    all.extend(Seating::new(size).partners(rank));
+    all.sort();
+    all.dedup();
+    all
 }
 
 /// 1, 2, 4 and so on, below `limit`.
@@ -207,10 +186,8 @@ pub fn allreduce<B: Btl, T: Element>(
             *ours = if they_are_lower { combine(theirs, *ours) } else { combine(*ours, theirs) };
         }
     };
-    // The first ranks pair off, and the even one of each sits out, to leave a power of two.
-    let players = 1 << size.ilog2();
-    let pairs = size - players;
-    let is_paired = rank < 2 * pairs;
+    let seating = Seating::new(size);
+    let is_paired = rank < 2 * seating.pairs;
     if is_paired && rank % 2 == 0 {
         call.send(rank + 1, (&*data).into())?;
         return call.receive(rank + 1, data.into());
@@ -219,11 +196,9 @@ pub fn allreduce<B: Btl, T: Element>(
         call.receive(rank - 1, (&mut theirs).into())?;
         absorb(data, &theirs, true);
     }
-    let seat = if is_paired { rank / 2 } else { rank - pairs };
-    for other in doublings(players).map(|distance| seat ^ distance) {
-        let partner = if other < pairs { 2 * other + 1 } else { other + pairs };
+    for partner in seating.partners(rank) {
         call.exchange((partner, (&*data).into()), (partner, (&mut theirs).into()))?;
-        absorb(data, &theirs, other < seat);
+        absorb(data, &theirs, partner < rank);
     }
     if is_paired { call.send(rank - 1, (&*data).into()) } else { Ok(()) }
 }
