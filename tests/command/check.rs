@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{assert_has, byway};
+use crate::{BYWAY, assert_has, byway, command, run};
 
 fn report(options: &str, variables: &[(&str, &str)]) -> Value {
     let report = byway(&format!("check --json {options}"), variables).expect(0).json();
@@ -44,4 +44,40 @@ fn a_seed_repeats_its_traffic() {
 fn it_fails_when_a_protocol_never_ran() {
     let outcome = byway("check --seconds 0", &[("BYWAY_CREDIT", "0")]).expect(1);
     assert_has(&outcome.stdout, &["FAILED: these never ran: inline, eager"]);
+}
+
+#[test]
+fn pairs_times_every_pair_on_every_rail() {
+    let report =
+        byway("check --pairs --json -n 3 --btl sm,tcp:lo,verbs:udp/lo", &[]).expect(0).json();
+    let rows = report["pairs"].as_array().unwrap();
+    let found = rows.iter().map(|row| json!([row["ranks"], row["rails"][1]]));
+    let rails = |ranks| ["sm", "tcp:lo", "verbs:udp/lo"].map(|rail| json!([ranks, rail]));
+    assert!(found.eq([[0, 1], [0, 2], [1, 2]].into_iter().flat_map(rails)), "{report:#}");
+    let is_timed = |row: &Value| {
+        ["latency_us", "bandwidth_mb_per_s"].iter().all(|&key| row[key].as_f64().unwrap() > 0.0)
+    };
+    assert!(rows.iter().all(is_timed), "{report:#}");
+    assert_has(&byway("check --pairs", &[]).expect(0).stdout, &["0 and 1", "MB/s", "passed: 2"]);
+    assert_has(&byway("check --pairs -n 1", &[]).stderr, &["at least two ranks"]);
+}
+
+#[test]
+fn pairs_carries_on_past_a_missing_device_and_a_rank_that_has_gone() {
+    let script = r#"case $PMI_RANK in
+        1) exec "$0" check --pairs --btl sm,tcp:absent0;;
+        2) exec "$1" --ignored --exact check::joins_and_leaves;;
+        *) exec "$0" check --pairs --btl sm,tcp:lo;;
+    esac"#;
+    let mut launcher = command(BYWAY, &[]);
+    launcher.args(["run", "-n", "4", "--", "sh", "-c", script, BYWAY]);
+    let stdout = run(launcher.arg(std::env::current_exe().unwrap())).expect(1).stdout;
+    assert_has(&stdout, &["FAILED: at rank 1, cannot use tcp:absent0", "rank 2 does not answer"]);
+    assert_has(&stdout, &["FAILED: 4 timed", "5 failed"]);
+}
+
+#[test]
+#[ignore = "a rank of another test"]
+fn joins_and_leaves() {
+    byway::Job::join().unwrap().close().unwrap();
 }

@@ -7,23 +7,26 @@
 mod calls;
 mod layout;
 mod messages;
+mod pairs;
 mod report;
 mod round;
 mod sharing;
+mod supervisor;
 #[cfg(test)]
 mod tests;
 mod windows;
 
 use std::process::ExitCode;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use byway::{Config, Endpoint, Group, Rank, StartError};
 use fastrand::Rng;
 
 use self::report::{Report, Tally};
 use self::round::Round;
+use self::supervisor::{News, supervise};
 use self::windows::{atomics, copies, keys, reductions, synchronisation};
 use crate::quantity;
 use crate::ranks::{Transports, as_rank};
@@ -76,6 +79,9 @@ pub struct Options {
     /// Fail if one exercise takes longer than this
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = quantity::seconds)]
     timeout: Duration,
+    /// Instead, time every pair of ranks on every rail, and flag the outliers
+    #[arg(long, conflicts_with_all = ["seed", "seconds"])]
+    pairs: bool,
     /// Print the result, with every rail's counters, as JSON
     #[arg(long)]
     json: bool,
@@ -94,6 +100,9 @@ struct Plan {
 
 pub fn main(options: Options) -> Result<ExitCode> {
     let config = options.transports.config()?;
+    if options.pairs {
+        return pairs::main(&config, options.ranks as u32, options.timeout, options.json);
+    }
     let mut for_clients: Config = config.clone();
     for_clients.listen = byway::Listen::Host;
     let plan = Plan {
@@ -112,32 +121,6 @@ pub fn main(options: Options) -> Result<ExitCode> {
         let report = outcome?;
         Ok(if rank > Rank(0) || report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     })
-}
-
-enum News {
-    /// The rank has begun what is named.
-    Began(String),
-    Ended(Result<Report>),
-}
-
-/// Runs the check on a thread of its own, since a broken fabric may never let a call return.
-fn supervise(endpoint: Endpoint, world: Group, plan: Plan) -> Result<Report> {
-    let (timeout, (news, listener)) = (plan.timeout, channel());
-    std::thread::Builder::new().spawn(move || {
-        let mut endpoint = Some(endpoint);
-        let outcome = run(&mut endpoint, &world, &plan, &news);
-        // After a failure the endpoint is still open, and closing it may take long.
-        let _ = news.send(News::Ended(outcome));
-    })?;
-    let mut task = String::from("starting");
-    loop {
-        match listener.recv_timeout(timeout) {
-            Ok(News::Began(next)) => task = next,
-            Ok(News::Ended(outcome)) => return outcome.context(task),
-            Err(RecvTimeoutError::Timeout) => bail!("{task}: not done after {timeout:?}"),
-            Err(RecvTimeoutError::Disconnected) => bail!("{task}: the check crashed"),
-        }
-    }
 }
 
 fn run(
