@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod deaths;
 mod examples;
 mod guests;
 mod info;

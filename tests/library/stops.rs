@@ -1,0 +1,147 @@
+//! A peer that is stopped, as under a debugger, is not dead, and holds up only what depends on it.
+
+use std::time::Duration;
+
+use byway::{Endpoint, Envelope, Error, Op, Rights, Tag, Transport};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, kill_process, waitid};
+
+use crate::rig::isolation::apart;
+use crate::rig::{MOMENT, Network, Side, config, loopback, noise};
+
+on!([sm, tcp, udp]:
+    a_receiver_that_is_stopped_under_a_flood_resumes_with_nothing_lost,
+    closing_gives_up_on_a_stopped_peer_at_its_deadline,
+);
+
+fn tell_pid(side: &Side) {
+    side.send(side.tag(9), &[getpid().as_raw_pid()]).unwrap();
+}
+
+fn hear_pid(side: &Side) -> Pid {
+    let mut pid = [0];
+    side.recv(side.tag(9), &mut pid).unwrap();
+    Pid::from_raw(pid[0]).unwrap()
+}
+
+fn await_stop(child: Pid) {
+    waitid(WaitId::Pid(child), WaitIdOptions::STOPPED).unwrap();
+}
+
+fn a_receiver_that_is_stopped_under_a_flood_resumes_with_nothing_lost(network: Network) {
+    let lengths = || network.lengths().into_iter().cycle().take(200);
+    // Longer than a NIC would go on trying.
+    let pause = if network.attributes.kind == "verbs" { 150 * MOMENT } else { 10 * MOMENT };
+    let sender = |side: &Side| {
+        let child = hear_pid(side);
+        std::thread::scope(|threads| {
+            threads.spawn(|| {
+                await_stop(child);
+                std::thread::sleep(pause);
+                kill_process(child, Signal::CONT).unwrap();
+            });
+            let mut sends: Vec<_> =
+                lengths().map(|len| side.start_send(side.tag(1), noise(len))).collect();
+            side.wait_all(&mut sends).unwrap();
+            side.hear(1);
+        });
+    };
+    apart(network.config.clone(), &[], sender, |side| {
+        tell_pid(side);
+        for (index, len) in lengths().enumerate() {
+            if index == 10 {
+                kill_process(getpid(), Signal::STOP).unwrap();
+            }
+            side.expect(1, len);
+        }
+        side.say(1);
+    });
+}
+
+fn closing_gives_up_on_a_stopped_peer_at_its_deadline(network: Network) {
+    let closer = |side: &Side| {
+        let (child, mut address) = (hear_pid(side), [0_u8; byway::Address::LEN]);
+        side.recv(side.tag(0), &mut address).unwrap();
+        let mut hasty = network.config.clone();
+        hasty.close_timeout = MOMENT;
+        let endpoint = Endpoint::open(&hasty).unwrap();
+        let peer = endpoint.add_peer(&byway::Address::from_bytes(&address).unwrap());
+        endpoint.transports_to(peer).unwrap();
+        kill_process(child, Signal::STOP).unwrap();
+        await_stop(child);
+        drop(endpoint.start_send((peer, Tag(1)), noise(network.long())));
+        let closed = endpoint.close();
+        kill_process(child, Signal::CONT).unwrap();
+        assert_eq!(closed, Err(Error::TimedOut));
+        side.say(1);
+    };
+    apart(network.config.clone(), &[], closer, |side| {
+        tell_pid(side);
+        side.send(side.tag(0), &side.address().to_bytes()).unwrap();
+        side.hear(1);
+    });
+}
+
+/// Longer than a page on any machine.
+const HALF: usize = 64 << 10;
+
+/// Adds ones to a mapped window, and stops on reaching the second half of them.
+fn stop_while_accumulating(side: &Side) {
+    extern "C" fn stop(_: libc::c_int, fault: *mut libc::siginfo_t, _: *mut libc::c_void) {
+        // SAFETY: the kernel describes the fault, and a handler may make these calls.
+        unsafe {
+            let page = (*fault).si_addr().map_addr(|at| at & !4095);
+            libc::mprotect(page, HALF, libc::PROT_READ | libc::PROT_WRITE);
+            libc::raise(libc::SIGSTOP);
+        }
+    }
+    let remote = side.attach(&side.recv_vec(side.tag(0), 4096).unwrap().0).unwrap();
+    let mut ones = side.allocate::<u8>(2 * HALF).unwrap();
+    ones.fill(1);
+    // SAFETY: the pages are the buffer's alone, and the handler gives them back.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        (action.sa_sigaction, action.sa_flags) = (stop as *const () as usize, libc::SA_SIGINFO);
+        libc::sigaction(libc::SIGSEGV, &action, std::ptr::null_mut());
+        libc::mprotect(ones[HALF..].as_mut_ptr().cast(), HALF, libc::PROT_NONE);
+    }
+    side.accumulate(&remote, 0, Op::Sum, &ones[..]).unwrap();
+}
+
+#[test]
+fn a_process_that_is_stopped_with_a_windows_atomics_lock_stalls_no_engine() {
+    let owner = |owner: &Side| {
+        let (child, window) = (hear_pid(owner), owner.window(2 * HALF).unwrap());
+        let key = window.key(.., Rights::all()).unwrap();
+        let open = |transport| Endpoint::open(&config(&[transport])).unwrap();
+        let (far, near) = (Side::facing(open(loopback()), &owner.address()), open(Transport::Sm));
+        near.add_peer(&owner.address());
+        let (to_near, remote) =
+            (owner.add_peer(&near.address()), far.attach(key.as_bytes()).unwrap());
+        let mapped = near.attach(key.as_bytes()).unwrap();
+        owner.send(owner.tag(0), key.as_bytes()).unwrap();
+        await_stop(child);
+
+        std::thread::scope(|threads| {
+            let waiter = threads.spawn(move || near.fetch_op(&mapped, 1, Op::Sum, 5_u8));
+            far.accumulate(&remote, 0, Op::Sum, &[2_u8]).unwrap();
+            far.accumulate(&remote, 0, Op::Max, &[2_u8]).unwrap();
+            assert_eq!(far.within(5 * MOMENT).flush(far.peer), Err(Error::TimedOut));
+
+            let patient = Duration::from_secs(30);
+            far.within(patient).send(Envelope::from(far.tag(1)).confirmed(), "on").unwrap();
+            owner.within(patient).send(Envelope::new(to_near, Tag(1)).confirmed(), "on").unwrap();
+            assert!(!waiter.is_finished());
+            kill_process(child, Signal::CONT).unwrap();
+            assert_eq!(waiter.join().unwrap(), Ok(1));
+        });
+        assert_eq!(far.fetch_op(&remote, 0, Op::Sum, 0_u8), Ok(3));
+        far.flush(far.peer).unwrap();
+        owner.hear(1);
+        owner.revoke(&key).unwrap();
+    };
+    apart(config(&[Transport::Sm, loopback()]), &[], owner, |side| {
+        tell_pid(side);
+        stop_while_accumulating(side);
+        side.say(1);
+    });
+}
