@@ -45,7 +45,7 @@ test:
 	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
 		$(IN_GUEST) -- --ignored --test-threads 1
 
-# Needs micromamba.
+# Needs micromamba, and for Slurm, root.
 test-ecosystem:
 	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
 	tools/install-ecosystem $(ECOSYSTEM)

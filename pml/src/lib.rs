@@ -35,7 +35,7 @@ pub use engine::{Engine, Event, Settings};
 pub use envelope::{Context, Envelope, Pattern, Status, Tag};
 pub use error::{Error, Result};
 pub use message::{Arrival, Mode};
-pub use peer::Peer;
+pub use peer::{Directory, Peer};
 pub use request::RequestId;
 pub use thread::{Entered, Gate, Handle, Visitor};
 pub use window::{

@@ -46,11 +46,23 @@ impl fmt::Debug for Peer {
     }
 }
 
+/// How a peer can be called.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Whereabouts {
+    /// It cannot: it is a guest, which called us and was never added.
+    Unknown,
+    /// The directory has its address, under this number.
+    Listed(u32),
+    At(Address),
+}
+
+/// Gives the address with a number, or says why it cannot. It may take a moment.
+pub type Directory = Box<dyn FnMut(u32) -> Result<Address, String> + Send>;
+
 /// What is known of a peer whether or not it is connected.
 pub struct Known {
     pub incarnation: Incarnation,
-    /// `None` for a guest: a peer that called us and was never added.
-    pub address: Option<Address>,
+    pub whereabouts: Whereabouts,
     /// How the last connection ended. It stands until the peer is added again or calls us.
     pub failure: Option<Box<Error>>,
 }
@@ -66,6 +78,7 @@ pub struct Peers {
     slots: Vec<Slot>,
     vacant: Vec<PeerIndex>,
     by_incarnation: HashMap<Incarnation, Peer>,
+    pub directory: Option<Directory>,
 }
 
 impl Peers {
@@ -80,7 +93,14 @@ impl Peers {
             })
         });
         let known = &mut self.slots[peer.index().0 as usize].known;
-        (peer, known.get_or_insert(Known { incarnation, address: None, failure: None }))
+        (
+            peer,
+            known.get_or_insert(Known {
+                incarnation,
+                whereabouts: Whereabouts::Unknown,
+                failure: None,
+            }),
+        )
     }
 
     /// Frees the slot of a peer that has no connection.
@@ -103,6 +123,23 @@ impl Peers {
 
     pub fn known(&mut self, peer: Peer) -> Result<&mut Known, Error> {
         self.slot(peer).and_then(|slot| slot.known.as_mut()).ok_or(Error::UnknownPeer(peer))
+    }
+
+    /// The address to call a peer at, which the first call fetches if it is listed.
+    pub fn address(&mut self, peer: Peer) -> Result<Address, Error> {
+        let Known { incarnation, whereabouts, .. } = *self.known(peer)?;
+        let address = match (whereabouts, &mut self.directory) {
+            (Whereabouts::At(address), _) => return Ok(address),
+            (Whereabouts::Listed(number), Some(directory)) => directory(number),
+            _ => return Err(Error::UnknownPeer(peer)),
+        };
+        let address = address.and_then(|address| match address.incarnation() == incarnation {
+            true => Ok(address),
+            false => Err("the address that is listed for it is another's".into()),
+        });
+        let address = address.map_err(|cause| Error::Unreachable { peer, cause: cause.into() })?;
+        self.known(peer)?.whereabouts = Whereabouts::At(address);
+        Ok(address)
     }
 
     #[inline(always)]

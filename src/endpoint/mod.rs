@@ -10,7 +10,7 @@ use std::net::ToSocketAddrs;
 use std::time::Instant;
 
 use byway_btl::DynBtl;
-use byway_btl::control::look_up;
+use byway_btl::control::{Incarnation, look_up};
 use byway_pml::{Engine, Handle, Settings};
 
 pub use self::shared::SharedEndpoint;
@@ -31,8 +31,16 @@ pub struct Endpoint {
 impl Endpoint {
     /// Opens an endpoint on the transports that `config` names.
     pub fn open(config: &Config) -> Result<Self, StartError> {
+        Self::open_as(config, None)
+    }
+
+    /// Opens an endpoint that its peers may know of in advance.
+    pub(crate) fn open_as(
+        config: &Config,
+        incarnation: Option<Incarnation>,
+    ) -> Result<Self, StartError> {
         log::start(config.log);
-        Self::start(config, transport::open_all(config)?)
+        Self::start(config, transport::open_all(config)?, incarnation)
     }
 
     /// Opens an endpoint on transports of your own, and on those that `config` lists, if any.
@@ -43,14 +51,18 @@ impl Endpoint {
             _ => transport::open_all(config)?,
         };
         all.extend(btls.into_iter().map(AnyBtl::Boxed));
-        Self::start(config, all)
+        Self::start(config, all, None)
     }
 
-    fn start(config: &Config, mut btls: Vec<AnyBtl>) -> Result<Self, StartError> {
+    fn start(
+        config: &Config,
+        mut btls: Vec<AnyBtl>,
+        incarnation: Option<Incarnation>,
+    ) -> Result<Self, StartError> {
         btls.push(transport::own());
         let secret = config.secret.map_or_else(Secret::random, Ok).map_err(Error::from)?;
         let Config { credit, connect_timeout, silence_timeout, .. } = *config;
-        let settings = Settings { secret, credit, connect_timeout, silence_timeout };
+        let settings = Settings { secret, incarnation, credit, connect_timeout, silence_timeout };
         let mut engine = Engine::new(btls, settings)?;
         engine.listen(config.listen)?;
         Ok(Self { handle: Handle::start(engine, config.close_timeout)?, launcher: None })

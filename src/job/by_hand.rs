@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use byway_btl::control::{ControlError, look_up};
 
-use super::{Deadline, Launcher, Seat, required, variable};
+use super::{Deadline, Job, Seat, required, variable};
 use crate::{
-    Address, Config, Endpoint, Envelope, Error, Listen, Peer, Secret, StartError, Tag, Transport,
+    Address, Config, Endpoint, Envelope, Error, Group, Listen, Peer, Rank, Secret, StartError, Tag,
+    Transport,
 };
 
 /// A rank's first word. Its data is the rank, and its bytes the size that it believes in.
@@ -27,7 +28,25 @@ pub fn is_present() -> bool {
     ["BYWAY_RANK", "BYWAY_SIZE", "BYWAY_ROOT"].iter().any(|name| variable(name).is_some())
 }
 
-pub struct ByHand {
+pub fn join(config: &Config, deadline: Deadline) -> Result<Job, StartError> {
+    let mut config = config.clone();
+    let mut ranks = ByHand::prepare(&mut config, deadline)?;
+    let endpoint = Endpoint::open(&config)?;
+    let mut addresses = ranks.exchange(&endpoint.address())?;
+    // A port is opened to the outside only if some rank is out there.
+    if !addresses.iter().all(|address| address.shares_host_with(&addresses[0])) {
+        if config.listen == Listen::Host {
+            endpoint.listen(Listen::Any)?;
+        }
+        addresses = ranks.exchange(&endpoint.address())?;
+    }
+    let members = addresses.iter().map(|address| endpoint.add_peer(address)).collect();
+    // Nobody calls before all have added all, which makes each peer's number its rank.
+    ranks.disperse()?;
+    Ok(Job { endpoint, world: Group::new(0, members, Rank(ranks.seat.rank))? })
+}
+
+struct ByHand {
     seat: Seat,
     deadline: Deadline,
     root: String,
@@ -46,12 +65,12 @@ struct Meeting {
 
 impl ByHand {
     /// Reads the variables, and gives `config` the job's secret unless it has one.
-    pub fn prepare(config: &mut Config, deadline: Deadline) -> Result<(Seat, Self), StartError> {
+    fn prepare(config: &mut Config, deadline: Deadline) -> Result<Self, StartError> {
         let seat = Seat::from_variables("BYWAY_RANK", "BYWAY_SIZE")?;
         let root = required("BYWAY_ROOT")?;
         let key = Secret::from_phrase(required("BYWAY_JOB_KEY")?.as_bytes());
         let secret = *config.secret.get_or_insert(key);
-        Ok((seat, Self { seat, deadline, root, key, secret, meeting: None }))
+        Ok(Self { seat, deadline, root, key, secret, meeting: None })
     }
 
     fn places(&self) -> Result<Vec<SocketAddr>, StartError> {
@@ -155,6 +174,22 @@ impl ByHand {
         }
     }
 
+    /// Every rank's address, in order.
+    fn exchange(&mut self, own: &Address) -> Result<Vec<Address>, StartError> {
+        let all = self.allgather(&own.with_secret(Secret::from_phrase(b"")).to_bytes())?;
+        let read = |(rank, bytes)| match Address::from_bytes(bytes) {
+            Ok(address) => Ok(address.with_secret(self.secret)),
+            Err(error) => Err(StartError::Join(format!("rank {rank}: {error}"))),
+        };
+        all.chunks(Address::LEN).enumerate().map(read).collect()
+    }
+
+    /// Returns when every rank has called it.
+    fn disperse(&mut self) -> Result<(), StartError> {
+        self.allgather(&[])?;
+        Ok(self.meeting.take().map_or(Ok(()), |meeting| meeting.endpoint.close())?)
+    }
+
     /// Every rank's `part`, joined in order. All parts are equally long.
     fn allgather(&mut self, part: &[u8]) -> Result<Vec<u8>, StartError> {
         if self.meeting.is_none() {
@@ -190,21 +225,5 @@ fn absentees(seats: &[Option<Peer>]) -> String {
         ([rank], _) => format!("rank {rank} did not arrive"),
         (_, 0) => format!("ranks {} did not arrive", named.join(", ")),
         (_, more) => format!("ranks {} and {more} more did not arrive", named.join(", ")),
-    }
-}
-
-impl Launcher for ByHand {
-    fn exchange(&mut self, own: &Address) -> Result<Vec<Address>, StartError> {
-        let all = self.allgather(&own.with_secret(Secret::from_phrase(b"")).to_bytes())?;
-        let read = |(rank, bytes)| match Address::from_bytes(bytes) {
-            Ok(address) => Ok(address.with_secret(self.secret)),
-            Err(error) => Err(StartError::Join(format!("rank {rank}: {error}"))),
-        };
-        all.chunks(Address::LEN).enumerate().map(read).collect()
-    }
-
-    fn disperse(&mut self) -> Result<(), StartError> {
-        self.allgather(&[])?;
-        Ok(self.meeting.take().map_or(Ok(()), |meeting| meeting.endpoint.close())?)
     }
 }

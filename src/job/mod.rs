@@ -2,14 +2,18 @@
 
 mod by_hand;
 mod pmi;
+mod pmix;
+mod store;
 
 use std::ops::Deref;
 use std::str::FromStr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use self::by_hand::ByHand;
+use rustix::process::{PTracer, Pid, set_ptracer};
+
 use self::pmi::Pmi;
-use crate::{Address, Config, Endpoint, Group, Listen, Peer, Rank, Result, StartError};
+use self::pmix::Pmix;
+use crate::{Config, Endpoint, Group, Peer, Rank, Result, StartError};
 
 /// The most ranks that a job may have.
 const MAX_SIZE: u32 = 1 << 24;
@@ -19,6 +23,7 @@ const MAX_SIZE: u32 = 1 << 24;
 /// | Started by | Found through |
 /// |---|---|
 /// | `byway run`, MPICH's `mpiexec`, `srun --mpi=pmi2` | `PMI_FD`, `PMI_RANK`, `PMI_SIZE` |
+/// | Open MPI's `mpirun`, `srun --mpi=pmix` | `PMIX_RANK`, and libpmix |
 /// | Anything else | `BYWAY_RANK`, `BYWAY_SIZE`, `BYWAY_ROOT=host:port`, `BYWAY_JOB_KEY` |
 /// | Nothing | It is a job of one |
 ///
@@ -41,28 +46,6 @@ struct Seat {
     size: u32,
 }
 
-/// A way for the ranks to meet before they can talk. All of them make the same calls.
-trait Launcher: Send {
-    /// Every rank's address, in order.
-    fn exchange(&mut self, own: &Address) -> Result<Vec<Address>, StartError>;
-
-    /// Returns when every rank has called it. It is the last call.
-    fn disperse(&mut self) -> Result<(), StartError>;
-}
-
-/// The launcher of a job of one.
-struct Alone;
-
-impl Launcher for Alone {
-    fn exchange(&mut self, own: &Address) -> Result<Vec<Address>, StartError> {
-        Ok(vec![*own])
-    }
-
-    fn disperse(&mut self) -> Result<(), StartError> {
-        Ok(())
-    }
-}
-
 impl Job {
     /// Joins, with the settings that the `BYWAY_*` variables give.
     pub fn join() -> Result<Self, StartError> {
@@ -71,39 +54,27 @@ impl Job {
 
     /// Joins, and returns once every rank has. Nothing is connected until it is first used.
     pub fn join_with(config: &Config) -> Result<Self, StartError> {
-        let mut config = config.clone();
-        let deadline = Deadline::after(&config);
-        let (seat, mut launcher): (Seat, Box<dyn Launcher>) = if by_hand::is_present() {
-            ByHand::prepare(&mut config, deadline).map(|(seat, it)| (seat, Box::new(it) as _))?
+        let by = Deadline::after(config.join_timeout, "BYWAY_JOIN_TIMEOUT");
+        if by_hand::is_present() {
+            by_hand::join(config, by)
         } else if pmi::is_present() {
-            Pmi::connect(deadline).map(|(seat, it)| (seat, Box::new(it) as _))?
-        } else if variable("PMIX_RANK").is_some() {
-            let cause = "its launcher speaks only PMIx; use `srun --mpi=pmi2` or `byway run`";
-            return Err(StartError::Join(cause.into()));
+            store::join(Pmi::connect(by)?, config, by)
+        } else if pmix::is_present() {
+            store::join(Pmix::connect(by)?, config, by)
+        } else if is_one_of_many_tasks() {
+            let cause =
+                "srun started several tasks with no way to meet; add --mpi=pmi2 or --mpi=pmix";
+            Err(StartError::Join(cause.into()))
         } else {
-            (Seat { rank: 0, size: 1 }, Box::new(Alone))
-        };
-
-        let mut endpoint = Endpoint::open(&config)?;
-        let mut addresses = launcher.exchange(&endpoint.address())?;
-        // A port is opened to the outside only if some rank is out there.
-        if !addresses.iter().all(|address| address.shares_host_with(&addresses[0])) {
-            if config.listen == Listen::Host {
-                endpoint.listen(Listen::Any)?;
-            }
-            addresses = launcher.exchange(&endpoint.address())?;
+            let endpoint = Endpoint::open(config)?;
+            let world = Group::new(0, vec![endpoint.add_peer(&endpoint.address())], Rank(0))?;
+            Ok(Self { endpoint, world })
         }
-        let members = addresses.iter().map(|address| endpoint.add_peer(address)).collect();
-        // Nobody calls before all have added all, which makes each peer's number its rank.
-        launcher.disperse()?;
-        let world = Group::new(0, members, Rank(seat.rank))?;
-        endpoint.launcher = Some(launcher);
-        Ok(Self { endpoint, world })
     }
 
     /// Whether something started this process as a rank. If not, joining gives a job of one.
     pub fn is_launched() -> bool {
-        by_hand::is_present() || pmi::is_present() || variable("PMIX_RANK").is_some()
+        by_hand::is_present() || pmi::is_present() || pmix::is_present() || is_one_of_many_tasks()
     }
 
     /// All the ranks, for collectives.
@@ -152,25 +123,45 @@ impl std::fmt::Debug for Job {
     }
 }
 
-/// When joining gives up.
+/// Whether this is one of several tasks of a Slurm step, which would each run as a job of one.
+fn is_one_of_many_tasks() -> bool {
+    number("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks: u32| tasks > 1)
+}
+
+/// Under Yama, as on Ubuntu, a process may copy from another only if that one allows it. This
+/// allows the launcher's descendants, which are the local ranks. Without Yama it fails.
+fn trust_descendants_of(launcher: Option<Pid>) {
+    if let Some(launcher) = launcher {
+        let _ = set_ptracer(PTracer::ProcessID(launcher));
+    }
+}
+
+/// When waiting for the launcher or the other ranks ends.
 #[derive(Clone, Copy)]
 struct Deadline {
     start: Instant,
-    patience: std::time::Duration,
+    patience: Duration,
+    /// Where the patience comes from.
+    setting: &'static str,
 }
 
 impl Deadline {
-    fn after(config: &Config) -> Self {
-        Self { start: Instant::now(), patience: config.join_timeout }
+    fn after(patience: Duration, setting: &'static str) -> Self {
+        Self { start: Instant::now(), patience, setting }
     }
 
-    fn left(&self) -> std::time::Duration {
+    /// For the launcher to acknowledge that this rank is done.
+    fn farewell() -> Self {
+        Self::after(Duration::from_secs(5), "a fixed limit")
+    }
+
+    fn left(&self) -> Duration {
         self.patience.saturating_sub(self.start.elapsed())
     }
 
     /// The error for something that did not happen in time.
     fn missed(&self, what: impl std::fmt::Display) -> StartError {
-        StartError::Join(format!("{what} within {:?} (BYWAY_JOIN_TIMEOUT)", self.patience))
+        StartError::Join(format!("{what} within {:?} ({})", self.patience, self.setting))
     }
 }
 
@@ -191,7 +182,14 @@ fn number<T: FromStr>(name: &str) -> Result<T, StartError> {
 
 impl Seat {
     fn from_variables(rank_name: &str, size_name: &str) -> Result<Self, StartError> {
-        let (rank, size) = (number(rank_name)?, number(size_name)?);
+        Self::new((rank_name, number(rank_name)?), (size_name, number(size_name)?))
+    }
+
+    /// Each number comes with what to call it in an error.
+    fn new(
+        (rank_name, rank): (&str, u32),
+        (size_name, size): (&str, u32),
+    ) -> Result<Self, StartError> {
         let cause = if !(1..=MAX_SIZE).contains(&size) {
             format!("{size_name} is {size}, and a job has 1 to {MAX_SIZE} ranks")
         } else if rank >= size {

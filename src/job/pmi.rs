@@ -10,28 +10,25 @@ use std::time::Duration;
 use byway_btl::control::peer_pid;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::SendFlags;
-use rustix::process::{PTracer, set_ptracer};
 
-use super::{Deadline, Launcher, Seat, number, variable};
-use crate::{Address, StartError};
+use super::store::Store;
+use super::{Deadline, Seat, number, trust_descendants_of, variable};
+use crate::StartError;
 
 /// Far longer than any reply to our requests.
 const MAX_LINE: u64 = 4096;
-/// How long the launcher has to acknowledge that we are done.
-const FAREWELL: Duration = Duration::from_secs(5);
 
 pub fn is_present() -> bool {
-    variable("PMI_FD").is_some()
+    ["PMI_FD", "PMI_PORT"].iter().any(|name| variable(name).is_some())
 }
 
 pub struct Pmi {
     socket: BufReader<UnixStream>,
     seat: Seat,
-    deadline: Deadline,
     /// The name of the job's key-value space.
     space: String,
-    /// A key may be put only once, so each exchange has its own.
-    exchanges: u32,
+    /// An answer that came late would be taken for the next request's.
+    is_out_of_step: bool,
     has_joined: bool,
 }
 
@@ -41,6 +38,15 @@ impl Reply {
     fn get(&self, key: &str) -> Option<&str> {
         self.0.split_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
     }
+
+    /// Some launchers leave out a return code of 0.
+    fn code(&self) -> &str {
+        self.get("rc").unwrap_or("0")
+    }
+}
+
+fn command(request: &str) -> &str {
+    request.split(' ').next().unwrap_or_default()
 }
 
 fn failure(cause: impl std::fmt::Display) -> StartError {
@@ -50,6 +56,9 @@ fn failure(cause: impl std::fmt::Display) -> StartError {
 /// Takes over the descriptor that `PMI_FD` names.
 fn inherit_socket() -> Result<UnixStream, StartError> {
     static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+    if variable("PMI_FD").is_none() {
+        return Err(failure("offers PMI only on a port; start mpiexec without -pmi-port"));
+    }
     let fd: RawFd = number("PMI_FD")?;
     if IS_TAKEN.swap(true, Ordering::Relaxed) {
         return Err(StartError::Join("a process can join its launcher's job only once".into()));
@@ -62,50 +71,59 @@ fn inherit_socket() -> Result<UnixStream, StartError> {
     // and we take it only once.
     let socket = unsafe { UnixStream::from_raw_fd(fd) };
     fcntl_setfd(&socket, FdFlags::CLOEXEC).map_err(|errno| failure(format!("is gone: {errno}")))?;
-    // Under Yama, as on Ubuntu, a process may copy from another only if that one allows it. This
-    // allows the launcher's descendants, which are the local ranks. Without Yama it fails.
-    if let Some(launcher) = peer_pid(&socket) {
-        let _ = set_ptracer(PTracer::ProcessID(launcher));
-    }
+    trust_descendants_of(peer_pid(&socket));
     Ok(socket)
 }
 
 impl Pmi {
-    pub fn connect(deadline: Deadline) -> Result<(Seat, Self), StartError> {
-        let seat = Seat::from_variables("PMI_RANK", "PMI_SIZE")?;
+    pub fn connect(by: Deadline) -> Result<Self, StartError> {
         let socket = BufReader::new(inherit_socket()?);
+        let seat = Seat::from_variables("PMI_RANK", "PMI_SIZE")?;
         let mut pmi =
-            Self { socket, seat, deadline, space: String::new(), exchanges: 0, has_joined: false };
-        pmi.call("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
-        let reply = pmi.call("get_my_kvsname", "my_kvsname")?;
+            Self { socket, seat, space: String::new(), is_out_of_step: false, has_joined: false };
+        pmi.call("init pmi_version=1 pmi_subversion=1", "response_to_init", by)?;
+        let reply = pmi.call("get_my_kvsname", "my_kvsname", by)?;
         pmi.space = reply.get("kvsname").ok_or_else(|| failure("named no key-value space"))?.into();
-        Ok((seat, pmi))
+        Ok(pmi)
     }
 
-    /// Replies hold addresses, and so secrets: an error never quotes a whole one.
-    fn call(&mut self, request: &str, expected: &str) -> Result<Reply, StartError> {
-        let command = request.split(' ').next().unwrap_or_default();
-        let reply = self.ask(request).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock if command == "barrier_in" => {
-                self.deadline.missed("not every rank arrived")
+    /// Makes a request that must succeed.
+    fn call(&mut self, request: &str, expected: &str, by: Deadline) -> Result<Reply, StartError> {
+        let reply = self.converse(request, expected, by)?;
+        match (reply.code(), reply.get("msg")) {
+            ("0", _) => Ok(reply),
+            (_, Some(message)) => Err(failure(format!("says: {}", message.replace('_', " ")))),
+            (code, None) => {
+                Err(failure(format!("refused `{}` with code {code}", command(request))))
             }
-            ErrorKind::WouldBlock => self.deadline.missed("the launcher did not answer"),
-            _ => failure(format!("is gone: {error}")),
-        })?;
-        // Some launchers leave out a return code of 0.
-        match (reply.get("cmd"), reply.get("rc").unwrap_or("0")) {
-            (Some(answer), "0") if answer == expected => Ok(reply),
-            (_, "0") => Err(failure(format!("gave a garbled answer to `{command}`"))),
-            (_, code) => Err(failure(match reply.get("msg") {
-                Some(message) => format!("says: {}", message.replace('_', " ")),
-                None => format!("refused `{command}` with code {code}"),
-            })),
         }
     }
 
-    fn ask(&mut self, request: &str) -> std::io::Result<Reply> {
+    /// Replies hold addresses, and so secrets: an error never quotes a whole one.
+    fn converse(
+        &mut self,
+        request: &str,
+        expected: &str,
+        by: Deadline,
+    ) -> Result<Reply, StartError> {
+        if std::mem::replace(&mut self.is_out_of_step, true) {
+            return Err(failure("has stopped answering"));
+        }
+        let reply = self.ask(request, by).map_err(|error| match error.kind() {
+            ErrorKind::WouldBlock if request == "barrier_in" => by.missed("not every rank arrived"),
+            ErrorKind::WouldBlock => by.missed("the launcher did not answer"),
+            _ => failure(format!("is gone: {error}")),
+        })?;
+        if reply.get("cmd") != Some(expected) && reply.code() == "0" {
+            return Err(failure(format!("gave a garbled answer to `{}`", command(request))));
+        }
+        self.is_out_of_step = false;
+        Ok(reply)
+    }
+
+    fn ask(&mut self, request: &str, by: Deadline) -> std::io::Result<Reply> {
         let socket = self.socket.get_ref();
-        socket.set_read_timeout(Some(self.deadline.left().max(Duration::from_millis(1))))?;
+        socket.set_read_timeout(Some(by.left().max(Duration::from_millis(1))))?;
         // Requests are short and go one at a time, so the socket takes each whole.
         rustix::net::send(socket, format!("cmd={request}\n").as_bytes(), SendFlags::NOSIGNAL)?;
         let mut line = String::new();
@@ -115,45 +133,49 @@ impl Pmi {
         }
     }
 
-    fn barrier(&mut self) -> Result<(), StartError> {
-        self.call("barrier_in", "barrier_out").map(drop)
-    }
-
-    fn key(&self, rank: u32) -> String {
-        format!("kvsname={} key=byway-{}-{rank}", self.space, self.exchanges)
-    }
-
-    fn address_of(&mut self, rank: u32) -> Result<Address, StartError> {
-        let reply = self.call(&format!("get {}", self.key(rank)), "get_result")?;
-        let bytes = reply.get("value").and_then(|value| hex::decode(value).ok());
-        let bytes = bytes.ok_or_else(|| failure(format!("garbled the address of rank {rank}")))?;
-        Address::from_bytes(&bytes)
-            .map_err(|error| StartError::Join(format!("rank {rank}: {error}")))
+    fn key(&self, rank: u32, key: &str) -> String {
+        format!("kvsname={} key=byway-{key}-{rank}", self.space)
     }
 }
 
-impl Launcher for Pmi {
-    fn exchange(&mut self, own: &Address) -> Result<Vec<Address>, StartError> {
-        self.exchanges += 1;
-        let (key, value) = (self.key(self.seat.rank), hex::encode(own.to_bytes()));
-        self.call(&format!("put {key} value={value}"), "put_result")?;
-        self.barrier()?;
-        (0..self.seat.size).map(|rank| self.address_of(rank)).collect()
+impl Store for Pmi {
+    fn seat(&self) -> Seat {
+        self.seat
     }
 
-    fn disperse(&mut self) -> Result<(), StartError> {
-        self.barrier().inspect(|()| self.has_joined = true)
+    fn put(&mut self, key: &'static str, value: &[u8], by: Deadline) -> Result<(), StartError> {
+        let (key, value) = (self.key(self.seat.rank, key), hex::encode(value));
+        self.call(&format!("put {key} value={value}"), "put_result", by).map(drop)
+    }
+
+    fn fence(&mut self, by: Deadline) -> Result<(), StartError> {
+        self.call("barrier_in", "barrier_out", by).map(drop)
+    }
+
+    fn get(
+        &mut self,
+        rank: u32,
+        key: &'static str,
+        by: Deadline,
+    ) -> Result<Option<Vec<u8>>, StartError> {
+        let reply = self.converse(&format!("get {}", self.key(rank, key)), "get_result", by)?;
+        let garbled = || failure(format!("garbled the {key} of rank {rank}"));
+        let value = || reply.get("value").and_then(|it| hex::decode(it).ok()).ok_or_else(garbled);
+        (reply.code() == "0").then(value).transpose()
+    }
+
+    fn commit(&mut self) {
+        self.has_joined = true;
     }
 }
 
 impl Drop for Pmi {
-    /// A rank that goes without this has failed, in a launcher's eyes.
     fn drop(&mut self) {
-        if self.has_joined && !std::thread::panicking() {
-            self.deadline = Deadline { start: std::time::Instant::now(), patience: FAREWELL };
-            if let Err(error) = self.call("finalize", "finalize_ack") {
-                tracing::warn!(%error, "cannot take leave of the launcher");
-            }
+        if self.has_joined
+            && !std::thread::panicking()
+            && let Err(error) = self.call("finalize", "finalize_ack", Deadline::farewell())
+        {
+            tracing::warn!(%error, "cannot take leave of the launcher");
         }
     }
 }

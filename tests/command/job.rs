@@ -1,9 +1,14 @@
 //! Joining a job by hand, and what goes wrong with launchers.
 
-use std::net::TcpListener;
+use std::io::Write;
+use std::net::{Shutdown, TcpListener};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::Child;
 
-use crate::{BYWAY, assert_has, byway, command, finish, run, start};
+use byway::{Job, Rank, Tag};
+
+use crate::{BYWAY, assert_has, byway, command, finish, own_program, run, start};
 
 /// A port that was free a moment ago, at a loopback address that only the caller uses.
 fn root(host: u8) -> String {
@@ -83,10 +88,79 @@ fn bad_variables_are_named() {
 }
 
 #[test]
-fn a_launcher_that_is_absent_or_foreign_is_an_error() {
+fn a_launcher_that_is_absent_is_an_error() {
     let absent = byway("check", &[("PMI_FD", "77"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")]);
     assert_has(&absent.expect(1).stderr, &["PMI_FD is 77, which is not an open socket"]);
-    assert_has(&byway("check", &[("PMIX_RANK", "0")]).expect(1).stderr, &["PMIx"]);
+    for (variable, cause) in [
+        ("PMIX_RANK", "if no launcher started this process"),
+        ("PMI_PORT", "-pmi-port"),
+        ("SLURM_STEP_NUM_TASKS", "--mpi=pmi2"),
+    ] {
+        assert_has(&byway("check", &[(variable, "2")]).expect(1).stderr, &[cause]);
+    }
+}
+
+#[test]
+fn a_launcher_that_is_broken_is_an_error() {
+    // The test is the launcher, on the rank's standard input.
+    for (answer, cause) in [
+        (Some("HTTP/1.1 400 Bad Request\n"), "garbled answer to `init`"),
+        (Some("cmd=response_to_init rc=-1\n"), "refused `init` with code -1"),
+        (Some(""), "did not answer within 300ms"),
+        (None, "is gone"),
+    ] {
+        let (mut ours, theirs) = UnixStream::pair().unwrap();
+        let seat = [
+            ("PMI_FD", "0"),
+            ("PMI_RANK", "0"),
+            ("PMI_SIZE", "2"),
+            ("BYWAY_JOIN_TIMEOUT", "300ms"),
+        ];
+        match answer {
+            Some(answer) => ours.write_all(answer.as_bytes()).unwrap(),
+            None => ours.shutdown(Shutdown::Both).unwrap(),
+        }
+        let outcome = run(command(BYWAY, &seat).arg("check").stdin(OwnedFd::from(theirs)));
+        assert_has(&outcome.expect(1).stderr, &["the launcher", cause]);
+    }
+}
+
+#[test]
+fn two_ranks_that_a_launcher_started_cannot_have_one_number() {
+    let arguments = ["run", "-n", "2", "--", "env", "PMI_RANK=1", BYWAY, "check"];
+    assert_has(
+        &run(command(BYWAY, &[]).args(arguments)).expect(1).stderr,
+        &["two processes have rank 1"],
+    );
+}
+
+#[test]
+fn a_rank_fetches_only_the_addresses_that_it_uses() {
+    let mut launch = command(BYWAY, &[("BYWAY_LOG", "debug")]);
+    let outcome = run(launch.args(["run", "-n", "12", "--"]).args(own_program("job::one_call")));
+    assert_eq!(outcome.expect(0).stderr.matches("fetching an address").count(), 1);
+}
+
+#[test]
+#[ignore = "a rank of another test"]
+fn one_call() {
+    let job = Job::join().unwrap();
+    match job.rank() {
+        Rank(7) => job.send((job.peer(Rank(3)).unwrap(), Tag(0)), b"hello").unwrap(),
+        Rank(3) => {
+            let (_, status) = job.recv_vec(Tag(0), 5).unwrap();
+            assert_eq!(status.source, job.peer(Rank(7)).unwrap());
+        }
+        _ => {}
+    }
+}
+
+#[test]
+fn ranks_join_through_pmix() {
+    let arguments = "--allow-run-as-root --oversubscribe --bind-to none -n 3".split(' ');
+    let mut mpirun = command("mpirun.openmpi", &[("OMPI_MCA_oob_tcp_if_include", "lo")]);
+    let outcome = run(mpirun.args(arguments).args([BYWAY, "check", "--seconds", "0"]));
+    assert_has(&outcome.expect(0).stdout, &["3 ranks over sm", "passed"]);
 }
 
 #[test]

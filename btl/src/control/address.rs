@@ -35,11 +35,20 @@ pub(super) fn random<const N: usize>() -> Result<[u8; N], Error> {
 #[repr(transparent)]
 pub struct Incarnation(pub(super) u64);
 
+impl Incarnation {
+    /// The `n`th of a job's, which all who have its random seed can tell in advance.
+    pub fn derive(seed: &[u8; 32], n: u32) -> Self {
+        let hash = blake3::keyed_hash(seed, &n.to_le_bytes());
+        Self(u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])))
+    }
+}
+
 /// Names a kernel and a network namespace: the reach of an abstract Unix socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub(super) struct Host(u64);
+pub struct Host(u64);
 
 impl Host {
+    /// The calling thread's.
     pub fn this() -> Result<Self, Error> {
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").during("read the boot id")?;
         let namespace = std::fs::metadata("/proc/thread-self/ns/net");

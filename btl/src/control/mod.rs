@@ -11,7 +11,7 @@ mod listener;
 mod silence;
 mod switchboard;
 
-pub use address::{Address, AddressError, Incarnation, Secret};
+pub use address::{Address, AddressError, Host, Incarnation, Secret};
 pub use channel::{Frame, peer_pid};
 pub use handshake::{ControlError, look_up};
 pub use listener::Listen;

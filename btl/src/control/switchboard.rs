@@ -106,10 +106,16 @@ pub struct Switchboard {
 }
 
 impl Switchboard {
-    /// Starts a new incarnation that listens on its own host. A call may take `timeout` to settle,
-    /// and ends if its host is silent for `silence`, which is in [`SILENCE_RANGE`](super::SILENCE_RANGE).
-    pub fn open(secret: Secret, timeout: Duration, silence: Duration) -> Result<Self, Error> {
-        let incarnation = Incarnation(u64::from_le_bytes(random()?));
+    /// Starts an incarnation, by default a random one, that listens on its own host. A call may take
+    /// `timeout` to settle, and ends if its host is silent for `silence`, which is in
+    /// [`SILENCE_RANGE`](super::SILENCE_RANGE).
+    pub fn open(
+        incarnation: Option<Incarnation>,
+        secret: Secret,
+        timeout: Duration,
+        silence: Duration,
+    ) -> Result<Self, Error> {
+        let incarnation = incarnation.unwrap_or(Incarnation(u64::from_le_bytes(random()?)));
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags);
         let mut board = Self {

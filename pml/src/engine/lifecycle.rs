@@ -10,6 +10,7 @@ use super::{Engine, Incident};
 use crate::bml::{Lane, Progress, RailIndex, Wireup, Wiring};
 use crate::connection::{Connection, Farewell, MAX_OUTSTANDING, Phase};
 use crate::header::Body;
+use crate::peer::{Directory, Whereabouts};
 use crate::request::Awaits;
 use crate::{Error, Peer, RequestId, Result};
 
@@ -37,8 +38,27 @@ impl<B: Btl> Engine<B> {
     /// Makes a peer known, or finds it if it is. An earlier failure to reach it is forgotten.
     pub fn add_peer(&mut self, address: &Address) -> Peer {
         let (peer, known) = self.state.peers.enrol(address.incarnation());
-        (known.address, known.failure) = (Some(*address), None);
+        (known.whereabouts, known.failure) = (Whereabouts::At(*address), None);
         peer
+    }
+
+    /// Makes peers known whose addresses are fetched on first use. `directory` is asked for each by
+    /// its place in the list, and replaces any earlier one.
+    pub fn add_listed(
+        &mut self,
+        list: impl Iterator<Item = Incarnation>,
+        directory: Directory,
+    ) -> Vec<Peer> {
+        let own = self.address();
+        self.state.peers.directory = Some(directory);
+        let enrol = |(number, incarnation)| {
+            let (peer, known) = self.state.peers.enrol(incarnation);
+            let is_own = incarnation == own.incarnation();
+            known.whereabouts =
+                if is_own { Whereabouts::At(own) } else { Whereabouts::Listed(number) };
+            peer
+        };
+        (0..).zip(list).map(enrol).collect()
     }
 
     /// Treats a peer that calls as one that is yet to be added: it stays known when it has left, so
@@ -79,7 +99,8 @@ impl<B: Btl> Engine<B> {
         if let Some(failure) = &known.failure {
             return Err((**failure).clone());
         }
-        if let (Some(address), None) = (known.address, self.state.peers.connection(peer)) {
+        if self.state.peers.connection(peer).is_none() {
+            let address = self.state.peers.address(peer)?;
             self.add_connection(peer, address.incarnation());
             if address.incarnation() == self.address().incarnation() {
                 let contact =
@@ -112,7 +133,8 @@ impl<B: Btl> Engine<B> {
 
     /// Whether the peer called us, and was never added.
     fn is_guest(&mut self, peer: Peer) -> bool {
-        !self.keeps_guests && self.state.peers.known(peer).is_ok_and(|it| it.address.is_none())
+        !self.keeps_guests
+            && self.state.peers.known(peer).is_ok_and(|it| it.whereabouts == Whereabouts::Unknown)
     }
 
     /// Deals with everything that the control channels have.

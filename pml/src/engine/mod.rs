@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use byway_btl::control::{Address, Listen, SILENCE_RANGE, Secret, Switchboard};
+use byway_btl::control::{Address, Incarnation, Listen, SILENCE_RANGE, Secret, Switchboard};
 use byway_btl::{Armed, Btl, Link};
 use slab::Slab;
 
@@ -43,6 +43,8 @@ const SPINS_PER_ROUND: u32 = 128;
 pub struct Settings {
     /// What peers must know to connect.
     pub secret: Secret,
+    /// Who it is, if its peers know that in advance. It must never have been used.
+    pub incarnation: Option<Incarnation>,
     /// The bytes of eager messages that each peer may have stored here; see [`CREDIT_RANGE`].
     pub credit: u32,
     /// How long a connection may take to make.
@@ -118,7 +120,7 @@ impl<B: Btl> Engine<B> {
         if !CREDIT_RANGE.contains(&settings.credit) {
             return Err(Error::Misuse("the credit for a peer can be at most 32 MiB"));
         }
-        let Settings { secret, connect_timeout, silence_timeout, .. } = settings;
+        let Settings { secret, incarnation, connect_timeout, silence_timeout, .. } = settings;
         if !SILENCE_RANGE.contains(&silence_timeout) {
             return Err(Error::Misuse("the silence timeout must be from 4 seconds to a day"));
         }
@@ -132,7 +134,7 @@ impl<B: Btl> Engine<B> {
             spins: 0,
             now: Instant::now(),
             attended: Arc::default(),
-            switchboard: Switchboard::open(secret, connect_timeout, silence_timeout)?,
+            switchboard: Switchboard::open(incarnation, secret, connect_timeout, silence_timeout)?,
             settings,
             epochs: 0,
             events: VecDeque::new(),

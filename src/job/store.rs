@@ -1,0 +1,140 @@
+//! Joining through a launcher's key-value store, from which an address is fetched on first use.
+//!
+//! A rank must know who is calling before it has fetched that caller's address. So rank 0 picks a
+//! seed, from which every rank's incarnation follows.
+//!
+//! | Step | Each rank puts | And after the fence gets |
+//! |---|---|---|
+//! | `seat` | Its host, and a ticket | Its own seat. Rank 0 gets hosts until two differ |
+//! | `plan` | Rank 0 only: the seed, and whether the job spans hosts | The plan |
+//! | `address` | Its address | Nothing |
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use byway_btl::control::{Host, Incarnation};
+use serde::{Deserialize, Serialize};
+
+use super::{Deadline, Job, Seat};
+use crate::{Address, Config, Endpoint, Error, Group, Listen, Rank, StartError};
+
+/// A launcher. Values hold secrets, so no error quotes one. Dropping it leaves the job.
+pub trait Store: Send + 'static {
+    fn seat(&self) -> Seat;
+
+    /// Publishes a short value under this rank's `key`, which is used only once.
+    fn put(&mut self, key: &'static str, value: &[u8], by: Deadline) -> Result<(), StartError>;
+
+    /// Returns when every rank has called it. What they put before can then be had.
+    fn fence(&mut self, by: Deadline) -> Result<(), StartError>;
+
+    /// What a rank has put, if it has.
+    fn get(
+        &mut self,
+        rank: u32,
+        key: &'static str,
+        by: Deadline,
+    ) -> Result<Option<Vec<u8>>, StartError>;
+
+    /// Has dropping it tell the launcher that all is well. Otherwise this rank has failed.
+    fn commit(&mut self);
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Claim {
+    host: Host,
+    /// Tells apart two processes that believe themselves the same rank.
+    ticket: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Plan {
+    seed: [u8; 32],
+    spans_hosts: bool,
+}
+
+pub fn join(mut store: impl Store, config: &Config, by: Deadline) -> Result<Job, StartError> {
+    let Seat { rank, size } = store.seat();
+    let plan = agree(&mut store, by)?;
+    let mut config = config.clone();
+    // A port is opened to the outside only if some rank is out there.
+    if plan.spans_hosts && config.listen == Listen::Host {
+        config.listen = Listen::Any;
+    }
+    let incarnation = |rank| Incarnation::derive(&plan.seed, rank);
+    let mut endpoint = Endpoint::open_as(&config, Some(incarnation(rank)))?;
+    store.put("address", &endpoint.address().to_bytes(), by)?;
+
+    let store = Arc::new(Mutex::new(store));
+    // The engine may outlive the endpoint, and must not keep the launcher waiting.
+    let (launcher, patience) = (Arc::downgrade(&store), config.connect_timeout);
+    let directory = move |rank| {
+        let store = launcher.upgrade().ok_or("the job is over")?;
+        fetch_address(&mut *store.lock().unwrap_or_else(PoisonError::into_inner), rank, patience)
+    };
+    let members =
+        endpoint.handle.enter().add_listed((0..size).map(incarnation), Box::new(directory));
+    {
+        // Nobody calls before all have listed all, which makes each peer's number its rank.
+        let mut store = store.lock().unwrap_or_else(PoisonError::into_inner);
+        store.fence(by)?;
+        store.commit();
+    }
+    endpoint.launcher = Some(Box::new(store));
+    Ok(Job { endpoint, world: Group::new(0, members, Rank(rank))? })
+}
+
+fn agree(store: &mut impl Store, by: Deadline) -> Result<Plan, StartError> {
+    let Seat { rank, size } = store.seat();
+    let claim = Claim { host: Host::this().map_err(Error::from)?, ticket: fastrand::u64(..) };
+    write(store, "seat", &claim, by)?;
+    store.fence(by)?;
+    if read::<Claim>(store, rank, "seat", by)? != claim {
+        return Err(StartError::Join(format!("two processes have rank {rank}")));
+    }
+    if rank == 0 {
+        let mut plan = Plan { seed: [0; 32], spans_hosts: false };
+        getrandom::fill(&mut plan.seed).map_err(|error| StartError::Join(error.to_string()))?;
+        // Launchers fill one host after another, so the last rank usually settles it.
+        let mut others = (1..size).rev();
+        while !plan.spans_hosts
+            && let Some(other) = others.next()
+        {
+            plan.spans_hosts = read::<Claim>(store, other, "seat", by)?.host != claim.host;
+        }
+        write(store, "plan", &plan, by)?;
+    }
+    store.fence(by)?;
+    read(store, 0, "plan", by)
+}
+
+fn write(
+    store: &mut impl Store,
+    key: &'static str,
+    value: &impl Serialize,
+    by: Deadline,
+) -> Result<(), StartError> {
+    store.put(key, &postcard::to_stdvec(value).expect("plain data is serialisable"), by)
+}
+
+fn read<T: for<'a> Deserialize<'a>>(
+    store: &mut impl Store,
+    rank: u32,
+    key: &'static str,
+    by: Deadline,
+) -> Result<T, StartError> {
+    let absent = || format!("no process has rank {rank}, so two may have the same");
+    let garbled = |_| format!("the launcher garbled the {key} of rank {rank}");
+    let value = store.get(rank, key, by)?.ok_or_else(absent);
+    value.and_then(|value| postcard::from_bytes(&value).map_err(garbled)).map_err(StartError::Join)
+}
+
+fn fetch_address(store: &mut impl Store, rank: u32, patience: Duration) -> Result<Address, String> {
+    tracing::debug!(rank, "fetching an address from the launcher");
+    match store.get(rank, "address", Deadline::after(patience, "BYWAY_CONNECT_TIMEOUT")) {
+        Ok(Some(bytes)) => Address::from_bytes(&bytes).map_err(|error| error.to_string()),
+        Ok(None) => Err("the launcher does not have its address".into()),
+        Err(StartError::Join(cause)) => Err(cause),
+        Err(other) => Err(other.to_string()),
+    }
+}
