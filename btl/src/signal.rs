@@ -1,8 +1,10 @@
 //! Descriptors to sleep on: an event that another thread or process raises, and a wait for any.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
+use rustix::event::epoll::Event;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::error::{During, Error};
@@ -53,4 +55,16 @@ pub fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], deadline: Option<Insta
     // An interruption is just an early return.
     let _ = poll(&mut fds, timeout.as_ref());
     fds.map(|fd| !fd.revents().is_empty())
+}
+
+/// What is ready now in an epoll set. rustix's call leaves an argument that the kernel ignores
+/// unset, which valgrind reports in every program that uses Byway.
+pub(crate) fn ready_in(epoll: impl AsFd, events: &mut [MaybeUninit<Event>]) -> &[Event] {
+    const { assert!(size_of::<Event>() == size_of::<libc::epoll_event>()) };
+    let (start, room) = (events.as_mut_ptr(), events.len() as libc::c_int);
+    // SAFETY: an `Event` is the kernel's struct, and the kernel writes as many as it says.
+    unsafe {
+        let count = libc::epoll_wait(epoll.as_fd().as_raw_fd(), start.cast(), room, 0);
+        std::slice::from_raw_parts(start.cast(), count.try_into().unwrap_or(0))
+    }
 }

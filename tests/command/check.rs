@@ -81,3 +81,14 @@ fn pairs_carries_on_past_a_missing_device_and_a_rank_that_has_gone() {
 fn joins_and_leaves() {
     byway::Job::join().unwrap().close().unwrap();
 }
+
+/// Rust's own handle on the main thread is "possibly lost" in any program that asks for it.
+#[test]
+fn valgrind_finds_no_error_and_no_leak() {
+    let valgrind = "valgrind --quiet --error-exitcode=9 --fair-sched=yes --leak-check=full \
+        --show-leak-kinds=definite,indirect --errors-for-leak-kinds=definite,indirect";
+    for transport in ["sm", "tcp:lo"] {
+        let check = format!("{BYWAY} check --btl {transport} --seconds 0");
+        byway(&format!("run -n 2 -- {valgrind} {check}"), &[]).expect(0);
+    }
+}

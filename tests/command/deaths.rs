@@ -161,7 +161,7 @@ fn check_exits_with_1_and_names_a_rank_that_is_killed() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
+#[ignore = "boots three guests"]
 fn over_rxe_survivors_report_a_killed_rank_and_check_names_it() {
     let trial = own_program("deaths::one_is_killed").join(" ");
     let script = format!("for trial in 1 2 3 4 5; do {trial}; done; {CHECK_OR_KILL}");

@@ -29,6 +29,7 @@ use super::listener::{self, Attempt};
 use super::silence::Silence;
 use super::{Address, ControlError, Incarnation, Listen, Secret};
 use crate::error::{During, Error};
+use crate::signal::ready_in;
 use crate::{Path, Role};
 
 /// Further callers wait in the kernel's backlog while this many have yet to prove themselves.
@@ -209,8 +210,7 @@ impl Switchboard {
             self.accept();
             // One at a time, since serving a line may close others and reuse their indices.
             let mut ready = [std::mem::MaybeUninit::uninit()];
-            let (ready, _) = epoll::wait(&self.epoll, &mut ready, Some(&NO_TIME)).ok()?;
-            match ready.first()?.data.u64() {
+            match ready_in(&self.epoll, &mut ready).first()?.data.u64() {
                 LISTENER => self.has_backlog = true,
                 TIMER => self.expire(),
                 line => self.serve(line as usize),

@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::net::{RecvFlags, SendFlags};
 use socket2::{Domain, Type};
@@ -154,7 +153,7 @@ impl Epoll {
 
     /// What is ready now.
     pub fn ready<'a>(&self, events: &'a mut Events) -> &'a [Event] {
-        epoll::wait(self, events, Some(&Timespec::default())).map_or(&[], |(ready, _)| ready)
+        crate::signal::ready_in(self, events)
     }
 }
 

@@ -33,8 +33,8 @@ pub fn supervise(endpoint: Endpoint, world: Group, plan: Plan) -> Result<Report>
         })
     };
     let (timeout, (news, listener)) = (plan.timeout, channel());
-    let (_stay, until_reported) = channel::<()>();
-    std::thread::Builder::new().spawn(move || {
+    let (stay, until_reported) = channel::<()>();
+    let worker = std::thread::Builder::new().spawn(move || {
         let mut endpoint = Some(endpoint);
         let outcome = run(&mut endpoint, &world, &plan, &news);
         // After a failure the endpoint is still open, and closing it may take long.
@@ -45,7 +45,10 @@ pub fn supervise(endpoint: Endpoint, world: Group, plan: Plan) -> Result<Report>
     let failure = loop {
         match listener.recv_timeout(GLANCE) {
             Ok(News::Began(next)) => (task, began) = (next, Instant::now()),
-            Ok(News::Ended(Ok(report))) => return Ok(report),
+            Ok(News::Ended(Ok(report))) => {
+                drop(stay);
+                return worker.join().map(|()| report).map_err(|_| anyhow!("the check crashed"));
+            }
             // A call may have failed only because another rank gave up first.
             Ok(News::Ended(Err(error))) if error.is::<Error>() => {
                 std::thread::sleep(GLANCE);
