@@ -25,8 +25,10 @@ pub struct Attributes {
     pub latency: Duration,
     /// The rough bytes per second, which breaks ties in latency.
     pub bandwidth: u64,
-    /// A peer is linked only by the most exclusive rails that reach it.
+    /// A peer's traffic takes only the most exclusive rails that reach it.
     pub exclusivity: u8,
+    /// Its links can fail while both ends live. Less exclusive networks then stand by for it.
+    pub is_network: bool,
     /// One-sided access, if the BTL has any.
     pub rdma: Option<Rdma>,
 }

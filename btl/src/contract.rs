@@ -6,7 +6,7 @@
 
 use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::{Attributes, Error, SharedMemory, Source};
 
@@ -271,6 +271,11 @@ pub unsafe trait Btl: Send {
     /// Joins a link to the other end. The acceptor does so first. If it fails, the caller still
     /// disconnects the link.
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error>;
+
+    /// Says how long the network may lose all that a link sends before the link is reported down.
+    /// A peer that is merely not reading does not count. A BTL whose own retries end within a few
+    /// seconds may ignore this.
+    fn set_patience(&mut self, _link: Link, _patience: Duration) {}
 
     /// Ends a link. On return neither end can touch this process's memory through it, except
     /// memory that the peer mapped, and nothing more is reported for it, not even completions.

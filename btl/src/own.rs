@@ -40,6 +40,7 @@ impl Default for Own {
             latency: Duration::from_nanos(100),
             bandwidth: 30_000_000_000,
             exclusivity: u8::MAX,
+            is_network: false,
             rdma: Some(Rdma {
                 segment_len: OwnSegment::LEN,
                 max_transfer: 4 << 20,

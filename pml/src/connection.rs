@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 
-use byway_btl::Link;
 use byway_btl::control::Incarnation;
+use byway_btl::{Link, Token};
 use foldhash::HashMap;
 
-use crate::bml::{Identity, Lane, RailIndex, Sequence, Wireup};
+use crate::bml::{Identity, Lane, RailIndex, Sequence, Store, Wireup};
 use crate::credit::{Allowance, Ledger};
+use crate::failover::Failover;
 use crate::header::{Body, Prefix};
 use crate::matching::Node;
 use crate::message::{Assembly, Rendezvous};
@@ -70,7 +71,7 @@ pub enum Outgoing {
 
 pub struct Connection {
     /// A message shorter than this may go straight to the first lane. It is 0 while anything must
-    /// go first, so the fast path makes one comparison.
+    /// go first, or copies are kept, so the fast path makes one comparison.
     pub express: usize,
     pub first_rail: RailIndex,
     pub first_link: Link,
@@ -87,6 +88,14 @@ pub struct Connection {
     /// The peer has closed the control channel, so it has ended the connection or died.
     pub has_hung_up: bool,
     pub lanes: Vec<Lane>,
+    /// Which of them is the first that is active.
+    pub first: usize,
+    /// There is none if losing a lane would be losing the peer.
+    pub failover: Option<Box<Failover>>,
+    /// A bit for each rail of the peer's on which it has disconnected its lane.
+    pub lost_at_peer: u32,
+    /// The requests that rails are receiving into, in place.
+    pub landings: Vec<(RailIndex, RequestId)>,
     /// The lane that took the last piece of a transfer.
     pub last_lane: usize,
     pub backlog: VecDeque<Outgoing>,
@@ -127,6 +136,10 @@ impl Connection {
             farewell: Farewell::None,
             has_hung_up: false,
             lanes: Vec::new(),
+            first: 0,
+            failover: None,
+            lost_at_peer: 0,
+            landings: Vec::new(),
             last_lane: 0,
             backlog: VecDeque::new(),
             transfers: VecDeque::new(),
@@ -146,7 +159,7 @@ impl Connection {
     pub fn open(&mut self, credit: u32) {
         self.phase = Phase::Open;
         self.allowance.open(credit);
-        (self.first_rail, self.first_link) = (self.lanes[0].rail, self.lanes[0].link);
+        self.failover = (self.lanes.len() > 1).then(|| Failover::new(self.sequence.next));
     }
 
     pub fn is_open(&self) -> bool {
@@ -199,6 +212,42 @@ impl Connection {
     /// is going its way.
     pub fn owes_ack(&self) -> bool {
         self.ledger.is_overdue() || self.sequence.is_overdue()
+    }
+
+    /// Whether nothing must go before a message, and one fragment holds it.
+    #[inline]
+    pub fn is_clear_for(&self, len: usize) -> bool {
+        let Some(failover) = &self.failover else { return len < self.express };
+        !failover.is_recovering
+            && self.backlog.is_empty()
+            && self.farewell == Farewell::None
+            && len <= self.lanes[self.first].eager_limit
+    }
+
+    /// Whether a message can go at once, and leave a copy. It takes its turn instead when an
+    /// acknowledgement is to be asked for.
+    #[inline]
+    pub fn can_keep_at_once(&mut self, len: usize, store: &mut Store) -> bool {
+        !self.tidy_copies(store)
+            && self.failover.as_ref().is_some_and(|it| it.copies.has_room(store))
+            && self.is_clear_for(len)
+    }
+
+    /// Frees the copies that the peer has acknowledged, and says whether to ask about the rest.
+    #[inline]
+    pub fn tidy_copies(&mut self, store: &mut Store) -> bool {
+        self.failover.as_mut().is_some_and(|failover| {
+            failover.copies.trim(store, self.sequence.acknowledged);
+            failover.copies.should_ask(store)
+        })
+    }
+
+    /// Notes that a lane will report `token`.
+    pub fn mark_pending(&mut self, lane: usize, token: Token) {
+        self.lanes[lane].in_flight += 1;
+        if let Some(failover) = &mut self.failover {
+            failover.pending.push_back(token);
+        }
     }
 
     /// Returns the credit of an eager message that a receive has taken.

@@ -36,6 +36,12 @@ pub struct Protocols {
     pub unexpected: u64,
     /// Fragments that arrived ahead of an earlier one on another rail.
     pub reordered: u64,
+    /// Fragments sent again, because their rail failed before they were acknowledged.
+    pub resent: u64,
+    /// Fragments that arrived a second time after a failover, and were dropped.
+    pub duplicates: u64,
+    /// RDMA transfers, or parts of them, that were started over because their rail failed.
+    pub redone: u64,
     /// One-sided operations that this CPU did on a mapped window.
     pub window_mapped: u64,
     /// One-sided operations, or parts of them, that went by RDMA.
@@ -52,6 +58,8 @@ pub struct RailCounters {
     pub name: String,
     /// The links that it has had.
     pub links: u64,
+    /// Those that failed, and whose peers were kept on other rails.
+    pub failovers: u64,
     /// Fragments sent.
     pub fragments: u64,
     /// Their header bytes.

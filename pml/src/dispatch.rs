@@ -3,7 +3,7 @@
 //! The backlog goes first, in order, on the first lane. Transfers follow, on any lane. A turn ends
 //! when the lanes are busy or a few megabytes have moved, so that no peer starves another.
 
-use byway_btl::{Btl, Posted, Source, Token, Urgency};
+use byway_btl::{Btl, Convertor, Posted, Source, Token, Urgency};
 
 use crate::bml::Rails;
 use crate::connection::{Connection, Farewell, Outgoing};
@@ -64,25 +64,64 @@ impl<'a, B: Btl> Dispatch<'a, B> {
 
     /// Takes the turn, and says whether the connection needs another.
     pub fn run(mut self) -> bool {
-        if !self.connection.is_open()
-            || matches!(self.connection.farewell, Farewell::Said | Farewell::Heard)
-        {
+        if !self.connection.is_open() {
+            return false;
+        }
+        if self.connection.farewell == Farewell::Heard {
+            self.finish_completed_transfers();
+            return false;
+        }
+        if self.recover().is_err() {
+            return true;
+        }
+        if self.connection.farewell == Farewell::Said {
             return false;
         }
         let outcome = self.send_all();
+        let asked = self.ask_for_ack();
         let connection = &mut *self.connection;
-        if connection.backlog.is_empty() && connection.farewell == Farewell::None {
-            connection.express = connection.lanes[0].eager_limit + 1;
+        if connection.backlog.is_empty()
+            && connection.farewell == Farewell::None
+            && connection.failover.is_none()
+        {
+            connection.express = connection.lanes[connection.first].eager_limit + 1;
         }
-        outcome.is_err()
+        outcome.and(asked).is_err()
+    }
+
+    fn ask_for_ack(&mut self) -> Result<(), Blocked> {
+        if self.connection.tidy_copies(&mut self.state.store)
+            && self.connection.farewell != Farewell::Said
+        {
+            self.send_control(Body::Ask {})?;
+            self.connection.failover.iter_mut().for_each(|it| it.copies.mark_asked());
+        }
+        Ok(())
+    }
+
+    /// Holds a fragment back while there is no room for its copy.
+    fn check_room(&self, is_ack: bool) -> Result<(), Blocked> {
+        let Some(failover) = &self.connection.failover else { return Ok(()) };
+        let (copies, store) = (&failover.copies, &self.state.store);
+        let has_room = if is_ack { copies.has_room_for_ack(store) } else { copies.has_room(store) };
+        has_room.then_some(()).ok_or(Blocked)
+    }
+
+    /// Notes that a fragment has left, and copies it if its lane may be lost.
+    ///
+    /// # Safety
+    /// The payload must be readable.
+    unsafe fn mark_sent(&mut self, lane: usize, header: &[u8], payload: Convertor) {
+        self.connection.mark_sent();
+        if let Some(failover) = &mut self.connection.failover {
+            // SAFETY: passed on to the caller.
+            unsafe { failover.copies.keep(&mut self.state.store, lane, header, payload) };
+        }
     }
 
     fn send_all(&mut self) -> Result<(), Blocked> {
         if self.connection.owes_ack() {
             self.send_control(Body::Ack {})?;
-        }
-        if self.connection.lanes.len() > 1 && self.connection.sequence.is_window_full() {
-            return Err(Blocked);
         }
         self.send_backlog()?;
         self.run_transfers()?;
@@ -154,7 +193,7 @@ impl<'a, B: Btl> Dispatch<'a, B> {
     /// Notes that a BTL has accepted an operation for `holder`.
     pub fn hold(&mut self, posted: Posted, holder: Holder, lane: usize) {
         if posted == Posted::Pending {
-            self.connection.lanes[lane].in_flight += 1;
+            self.connection.mark_pending(lane, holder.token(lane));
             match holder {
                 Holder::Request(index) => {
                     let id = self.state.requests.id_at(index);
@@ -177,15 +216,23 @@ impl<'a, B: Btl> Dispatch<'a, B> {
         data: &mut Source,
         holder: Holder,
     ) -> Result<bool, Blocked> {
-        let (route, len) = (&self.connection.lanes[lane], data.len());
-        // SAFETY: `hold` makes the holder outlast a pending send.
-        let sent = unsafe {
-            self.rails[route.rail].send(route, header, data, holder.token(lane), self.urgency)
+        self.check_room(false)?;
+        let (route, mut whole) = (&self.connection.lanes[lane], data.convertor());
+        // SAFETY: the caller keeps the data, and `hold` makes the holder outlast a pending send.
+        let (sent, len) = unsafe {
+            let mut part = Source::from_convertor(whole.slice(0, route.max_fragment));
+            let (rail, offered) = (&mut self.rails[route.rail], part.len());
+            let sent = rail.send(route, header, &mut part, holder.token(lane), self.urgency);
+            (sent, offered - part.len())
         };
         let (posted, is_inline) = sent.ok_or(Blocked)?;
         self.hold(posted, holder, lane);
-        self.connection.mark_sent();
-        self.spend(len - data.len());
+        // SAFETY: both are parts of the caller's data.
+        unsafe {
+            self.mark_sent(lane, header, whole.slice(0, len));
+            *data = Source::from_convertor(whole.slice(len, usize::MAX));
+        }
+        self.spend(len);
         Ok(is_inline)
     }
 
@@ -220,10 +267,13 @@ impl<'a, B: Btl> Dispatch<'a, B> {
         context: Context,
         payload: &[u8],
     ) -> Result<(), Blocked> {
+        self.check_room(matches!(body, Body::Ack {} | Body::Ask {}))?;
         let (header, link) = (self.encode(body, context), self.connection.first_link);
         let rail = &mut self.rails[self.connection.first_rail];
         rail.send_copy(link, header.as_bytes(), payload, self.urgency).ok_or(Blocked)?;
-        self.connection.mark_sent();
+        let payload = Source::from(payload).convertor();
+        // SAFETY: the payload is borrowed.
+        unsafe { self.mark_sent(self.connection.first, header.as_bytes(), payload) };
         self.spend(0);
         Ok(())
     }

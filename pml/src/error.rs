@@ -110,6 +110,12 @@ pub enum Error {
     /// The window's owner has revoked the key, or closed the window.
     #[error("{0} has revoked the window key")]
     Revoked(Peer),
+    /// The link failed under an atomic by the window's NIC. The peer is still connected.
+    #[error(
+        "the link to {0} failed during an atomic by its NIC; \
+         it was applied once or not at all, and there is no telling which"
+    )]
+    Uncertain(Peer),
     /// A layout does not suit its buffer.
     #[error(transparent)]
     Layout(#[from] LayoutError),

@@ -194,6 +194,11 @@ bodies! {
     25 => Find { request: RequestId, key: KeyId }
     /// Answers a `Find`. The payload is the packed key, or nothing if there is none.
     26 => Found { request: RequestId }
+    /// Asks for an acknowledgement, so that copies can be freed.
+    27 => Ask {}
+    /// The sender has disconnected its lanes on the rails of its own whose bits are set. This alone
+    /// has no place in the sequence.
+    28 => Lost { rails: u32 }
 }
 
 impl Body {

@@ -44,7 +44,7 @@ impl Inbound<'_> {
             self.state.incidents.push(Incident::Violation(connection.peer, violation));
             connection.sequence.halt();
         }
-        if connection.owes_ack() {
+        if connection.tidy_copies(&mut self.state.store) || connection.owes_ack() {
             connection.schedule(&mut self.state.agenda);
         }
         self.state.activity += 1;
@@ -87,28 +87,30 @@ unsafe impl Sink for Inbound<'_> {
     }
 
     fn landing(&mut self, peer: PeerIndex, header: &[u8], len: usize) -> Option<*mut u8> {
-        let (_, Body::Data { request, offset }) = Body::decode(header)? else { return None };
-        let peer = self.state.peers.connection_at(peer)?.peer;
-        let address = self.state.destination(peer, request, offset, len).ok()?.address()?;
+        let (prefix, Body::Data { request, offset }) = Body::decode(header)? else { return None };
+        let connection = self.state.peers.connection_at(peer)?;
+        connection.sequence.turn_of(prefix.sequence, false).ok().filter(|&it| it != Turn::Past)?;
+        let source = connection.peer;
+        let address = self.state.destination(source, request, offset, len).ok()?.address()?;
+        self.state.peers.connection_at(peer)?.landings.push((self.rail, request));
         self.state.requests[request].holds += 1;
         Some(address)
     }
 
     fn landed(&mut self, peer: PeerIndex, header: &[u8], len: usize) {
+        if let Some((_, Body::Data { request, .. })) = Body::decode(header)
+            && let Some(Connection { landings, .. }) = self.state.peers.connection_at(peer)
+            && let Some(position) = landings.iter().position(|&it| it == (self.rail, request))
+        {
+            landings.swap_remove(position);
+        }
         self.take_in(peer, header, Payload::Landed(len));
     }
 
     fn completed(&mut self, peer: PeerIndex, token: Token, value: u64) {
         self.with_connection(peer, |state, connection| {
-            let (holder, lane) = Holder::of(token);
-            connection.lanes[lane].in_flight -= 1;
-            match holder {
-                Holder::Request(index) => state.requests.release(state.requests.id_at(index)),
-                Holder::Transfer(id) => state.transfer_advanced(connection, id, value),
-            }
-            if connection.is_over() {
-                connection.schedule(&mut state.agenda);
-            }
+            connection.failover.iter_mut().for_each(|failover| failover.completed(token));
+            state.complete_operation(connection, token, value);
             Ok(())
         });
     }
@@ -123,6 +125,19 @@ unsafe impl Sink for Inbound<'_> {
 }
 
 impl State {
+    /// Notes that a lane is done with an operation.
+    pub fn complete_operation(&mut self, connection: &mut Connection, token: Token, value: u64) {
+        let (holder, lane) = Holder::of(token);
+        connection.lanes[lane].in_flight -= 1;
+        match holder {
+            Holder::Request(index) => self.requests.release(self.requests.id_at(index)),
+            Holder::Transfer(id) => self.transfer_advanced(connection, id, value),
+        }
+        if connection.is_over() {
+            connection.schedule(&mut self.agenda);
+        }
+    }
+
     /// Acts on a fragment and on those that waited for it, or keeps it for its turn.
     fn order(
         &mut self,
@@ -132,7 +147,17 @@ impl State {
     ) -> Result<(), Violation> {
         let (prefix, _) = Prefix::read_from_prefix(header).map_err(|_| GARBLED)?;
         let has_one_lane = connection.is_open() && connection.lanes.len() == 1;
-        if connection.sequence.turn_of(prefix.sequence, has_one_lane)? == Turn::Later {
+        if !has_one_lane && let Some((_, Body::Lost { rails })) = Body::decode(header) {
+            self.hear_of_loss(connection, prefix, rails);
+            return Ok(());
+        }
+        let turn = connection.sequence.turn_of(prefix.sequence, has_one_lane)?;
+        if turn == Turn::Past {
+            self.protocols.duplicates += 1;
+            let may_repeat = connection.has_lost_a_lane() && matches!(payload, Payload::Here(_));
+            return may_repeat.then_some(()).ok_or(Violation("the same fragment twice"));
+        }
+        if turn == Turn::Later {
             self.protocols.reordered += 1;
             let early = match (Body::decode(header), payload) {
                 (Some((_, body)), _) if body.is_placed() => {
@@ -236,6 +261,11 @@ impl State {
                 self.hear_word(connection, send, Some(crate::Error::Cancelled))
             }
             Body::Ack {} => Ok(()),
+            Body::Ask {} => {
+                connection.sequence.make_overdue();
+                Ok(())
+            }
+            Body::Lost { .. } => Err(Violation("word that its only link is lost")),
             Body::Goodbye {} => {
                 (connection.farewell, connection.express) = (Farewell::Heard, 0);
                 connection.schedule(&mut self.agenda);

@@ -16,6 +16,7 @@ mod dispatch;
 mod engine;
 mod envelope;
 mod error;
+mod failover;
 mod header;
 mod inbound;
 mod matching;
@@ -23,6 +24,8 @@ mod message;
 mod peer;
 mod pool;
 mod request;
+#[cfg(test)]
+mod simulation;
 mod thread;
 mod transfer;
 mod window;

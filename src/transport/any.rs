@@ -4,7 +4,7 @@
 //! call, which keeps that path short.
 
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use byway_btl::own::Own;
 use byway_btl::sm::Sm;
@@ -80,6 +80,10 @@ unsafe impl Btl for AnyBtl {
 
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {
         each!(self, btl => btl.connect(link, card))
+    }
+
+    fn set_patience(&mut self, link: Link, patience: Duration) {
+        each!(self, btl => btl.set_patience(link, patience));
     }
 
     fn disconnect(&mut self, link: Link) {

@@ -12,6 +12,7 @@ mod bad_input;
 mod collectives;
 mod copies;
 mod deaths;
+mod failover;
 mod flood;
 mod futures;
 mod huge;

@@ -105,7 +105,7 @@ fn talk([near, far]: [Endpoint; 2]) -> Vec<String> {
 }
 
 /// Runs `test` where it may make networks, and can reach none but those.
-fn in_own_network(test: impl FnOnce()) {
+pub fn in_own_network(test: impl FnOnce()) {
     alone_under(&["unshare", "--map-root-user", "--net"], || {
         ip("link set lo up");
         test();
@@ -113,7 +113,7 @@ fn in_own_network(test: impl FnOnce()) {
 }
 
 /// Configures the calling thread's network namespace.
-fn ip(arguments: &str) {
+pub fn ip(arguments: &str) {
     let status = Command::new("ip").args(arguments.split(' ')).status().expect("iproute2");
     assert!(status.success(), "ip {arguments}");
 }

@@ -48,6 +48,13 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// The frame that a peer's `message` would arrive as.
+    #[cfg(feature = "testing")]
+    pub fn of(message: &impl Serialize) -> Self {
+        let bytes = postcard::to_stdvec(message).expect("plain data can be encoded");
+        Self { bytes, descriptors: Vec::new() }
+    }
+
     /// Reads the message.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, ControlError> {
         postcard::from_bytes(&self.bytes).map_err(|_| ControlError::Garbled)

@@ -90,6 +90,7 @@ impl Sm {
             latency: Duration::from_nanos(100),
             bandwidth: 20_000_000_000,
             exclusivity: 200,
+            is_network: false,
             rdma: Some(Rdma {
                 segment_len: SmSegment::LEN,
                 max_transfer: 2 << 20,

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::mem::{MaybeUninit, replace};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
@@ -42,6 +42,7 @@ enum State {
 struct Entry {
     peer: PeerIndex,
     state: State,
+    patience: Duration,
 }
 
 pub(super) struct Links {
@@ -88,7 +89,8 @@ impl Links {
                 return Err(error);
             }
         }
-        self.entries.insert(Entry { peer: contact.peer, state: State::Offered { contact, ours } });
+        let state = State::Offered { contact, ours };
+        self.entries.insert(Entry { peer: contact.peer, state, patience: Duration::MAX });
         Ok((link, introduction.card()))
     }
 
@@ -114,9 +116,29 @@ impl Links {
         Ok(Linked::Probing)
     }
 
+    pub fn set_patience(&mut self, link: Link, patience: Duration) {
+        self.entries[link.0 as usize].patience = patience;
+    }
+
+    /// Gives up the links that are cut, and says whether any needs another look.
+    #[cold]
+    pub fn look_for_cuts(&mut self, now: Instant) -> bool {
+        let mut is_sending = false;
+        for (_, Entry { state, patience, .. }) in &mut self.entries {
+            if let State::Open(stream) = state {
+                is_sending |= stream.look(now, *patience);
+            }
+        }
+        is_sending
+    }
+
     pub fn remove(&mut self, link: Link, epoll: &Epoll) {
         self.close(link, epoll);
         self.entries.remove(link.0 as usize);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
     }
 
     /// Whether `poll_each` would miss nothing, and be the quicker way.
@@ -189,7 +211,7 @@ impl Links {
         epoll: &Epoll,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
-        let Entry { peer, state } = &mut self.entries[link.0 as usize];
+        let Entry { peer, state, .. } = &mut self.entries[link.0 as usize];
         if let State::Probing(probe) = state
             && probe.advance(epoll)?
             && let State::Probing(probe) = replace(state, State::Failed)
@@ -221,7 +243,7 @@ impl Links {
     }
 
     fn begin_stream(&mut self, link: Link, socket: Socket) {
-        let Entry { peer, state } = &mut self.entries[link.0 as usize];
+        let Entry { peer, state, .. } = &mut self.entries[link.0 as usize];
         *state = State::Open(Box::new(Stream::new(socket, link, *peer)));
         self.open.push(link);
     }

@@ -15,6 +15,7 @@ mod outbound;
 mod route;
 mod socket;
 mod stream;
+mod watch;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -35,6 +36,8 @@ pub struct Tcp {
     site: Site,
     /// Whether the caller may have slept since the last poll.
     was_armed: bool,
+    /// When the links that are sending are next looked at.
+    next_look: Instant,
     attributes: Attributes,
 }
 
@@ -52,9 +55,11 @@ impl Tcp {
             latency: Duration::from_micros(20),
             bandwidth: 1_250_000_000,
             exclusivity: 50,
+            is_network: true,
             rdma: None,
         };
-        Ok(Self { links: Links::new(&shared.epoll)?, shared, site, was_armed: false, attributes })
+        let (links, next_look) = (Links::new(&shared.epoll)?, Instant::now());
+        Ok(Self { links, shared, site, was_armed: false, next_look, attributes })
     }
 
     /// Starts a frame with up to `limit` bytes of `data`, in place if that is worth a write.
@@ -112,6 +117,10 @@ unsafe impl Btl for Tcp {
         self.links.connect(link, &card, &self.site, &self.shared.epoll)
     }
 
+    fn set_patience(&mut self, link: Link, patience: Duration) {
+        self.links.set_patience(link, patience);
+    }
+
     fn disconnect(&mut self, link: Link) {
         self.links.remove(link, &self.shared.epoll);
     }
@@ -165,6 +174,10 @@ unsafe impl Btl for Tcp {
     #[inline]
     fn poll(&mut self, now: Instant, sink: &mut impl Sink) {
         self.push();
+        if now >= self.next_look {
+            self.next_look = now + watch::INTERVAL;
+            self.shared.is_sending = self.links.look_for_cuts(now);
+        }
         // Whatever ended a sleep must be served, and only epoll knows if it was a listener.
         if std::mem::take(&mut self.was_armed) || !self.links.are_few_and_open() {
             self.links.poll_ready(now, &mut self.shared, sink);
@@ -180,7 +193,8 @@ unsafe impl Btl for Tcp {
         self.push();
         self.links.turn_away_if_unused();
         self.was_armed = true;
-        Armed::Until(self.links.deadline())
+        let look = (self.shared.is_sending && !self.links.is_empty()).then_some(self.next_look);
+        Armed::Until(self.links.deadline().into_iter().chain(look).min())
     }
 
     fn signal(&self) -> Option<BorrowedFd<'_>> {

@@ -6,6 +6,7 @@
 //! received is delivered first.
 
 use std::ptr::slice_from_raw_parts;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
@@ -13,6 +14,7 @@ use super::buffer::Pool;
 use super::inbound::{Inbound, SCRATCH};
 use super::outbound::Outbound;
 use super::socket::{Epoll, Socket};
+use super::watch::Watch;
 use crate::*;
 
 #[derive(Default)]
@@ -33,6 +35,8 @@ pub(super) struct Shared {
     pub pool: Pool,
     /// The links that have held a fragment since the last push. Some may have ended since.
     pub holding: Vec<Link>,
+    /// Some link may have bytes that its peer has not acknowledged.
+    pub is_sending: bool,
     pub counters: Counters,
 }
 
@@ -43,6 +47,7 @@ impl Shared {
             scratch: vec![0; SCRATCH].into(),
             pool: Pool::default(),
             holding: Vec::new(),
+            is_sending: false,
             counters: Counters::default(),
         })
     }
@@ -58,13 +63,15 @@ pub(super) struct Stream {
     is_blocked: bool,
     /// Why a write failed, kept until reading has caught up.
     fault: Option<Error>,
+    watch: Watch,
 }
 
 impl Stream {
     /// Takes over a socket that epoll already watches for input.
     pub fn new(socket: Socket, link: Link, peer: PeerIndex) -> Self {
         let (inbound, outbound) = (Inbound::new(peer), Outbound::default());
-        Self { socket, link, inbound, outbound, is_holding: false, is_blocked: false, fault: None }
+        let (is_holding, is_blocked, watch) = (false, false, Watch::default());
+        Self { socket, link, inbound, outbound, is_holding, is_blocked, fault: None, watch }
     }
 
     /// The sending half, unless the link is busy.
@@ -134,8 +141,19 @@ impl Stream {
         received.map_err(|error| self.fault.take().unwrap_or(error))
     }
 
+    /// Gives the link up if it is cut, and says whether it needs another look.
+    pub fn look(&mut self, now: Instant, patience: Duration) -> bool {
+        if self.watch.is_sending
+            && let Err(error) = self.watch.look(&self.socket, now, patience)
+        {
+            self.abandon(error);
+        }
+        self.watch.is_sending
+    }
+
     fn write(&mut self, shared: &mut Shared) -> Option<Token> {
         shared.counters.writes += 1;
+        (self.watch.is_sending, shared.is_sending) = (true, true);
         let written = self.outbound.write(&self.socket, &mut shared.pool);
         let token = written.map_err(|error| self.abandon(error)).ok().flatten();
         if self.is_blocked == self.outbound.is_empty() {

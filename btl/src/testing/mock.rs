@@ -84,6 +84,7 @@ impl<const KEY: usize> Mock<KEY> {
             latency: quirks.latency,
             bandwidth: 1_000_000_000,
             exclusivity: 220,
+            is_network: true,
             rdma: (quirks.put || quirks.get).then_some(Rdma {
                 segment_len: Segment::<[u8; KEY]>::LEN,
                 max_transfer: 96 << 10,

@@ -82,6 +82,7 @@ impl Sizes {
             latency: Duration::from_micros(1),
             bandwidth: 12_500_000_000,
             exclusivity: 150,
+            is_network: true,
             rdma: Some(Rdma {
                 segment_len: VerbsSegment::LEN,
                 max_transfer: MAX_TRANSFER.min(max_message),

@@ -1,9 +1,10 @@
 //! The BTL management layer: which rails serve each peer, and the order of what crosses them.
 //!
-//! A *rail* is one of the endpoint's BTLs. A *lane* is a rail's link to one peer. A peer's lanes are
-//! all of the most exclusive class that reaches it, quickest first. Eager traffic takes the first,
-//! and large transfers are striped over all.
+//! A *rail* is one of the endpoint's BTLs. A *lane* is a rail's link to one peer. A peer's active
+//! lanes are those of the most exclusive class that reaches it, quickest first. Eager traffic takes
+//! the first, and large transfers are striped over all. Less exclusive networks stand by.
 
+mod copies;
 mod grant;
 mod identity;
 mod rails;
@@ -13,13 +14,16 @@ mod sequence;
 mod wireup;
 
 use byway_btl::{Attributes, Link, Rdma};
+#[cfg(test)]
+pub use copies::Bounds;
+pub use copies::{Copies, Store};
 pub use grant::Grant;
 pub use identity::Identity;
 pub use rails::{Rail, Rails};
 pub use registry::Registry;
 pub use segments::{find_segment, is_segment_list};
 pub use sequence::{Early, Sequence, Turn};
-pub use wireup::{Progress, Wireup, Wiring};
+pub use wireup::{Message as WireupMessage, Progress, Wireup, Wiring};
 
 /// The most BTLs that an endpoint may have.
 pub const MAX_RAILS: usize = 32;
@@ -33,6 +37,16 @@ const _: () = assert!(MAX_LANES * segments::MAX_ENTRY <= byway_btl::MIN_EAGER_LI
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RailIndex(pub u8);
 
+/// What part a lane plays. It keeps its place among the connection's lanes even when lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Active,
+    /// It carries nothing until every more exclusive lane is lost.
+    Standby,
+    /// Its link is disconnected.
+    Lost,
+}
+
 /// One rail's link to one peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Lane {
@@ -40,8 +54,11 @@ pub struct Lane {
     /// The rail at the peer's end, by which the peer labels its segments.
     pub remote_rail: RailIndex,
     pub link: Link,
+    pub standing: Standing,
+    /// These two are the least of any of the peer's lanes, so a fragment can be sent again on any.
     pub eager_limit: usize,
-    /// The rail's one-sided access, until it fails on this link.
+    pub max_fragment: usize,
+    /// The rail's one-sided access, while the lane is active and until that fails on this link.
     pub rdma: Option<Rdma>,
     /// Operations that the rail has yet to complete.
     pub in_flight: u32,
@@ -49,8 +66,9 @@ pub struct Lane {
 
 impl Lane {
     fn new(rail: RailIndex, remote_rail: RailIndex, link: Link, declared: &Attributes) -> Self {
-        let (eager_limit, rdma) = (declared.eager_limit, declared.rdma);
-        Self { rail, remote_rail, link, eager_limit, rdma, in_flight: 0 }
+        let &Attributes { eager_limit, max_fragment, rdma, .. } = declared;
+        let standing = Standing::Active;
+        Self { rail, remote_rail, link, standing, eager_limit, max_fragment, rdma, in_flight: 0 }
     }
 }
 
@@ -59,13 +77,22 @@ impl Lane {
 pub struct LaneSet(u8);
 
 impl LaneSet {
+    /// The active lanes that are wanted.
     pub fn of(lanes: &[Lane], mut wanted: impl FnMut(&Lane) -> bool) -> Self {
+        Self::of_any(lanes, |lane| lane.standing == Standing::Active && wanted(lane))
+    }
+
+    pub fn of_any(lanes: &[Lane], mut wanted: impl FnMut(&Lane) -> bool) -> Self {
         let chosen = lanes.iter().enumerate().filter(|(_, lane)| wanted(lane));
         Self(chosen.fold(0, |set, (index, _)| set | 1 << index))
     }
 
     pub fn is_empty(self) -> bool {
         self.0 == 0
+    }
+
+    pub fn contains(self, lane: usize) -> bool {
+        self.0 & 1 << lane != 0
     }
 
     pub fn is_several(self) -> bool {
@@ -92,6 +119,6 @@ impl LaneSet {
     /// Goes round the lanes, starting with the one after `last`.
     pub fn iter_after(self, last: usize) -> impl Iterator<Item = usize> {
         let round = (1..=MAX_LANES).map(move |step| (last + step) % MAX_LANES);
-        round.filter(move |lane| self.0 & 1 << lane != 0)
+        round.filter(move |&lane| self.contains(lane))
     }
 }

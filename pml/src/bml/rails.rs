@@ -1,7 +1,8 @@
 //! An endpoint's rails, and which of them are worth polling.
 //!
 //! A rail with no link is never polled. A spinning waiter polls only the *near* rails, those not
-//! much slower than the quickest in use, so that a system call on one does not delay another.
+//! much slower than the quickest in use, so that a system call on one does not delay another. A
+//! rail that only stands by is polled now and then.
 
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use byway_btl::{
     Urgency,
 };
 
-use super::{Lane, MAX_RAILS, RailIndex, Registry};
+use super::{Lane, MAX_RAILS, RailIndex, Registry, Standing};
 use crate::RailCounters;
 
 /// A rail is near if its latency is within this factor of the best.
@@ -19,7 +20,9 @@ const NEAR: u32 = 8;
 pub struct Rail<B> {
     pub btl: B,
     pub counters: RailCounters,
+    /// Its links that are active or on trial, and those that stand by.
     links: usize,
+    standbys: usize,
 }
 
 impl<B: Btl> Rail<B> {
@@ -97,6 +100,8 @@ pub struct Rails<B> {
     linked: Vec<RailIndex>,
     /// How many of those are near.
     near: usize,
+    /// The rails whose links all stand by.
+    standing_by: Vec<RailIndex>,
     pub registry: Registry,
     /// The bytes that are pinned for single operations.
     pub pinned: usize,
@@ -115,10 +120,10 @@ impl<B: Btl> Rails<B> {
         let rail = |btl: B| {
             let counters =
                 RailCounters { name: btl.attributes().name.clone(), ..Default::default() };
-            Rail { btl, counters, links: 0 }
+            Rail { btl, counters, links: 0, standbys: 0 }
         };
         let (all, registry) = (btls.into_iter().map(rail).collect(), Registry::default());
-        Ok(Self { all, linked: Vec::new(), near: 0, registry, pinned: 0 })
+        Ok(Self { all, linked: Vec::new(), near: 0, standing_by: Vec::new(), registry, pinned: 0 })
     }
 
     /// Every rail's index and BTL.
@@ -146,6 +151,18 @@ impl<B: Btl> Rails<B> {
         }
     }
 
+    #[inline(always)]
+    pub fn have_standby(&self) -> bool {
+        !self.standing_by.is_empty()
+    }
+
+    /// Calls `visit` on every rail that only stands by.
+    pub fn each_standby(&mut self, mut visit: impl FnMut(RailIndex, &mut B)) {
+        for &rail in &self.standing_by {
+            visit(rail, &mut self.all[rail.0 as usize].btl);
+        }
+    }
+
     pub fn offer(&mut self, rail: RailIndex, contact: Contact) -> Result<(Link, Card), Error> {
         let offer = self[rail].btl.offer(contact)?;
         self[rail].links += 1;
@@ -153,18 +170,32 @@ impl<B: Btl> Rails<B> {
         Ok(offer)
     }
 
-    pub fn disconnect(&mut self, lane: &Lane) {
-        self[lane.rail].btl.disconnect(lane.link);
-        self[lane.rail].links -= 1;
-        self.rank();
+    pub fn disconnect(&mut self, lane: &mut Lane) {
+        if lane.standing != Standing::Lost {
+            self[lane.rail].btl.disconnect(lane.link);
+            self.set_standing(lane, Standing::Lost);
+        }
+    }
+
+    pub fn set_standing(&mut self, lane: &mut Lane, new: Standing) {
+        let (old, rail) = (std::mem::replace(&mut lane.standing, new), &mut self[lane.rail]);
+        if old != new {
+            let recount = |count, it| count + usize::from(new == it) - usize::from(old == it);
+            rail.links = recount(rail.links, Standing::Active);
+            rail.standbys = recount(rail.standbys, Standing::Standby);
+            lane.rdma = rail.btl.attributes().rdma.filter(|_| new == Standing::Active);
+            self.rank();
+        }
     }
 
     fn rank(&mut self) {
         let all = &self.all;
         let latency = |rail: &RailIndex| all[rail.0 as usize].btl.attributes().latency;
-        self.linked.clear();
-        self.linked
-            .extend((0..).zip(all).filter(|(_, it)| it.links > 0).map(|(i, _)| RailIndex(i)));
+        let those = |wanted: fn(&Rail<B>) -> bool| {
+            (0..).zip(all).filter(|(_, it)| wanted(it)).map(|(i, _)| RailIndex(i)).collect()
+        };
+        self.linked = those(|rail| rail.links > 0);
+        self.standing_by = those(|rail| rail.links == 0 && rail.standbys > 0);
         self.linked.sort_by_key(latency);
         // The endpoint's link to itself is quick, but says nothing of where its traffic is.
         let is_outward =

@@ -1,7 +1,7 @@
 //! Sequence numbers, which give the fragments to one peer a single order across all its lanes.
 //!
-//! A fragment that arrives early waits here for its turn. The sender stops when too many are
-//! unacknowledged, which bounds what a slow lane can make the receiver keep.
+//! A fragment that arrives early waits here for its turn. The sender stops when it has too many
+//! [copies](super::Copies), which bounds what a slow lane can make the receiver keep.
 
 use foldhash::HashMap;
 
@@ -10,10 +10,10 @@ use crate::header::Prefix;
 
 /// Close to the wrap, so that every connection of any length crosses it.
 const FIRST: u32 = u32::MAX - 1000;
-/// A sender with several lanes waits when this many fragments are unacknowledged.
-const WINDOW: u32 = 1 << 19;
-/// The receiver allows for eager messages beyond the window, which credit bounds instead.
-const MAX_EARLY: u32 = 2 * WINDOW;
+/// A receiver that has had this many fragments acknowledges them unasked.
+const OVERDUE: u32 = 1 << 16;
+/// Both are well above what a sender can keep copies of.
+const MAX_EARLY: u32 = 1 << 20;
 const MAX_EARLY_BYTES: usize = 512 << 20;
 
 /// When a fragment is due.
@@ -21,6 +21,8 @@ const MAX_EARLY_BYTES: usize = 512 << 20;
 pub enum Turn {
     Now,
     Later,
+    /// It has arrived before.
+    Past,
 }
 
 /// A fragment that arrived early.
@@ -70,13 +72,14 @@ impl Sequence {
         self.reported = self.expected;
     }
 
-    pub fn is_window_full(&self) -> bool {
-        self.next.wrapping_sub(self.acknowledged) >= WINDOW
-    }
-
     /// Whether so much is unacknowledged that it is worth a fragment of its own.
     pub fn is_overdue(&self) -> bool {
-        self.expected.wrapping_sub(self.reported) >= WINDOW / 8
+        self.expected.wrapping_sub(self.reported) >= OVERDUE
+    }
+
+    /// Makes an acknowledgement overdue, as the peer has asked for one.
+    pub fn make_overdue(&mut self) {
+        self.reported = self.expected.wrapping_sub(OVERDUE);
     }
 
     /// Whether `number` is due, and no fragment waits behind it.
@@ -89,9 +92,7 @@ impl Sequence {
     pub fn turn_of(&self, number: u32, has_one_lane: bool) -> Result<Turn, Violation> {
         match number.wrapping_sub(self.expected) {
             0 => Ok(Turn::Now),
-            ahead if ahead > u32::MAX / 2 || self.early.contains_key(&number) => {
-                Err(Violation("the same fragment twice"))
-            }
+            ahead if ahead > u32::MAX / 2 || self.early.contains_key(&number) => Ok(Turn::Past),
             ahead if has_one_lane || ahead > MAX_EARLY => {
                 Err(Violation("a fragment out of order, so an earlier one was lost"))
             }

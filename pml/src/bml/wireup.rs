@@ -11,20 +11,21 @@
 //! initiator -> Done, or No
 //! ```
 //!
-//! A rail at either end serves at most one lane, and lanes of lower exclusivity are not tried once
-//! one works.
+//! A rail at either end serves at most one lane, and once one works, lanes of lower exclusivity
+//! are tried only to stand by: if both are networks.
 
 use std::cmp::Reverse;
 use std::os::fd::OwnedFd;
 
-use byway_btl::control::{Frame, Incarnation, Switchboard};
+use byway_btl::control::{Frame, Incarnation};
 use byway_btl::{Btl, Card, Contact, Link, Linked, Path, Role};
 use serde::{Deserialize, Serialize};
 
 use super::{Identity, Lane, MAX_LANES, MAX_RAILS, RailIndex, Rails};
+use crate::engine::Control;
 
 #[derive(Serialize, Deserialize)]
-enum Message {
+pub enum Message {
     /// The acceptor's credit, and each rail's kind and locator.
     Rails {
         credit: u32,
@@ -81,7 +82,7 @@ pub struct Wireup {
 /// What a wire-up works on.
 pub struct Wiring<'a, B> {
     pub rails: &'a mut Rails<B>,
-    pub switchboard: &'a mut Switchboard,
+    pub switchboard: &'a mut dyn Control,
     pub peer: Incarnation,
     pub lanes: &'a mut Vec<Lane>,
     /// The peer's, once it has given it.
@@ -116,12 +117,15 @@ impl<B: Btl> Wiring<'_, B> {
     }
 
     fn finish(&mut self, credit: u32) -> Progress {
-        for lane in self.lanes.iter() {
+        let least = |limit: fn(&Lane) -> usize| self.lanes.iter().map(limit).min().unwrap_or(0);
+        let limits = (least(|lane| lane.eager_limit), least(|lane| lane.max_fragment));
+        for lane in self.lanes.iter_mut() {
             self.rails[lane.rail].counters.links += 1;
+            (lane.eager_limit, lane.max_fragment) = limits;
         }
         self.lanes.sort_by_key(|lane| {
             let attributes = self.rails.attributes(lane.rail);
-            (attributes.latency, Reverse(attributes.bandwidth))
+            (Reverse(attributes.exclusivity), attributes.latency, Reverse(attributes.bandwidth))
         });
         Progress::Done { credit }
     }
@@ -228,8 +232,8 @@ impl Wireup {
 
     /// Disconnects the link being tried, if there is one.
     pub fn abandon<B: Btl>(&mut self, rails: &mut Rails<B>) {
-        if let Some((lane, _)) = self.trial.take() {
-            rails.disconnect(&lane);
+        if let Some((mut lane, _)) = self.trial.take() {
+            rails.disconnect(&mut lane);
         }
     }
 
@@ -255,11 +259,12 @@ impl Wireup {
 
     fn try_next<B: Btl>(&mut self, wiring: &mut Wiring<B>) -> Result<Progress, String> {
         while let Some((from, to)) = self.candidates.pop() {
-            let exclusivity = |rail| wiring.rails.attributes(rail).exclusivity;
+            let new = wiring.rails.attributes(from);
             let excludes = |lane: &Lane| {
+                let old = wiring.rails.attributes(lane.rail);
                 lane.rail == from
                     || lane.remote_rail == to
-                    || exclusivity(lane.rail) > exclusivity(from)
+                    || (old.exclusivity > new.exclusivity && !(old.is_network && new.is_network))
             };
             if wiring.lanes.len() == MAX_LANES || wiring.lanes.iter().any(excludes) {
                 continue;

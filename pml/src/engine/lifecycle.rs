@@ -7,7 +7,7 @@ use byway_btl::control::{self, Address, Incarnation};
 use byway_btl::{Btl, Contact, Link, Path, Role};
 
 use super::{Engine, Incident};
-use crate::bml::{Lane, Progress, RailIndex, Wireup, Wiring};
+use crate::bml::{Lane, Progress, RailIndex, Standing, Wireup, Wiring};
 use crate::connection::{Connection, Farewell, MAX_OUTSTANDING, Phase};
 use crate::header::Body;
 use crate::peer::{Directory, Whereabouts};
@@ -89,7 +89,8 @@ impl<B: Btl> Engine<B> {
     /// The names of the rails that serve a peer, quickest first.
     pub fn rails_to(&mut self, peer: Peer) -> Vec<String> {
         let lanes = self.state.peers.connection(peer).map_or(&[][..], |found| &found.lanes);
-        lanes.iter().map(|lane| self.rails.attributes(lane.rail).name.clone()).collect()
+        let active = lanes.iter().filter(|lane| lane.standing == Standing::Active);
+        active.map(|lane| self.rails.attributes(lane.rail).name.clone()).collect()
     }
 
     /// The peer's connection, which is started if there is none.
@@ -210,7 +211,7 @@ impl<B: Btl> Engine<B> {
         };
         let mut wiring = Wiring {
             rails: &mut self.rails,
-            switchboard: &mut self.switchboard,
+            switchboard: &mut *self.switchboard,
             peer: connection.incarnation,
             lanes: &mut connection.lanes,
             identity: &mut connection.identity,
@@ -221,9 +222,10 @@ impl<B: Btl> Engine<B> {
             Ok(Progress::Done { credit }) => {
                 self.switchboard.settle(connection.incarnation);
                 connection.open(credit);
-                connection.schedule(&mut self.state.agenda);
+                connection.arrange_lanes(&mut self.rails, self.settings.silence_timeout);
                 let rails = self.rails_to(peer).join(", ");
                 tracing::debug!("{peer} is connected by {rails}, the most exclusive that reach it");
+                self.heed_losses(peer);
             }
             Err(cause) => self.fail(peer, cause),
         }
@@ -237,6 +239,7 @@ impl<B: Btl> Engine<B> {
                 Incident::Link(peer, rail, link, error) => {
                     self.link_changed(peer, rail, link, error)
                 }
+                Incident::LanesLost(peer) => self.heed_losses(peer),
                 Incident::KeyIdle(key) => self.end_key_if_idle(key),
                 Incident::Answer(peer, request) => {
                     if let Some(connection) = self.state.peers.connection(peer) {
@@ -259,8 +262,10 @@ impl<B: Btl> Engine<B> {
         if matches!(&connection.phase, Phase::Wiring(wireup) if wireup.is_trying(rail, link)) {
             self.wire(peer, |wireup, wiring| wireup.probed(wiring, failure));
         } else if let Some(cause) = failure {
-            let lane = connection.describe_lane(rail, &self.rails.attributes(rail).name);
-            self.fail(peer, format!("{lane}, {cause}"));
+            let is_it = |lane: &Lane| lane.rail == rail && lane.standing != Standing::Lost;
+            if let Some(lane) = connection.lanes.iter().position(is_it) {
+                self.lose_lane(peer, lane, cause);
+            }
         }
     }
 
@@ -296,7 +301,8 @@ impl<B: Btl> Engine<B> {
         if let Phase::Wiring(wireup) = &mut connection.phase {
             wireup.abandon(&mut self.rails);
         }
-        connection.lanes.iter().for_each(|lane| self.rails.disconnect(lane));
+        connection.lanes.iter_mut().for_each(|lane| self.rails.disconnect(lane));
+        connection.failover.iter_mut().for_each(|it| it.copies.clear(&mut self.state.store));
         self.switchboard.hang_up(connection.incarnation);
 
         self.state.transfers.retain(|_, transfer| {

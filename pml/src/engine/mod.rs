@@ -5,9 +5,10 @@
 
 mod lifecycle;
 mod retire;
+mod surroundings;
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
@@ -18,7 +19,8 @@ use byway_btl::{Armed, Btl, Link};
 use slab::Slab;
 
 pub use self::lifecycle::Event;
-use crate::bml::{Rail, RailIndex, Rails};
+pub use self::surroundings::Control;
+use crate::bml::{Rail, RailIndex, Rails, Store};
 use crate::dispatch::Dispatch;
 use crate::error::Violation;
 use crate::inbound::Inbound;
@@ -37,6 +39,8 @@ use crate::{
 
 /// The polls of the near rails between two of everything.
 const SPINS_PER_ROUND: u32 = 128;
+/// How often a busy engine polls the rails that only stand by.
+const GLANCE_INTERVAL: Duration = Duration::from_millis(10);
 
 /// What an engine needs to know besides its BTLs.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +62,8 @@ pub enum Incident {
     Violation(Peer, Violation),
     /// A link came up, or went down for this reason.
     Link(Peer, RailIndex, Link, Option<byway_btl::Error>),
+    /// The peer has given up lanes.
+    LanesLost(Peer),
     /// A revoked key may have lost its last user.
     KeyIdle(KeyId),
     /// A peer's request for a lock is to be answered.
@@ -79,7 +85,8 @@ pub struct State {
     pub postponed: Postponed,
     pub attachments: Slab<Attachment>,
     pub pool: Pool,
-    /// The bytes that injected sends have had to copy, and still keep.
+    pub store: Store,
+    /// The bytes that injected sends and short puts have had to copy, and still keep.
     pub copied: usize,
     pub protocols: Protocols,
     /// The connections that have something to send.
@@ -104,9 +111,11 @@ pub struct Engine<B> {
     pub(crate) losses: u64,
     spins: u32,
     pub(crate) now: Instant,
+    /// When the rails that stand by are next polled.
+    next_glance: Instant,
     /// Set by each full poll. The helper thread clears it, to learn whether anyone polls.
     pub(crate) attended: Arc<AtomicBool>,
-    switchboard: Switchboard,
+    switchboard: Box<dyn Control>,
     settings: Settings,
     epochs: u32,
     events: VecDeque<Event>,
@@ -117,12 +126,21 @@ pub struct Engine<B> {
 impl<B: Btl> Engine<B> {
     /// Makes an engine that listens on its own host.
     pub fn new(btls: Vec<B>, settings: Settings) -> Result<Self> {
-        if !CREDIT_RANGE.contains(&settings.credit) {
-            return Err(Error::Misuse("the credit for a peer can be at most 32 MiB"));
-        }
         let Settings { secret, incarnation, connect_timeout, silence_timeout, .. } = settings;
         if !SILENCE_RANGE.contains(&silence_timeout) {
             return Err(Error::Misuse("the silence timeout must be from 4 seconds to a day"));
+        }
+        let switchboard = Switchboard::open(incarnation, secret, connect_timeout, silence_timeout)?;
+        Self::with_control(btls, settings, Box::new(switchboard))
+    }
+
+    pub(crate) fn with_control(
+        btls: Vec<B>,
+        settings: Settings,
+        switchboard: Box<dyn Control>,
+    ) -> Result<Self> {
+        if !CREDIT_RANGE.contains(&settings.credit) {
+            return Err(Error::Misuse("the credit for a peer can be at most 32 MiB"));
         }
         Ok(Self {
             rails: Rails::new(btls)?,
@@ -132,9 +150,10 @@ impl<B: Btl> Engine<B> {
             lost_puts: None,
             losses: 0,
             spins: 0,
-            now: Instant::now(),
+            now: surroundings::now(),
+            next_glance: surroundings::now(),
             attended: Arc::default(),
-            switchboard: Switchboard::open(incarnation, secret, connect_timeout, silence_timeout)?,
+            switchboard,
             settings,
             epochs: 0,
             events: VecDeque::new(),
@@ -181,14 +200,26 @@ impl<B: Btl> Engine<B> {
     pub fn progress(&mut self) {
         self.attended.store(true, Ordering::Relaxed);
         self.is_bursting = false;
-        self.now = Instant::now();
+        self.now = surroundings::now();
         let (state, now) = (&mut self.state, self.now);
         let poll = |rail, btl: &mut B| btl.poll(now, &mut Inbound { state, rail });
         without_unwinding(|| self.rails.each_linked(poll));
         if self.state.postponed.retry_at.is_some_and(|at| at <= now) {
             self.state.resume_postponed(now);
         }
+        if self.rails.have_standby() && now >= self.next_glance {
+            self.glance();
+        }
         self.do_chores();
+    }
+
+    /// Polls the rails that stand by, which may bring word that the others have failed.
+    #[cold]
+    fn glance(&mut self) {
+        self.next_glance = self.now + GLANCE_INTERVAL;
+        let (state, now) = (&mut self.state, self.now);
+        let poll = |rail, btl: &mut B| btl.poll(now, &mut Inbound { state, rail });
+        without_unwinding(|| self.rails.each_standby(poll));
     }
 
     /// One turn of a busy wait: a poll of the near rails. Now and then it is a whole
@@ -265,6 +296,7 @@ impl<B: Btl> Engine<B> {
     /// Prepares to sleep until one of the [`signals`](Self::signals) is readable.
     pub(crate) fn arm(&mut self) -> Armed {
         let before = self.activity();
+        self.next_glance = self.now;
         self.progress();
         let retry_at = self.state.postponed.retry_at;
         let mut armed =
@@ -290,7 +322,7 @@ impl<B: Btl> Engine<B> {
 
     /// Readable when there is work for [`serve_control`](Self::serve_control).
     pub(crate) fn control_signal(&self) -> BorrowedFd<'_> {
-        self.switchboard.as_fd()
+        self.switchboard.signal()
     }
 
     /// Whether the request's outcome has yet to be taken.

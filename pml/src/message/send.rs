@@ -35,7 +35,7 @@ impl<B: Btl> Engine<B> {
         mode: Mode,
     ) -> Result<Option<RequestId>> {
         // SAFETY: passed on to the caller.
-        unsafe { self.start_send::<false>(envelope, data, mode) }
+        unsafe { self.start_send::<false, false>(envelope, data, mode) }
     }
 
     /// Starts a send that keeps no hold on `bytes`, which are copied if they cannot go at once. With
@@ -44,11 +44,12 @@ impl<B: Btl> Engine<B> {
     pub fn inject(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<Option<RequestId>> {
         let data = Convertor::contiguous(bytes.as_ptr().cast_mut(), bytes.len());
         // SAFETY: the bytes are borrowed for the call, and a request gets a copy.
-        unsafe { self.start_send::<true>(envelope, data, Mode::Blocking) }
+        unsafe { self.start_send::<true, false>(envelope, data, Mode::Blocking) }
     }
 
+    /// The fast path is compiled a second time, out of line, for connections that keep copies.
     #[inline(always)]
-    unsafe fn start_send<const IS_INJECTED: bool>(
+    unsafe fn start_send<const IS_INJECTED: bool, const IS_KEPT: bool>(
         &mut self,
         envelope: Envelope,
         data: Convertor,
@@ -56,7 +57,11 @@ impl<B: Btl> Engine<B> {
     ) -> Result<Option<RequestId>> {
         let len = data.remaining();
         if let Some(connection) = self.state.peers.connection(envelope.peer)
-            && len < connection.express
+            && if IS_KEPT {
+                connection.can_keep_at_once(len, &mut self.state.store)
+            } else {
+                len < connection.express
+            }
             && connection.allowance.covers(len)
             && envelope.until == Until::Sent
         {
@@ -74,6 +79,11 @@ impl<B: Btl> Engine<B> {
                 rail.count(header.len(), len);
                 connection.mark_sent();
                 connection.allowance.spend(len);
+                if IS_KEPT && let Some(failover) = &mut connection.failover {
+                    let (store, lane) = (&mut self.state.store, connection.first);
+                    // SAFETY: the caller lends the data for at least this call.
+                    unsafe { failover.copies.keep(store, lane, header, data) };
+                }
             }
             match outcome {
                 Sendi::Sent => {
@@ -94,11 +104,26 @@ impl<B: Btl> Engine<B> {
                 Sendi::Busy => {}
             }
         }
+        if !IS_KEPT {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.send_slowly::<IS_INJECTED>(spill(envelope), spill(data), mode) };
+        }
         if IS_INJECTED {
             // SAFETY: the caller lends the data for this call.
-            return unsafe { self.send_copy(spill(envelope), spill(data), None) };
+            return unsafe { self.send_copy(envelope, data, None) };
         }
-        self.queue_send(spill(envelope), spill(data)).map(Some)
+        self.queue_send(envelope, data).map(Some)
+    }
+
+    #[inline(never)]
+    unsafe fn send_slowly<const IS_INJECTED: bool>(
+        &mut self,
+        envelope: Envelope,
+        data: Convertor,
+        mode: Mode,
+    ) -> Result<Option<RequestId>> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.start_send::<IS_INJECTED, true>(envelope, data, mode) }
     }
 
     /// Sends a copy of contiguous data, by the descriptor that `sendi` made for it if there is one.
@@ -146,13 +171,13 @@ impl<B: Btl> Engine<B> {
         let State { peers, requests, protocols, .. } = &mut self.state;
         let connection = peers.connection(envelope.peer)?;
         protocols.eager += 1;
-        let token = Holder::Request(requests.next_index()).token(0);
+        let token = Holder::Request(requests.next_index()).token(connection.first);
         let btl = &mut self.rails[connection.first_rail].btl;
         // SAFETY: the descriptor is the BTL's latest. If it is pending, the request holds the data.
         if unsafe { btl.send(connection.first_link, descriptor, token, urgency) } == Posted::Done {
             return None;
         }
-        connection.lanes[0].in_flight += 1;
+        connection.mark_pending(connection.first, token);
         let (id, request) = requests.start_operation(connection, data, Sequel::Send);
         (request.status, request.holds) = (envelope.status(data.remaining()), 1);
         Some(id)
@@ -163,9 +188,7 @@ impl<B: Btl> Engine<B> {
         let (peer, len) = (envelope.peer, data.remaining());
         let connection = self.state.peers.connection(peer);
         // A sender that never has to wait learns of returned credit only here.
-        if connection.is_some_and(|it| {
-            it.backlog.is_empty() && len < it.express && !it.allowance.covers(len)
-        }) {
+        if connection.is_some_and(|it| it.is_clear_for(len) && !it.allowance.covers(len)) {
             self.progress();
         }
         self.admit(peer)?;
@@ -215,7 +238,8 @@ impl<B: Btl> Dispatch<'_, B> {
     /// Chooses a queued send's protocol, and sends its first fragment.
     pub fn begin_message(&mut self, id: RequestId) -> Result<(), Blocked> {
         let request = &mut self.state.requests[id];
-        let (status, context, lane) = (request.status, request.context, &self.connection.lanes[0]);
+        let (status, context, index) = (request.status, request.context, self.connection.first);
+        let lane = &self.connection.lanes[index];
         let is_short = status.len <= self.rails.attributes(lane.rail).rendezvous_threshold;
         let (is_synchronous, is_confirmed) =
             (request.until == Until::Matched, request.until == Until::Delivered);
@@ -243,7 +267,7 @@ impl<B: Btl> Dispatch<'_, B> {
         };
         // SAFETY: the request keeps its buffer while it is held.
         let is_inline =
-            unsafe { self.send_fragment(0, header, &mut data, Holder::Request(id.index))? };
+            unsafe { self.send_fragment(index, header, &mut data, Holder::Request(id.index))? };
         self.connection.allowance.spend(status.len);
         let protocols = &mut self.state.protocols;
         *if is_inline && first == status.len {
@@ -272,7 +296,12 @@ impl<B: Btl> Dispatch<'_, B> {
             let header = self.encode(Body::More {}, Context::USER);
             // SAFETY: the request keeps its buffer while it is held.
             let sent = unsafe {
-                self.send_fragment(0, header.as_bytes(), &mut data, Holder::Request(id.index))
+                self.send_fragment(
+                    self.connection.first,
+                    header.as_bytes(),
+                    &mut data,
+                    Holder::Request(id.index),
+                )
             };
             sent.map_err(|Blocked| Outgoing::Rest(id, len - data.len()))?;
         }

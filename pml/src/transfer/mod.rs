@@ -2,23 +2,26 @@
 //!
 //! A connection works on its transfers in order. Each is first [planned](plan): it goes by RDMA on
 //! the lanes that can, and otherwise in fragments. This is the one place where missing or failing
-//! RDMA is emulated. It then moves in [pieces].
+//! RDMA is emulated. It then moves in [pieces]. RDMA that a lost lane had a part in is planned again,
+//! and [redone](redo).
 
 mod pieces;
 mod plan;
+mod redo;
 
 use std::ops::Range;
 
 use byway_btl::{Atomic, Btl};
 
 pub use self::plan::CHUNK;
+use self::redo::Attempt;
 use crate::bml::{Grant, LaneSet, RailIndex};
 use crate::connection::{Connection, Outgoing};
 use crate::dispatch::{Blocked, Dispatch, Holder};
 use crate::engine::{Incident, State};
 use crate::header::Body;
 use crate::window::{Reduction, Site};
-use crate::{Peer, RequestId};
+use crate::{Error, Peer, RequestId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TransferId(pub u32);
@@ -66,6 +69,9 @@ pub struct Transfer {
     unflushed: LaneSet,
     pub in_flight: u32,
     is_queued: bool,
+    /// It is a window's put that counts among the connection's held ones.
+    is_held: bool,
+    attempt: Attempt,
 }
 
 impl Transfer {
@@ -89,6 +95,8 @@ impl Transfer {
             unflushed: LaneSet::default(),
             in_flight: 0,
             is_queued: true,
+            is_held: false,
+            attempt: Attempt::First,
         }
     }
 }
@@ -136,6 +144,24 @@ impl<B: Btl> Dispatch<'_, B> {
             }
         }
         Ok(())
+    }
+
+    /// Ends the transfers that need nothing more of the lanes, so that a goodbye does not fail them.
+    pub fn finish_completed_transfers(&mut self) {
+        let is_complete = |it: &Transfer| {
+            it.lanes.is_some()
+                && it.next == it.range.end
+                && it.unflushed.is_empty()
+                && it.in_flight == 0
+                && it.attempt != Attempt::Spoiled
+        };
+        for id in std::mem::take(&mut self.connection.transfers) {
+            if is_complete(self.transfer(id)) {
+                self.finish(id);
+            } else {
+                self.connection.transfers.push_back(id);
+            }
+        }
     }
 
     /// Takes a transfer as far as it can go. If it is not blocked it has ended, or has left the
@@ -190,11 +216,20 @@ impl<B: Btl> Dispatch<'_, B> {
     }
 
     fn finish(&mut self, id: TransferId) {
-        let Transfer { peer, request, motion, range, far, segments, mut grant, .. } =
+        let transfer = &mut self.state.transfers[id.0 as usize];
+        self.connection.puts.held -= usize::from(std::mem::take(&mut transfer.is_held));
+        self.connection.pinned -= transfer.grant.pinned();
+        transfer.grant.revoke(self.rails);
+        match (transfer.attempt, transfer.motion) {
+            (Attempt::Spoiled, Motion::Atomic(..)) => {
+                self.state.requests[transfer.request].fail(Error::Uncertain(transfer.peer));
+            }
+            (Attempt::Spoiled, _) => return self.redo(id),
+            _ => {}
+        }
+        let Transfer { peer, request, motion, range, far, segments, .. } =
             self.state.transfers.remove(id.0 as usize);
         self.state.pool.recycle(segments);
-        self.connection.pinned -= grant.pinned();
-        grant.revoke(self.rails);
         match (motion, far) {
             _ if range.is_empty() => {}
             (Motion::Get, _) => {

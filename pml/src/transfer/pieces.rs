@@ -117,8 +117,8 @@ impl<B: Btl> Dispatch<'_, B> {
                     counters.get_bytes += len as u64;
                 } else {
                     counters.put_bytes += len as u64;
-                    // A window's puts are flushed when the user asks.
-                    if matches!(transfer.far, Far::Message(..)) {
+                    // A window's puts are flushed when the user asks, unless they are held.
+                    if transfer.is_held || matches!(transfer.far, Far::Message(..)) {
                         transfer.unflushed.insert(lane);
                     }
                 }
@@ -166,7 +166,7 @@ impl<B: Btl> Dispatch<'_, B> {
     fn start_atomic(&mut self, id: TransferId, op: Atomic, rail: RailIndex) -> Result<(), Blocked> {
         let (transfer, lanes) = (&self.state.transfers[id.0 as usize], &self.connection.lanes);
         let (request, holder) = (transfer.request, Holder::Transfer(id));
-        let lane = lanes.iter().position(|lane| lane.remote_rail == rail);
+        let lane = LaneSet::of(lanes, |lane| lane.remote_rail == rail).iter().next();
         let failure = match lane.zip(transfer.far_end(rail)) {
             None => NOT_THROUGH_NIC,
             Some((lane, (at, _))) => {

@@ -6,7 +6,7 @@
 use byway_btl::{Access, Btl, Rdma, Region};
 
 use super::pieces::SMALLEST_PIECE;
-use super::{Far, Motion, Transfer, TransferId};
+use super::{Attempt, Far, Motion, Transfer, TransferId};
 use crate::RequestId;
 use crate::bml::{Grant, Lane, LaneSet, Rails, find_segment};
 use crate::connection::Outgoing;
@@ -69,7 +69,9 @@ impl<B: Btl> Dispatch<'_, B> {
     }
 
     pub(super) fn plan(&mut self, id: TransferId) -> Result<(), Blocked> {
-        let lanes = match self.transfer(id).motion {
+        let motion = self.transfer(id).motion;
+        let lanes = match motion {
+            Motion::Flush if self.connection.puts.held > 0 => return Err(Blocked),
             Motion::Flush => self.plan_flush(id),
             Motion::Atomic(..) => LaneSet::of(&self.connection.lanes, |_| true).first(),
             Motion::Get | Motion::Put => match self.plan_rdma(id)? {
@@ -132,8 +134,12 @@ impl<B: Btl> Dispatch<'_, B> {
                 (Far::Message(..), _) => &mut protocols.rendezvous_put,
                 _ => &mut protocols.window_rdma,
             } += 1;
-            self.connection.puts.some_direct |=
-                matches!((far, motion), (Far::Window(_), Motion::Put));
+            if let (Far::Window(_), Motion::Put) = (far, motion) {
+                let is_held = self.connection.failover.is_some();
+                self.transfer(id).is_held = is_held;
+                self.connection.puts.held += usize::from(is_held);
+                self.connection.puts.some_direct |= !is_held;
+            }
         }
         Ok(lanes)
     }
@@ -147,7 +153,8 @@ impl<B: Btl> Dispatch<'_, B> {
         is_contiguous: bool,
     ) -> Result<LaneSet, Blocked> {
         if self.rails.registry.find(memory).is_none() {
-            if self.connection.pinned >= MAX_PINNED {
+            // One that is redone may have gone ahead of those that it would wait for.
+            if self.connection.pinned >= MAX_PINNED && self.transfer(id).attempt == Attempt::First {
                 return Err(Blocked);
             }
             if is_contiguous && memory.len() > CHUNK {

@@ -10,6 +10,7 @@ use byway_btl::{Atomic, Btl, Convertor, spill};
 use super::control::NAP;
 use super::memory::View;
 use super::{AttachmentId, Number, Op, Place, Reduction, Rights, Site};
+use crate::bml::Lane;
 use crate::connection::Connection;
 use crate::engine::{Engine, State};
 use crate::header::Body;
@@ -19,6 +20,8 @@ use crate::{Error, RequestId, Result};
 
 /// A long accumulate lets go of the lock after this many bytes, to give others a turn.
 const TURN: usize = 256 << 10;
+/// Beyond this many transfers to one peer, the caller of a put has to wait for it.
+const MAX_COPIED_PUTS: usize = 64;
 
 /// How a put that is not mapped may go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +42,28 @@ impl State {
     ) -> RequestId {
         self.attachment(id).users += 1;
         self.requests.start_operation(connection, buffer, Sequel::Access(id)).0
+    }
+
+    /// A put that may have to be redone would hold its data for a round trip. If it is short this
+    /// gives it a copy and lets it run on alone, and says so.
+    fn copy_if_held(&mut self, connection: &Connection, id: RequestId) -> bool {
+        let request = &mut self.requests[id];
+        let len = request.buffer.remaining();
+        let is_short = |lane: &Lane| len <= lane.eager_limit && lane.rdma.is_some_and(|it| it.put);
+        if connection.failover.is_none()
+            || !is_short(&connection.lanes[connection.first])
+            || connection.transfers.len() + connection.puts.held >= MAX_COPIED_PUTS
+        {
+            return false;
+        }
+        request.copy = self.pool.copy(&[], len);
+        request.copy.resize(len, 0);
+        let copy = Convertor::contiguous(request.copy.as_mut_ptr(), len);
+        // SAFETY: the request has just been lent its data, and keeps the copy until it retires.
+        unsafe { copy.copy_from(std::mem::replace(&mut request.buffer, copy)) };
+        self.copied += len;
+        self.requests.orphan(id, Box::new(()));
+        true
     }
 }
 
@@ -274,6 +299,7 @@ impl<B: Btl> Engine<B> {
         }
         self.operate(owner, |state, connection| {
             let request = state.start_using(connection, id, buffer);
+            let is_copied = motion == Motion::Put && state.copy_if_held(connection, request);
             match motion {
                 Motion::Get => state.requests[request].awaits = Awaits::Bytes(len),
                 Motion::Atomic(..) => {}
@@ -283,7 +309,7 @@ impl<B: Btl> Engine<B> {
             let segments = state.pool.copy(&attachment.segments, attachment.segments.len());
             let far = (Far::Window(Site::new(attachment.key, at, len)), segments);
             state.start_transfer(connection, Transfer::new((owner, request), motion, 0..len, far));
-            Some(request)
+            (!is_copied).then_some(request)
         })
     }
 }

@@ -10,7 +10,7 @@ use super::key::{self, Head, NO_RAIL};
 use super::memory::View;
 use super::site::Scope;
 use super::{Afterwards, KeyId, Memory, Rights};
-use crate::bml::{RailIndex, find_segment};
+use crate::bml::{RailIndex, Standing, find_segment};
 use crate::connection::Connection;
 use crate::engine::{Engine, State};
 use crate::error::Violation;
@@ -267,8 +267,8 @@ impl<B: Btl> Engine<B> {
             for lane in connection.iter().flat_map(|connection| &connection.lanes) {
                 let btl = &mut self.rails[lane.rail].btl;
                 let can_map = btl.attributes().rdma.is_some_and(|rdma| rdma.map);
-                let start =
-                    find_segment(&attachment.segments, lane.remote_rail).filter(|_| can_map);
+                let start = find_segment(&attachment.segments, lane.remote_rail)
+                    .filter(|_| can_map && lane.standing == Standing::Active);
                 match start.map(|start| btl.map(lane.link, start.segment)) {
                     Some(Ok(file)) => attachment.adopt(file),
                     Some(Err(error)) => tracing::info!(%error, "a window cannot be mapped"),
@@ -283,7 +283,10 @@ impl<B: Btl> Engine<B> {
     pub(super) fn check_link_through_nic(&mut self, id: AttachmentId) -> Result<()> {
         let &mut Attachment { owner, nic, .. } = self.state.attachment(id);
         let mut lanes = self.state.peers.connection(owner).into_iter().flat_map(|it| &it.lanes);
-        lanes.any(|lane| Some(lane.remote_rail) == nic).then_some(()).ok_or(NOT_THROUGH_NIC)
+        lanes
+            .any(|lane| lane.standing == Standing::Active && Some(lane.remote_rail) == nic)
+            .then_some(())
+            .ok_or(NOT_THROUGH_NIC)
     }
 
     /// An attachment's owner and length, and whether its atomics are a NIC's.

@@ -22,6 +22,8 @@ pub struct Puts {
     pub some_direct: bool,
     /// Of those that are not, some went in fragments.
     pub some_emulated: bool,
+    /// The transfers by RDMA that flush themselves, so that they can be redone if a lane is lost.
+    pub held: usize,
 }
 
 impl Puts {

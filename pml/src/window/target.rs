@@ -122,7 +122,7 @@ impl<B: Btl> Dispatch<'_, B> {
         mut bytes: Vec<u8>,
     ) -> Result<(), Outgoing> {
         while !bytes.is_empty() {
-            let len = bytes.len().min(self.connection.lanes[0].eager_limit);
+            let len = bytes.len().min(self.connection.lanes[self.connection.first].eager_limit);
             if self
                 .send_with(Body::Fetched { request, offset }, Context::USER, &bytes[..len])
                 .is_err()

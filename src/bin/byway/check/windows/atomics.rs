@@ -31,10 +31,15 @@ fn nic_window(endpoint: &Endpoint) -> byway::Result<Window> {
     endpoint.window_with(SUMS + 16, Placement::default(), Atomics::Nic)
 }
 
+/// The rail that does the atomics of this endpoint's windows, if it has one.
+fn nic_of(endpoint: &Endpoint) -> String {
+    let mut rails = endpoint.counters().rails.into_iter().map(|rail| rail.name);
+    rails.find(|name| name.starts_with("verbs")).unwrap_or_default()
+}
+
 /// Whether every rank's first verbs rail has atomics, and links it to all the others.
 pub fn nics_link_all(endpoint: &Endpoint, world: &Group) -> Result<bool> {
-    let mut rails = endpoint.counters().rails.into_iter().map(|rail| rail.name);
-    let nic = rails.find(|name| name.starts_with("verbs")).unwrap_or_default();
+    let nic = nic_of(endpoint);
     let mut links = !nic.is_empty() && world.size() > 1 && nic_window(endpoint).is_ok();
     let own = world.peer(world.rank())?;
     for &peer in world.members().iter().filter(|&&peer| peer != own) {
@@ -75,15 +80,23 @@ fn contend<B>(round: &mut Round, window: Window<B>, atomics: Atomics) -> Result<
     let remote = endpoint.window_at(&windows, Rank(owner as u32))?;
 
     let (mut own, mut all) = ([[0; 2]; TURNS], vec![[[0; 2]; TURNS]; round.size()]);
-    if players.contains(&round.rank()) {
-        for turn in &mut own {
-            *turn = take_turn(round, remote)?;
+    let mut is_cut_off = [0_u8];
+    if players.contains(&round.rank())
+        && let Err(error) =
+            own.iter_mut().try_for_each(|turn| take_turn(round, remote).map(|taken| *turn = taken))
+    {
+        // No other rail can stand in for a NIC's atomics, so after its failover they rightly fail.
+        let rails = endpoint.transports_to(round.peer(owner))?;
+        if atomics == Atomics::Lock || rails.contains(&nic_of(endpoint)) {
+            return Err(error);
         }
+        is_cut_off = [1];
     }
     endpoint.fence(&windows)?;
     endpoint.allgather(round.world, &[own], &mut all)?;
+    endpoint.allreduce(round.world, &mut is_cut_off, u8::max)?;
 
-    if round.rank() == owner {
+    if round.rank() == owner && is_cut_off == [0] {
         let (mut found, mut baton) = (vec![0; windows.size()], [0_u32]);
         windows.read(0, &mut found)?;
         windows.read(BATON, &mut baton)?;

@@ -1,0 +1,155 @@
+//! Copies of the fragments that a peer has not acknowledged, kept so that a lane can be lost.
+//!
+//! They lie in the order of their sequence numbers, with none missing. A connection that reaches
+//! its bound stops sending until an acknowledgement frees some.
+
+use std::collections::VecDeque;
+
+use byway_btl::Convertor;
+
+use super::LaneSet;
+use crate::pool::Pool;
+
+/// The memory that copies may take, in bytes. Each bound can be passed by one fragment.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    /// For one peer.
+    pub per_peer: usize,
+    /// For all together.
+    pub total: usize,
+    /// What a peer may have even when the total is reached, so that others cannot stop it.
+    pub floor: usize,
+}
+
+impl Default for Bounds {
+    fn default() -> Self {
+        Self { per_peer: 16 << 20, total: 128 << 20, floor: 256 << 10 }
+    }
+}
+
+/// What the copies of all connections share.
+#[derive(Default)]
+pub struct Store {
+    pub bounds: Bounds,
+    pub used: usize,
+    pool: Pool,
+}
+
+pub struct Kept {
+    /// The header and then the payload.
+    bytes: Vec<u8>,
+    header_len: u8,
+    /// The lane that carried it last.
+    pub lane: u8,
+}
+
+impl Kept {
+    pub fn header_and_payload(&self) -> (&[u8], &[u8]) {
+        self.bytes.split_at(self.header_len.into())
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.bytes.capacity()
+    }
+}
+
+pub struct Copies {
+    kept: VecDeque<Kept>,
+    /// The sequence number of the oldest.
+    first: u32,
+    size: usize,
+    /// How many of the oldest must be acknowledged before we ask again.
+    asked: usize,
+    /// How many of the oldest are known not to be on a lost lane.
+    searched: usize,
+}
+
+impl Copies {
+    pub fn starting_at(first: u32) -> Self {
+        Self { kept: VecDeque::new(), first, size: 0, asked: 0, searched: 0 }
+    }
+
+    #[inline]
+    pub fn has_room(&self, store: &Store) -> bool {
+        let Bounds { per_peer, total, floor } = store.bounds;
+        self.size < floor || (self.size < per_peer && store.used < total)
+    }
+
+    /// Acknowledgements must get past the bound, or two full ends would wait for each other. An
+    /// honest peer's own bound keeps them far below this.
+    pub fn has_room_for_ack(&self, store: &Store) -> bool {
+        self.size < 2 * store.bounds.per_peer.max(1 << 20)
+    }
+
+    /// Whether to ask for an acknowledgement. That starts early, so that a stream never stops.
+    #[inline]
+    pub fn should_ask(&self, store: &Store) -> bool {
+        self.asked == 0 && 2 * self.size >= store.bounds.floor
+    }
+
+    /// Notes that the newest fragment asked for an acknowledgement.
+    pub fn mark_asked(&mut self) {
+        self.asked = self.kept.len();
+    }
+
+    /// Copies the fragment that has just left on `lane`.
+    ///
+    /// # Safety
+    /// The payload must be readable.
+    #[inline]
+    pub unsafe fn keep(
+        &mut self,
+        store: &mut Store,
+        lane: usize,
+        header: &[u8],
+        mut payload: Convertor,
+    ) {
+        let len = payload.remaining();
+        let mut bytes = store.pool.copy(header, header.len() + len);
+        // SAFETY: the vector has room for the payload, which fills it.
+        unsafe {
+            payload.pack(bytes.as_mut_ptr().add(header.len()), len);
+            bytes.set_len(header.len() + len);
+        }
+        let kept = Kept { bytes, header_len: header.len() as u8, lane: lane as u8 };
+        self.size += kept.size();
+        store.used += kept.size();
+        self.kept.push_back(kept);
+    }
+
+    /// Frees what comes before `acknowledged`, which may be old news.
+    #[inline]
+    pub fn trim(&mut self, store: &mut Store, acknowledged: u32) {
+        if let Ok(count) = usize::try_from(acknowledged.wrapping_sub(self.first).cast_signed()) {
+            self.free(store, count.min(self.kept.len()));
+        }
+    }
+
+    pub fn clear(&mut self, store: &mut Store) {
+        self.free(store, self.kept.len());
+    }
+
+    #[inline]
+    fn free(&mut self, store: &mut Store, count: usize) {
+        for kept in (0..count).map_while(|_| self.kept.pop_front()) {
+            self.size -= kept.size();
+            store.used -= kept.size();
+            store.pool.recycle(kept.bytes);
+        }
+        self.first = self.first.wrapping_add(count as u32);
+        self.asked = self.asked.saturating_sub(count);
+        self.searched = self.searched.saturating_sub(count);
+    }
+
+    /// Has [`next_on`](Self::next_on) start over.
+    pub fn rewind(&mut self) {
+        self.searched = 0;
+    }
+
+    /// The oldest copy whose lane is one of `lanes`.
+    pub fn next_on(&mut self, lanes: LaneSet) -> Option<&mut Kept> {
+        let is_elsewhere = |kept: &&Kept| !lanes.contains(kept.lane.into());
+        self.searched += self.kept.range(self.searched..).take_while(is_elsewhere).count();
+        self.kept.get_mut(self.searched)
+    }
+}

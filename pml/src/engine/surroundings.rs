@@ -1,0 +1,80 @@
+//! What an engine takes from the world besides its BTLs: the control channels, and the time.
+//!
+//! The simulator stands in for both. Neither is on the fast path.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use byway_btl::control::{Address, ControlError, Event, Incarnation, Listen, Switchboard};
+
+use crate::bml::WireupMessage;
+
+/// Each method is that of a [`Switchboard`].
+pub trait Control: Send {
+    fn address(&self) -> Address;
+    fn listen(&mut self, listen: Listen) -> Result<(), byway_btl::Error>;
+    fn stop_listening(&mut self);
+    fn dial(&mut self, callee: &Address) -> Result<(), ControlError>;
+    fn send(
+        &mut self,
+        peer: Incarnation,
+        message: &WireupMessage,
+        descriptors: &[OwnedFd],
+    ) -> Result<(), ControlError>;
+    fn settle(&mut self, peer: Incarnation);
+    fn hang_up(&mut self, peer: Incarnation);
+    fn poll(&mut self) -> Option<(Incarnation, Event)>;
+    fn signal(&self) -> BorrowedFd<'_>;
+}
+
+impl Control for Switchboard {
+    fn address(&self) -> Address {
+        self.address()
+    }
+
+    fn listen(&mut self, listen: Listen) -> Result<(), byway_btl::Error> {
+        self.listen(listen)
+    }
+
+    fn stop_listening(&mut self) {
+        self.stop_listening();
+    }
+
+    fn dial(&mut self, callee: &Address) -> Result<(), ControlError> {
+        self.dial(callee)
+    }
+
+    fn send(
+        &mut self,
+        peer: Incarnation,
+        message: &WireupMessage,
+        descriptors: &[OwnedFd],
+    ) -> Result<(), ControlError> {
+        self.send(peer, message, descriptors)
+    }
+
+    fn settle(&mut self, peer: Incarnation) {
+        self.settle(peer);
+    }
+
+    fn hang_up(&mut self, peer: Incarnation) {
+        self.hang_up(peer);
+    }
+
+    fn poll(&mut self) -> Option<(Incarnation, Event)> {
+        self.poll()
+    }
+
+    fn signal(&self) -> BorrowedFd<'_> {
+        self.as_fd()
+    }
+}
+
+#[inline(always)]
+pub fn now() -> Instant {
+    #[cfg(test)]
+    if let Some(now) = crate::simulation::NOW.get() {
+        return now;
+    }
+    Instant::now()
+}

@@ -1,0 +1,317 @@
+//! A BTL on the simulated [network](super::network), with attributes that the seed chooses.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use byway_btl::*;
+use fastrand::Rng;
+use zerocopy::IntoBytes;
+
+use super::network::{Answer, End, Loan, Medium, Network, Packet, Shared, Spot};
+
+type Key = [u8; 8];
+
+/// What all ranks' rails on one network have in common.
+#[derive(Clone)]
+pub struct Design {
+    pub attributes: Attributes,
+    medium: Medium,
+    works_in_place: bool,
+    refuses_some_registrations: bool,
+}
+
+impl Design {
+    pub fn random(rng: &mut Rng, rail: usize) -> Self {
+        let (eager_limit, moves) = (MIN_EAGER_LIMIT << rng.u8(..2), rng.u8(..6));
+        let rdma = Rdma {
+            segment_len: Segment::<Key>::LEN,
+            max_transfer: 16 << 10 << rng.u8(..4),
+            unregistered_limit: 256 << rng.u8(..4),
+            put: moves != 0,
+            get: moves != 1,
+            atomics: true,
+            map: false,
+            cpu_driven: moves == 2,
+        };
+        let attributes = Attributes {
+            kind: "simulated",
+            name: format!("simulated:{rail}"),
+            eager_limit,
+            max_fragment: eager_limit << rng.u8(..5),
+            rendezvous_threshold: 3 * eager_limit,
+            latency: Duration::from_micros(rng.u64(1..20)),
+            bandwidth: 1,
+            exclusivity: if rng.u8(..4) == 0 { 1 } else { 2 },
+            is_network: true,
+            rdma: (rng.u8(..4) > 0).then_some(rdma),
+        };
+        let (delay, depth) = (1 << rng.u8(..4), 2 << rng.u8(..4));
+        let medium = Medium { delay, depth, tells_of_closing: rng.bool() };
+        let (works_in_place, refuses_some_registrations) = (rng.bool(), rng.u8(..8) == 0);
+        Self { attributes, medium, works_in_place, refuses_some_registrations }
+    }
+}
+
+pub struct Rail {
+    rank: usize,
+    index: usize,
+    design: Design,
+    network: Shared,
+    links: Vec<usize>,
+    staged: (Vec<u8>, Vec<u8>),
+    /// Its registrations that are not revoked.
+    pub registered: usize,
+}
+
+impl Rail {
+    pub fn new((rank, index): (usize, usize), design: Design, network: Shared) -> Self {
+        let (links, staged) = Default::default();
+        Self { rank, index, design, network, links, staged, registered: 0 }
+    }
+
+    fn is_busy(&self, link: Link) -> bool {
+        assert!(self.links.contains(&(link.0 as usize)), "a link was used after its end");
+        let mut network = self.network.get();
+        let is_busy = network.ends[link.0 as usize].queued.len() >= self.design.medium.depth;
+        is_busy.then(|| network.tally.add("fault: busy link", 1)).is_some()
+    }
+
+    fn queue(&self, link: Link, packet: Packet, loan: Loan) {
+        self.network.get().ends[link.0 as usize].queued.push_back((packet, loan));
+    }
+
+    fn post(&self, link: Link, packet: Packet) -> Attempt {
+        Ok((!self.is_busy(link)).then(|| self.queue(link, packet, None)).map(|()| Posted::Pending))
+    }
+
+    fn prepare(
+        &mut self,
+        link: Link,
+        header: &[u8],
+        data: &mut Source,
+        limit: usize,
+    ) -> Option<Descriptor> {
+        let len = data.len().min(limit);
+        if self.design.works_in_place && len > 64 && data.convertor().address().is_some() {
+            let (descriptor, _) = self.alloc(link, header, 0)?;
+            let in_place = data.take_in_place(len).map(|bytes| bytes.cast());
+            return Some(Descriptor { len, in_place, ..descriptor });
+        }
+        let (descriptor, room) = self.alloc(link, header, len)?;
+        data.pack(room);
+        Some(descriptor)
+    }
+
+    /// Checks the local side of a put or get, and finds the remote one.
+    fn locate(&self, local: Local, remote: Remote, allows: fn(Access) -> bool) -> Spot {
+        let (rdma, len) = (self.design.attributes.rdma.unwrap(), local.memory.len());
+        assert!(len <= rdma.max_transfer);
+        match local.registration {
+            Some(Registration(key)) => {
+                let spot = Spot { key: key as usize, address: local.memory.addr() };
+                self.network.get().open(spot, len, allows);
+            }
+            None => assert!(len <= rdma.unregistered_limit),
+        }
+        spot_of(remote, len)
+    }
+
+    /// Hands over the first thing that has arrived, and says whether there may be more.
+    fn deliver(&self, network: &mut Network, link: usize, sink: &mut impl Sink) -> bool {
+        let End { peer, arrived, landing, .. } = &mut network.ends[link];
+        if let Some(Packet::Fragment(header, payload)) = arrived.front()
+            && self.design.works_in_place
+            && landing.is_none()
+            && let Some(place) = sink.landing(*peer, header, payload.len())
+        {
+            // SAFETY: the sink vouches for room for the whole payload.
+            unsafe { place.copy_from(payload.as_ptr(), payload.len() / 2) };
+            *landing = Some(place);
+            return network.rng.bool();
+        }
+        match (arrived.pop_front(), landing.take()) {
+            (Some(Packet::Fragment(header, payload)), Some(place)) => {
+                // SAFETY: as above.
+                unsafe { place.copy_from(payload.as_ptr(), payload.len()) };
+                sink.landed(*peer, &header, payload.len());
+            }
+            (Some(Packet::Fragment(header, payload)), None) => {
+                sink.fragment(*peer, &header, &payload);
+            }
+            (Some(Packet::Answer(Answer::Done(token, value))), _) => {
+                sink.completed(*peer, token, value);
+            }
+            (Some(Packet::Answer(Answer::Read(to, bytes, token))), _) => {
+                // SAFETY: the memory is lent until the completion.
+                unsafe { (*to).copy_from_slice(&bytes) };
+                sink.completed(*peer, token, 0);
+            }
+            (Some(Packet::Answer(Answer::Probed)), _) => sink.link_up(*peer, Link(link as u32)),
+            _ => return false,
+        }
+        true
+    }
+}
+
+fn spot_of(remote: Remote, len: usize) -> Spot {
+    let segment = Segment::<Key>::parse(remote.segment).unwrap();
+    let address = segment.locate(remote.offset, len).unwrap() as usize;
+    Spot { key: usize::from_le_bytes(segment.key()), address }
+}
+
+// SAFETY: closing an end drops its loans and the answers for it, and stops what is on its way there.
+unsafe impl Btl for Rail {
+    fn attributes(&self) -> &Attributes {
+        &self.design.attributes
+    }
+
+    fn locator(&self) -> Vec<u8> {
+        vec![self.index as u8]
+    }
+
+    fn affinity(&self, _: Path, locator: &[u8]) -> Result<u8, Error> {
+        (locator == [self.index as u8]).then_some(0).ok_or(Error::Closed)
+    }
+
+    fn offer(&mut self, contact: Contact) -> Result<(Link, Card), Error> {
+        let mut network = self.network.get();
+        let link = network.ends.len();
+        network.ends.push(End {
+            rank: self.rank,
+            rail: self.index,
+            peer: contact.peer,
+            medium: self.design.medium,
+            far: None,
+            is_open: true,
+            queued: VecDeque::new(),
+            flying: VecDeque::new(),
+            arrived: VecDeque::new(),
+            landing: None,
+            fails_at: None,
+        });
+        self.links.push(link);
+        Ok((Link(link as u32), Card { bytes: vec![link as u8], descriptors: Vec::new() }))
+    }
+
+    fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {
+        let (near, far) = (link.0 as usize, usize::from(card.bytes[0]));
+        self.network.get().ends[near].far = Some(far);
+        // The initiator offers first.
+        if near > far {
+            return Ok(Linked::Up);
+        }
+        self.queue(link, Packet::Probe, None);
+        Ok(Linked::Probing)
+    }
+
+    fn disconnect(&mut self, link: Link) {
+        let position = self.links.iter().position(|&it| it == link.0 as usize);
+        self.network.get().close(self.links.remove(position.expect("a link ends once")));
+    }
+
+    fn sendi(&mut self, link: Link, header: &[u8], data: &mut Source, urgency: Urgency) -> Sendi {
+        match self.prepare(link, header, data, self.design.attributes.eager_limit) {
+            None => Sendi::Busy,
+            Some(descriptor) if descriptor.len > 64 => Sendi::Prepared(descriptor),
+            Some(descriptor) => {
+                // SAFETY: the descriptor is the last one made, and is not in place.
+                let _done = unsafe { self.send(link, descriptor, Token(0), urgency) };
+                Sendi::Sent
+            }
+        }
+    }
+
+    fn alloc(&mut self, link: Link, header: &[u8], len: usize) -> Option<(Descriptor, &mut [u8])> {
+        assert!(len <= self.design.attributes.max_fragment);
+        if self.is_busy(link) {
+            return None;
+        }
+        self.staged = (header.into(), vec![0; len]);
+        Some((Descriptor { slot: 0, len, in_place: None }, &mut self.staged.1))
+    }
+
+    fn prepare_src(&mut self, link: Link, header: &[u8], data: &mut Source) -> Option<Descriptor> {
+        self.prepare(link, header, data, self.design.attributes.max_fragment)
+    }
+
+    unsafe fn send(&mut self, link: Link, what: Descriptor, token: Token, _: Urgency) -> Posted {
+        let (header, payload) = std::mem::take(&mut self.staged);
+        let loan = what.in_place.map(|at| (std::ptr::slice_from_raw_parts(at, what.len), token));
+        self.queue(link, Packet::Fragment(header, payload), loan);
+        if loan.is_some() { Posted::Pending } else { Posted::Done }
+    }
+
+    unsafe fn register(&mut self, region: Region<'_>) -> Result<Registration, Error> {
+        let mut network = self.network.get();
+        // The windows are registered before the first tick.
+        if self.design.refuses_some_registrations && network.tick > 0 && network.rng.bool() {
+            network.tally.add("fault: refused registration", 1);
+            return Err(Error::Unsupported("registration"));
+        }
+        self.registered += 1;
+        network.regions.push(Some((region.memory, region.access)));
+        Ok(Registration(network.regions.len() as u32 - 1))
+    }
+
+    fn segment(&self, Registration(key): Registration, out: &mut Vec<u8>) {
+        let (memory, _) = self.network.get().regions[key as usize].unwrap();
+        out.extend(Segment::new(memory, u64::from(key).to_le_bytes()).as_bytes());
+    }
+
+    fn revoke(&mut self, Registration(key): Registration) {
+        self.network.get().regions[key as usize].take().expect("a registration ends once");
+        self.registered -= 1;
+    }
+
+    unsafe fn put(&mut self, link: Link, from: Local, to: Remote, token: Token) -> Attempt {
+        let spot = self.locate(from, to, |_| true);
+        if self.is_busy(link) {
+            return Ok(None);
+        }
+        if from.registration.is_some() {
+            self.queue(link, Packet::Write(spot, Vec::new()), Some((from.memory, token)));
+            return Ok(Some(Posted::Pending));
+        }
+        // SAFETY: the caller lends the memory.
+        self.queue(link, Packet::Write(spot, unsafe { &*from.memory }.into()), None);
+        Ok(Some(Posted::Done))
+    }
+
+    unsafe fn get(&mut self, link: Link, to: Local, from: Remote, token: Token) -> Attempt {
+        self.post(link, Packet::Read(self.locate(to, from, |it| it.local_write), to.memory, token))
+    }
+
+    unsafe fn atomic(&mut self, link: Link, op: Atomic, at: Remote, token: Token) -> Attempt {
+        self.post(link, Packet::Atomic(spot_of(at, 8), op, token))
+    }
+
+    fn flush(&mut self, link: Link, token: Token) -> Attempt {
+        self.post(link, Packet::Flush(token))
+    }
+
+    fn poll(&mut self, _: Instant, sink: &mut impl Sink) {
+        let mut network = self.network.get();
+        for &link in &self.links {
+            while self.deliver(&mut network, link, sink) {}
+            let end = &network.ends[link];
+            if end.fails_at.is_some_and(|tick| tick <= network.tick) {
+                sink.link_down(end.peer, Link(link as u32), Error::Closed);
+            }
+        }
+    }
+
+    fn arm(&mut self) -> Armed {
+        Armed::Busy
+    }
+
+    fn signal(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+impl Drop for Rail {
+    fn drop(&mut self) {
+        self.links.iter().for_each(|&link| self.network.get().close(link));
+    }
+}

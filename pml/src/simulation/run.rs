@@ -1,0 +1,304 @@
+//! One seed's run: its ranks, its faults, and who is to blame for an error.
+
+use std::time::{Duration, Instant};
+
+use byway_btl::control::Secret;
+use fastrand::Rng;
+
+use super::buffer::Graveyard;
+use super::control::{Calls, address_of};
+use super::messages::Stream;
+use super::network::{End, MAX_RAILS, MAX_RANKS, Shared};
+use super::rail::{Design, Rail};
+use super::windows::{Client, Memories, Owner};
+use super::{NOW, Tally};
+use crate::bml::{Bounds, Standing};
+use crate::connection::Connection;
+use crate::{Engine, Error, Peer, Settings};
+
+/// Many times what the slowest run takes.
+const MAX_TICKS: u64 = 200_000;
+const TICK: Duration = Duration::from_millis(1);
+/// Small enough to be reached.
+const BOUNDS: Bounds = Bounds { per_peer: 96 << 10, total: 128 << 10, floor: 16 << 10 };
+/// A peer's copies can pass their bound by the longest fragment, and by some acknowledgements.
+const SLACK: usize = 136 << 10;
+
+/// What the model's operations work on.
+pub struct World {
+    pub rng: Rng,
+    pub network: Shared,
+    /// A dead rank has none.
+    pub engines: Vec<Option<Engine<Rail>>>,
+    pub graveyard: Graveyard,
+    rails: usize,
+    /// For each pair, the lower rank first, a bit for each rail that has been cut.
+    cuts: [[u8; MAX_RANKS]; MAX_RANKS],
+}
+
+/// Every engine adds the ranks in order.
+pub fn peer(rank: usize) -> Peer {
+    Peer::new(rank as u32, 0)
+}
+
+impl World {
+    pub fn count(&mut self, what: &'static str) {
+        self.network.get().tally.add(what, 1);
+    }
+
+    pub fn has_cut(&self, a: usize, b: usize) -> bool {
+        self.cuts[a.min(b)][a.max(b)] != 0
+    }
+
+    /// Whether two ranks have a reason to lose each other.
+    pub fn may_be_parted(&self, a: usize, b: usize) -> bool {
+        self.engines[a].is_none()
+            || self.engines[b].is_none()
+            || self.cuts[a.min(b)][a.max(b)].count_ones() as usize >= self.rails
+    }
+
+    /// Checks that an operation of `rank` had a reason to fail, and that its error names `other`.
+    pub fn excuse(&mut self, rank: usize, other: usize, error: Error) {
+        let (Error::PeerLost { peer: named, .. }
+        | Error::Unreachable { peer: named, .. }
+        | Error::PeerLeft(named)) = error
+        else {
+            panic!("rank {rank}: {error}")
+        };
+        assert!(named == peer(other) && self.may_be_parted(rank, other), "rank {rank}: {error}");
+        self.count(match self.engines[other] {
+            None => "recovery: failed with a dead peer",
+            Some(_) => "recovery: failed with the last rail",
+        });
+    }
+
+    fn connection(&mut self, rank: usize, other: usize) -> Option<&mut Connection> {
+        self.engines[rank].as_mut()?.state.peers.connection(peer(other))
+    }
+
+    /// The sender, receiver and rail of a packet that is on its way.
+    fn busy_link(&mut self) -> Option<(usize, usize, usize)> {
+        let network = self.network.get();
+        let open = network.ends.iter().filter(|end| end.is_open);
+        let packets = Vec::from_iter(open.flat_map(|end| end.flying.iter().map(move |_| end)));
+        self.rng.choice(packets).map(|end| (end.rank, end.peer.0 as usize, end.rail))
+    }
+
+    /// Cuts a rail between two ranks: for good, or for long enough that they give it up.
+    fn cut(&mut self, a: usize, b: usize, rail: usize) {
+        let states = [(a, b), (b, a)].map(|(rank, other)| {
+            let connection = self.connection(rank, other)?;
+            let is_recovering = connection.failover.as_ref().is_some_and(|it| it.is_recovering);
+            Some((connection.is_open(), is_recovering))
+        });
+        let cuts = &mut self.cuts[a.min(b)][a.max(b)];
+        *cuts |= 1 << rail;
+        let mut network = self.network.get();
+        match states {
+            [None, None] => network.tally.add("fault: cut before the wire-up", 1),
+            [Some((true, near)), Some((true, far))] => {
+                network.tally.add("fault: cut during a failover", (near || far).into());
+            }
+            // A lane that fails before its connection is open takes the connection with it.
+            _ => *cuts = u8::MAX,
+        }
+        let is_closing = |rank: usize| self.engines[rank].as_ref().is_some_and(|it| it.is_closing);
+        network.tally.add("fault: cut during a goodbye", (is_closing(a) || is_closing(b)).into());
+
+        let is_for_good = states == [None, None] || self.rng.bool();
+        let until = if is_for_good { u64::MAX } else { network.tick + self.rng.u64(1..40) };
+        network.cuts[a][b][rail] = until;
+        match self.rng.u8(..4) {
+            0 => network.tally.add("fault: cut one way", 1),
+            _ => network.cuts[b][a][rail] = until,
+        }
+        let is_it = |end: &End| (end.rank, end.rail, end.peer.0) == (a, rail, b as u32);
+        match network.ends.iter().position(|end| is_it(end) && end.far.is_some()) {
+            Some(end) if self.rng.bool() => {
+                network.tally.add("fault: cut that is reported", 1);
+                network.doom(end);
+            }
+            _ => network.tally.add("fault: cut that is silent", 1),
+        }
+    }
+
+    fn kill(&mut self, rank: usize) {
+        let Some(engine) = self.engines[rank].take() else { return };
+        let (counters, mut network) = (engine.counters(), self.network.get());
+        let protocols = counters.protocols;
+        for (what, count) in [
+            ("protocol: eager", protocols.eager),
+            ("protocol: inline", protocols.inline),
+            ("protocol: pipelined", protocols.pipelined),
+            ("protocol: rendezvous by get", protocols.rendezvous_get),
+            ("protocol: rendezvous by put", protocols.rendezvous_put),
+            ("protocol: rendezvous for want of credit", protocols.short_of_credit),
+            ("protocol: reordered", protocols.reordered),
+            ("protocol: unexpected", protocols.unexpected),
+            ("protocol: window by RDMA", protocols.window_rdma),
+            ("protocol: window in fragments", protocols.window_emulated),
+            ("recovery: duplicate dropped", protocols.duplicates),
+            ("recovery: failover", counters.rails.iter().map(|rail| rail.failovers).sum()),
+            ("recovery: fragment resent", protocols.resent),
+            ("recovery: transfer redone", protocols.redone),
+        ] {
+            network.tally.add(what, count);
+        }
+        // Dropping the engine uses the network.
+        drop(network);
+    }
+}
+
+pub struct Run<'a> {
+    world: World,
+    streams: Vec<Stream>,
+    owners: Vec<Owner<'a>>,
+    clients: Vec<Client>,
+    /// The tick until which each rank does nothing.
+    paused_until: [u64; MAX_RANKS],
+    /// The faults still to come, and the tick of the next.
+    faults: (u8, u64),
+    last_cut: (usize, usize),
+}
+
+impl<'a> Run<'a> {
+    pub fn new(seed: u64, memories: &'a Memories) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        NOW.set(Some(Instant::now()));
+        let (network, ranks) = (Shared::new(rng.fork()), [2, 2, 3, MAX_RANKS][rng.usize(..4)]);
+        let rails = [1, 2, 2, 2, MAX_RAILS, MAX_RAILS][rng.usize(..6)];
+        let designs = Vec::from_iter((0..rails).map(|rail| Design::random(&mut rng, rail)));
+        let open = |rank| {
+            let rail = |(index, design)| Rail::new((rank, index), design, network.clone());
+            let settings = Settings {
+                secret: Secret::from_phrase(b""),
+                incarnation: None,
+                credit: [0, 16 << 10, 1 << 20, 1 << 20][rng.usize(..4)],
+                connect_timeout: Duration::MAX,
+                silence_timeout: Duration::MAX,
+            };
+            let calls = Box::new(Calls { rank, network: network.clone() });
+            let btls = designs.iter().cloned().enumerate().map(rail).collect();
+            let mut engine = Engine::with_control(btls, settings, calls).unwrap();
+            engine.state.store.bounds = BOUNDS;
+            (0..ranks).for_each(|it| assert_eq!(engine.add_peer(&address_of(it)), peer(it)));
+            engine
+        };
+        let mut engines = Vec::from_iter((0..ranks).map(open));
+        let owners = engines.iter_mut().enumerate().map(|it| Owner::new(memories, it)).collect();
+
+        let pairs =
+            (0..ranks).flat_map(|a| (0..ranks).map(move |b| (a, b))).filter(|(a, b)| a != b);
+        let streams = pairs.clone().map(|pair| Stream::new(&mut rng, pair, ranks)).collect();
+        let clients = pairs.map(|pair| Client::new(&mut rng, pair, ranks)).collect();
+        let faults = (rng.u8(..=2 * ranks as u8), rng.u64(..150));
+        let (engines, (graveyard, cuts)) =
+            (engines.into_iter().map(Some).collect(), Default::default());
+        let world = World { rng, network, engines, graveyard, rails, cuts };
+        Self { world, streams, owners, clients, paused_until: [0; _], faults, last_cut: (0, 1) }
+    }
+
+    /// Runs until every rank has closed or died.
+    pub fn finish(mut self) -> Tally {
+        let mut tick = 0;
+        while self.world.engines.iter().flatten().any(|it| !is_closed(it)) {
+            tick += 1;
+            assert!(tick < MAX_TICKS, "it stalled");
+            NOW.set(NOW.get().map(|now| now + TICK));
+            self.world.network.get().step();
+            if self.faults.0 > 0 && self.faults.1 <= tick {
+                self.strike(tick);
+            }
+            for rank in 0..self.world.engines.len() {
+                if self.paused_until[rank] <= tick && self.world.rng.u8(..4) > 0 {
+                    self.turn(rank);
+                }
+            }
+        }
+        self.clients.iter().for_each(|client| client.check(&mut self.owners[client.target]));
+        self.world.graveyard.check();
+        for rank in 0..self.world.engines.len() {
+            if let Some(engine) = &mut self.world.engines[rank] {
+                engine.finish_closing();
+                let Engine { rails, state, .. } = engine;
+                assert!(rails.all.iter().all(|rail| rail.btl.registered == 0));
+                let left = [rails.pinned, state.store.used, state.copied, state.transfers.len()];
+                assert_eq!(left, [0; 4], "rank {rank} leaked");
+            }
+            self.world.kill(rank);
+        }
+        let mut network = self.world.network.get();
+        network.tally.add("ticks", tick);
+        std::mem::take(&mut network.tally)
+    }
+
+    fn strike(&mut self, tick: u64) {
+        let World { rng, engines, rails, .. } = &mut self.world;
+        let is_soon = rng.u8(..3) == 0;
+        self.faults = (self.faults.0 - 1, tick + rng.u64(..if is_soon { 20 } else { 100 }));
+        let (rank, rail) = (rng.usize(..engines.len()), rng.usize(..*rails));
+        match rng.u8(..12) {
+            0 => {
+                self.world.count("fault: death");
+                self.world.kill(rank);
+            }
+            1 => {
+                self.paused_until[rank] = tick + rng.u64(..200);
+                self.world.count("fault: paused rank");
+            }
+            2..4 => self.world.cut(self.last_cut.0, self.last_cut.1, rail),
+            kind => {
+                let anywhere = (rank, (rank + rng.usize(1..engines.len())) % engines.len(), rail);
+                let (a, b, rail) = self.world.busy_link().filter(|_| kind > 4).unwrap_or(anywhere);
+                self.last_cut = (a, b);
+                self.world.cut(a, b, rail);
+            }
+        }
+    }
+
+    /// Lets a rank poll, and do its part of the traffic.
+    fn turn(&mut self, rank: usize) {
+        let world = &mut self.world;
+        let Some(engine) = &mut world.engines[rank] else { return };
+        if world.network.get().has_control_event(rank) {
+            engine.serve_control();
+        }
+        engine.progress();
+        self.watch_copies(rank);
+
+        let (world, mut is_done) = (&mut self.world, true);
+        for stream in &mut self.streams {
+            is_done &= stream.advance(world, rank);
+        }
+        for client in &mut self.clients {
+            is_done &= client.advance(world, &mut self.owners, rank);
+        }
+        if let Some(engine) = world.engines[rank].as_mut().filter(|it| is_done && !it.is_closing) {
+            engine.begin_closing();
+        }
+    }
+
+    fn watch_copies(&mut self, rank: usize) {
+        let ranks = self.world.engines.len();
+        let Some(Engine { state, rails, .. }) = &mut self.world.engines[rank] else { return };
+        let most = ((ranks - 1) * BOUNDS.per_peer).min(BOUNDS.total + (ranks - 1) * BOUNDS.floor);
+        assert!(state.store.used <= most + (ranks - 1) * SLACK, "the copies passed their bound");
+        let tally = &mut self.world.network.get().tally;
+        for other in 0..ranks {
+            let Some(connection) = state.peers.connection(peer(other)) else { continue };
+            let Some(failover) = &connection.failover else { continue };
+            if !failover.copies.has_room(&state.store) {
+                tally.add("recovery: copies at their bound", 1);
+            }
+            let class = |lane: usize| rails.attributes(connection.lanes[lane].rail).exclusivity;
+            if connection.lanes[0].standing == Standing::Lost && class(connection.first) < class(0)
+            {
+                tally.add("recovery: standby took over", 1);
+            }
+        }
+    }
+}
+
+fn is_closed(engine: &Engine<Rail>) -> bool {
+    engine.is_closing && engine.state.peers.connected().next().is_none()
+}
