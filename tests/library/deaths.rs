@@ -145,6 +145,8 @@ fn without<T>(
     let member = |rank: usize, end: Endpoint| {
         let members = addresses.iter().map(|address| end.add_peer(address)).collect();
         let group = Group::new(0, members, Rank(rank as u32)).unwrap();
+        // Nobody calls before all have added all, which makes each peer's number its rank.
+        ready.wait();
         let prepared = prepare(&end, &group);
         ready.wait();
         let mut survivor = Some(end);
