@@ -21,21 +21,33 @@ pub fn in_guests(options: &str, words: &[impl AsRef<std::ffi::OsStr>]) -> Outcom
     run(testbed.args(options.split_whitespace()).arg("--").args(words)).expect(0)
 }
 
-fn check(options: &str) -> Value {
-    let words = [BYWAY, "check", "--json", "--seconds", "0", "--timeout", "300"];
-    let report = in_guests(options, &words).json();
-    assert_eq!(report["passed"], true);
-    report
-}
+const CHECK: [&str; 6] = ["check", "--json", "--seconds", "0", "--timeout", "300"];
 
 fn count(value: &Value) -> u64 {
     value.as_u64().unwrap()
 }
 
 #[test]
-fn check_passes_over_two_rails_that_share_the_load_and_use_every_kind_of_packet() {
+fn check_passes_over_two_rails_that_share_the_load_and_again_while_one_is_cut() {
     let capture = tempfile::NamedTempFile::new().unwrap();
-    let report = check(&format!("--net rxe --rails 2 --pcap {}", capture.path().display()));
+    let script = format!(
+        "set -e; sent() {{ cat /sys/class/net/eth1/statistics/tx_packets; }}
+        {BYWAY} {check}; first=$(sent)
+        if [ $BYWAY_RANK = 1 ]; then
+            until [ $(sent) -gt $((first + first / 3)) ]; do sleep 0.2; done
+            ip link set eth1 down
+        fi &
+        {BYWAY} {check}",
+        check = CHECK.join(" ")
+    );
+    let options = format!("--net rxe --rails 2 --pcap {}", capture.path().display());
+    let stdout = in_guests(&options, &["sh", "-c", &script]).stdout;
+    let mut reports = serde_json::Deserializer::from_str(&stdout).into_iter::<Value>();
+    let [report, cut] = [(); 2].map(|()| reports.next().unwrap().unwrap());
+    assert_eq!([&report["passed"], &cut["passed"]], [true; 2]);
+    assert_eq!(cut["transports"], json!(["verbs:rxe1"]));
+    assert_eq!(cut["rails"]["verbs:rxe0"]["failovers"], 2, "{cut:#}");
+
     assert_eq!(report["transports"], json!(["verbs:rxe0", "verbs:rxe1"]));
     let rails = ["verbs:rxe0", "verbs:rxe1"].map(|name| &report["rails"][name]);
     let bulk = rails.map(|rail| count(&rail["bulk_bytes"]));
@@ -56,7 +68,8 @@ fn check_passes_over_two_rails_that_share_the_load_and_use_every_kind_of_packet(
 
 #[test]
 fn check_passes_between_three_nodes_on_a_lossy_network() {
-    let report = check("--net rxe --nodes 3 --loss 2");
+    let report = in_guests("--net rxe --nodes 3 --loss 2", &[&[BYWAY], &CHECK[..]].concat()).json();
+    assert_eq!(report["passed"], true);
     assert_eq!((&report["ranks"], &report["transports"]), (&json!(3), &json!(["verbs:rxe0"])));
 }
 

@@ -98,6 +98,19 @@ struct Plan {
     open: Box<dyn Fn() -> Result<Endpoint, StartError> + Send + Sync>,
 }
 
+/// Opens an endpoint in the middle of a check, by when a rail that the rank opened may be down.
+fn open_on_living_rails(mut config: Config) -> Result<Endpoint, StartError> {
+    loop {
+        let (opened, count) = (Endpoint::open(&config), config.transports.len());
+        if let Err(StartError::Transport { name, .. }) = &opened {
+            config.transports.retain(|transport| transport.to_string() != *name);
+        }
+        if !(1..count).contains(&config.transports.len()) {
+            return opened;
+        }
+    }
+}
+
 pub fn main(options: Options) -> Result<ExitCode> {
     let config = options.transports.config()?;
     if options.pairs {
@@ -110,7 +123,7 @@ pub fn main(options: Options) -> Result<ExitCode> {
         duration: options.seconds,
         timeout: options.timeout,
         credit: config.credit as usize,
-        open: Box::new(move || Endpoint::open(&for_clients)),
+        open: Box::new(move || open_on_living_rails(for_clients.clone())),
     };
     as_rank(&config, options.ranks as u32, |job| {
         let (rank, (endpoint, world)) = (job.rank(), job.into_parts());
