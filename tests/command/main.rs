@@ -10,6 +10,7 @@ mod job;
 mod nic;
 mod roce;
 mod run;
+mod secret;
 mod settings;
 
 use std::ffi::OsStr;

@@ -28,6 +28,7 @@ mod services;
 mod shutdown;
 mod stalls;
 mod stops;
+mod strangers;
 mod truncation;
 mod waiting;
 mod windows;

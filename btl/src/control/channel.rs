@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use socket2::Socket;
 
 use super::fork::Uninherited;
+use super::handshake::Medium;
 use super::silence::Silence;
 use super::{ControlError, PROTOCOL_VERSION};
 use crate::Path;
@@ -42,7 +43,7 @@ pub fn peer_pid(socket: impl AsFd) -> Option<Pid> {
 /// A message that has arrived.
 #[derive(Debug)]
 pub struct Frame {
-    bytes: Vec<u8>,
+    pub(super) bytes: Vec<u8>,
     /// The descriptors that came with it.
     pub descriptors: Vec<OwnedFd>,
 }
@@ -67,12 +68,25 @@ pub struct Channel {
     descriptors: Vec<OwnedFd>,
     sent_preamble: bool,
     read_preamble: bool,
+    /// Until the other end is authenticated, it cannot make us hold descriptors.
+    pub is_proven: bool,
 }
 
 impl Channel {
     pub fn new(socket: Socket) -> Self {
         let (socket, (inbox, descriptors)) = (Uninherited::new(socket), Default::default());
-        Self { socket, inbox, descriptors, sent_preamble: false, read_preamble: false }
+        Self {
+            socket,
+            inbox,
+            descriptors,
+            sent_preamble: false,
+            read_preamble: false,
+            is_proven: false,
+        }
+    }
+
+    pub fn medium(&self) -> io::Result<Medium> {
+        Ok(if self.socket.local_addr()?.is_unix() { Medium::Host } else { Medium::Network })
     }
 
     /// Starts to watch the other end's host if it is not ours, and says where it is.
@@ -171,7 +185,7 @@ impl Channel {
             // The kernel drops the descriptors that we have no room for.
             return Err(io::Error::from(Errno::MFILE).into());
         }
-        if self.descriptors.len() > 2 * MAX_DESCRIPTORS {
+        if self.descriptors.len() > if self.is_proven { 2 * MAX_DESCRIPTORS } else { 0 } {
             return Err(ControlError::Garbled);
         }
         self.inbox.extend_from_slice(&bytes[..read.bytes]);

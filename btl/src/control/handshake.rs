@@ -5,10 +5,14 @@
 //! initiator -> Claim     who it is, a nonce, and a keyed hash of all four
 //! acceptor  -> Verdict   its own keyed hash, or a refusal
 //! ```
+//!
+//! A hash also covers the kind of socket. Otherwise whoever answers a call over TCP could relay it to
+//! the callee's Unix socket, and be given its shared memory.
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
@@ -16,7 +20,7 @@ use socket2::{Domain, Socket, Type};
 use super::address::{Host, random};
 use super::channel::Channel;
 use super::{Address, Incarnation, PROTOCOL_VERSION, Secret};
-use crate::Role;
+use crate::{Role, sleep_on};
 
 /// Why a control channel could not be made, or ended.
 #[derive(Debug, thiserror::Error)]
@@ -106,14 +110,26 @@ pub enum Verdict {
     Forgotten,
 }
 
+/// The kind of socket that a handshake crosses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    Host,
+    Network,
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Proof([u8; blake3::OUT_LEN]);
 
 impl Proof {
-    pub fn new(secret: Secret, by: Role, acceptor: &Greeting, initiator: &Greeting) -> Self {
+    pub fn new(
+        (secret, medium): (Secret, Medium),
+        by: Role,
+        acceptor: &Greeting,
+        initiator: &Greeting,
+    ) -> Self {
         let key = blake3::derive_key("Byway handshake", &secret.0);
         let mut hasher = blake3::Hasher::new_keyed(&key);
-        hasher.update(&[by as u8]);
+        hasher.update(&[by as u8, medium as u8]);
         for end in [acceptor, initiator] {
             hasher.update(&end.incarnation.0.to_le_bytes()).update(&end.nonce);
         }
@@ -136,11 +152,20 @@ pub fn look_up(
     patience: Duration,
 ) -> Result<Address, ControlError> {
     let patience = patience.max(Duration::from_millis(1));
+    let deadline = Instant::now() + patience;
     let socket = Socket::new(Domain::for_address(at), Type::STREAM, None)?;
     let connected = socket.connect_timeout(&at.into(), patience);
     connected.map_err(|cause| ControlError::NoAnswer { place: at.to_string(), cause })?;
-    socket.set_read_timeout(Some(patience))?;
-    let frame = Channel::new(socket).receive()?.ok_or(ControlError::TimedOut(patience))?;
+    socket.set_nonblocking(true)?;
+    let mut channel = Channel::new(socket);
+    // One deadline for all reads, which an answer that comes a byte at a time cannot put off.
+    let frame = loop {
+        match channel.receive()? {
+            Some(frame) => break frame,
+            None if Instant::now() >= deadline => return Err(ControlError::TimedOut(patience)),
+            None => _ = sleep_on([channel.as_fd()], Some(deadline)),
+        }
+    };
     let Greeting { host, incarnation, .. } = frame.decode()?;
     Ok(Address::new(host, incarnation, secret).listening_on(at.port(), &[at.ip()]))
 }

@@ -34,6 +34,11 @@ use crate::{Path, Role};
 
 /// Further callers wait in the kernel's backlog while this many have yet to prove themselves.
 const MAX_UNPROVEN: usize = 256;
+/// While they wait, those have only this fraction of the usual time. So a backlog of 4,096 silent
+/// callers, which is the kernel's default limit, clears before a real one behind it gives up.
+const CROWDED_FRACTION: u32 = 32;
+/// The most sockets that one poll serves, so that a flood of callers cannot hold the engine.
+const MAX_STEPS: usize = 1024;
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 /// In the epoll set, lines go by their index, and everything else by one of these.
@@ -206,7 +211,10 @@ impl Switchboard {
 
     /// The next event. While the switchboard's descriptor is readable, there may be one.
     pub fn poll(&mut self) -> Option<(Incarnation, Event)> {
-        while self.events.is_empty() {
+        for _ in 0..MAX_STEPS {
+            if !self.events.is_empty() {
+                break;
+            }
             self.accept();
             // One at a time, since serving a line may close others and reuse their indices.
             let mut ready = [std::mem::MaybeUninit::uninit()];
@@ -263,8 +271,11 @@ impl Switchboard {
     fn expire(&mut self) {
         let _ticks = rustix::io::read(&self.timer, &mut [0; 8]);
         let now = Instant::now();
+        let is_crowded = self.has_backlog && self.unproven >= MAX_UNPROVEN;
+        let due =
+            if is_crowded { now + self.timeout - self.timeout / CROWDED_FRACTION } else { now };
         let is_late =
-            |line: &Line| matches!(line.stage, Stage::Greeted { deadline, .. } if deadline <= now);
+            |line: &Line| matches!(line.stage, Stage::Greeted { deadline, .. } if deadline <= due);
         let silent: Vec<usize> =
             self.lines.iter().filter(|(_, line)| is_late(line)).map(|(index, _)| index).collect();
         for line in silent {
@@ -282,7 +293,11 @@ impl Switchboard {
     }
 
     fn accept(&mut self) {
-        while self.has_backlog && self.unproven < MAX_UNPROVEN {
+        // Callers that have left already take no seat, so the seats alone are no bound.
+        for _ in self.unproven..MAX_UNPROVEN {
+            if !self.has_backlog {
+                return;
+            }
             let is_empty = |error: &std::io::Error| error.kind() == std::io::ErrorKind::WouldBlock;
             let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
             let mut callers = self.listeners.iter().map(|listener| listener.accept4(flags));
@@ -365,16 +380,18 @@ impl Switchboard {
         }
         self.keep_only(heard.incarnation, Some(index));
         let caller = Greeting::new(&self.address)?;
-        let proof = |by| Proof::new(callee.secret(), by, &heard, &caller);
         let is_detour = self.calls[&heard.incarnation].is_settled;
         let line = &mut self.lines[index];
+        let terms = (callee.secret(), line.channel.medium()?);
+        let proof = |by| Proof::new(terms, by, &heard, &caller);
         line.stage = Stage::Claimed { callee: heard.incarnation, expected: proof(Role::Acceptor) };
         line.channel.send(&Claim { caller, proof: proof(Role::Initiator), is_detour }, &[])
     }
 
     fn judge(&mut self, index: usize, said: &Greeting, claim: Claim) -> Result<(), ControlError> {
-        let (secret, peer) = (self.address.secret(), claim.caller.incarnation);
-        let proof = |by| Proof::new(secret, by, said, &claim.caller);
+        let terms = (self.address.secret(), self.lines[index].channel.medium()?);
+        let peer = claim.caller.incarnation;
+        let proof = |by| Proof::new(terms, by, said, &claim.caller);
         let own_line = self.calls.get(&peer).and_then(|call| call.lines.first());
         let own_call_wins = match own_line.map(|&line| &self.lines[line].stage) {
             Some(Stage::Established(_)) => true,
@@ -408,6 +425,7 @@ impl Switchboard {
     ) -> Result<(), ControlError> {
         let path = self.lines[index].channel.watch(self.silence)?;
         self.lines[index].stage = Stage::Established(peer);
+        self.lines[index].channel.is_proven = true;
         self.unproven -= usize::from(role == Role::Acceptor);
         self.keep_only(peer, Some(index));
         let call = self.calls.get_mut(&peer).expect("a kept line has a call");
