@@ -17,6 +17,8 @@ use crate::request::Awaits;
 use crate::{LockKind, RequestId, Status};
 
 const GARBLED: Violation = Violation("a header that makes no sense");
+/// Well above what our own operations and the answers to a peer's can queue together.
+const MAX_BACKLOG: usize = 4 * crate::MAX_OUTSTANDING;
 
 pub struct Inbound<'a> {
     pub state: &'a mut State,
@@ -53,7 +55,13 @@ impl Inbound<'_> {
 
     #[inline(never)]
     fn take_in(&mut self, peer: PeerIndex, header: &[u8], payload: Payload) {
-        self.with_connection(peer, |state, connection| state.order(connection, header, payload));
+        self.with_connection(peer, |state, connection| {
+            state.order(connection, header, payload)?;
+            if connection.backlog.len() > MAX_BACKLOG {
+                return Err(Violation("question after question, and reads no answer"));
+            }
+            Ok(())
+        });
     }
 
     fn link_changed(&mut self, peer: PeerIndex, link: Link, error: Option<Error>) {

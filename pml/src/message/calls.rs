@@ -10,6 +10,9 @@ use byway_btl::{Btl, Convertor};
 use super::Arrival;
 use crate::{Context, Engine, Pattern, Peer, RequestId, Result, Status};
 
+/// More than a sender's outstanding operations and the largest credit allow together.
+const MAX_WAITING: usize = 3 * crate::MAX_OUTSTANDING;
+
 /// One sender's calls that have been taken out of matching.
 pub struct Line {
     sender: Peer,
@@ -28,6 +31,12 @@ impl<B: Btl> Engine<B> {
             let arrival = self.take_arrival(Context::ACTIVE.pattern(Pattern::ANY))?;
             let sender = arrival.status.source;
             match self.state.calls.iter_mut().find(|line| line.sender == sender) {
+                Some(line) if line.rest.len() >= MAX_WAITING => {
+                    self.fail(
+                        sender,
+                        "it sent too many calls behind one that is unfinished".into(),
+                    );
+                }
                 Some(line) => line.rest.push_back(arrival),
                 None => {
                     let first = self.fetch_call(arrival, limit);
