@@ -24,6 +24,8 @@ pub fn start(level: Option<LogLevel>) {
     STARTED.call_once(|| {
         let lines = tracing_subscriber::fmt::layer()
             .with_writer(io::stderr)
+            // Any other crate in the program can turn on the feature that makes colour the default.
+            .with_ansi(false)
             .with_timer(Stamp(Instant::now()))
             // It would complain of a closed stderr on stderr, and panic.
             .log_internal_errors(false);
