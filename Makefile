@@ -6,6 +6,7 @@ OFI_PACKAGES = libfabric-dev
 TEST_PACKAGES = ibverbs-utils tshark valgrind libfabric-bin openmpi-bin libopenmpi-dev hpcc netpipe-openmpi
 
 PREFIX ?= /usr/local
+FUZZ_SECONDS ?= 300
 TARGET = $(or $(CARGO_TARGET_DIR),target)
 BYWAY = $(TARGET)/release/byway
 PROVIDER = $(TARGET)/release/libbyway-fi.so
@@ -13,7 +14,7 @@ ECOSYSTEM = $(TARGET)/ecosystem
 # Makes Cargo run a test binary in a guest that has an RDMA device.
 IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--nodes", "1", "--"]'
 
-.PHONY: build ofi install demo demo-rdma test test-ecosystem lint
+.PHONY: build ofi install demo demo-rdma test test-ecosystem lint fuzz
 
 build:
 	@tools/install-packages $(BUILD_PACKAGES)
@@ -41,7 +42,7 @@ demo-rdma: build
 
 test:
 	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES) $(GUEST_PACKAGES) $(TEST_PACKAGES)
-	cargo test --workspace --locked
+	RUSTDOC=$(CURDIR)/tools/rustdoc cargo test --workspace --locked
 	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
 		$(IN_GUEST) -- --ignored --test-threads 1
 
@@ -55,3 +56,14 @@ lint:
 	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES)
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cp Cargo.lock fuzz
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) --no-default-features -- -D warnings
+
+# Each target runs for FUZZ_SECONDS. It needs `cargo install cargo-fuzz`.
+fuzz:
+	@tools/install-packages $(BUILD_PACKAGES)
+	cp Cargo.lock fuzz
+	for target in $$(cargo fuzz list); do \
+		cargo fuzz run --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) -timeout=60 || exit; \
+	done

@@ -54,6 +54,9 @@ pub use self::config::{Config, LogLevel, SettingError, Transport, read_secret};
 pub use self::endpoint::{Endpoint, SharedEndpoint, Timed};
 pub use self::error::StartError;
 pub use self::job::Job;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub use self::job::pmi_client;
 pub use self::message::Message;
 pub use self::registered::{Pool, Registered};
 pub use self::request::{Buffer, BufferMut, Completion, Landing, Request, Scope, Section};
@@ -69,3 +72,7 @@ pub type Transports = transport::AnyBtl;
 #[doc = include_str!("../docs/messaging.md")]
 #[doc = include_str!("../docs/one-sided.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../tests/misuse.md")]
+struct Misuse;

@@ -14,6 +14,7 @@ pub mod own;
 mod segment;
 mod signal;
 pub mod sm;
+mod sync;
 pub mod tcp;
 #[cfg(feature = "testing")]
 pub mod testing;

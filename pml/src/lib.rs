@@ -17,6 +17,8 @@ mod engine;
 mod envelope;
 mod error;
 mod failover;
+#[cfg(any(test, feature = "testing"))]
+pub mod fuzz;
 mod header;
 mod inbound;
 mod matching;
@@ -26,6 +28,7 @@ mod pool;
 mod request;
 #[cfg(test)]
 mod simulation;
+mod sync;
 mod thread;
 mod transfer;
 mod window;

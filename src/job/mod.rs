@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 use rustix::process::{PTracer, Pid, set_ptracer};
 
 use self::pmi::Pmi;
+#[cfg(feature = "testing")]
+pub use self::pmi::fuzz::pmi_client;
 use self::pmix::Pmix;
 use crate::{Config, Endpoint, Group, Peer, Rank, Result, StartError};
 

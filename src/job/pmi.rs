@@ -1,5 +1,8 @@
 //! The client side of PMI-1: lines of `key=value` words, on a socket that the launcher passed down.
 
+#[cfg(any(test, feature = "testing"))]
+pub mod fuzz;
+
 use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::os::fd::{FromRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
@@ -77,8 +80,11 @@ fn inherit_socket() -> Result<UnixStream, StartError> {
 
 impl Pmi {
     pub fn connect(by: Deadline) -> Result<Self, StartError> {
-        let socket = BufReader::new(inherit_socket()?);
-        let seat = Seat::from_variables("PMI_RANK", "PMI_SIZE")?;
+        Self::greet(inherit_socket()?, Seat::from_variables("PMI_RANK", "PMI_SIZE")?, by)
+    }
+
+    fn greet(socket: UnixStream, seat: Seat, by: Deadline) -> Result<Self, StartError> {
+        let socket = BufReader::new(socket);
         let mut pmi =
             Self { socket, seat, space: String::new(), is_out_of_step: false, has_joined: false };
         pmi.call("init pmi_version=1 pmi_subversion=1", "response_to_init", by)?;

@@ -6,6 +6,8 @@
 mod address;
 mod channel;
 mod fork;
+#[cfg(feature = "testing")]
+pub(crate) mod fuzz;
 mod handshake;
 mod listener;
 mod silence;

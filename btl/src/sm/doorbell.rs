@@ -2,9 +2,9 @@
 //! watching, and an eventfd for when it is asleep as well.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::error::{During, Error};
+use crate::sync::{AtomicU32, Ordering};
 use crate::{SharedMemory, Signal};
 
 const AWAKE: u32 = 0;

@@ -10,23 +10,20 @@ mod ring;
 mod single_copy;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
-use rustix::thread::{MembarrierCommand, membarrier};
 use slab::Slab;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::doorbell::Doorbell;
 use self::pair::{Layout, Pair};
+use self::ring::MAX_PAYLOAD as FRAGMENT;
 use self::single_copy::{Direction, Neighbour, SmSegment};
+use crate::sync::{MembarrierCommand, Ordering, fence, membarrier};
 use crate::*;
 
-/// Small enough that the receiver starts to copy while the sender has most of its work left.
-const FRAGMENT: usize = 8 << 10;
-const _: () = assert!(FRAGMENT <= ring::MAX_PAYLOAD);
 /// The most fragments that one poll takes from one pair.
 const BATCH: usize = 64;
 /// A pair that stays silent for this many polls is parked.

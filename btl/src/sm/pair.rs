@@ -6,11 +6,11 @@
 //! denied that call, both fence.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU32, Ordering, compiler_fence, fence};
 
 use super::doorbell::Doorbell;
 use super::ring::{Consumer, Producer, Ring, Taken};
 use super::single_copy::{Neighbour, Turnstile};
+use crate::sync::{AtomicU32, Ordering, compiler_fence, fence};
 use crate::{Appetite, Error, PeerIndex, Role, SharedMemory, Sink};
 
 const WATCHING: u32 = 0;

@@ -7,17 +7,19 @@
 //! The consumer reports how far it has come only now and then. It never sits on more than an
 //! eighth of the bulk area or a quarter of the slots, so a full ring always has something to read.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use crate::convertor::{copy, prefetch};
+use crate::sync::{AtomicU64, Ordering};
 use crate::{Error, MAX_HEADER};
 
 const LINE: usize = 64;
 /// The bytes of a slot after its first word.
 const INLINE: usize = LINE - size_of::<AtomicU64>();
 const BULK: usize = 256 << 10;
-/// The longest payload. With the gap that wrapping leaves, it must fit an almost empty bulk area.
-pub const MAX_PAYLOAD: usize = BULK / 8;
+/// The longest payload: short enough that the receiver starts to copy while the sender has most of
+/// its work left.
+pub const MAX_PAYLOAD: usize = 8 << 10;
+// With the gap that wrapping leaves, it must fit an almost empty bulk area.
+const _: () = assert!(MAX_PAYLOAD <= BULK / 8);
 
 /// Enough slots to cover the time that a line takes to cross between distant cores.
 const CLAIM_AHEAD: u32 = 16;

@@ -6,6 +6,8 @@
 
 mod buffer;
 mod frame;
+#[cfg(feature = "testing")]
+pub(crate) mod fuzz;
 mod handshake;
 mod inbound;
 mod interface;

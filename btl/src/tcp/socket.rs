@@ -18,7 +18,7 @@ const UNSENT_LIMIT: u32 = 256 << 10;
 
 /// A TCP socket. A read or write that would block moves 0 bytes, and the end of the stream is
 /// [`Error::Closed`].
-pub(super) struct Socket(socket2::Socket);
+pub(super) struct Socket(pub socket2::Socket);
 
 impl Socket {
     /// Listens on a port that the kernel picks, and says which.

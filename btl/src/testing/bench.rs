@@ -25,7 +25,7 @@ pub struct Record {
 }
 
 /// The name by which each end of a bench knows the other.
-const PEER: PeerIndex = PeerIndex(7);
+pub(crate) const PEER: PeerIndex = PeerIndex(7);
 
 // SAFETY: the landing vector is not touched between `landing` and `landed`, as a bench has one link.
 unsafe impl Sink for Record {

@@ -145,7 +145,10 @@ impl<const KEY: usize> Mock<KEY> {
         let granted = host.grants.lock().unwrap().iter().any(|(_, &(base, size, access))| {
             (base, size) == (start, segment.size()) && allowed(access)
         });
-        assert!(granted && segment.key() == Self::key(start), "a stale or damaged segment");
+        if !granted || segment.key() != Self::key(start) {
+            assert!(matches!(self.quirks.fault, Some(Fault::Mangle)), "a stale or damaged segment");
+            return Err(Error::Malformed("a segment that opens nothing"));
+        }
         wire.queue.push_back(operation(address));
         Ok(Some(Posted::Pending))
     }
@@ -163,7 +166,7 @@ impl Wire {
         !self.queue.is_empty() && far.fragments.len() < quirks.depth
     }
 
-    fn carry(&mut self, quirks: &Quirks, far: &mut Inbox, (header, mut payload): Fragment) {
+    fn carry(&mut self, quirks: &Quirks, far: &mut Inbox, (mut header, mut payload): Fragment) {
         self.payloads += u64::from(!payload.is_empty());
         let due = |every: u64| !payload.is_empty() && self.payloads.is_multiple_of(every);
         match quirks.fault {
@@ -171,6 +174,14 @@ impl Wire {
             Some(Fault::Drop(every)) if due(every) => return,
             Some(Fault::Duplicate(every)) if due(every) => {
                 far.fragments.push_back((header.clone(), payload.clone()));
+            }
+            Some(Fault::Mangle) => {
+                let recipe = quirks.probe.recipes.lock().unwrap().pop_front();
+                super::fuzz::mangle_fragment(
+                    &recipe.unwrap_or_default(),
+                    &mut header,
+                    &mut payload,
+                );
             }
             _ => {}
         }

@@ -2,9 +2,11 @@
 
 mod bench;
 pub mod conformance;
+pub mod fuzz;
 mod mock;
 mod quirks;
 
+pub(crate) use bench::PEER;
 pub use bench::{Bench, End, Record};
 pub use mock::Mock;
 pub use quirks::{Fault, Probe, Quirks};

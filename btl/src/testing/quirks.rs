@@ -1,7 +1,8 @@
 //! The ways in which a [`Mock`](super::Mock) can be odd, slow or wrong.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// A breach of the contract, committed on every `n`th fragment that has a payload.
@@ -13,6 +14,9 @@ pub enum Fault {
     Drop(u64),
     /// Delivers the fragment twice.
     Duplicate(u64),
+    /// Damages fragments by the probe's [`recipes`](Probe::recipes) instead. A bad segment is then
+    /// an error, and not the caller's bug.
+    Mangle,
 }
 
 /// A test's view of a mock that an endpoint owns, and its hand on it.
@@ -28,6 +32,8 @@ pub struct Probe {
     pub last_in_place: AtomicUsize,
     /// The registrations that are not yet revoked.
     pub registrations: AtomicUsize,
+    /// The fuzzer's bytes for each of the next fragments, under [`Fault::Mangle`].
+    pub recipes: Mutex<VecDeque<Vec<u8>>>,
 }
 
 /// How a mock behaves.

@@ -17,6 +17,8 @@ mod counters;
 mod credits;
 mod failure;
 mod frame;
+#[cfg(feature = "testing")]
+pub(crate) mod fuzz;
 mod locator;
 mod pool;
 mod progress;

@@ -21,6 +21,8 @@ pub use grant::Grant;
 pub use identity::Identity;
 pub use rails::{Rail, Rails};
 pub use registry::Registry;
+#[cfg(any(test, feature = "testing"))]
+pub use segments::begin_entry;
 pub use segments::{find_segment, is_segment_list};
 pub use sequence::{Early, Sequence, Turn};
 pub use wireup::{Message as WireupMessage, Progress, Wireup, Wiring};

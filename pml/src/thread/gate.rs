@@ -8,12 +8,11 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 use std::time::Duration;
 
-use parking_lot::RawMutex;
 use parking_lot::lock_api::RawMutex as _;
-use rustix::thread::{MembarrierCommand, membarrier};
+
+use crate::sync::*;
 
 /// A lock that its owner enters with no atomic read-modify-write.
 pub struct Gate<T> {
@@ -99,7 +98,7 @@ impl<T> Gate<T> {
                 }
                 // The owner leaves every microsecond or so, unless it has lost its CPU to us.
                 if attempt < 200 {
-                    std::hint::spin_loop()
+                    spin_loop()
                 } else {
                     std::thread::sleep(Duration::from_micros(1))
                 }
@@ -136,38 +135,5 @@ impl<T> Drop for Guard<'_, T> {
         } else {
             self.gate.is_inside.store(false, Ordering::Release);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_owner_and_visitors_never_overlap() {
-        let (gate, stop) = (Gate::new((0_u64, 0_u64)), AtomicBool::new(false));
-        // Two separate increments, so that an overlap would show as a difference or a loss.
-        let bump = |mut guard: Guard<(u64, u64)>| {
-            assert_eq!(guard.0, guard.1);
-            guard.0 = std::hint::black_box(guard.0) + 1;
-            guard.1 = std::hint::black_box(guard.1) + 1;
-        };
-        let entries = std::thread::scope(|scope| {
-            scope.spawn(|| {
-                for _ in 0..5000 {
-                    bump(gate.lock());
-                    std::thread::yield_now();
-                }
-                stop.store(true, Ordering::Relaxed);
-            });
-            let mut entries = 0;
-            while !stop.load(Ordering::Relaxed) {
-                // SAFETY: only this thread acts as the owner.
-                bump(unsafe { gate.try_enter().unwrap_or_else(|| gate.enter()) });
-                entries += 1;
-            }
-            entries
-        });
-        assert_eq!(*gate.lock(), (entries + 5000, entries + 5000));
     }
 }

@@ -13,12 +13,12 @@ mod attachment;
 mod claims;
 mod control;
 mod flush;
-mod key;
+pub mod key;
 mod memory;
 mod owner;
 mod postponed;
 mod reduce;
-mod site;
+pub mod site;
 mod target;
 
 pub use access::Route;

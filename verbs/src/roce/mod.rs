@@ -29,10 +29,13 @@ mod name;
 mod provider;
 mod sharing;
 mod station;
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 #[allow(unsafe_code)]
 mod tests;
 mod wire;
+
+#[cfg(feature = "testing")]
+pub use self::tests::fuzz;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};

@@ -3,6 +3,8 @@
 //! The ranks stay in our process group, so that the terminal treats the job as one program. We
 //! adopt their orphans instead, which also catches a daemon that has left the group.
 
+#[cfg(test)]
+mod fuzz;
 mod pmi;
 mod process;
 

@@ -1,90 +1,12 @@
 //! Packets that no correct peer sends. None may panic, or touch memory that it has no key for.
 
-use fastrand::Rng;
-
-use super::rig::{DOMAIN, Frames, Node, place, route};
-use crate::provider::Psn;
-use crate::roce::engine::{DomainId, Notice, Outlet, Time};
+use super::rig::{DOMAIN, place};
+use super::target::*;
+use crate::roce::engine::{DomainId, Notice};
 use crate::roce::wire::*;
 use crate::*;
 
-const MTU: usize = 256;
-const MEMORY: usize = 4096;
-const NOW: Time = Time::ZERO;
 const ONLY: Part = Part { is_first: true, is_last: true };
-
-/// A node that is connected to a peer which the test plays.
-struct Target {
-    node: Node,
-    qp: QpNumber,
-    /// How the peer's packets are addressed.
-    envelope: Envelope,
-    partition: PartitionKey,
-    wants_ack: bool,
-}
-
-impl Target {
-    fn new() -> Self {
-        let (mut node, peer) = (Node::new(1, MEMORY), place(2));
-        let qp = node.create_qp();
-        node.connect(qp, &route(*peer.socket.ip(), QpNumber(7), MTU as u32, [0, 0])).unwrap();
-        node.engine.learn(*peer.socket.ip(), peer.mac);
-        node.transmit(NOW, 8);
-        Self {
-            node,
-            qp,
-            envelope: Envelope::new(peer, place(1), 0),
-            partition: PartitionKey(0x7fff),
-            wants_ack: true,
-        }
-    }
-
-    fn frame(&self, psn: u32, verb: Verb, len: usize) -> Vec<u8> {
-        let (partition, destination, psn) = (self.partition, self.qp, Psn(psn & 0xff_ffff));
-        let header = Header {
-            verb,
-            partition,
-            destination,
-            psn,
-            wants_ack: self.wants_ack,
-            is_solicited: false,
-        };
-        let mut frames = Frames(Vec::new(), 1);
-        encode(&self.envelope, &header, len, |len| frames.frame(len), |payload| payload.fill(0xee));
-        frames.0.remove(0)
-    }
-
-    /// Gives it a frame, and gives back what it says.
-    fn give(&mut self, frame: &[u8]) -> Vec<(u32, Verb)> {
-        self.node.engine.receive(NOW, frame);
-        let frames = self.node.transmit(NOW, 64);
-        let packets = frames.iter().filter_map(|frame| Packet::parse(frame).ok());
-        packets.map(|packet| (packet.header.psn.0, packet.header.verb)).collect()
-    }
-
-    /// Makes a request, and gives the verdict on it.
-    fn ask(&mut self, psn: u32, request: Request, len: usize) -> Option<(u32, Syndrome)> {
-        self.give(&self.frame(psn, Verb::Request(request), len)).pop().map(|(psn, verb)| match verb
-        {
-            Verb::Response(
-                Response::Ack(aeth) | Response::Read(_, aeth) | Response::Atomic(aeth, _),
-            ) => (psn, aeth.syndrome),
-            other => panic!("{other:?}"),
-        })
-    }
-
-    fn write(&self, offset: usize, len: usize, is_last: bool) -> Request {
-        Request::Write { to: Some(self.extent(offset, len)), is_last, immediate: None }
-    }
-
-    fn extent(&self, offset: usize, len: usize) -> Extent {
-        Extent { at: self.node.at(offset), len: len as u32 }
-    }
-
-    fn is_untouched(&mut self) -> bool {
-        self.node.memory().iter().all(|&byte| byte == 0)
-    }
-}
 
 #[test]
 fn a_packet_from_outside_the_connection_is_counted_and_dropped() {
@@ -273,64 +195,4 @@ fn a_response_that_does_not_fit_its_request_fails_it_and_writes_nothing() {
         assert_eq!(target.node.completion().unwrap().status(), Status::BadResponse);
         assert!(target.is_untouched());
     }
-}
-
-/// A packet of any kind, with a right ICRC and fields that are nearly right.
-fn random_frame(random: &mut Rng, target: &Target, key: RemoteKey) -> Vec<u8> {
-    let mut len = || [0, 8, MTU, MTU, 2 * MTU, random.usize(..3 * MTU)][random.usize(..6)];
-    let (payload, len) = (len(), len());
-    let address = [target.node.at(random.usize(..MEMORY) & !3).address, u64::MAX - 7]
-        [random.usize(..20) / 19];
-    let extent = Extent { at: RemoteAddress { address, key }, len: len as u32 };
-    let part = Part { is_first: random.bool(), is_last: random.bool() };
-    let immediate = (part.is_last && random.bool()).then_some(1);
-    let syndromes =
-        [Syndrome::ACK, Syndrome::NotReady(random.u8(..32)), Syndrome::Nak(Nak::Sequence)];
-    let aeth = Aeth { syndrome: syndromes[random.usize(..3)], messages: 0 };
-    let to = part.is_first.then_some(extent);
-    let (verb, payload) = match random.u8(..8) {
-        0 => (Verb::Request(Request::Send { part, immediate }), payload),
-        1 => (Verb::Request(Request::Write { to, is_last: part.is_last, immediate }), payload),
-        2 => (Verb::Request(Request::Read(extent)), 0),
-        3 => (Verb::Request(Request::Atomic(extent.at, Update::FetchAdd(1))), 0),
-        4 => (Verb::Response(Response::Read(part, aeth)), payload),
-        5 => (Verb::Response(Response::Atomic(aeth, 1)), 0),
-        6 => (Verb::Response(Response::Ack(aeth)), 0),
-        _ => (Verb::Congestion, 0),
-    };
-    target.frame(random.u32(..8).wrapping_sub(1), verb, payload)
-}
-
-#[test]
-fn random_packets_never_panic_or_write_where_they_have_no_key() {
-    /// The part of the memory that is open to the peer. It leaves a guard on each side.
-    const OPEN: std::ops::Range<usize> = 1024..3072;
-    let mut writes = 0;
-    for seed in 0..3000 {
-        let (mut random, mut target) = (Rng::with_seed(seed), Target::new());
-        let key = target.node.register(OPEN, DOMAIN, Access::all());
-        let (node, qp) = (&mut target.node, target.qp);
-        let (list, from) = ([node.sge(OPEN.start, 2 * MTU)], node.at(0));
-        node.post_receive(qp, 0, [node.sge(OPEN.end - MTU - 8, MTU + 8)]);
-        let mut requests = [
-            Operation::Read { into: &list, from },
-            Operation::Send { data: Payload::Registered(&list), immediate: None },
-            Operation::FetchAdd { at: from, add: 1, old: node.sge(OPEN.start, 8) },
-        ];
-        random.shuffle(&mut requests);
-        requests.into_iter().for_each(|it| node.post(NOW, qp, 0, SendFlags::empty(), it).unwrap());
-        for _ in 0..60 {
-            target.give(&random_frame(&mut random, &target, key));
-            if random.u8(..8) == 0 {
-                target.node.transmit(
-                    target.node.engine.deadline().min(NOW + std::time::Duration::from_secs(1)),
-                    2,
-                );
-            }
-        }
-        writes += u32::from(!target.is_untouched());
-        target.node.memory()[OPEN].fill(0);
-        assert!(target.is_untouched(), "seed {seed}");
-    }
-    assert!(writes > 300, "only {writes} runs got as far as writing");
 }

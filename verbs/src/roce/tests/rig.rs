@@ -65,12 +65,21 @@ impl Node {
 
     /// Registers some of its memory again.
     pub fn register(&mut self, range: Range<usize>, domain: DomainId, access: Access) -> RemoteKey {
+        self.register_keys(range, domain, access).1
+    }
+
+    pub fn register_keys(
+        &mut self,
+        range: Range<usize>,
+        domain: DomainId,
+        access: Access,
+    ) -> (LocalKey, RemoteKey) {
         assert!(range.end <= self.memory.len());
         // SAFETY: the range is within the memory, and the rest is as in `on`.
         unsafe {
             let part =
                 NonNull::slice_from_raw_parts(self.memory.cast().add(range.start), range.len());
-            self.engine.shared.keys.insert(domain, part, access).unwrap().1
+            self.engine.shared.keys.insert(domain, part, access).unwrap()
         }
     }
 

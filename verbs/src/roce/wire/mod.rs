@@ -152,3 +152,16 @@ pub fn encode<'a>(
     next(pad).fill(0);
     icrc.copy_from_slice(&icrc::of(covered).to_le_bytes());
 }
+
+/// Gives a damaged UDP frame the lengths, IP checksum and ICRC that fit it.
+#[cfg(any(test, feature = "testing"))]
+pub fn mend(frame: &mut [u8]) {
+    if Envelope::open(frame).err() != Some(Flaw::OtherProtocol)
+        && let Ok((envelope, datagram)) = Envelope::mut_from_prefix(frame)
+        && datagram.len() >= size_of::<Bth>() + ICRC
+    {
+        *envelope = envelope.sealed(datagram.len());
+        let (covered, icrc) = frame.split_at_mut(frame.len() - ICRC);
+        icrc.copy_from_slice(&icrc::of(covered).to_le_bytes());
+    }
+}

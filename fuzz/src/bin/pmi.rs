@@ -1,0 +1,14 @@
+//! PMI-1 lines, at a rank and at `byway run`.
+
+#![no_main]
+
+#[path = "../../../src/bin/byway/run/fuzz.rs"]
+mod fuzz;
+#[expect(dead_code, reason = "only `byway run` sees ranks end")]
+#[path = "../../../src/bin/byway/run/pmi.rs"]
+mod pmi;
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| byway_fuzz::run(
+    &[byway::pmi_client, fuzz::pmi_server],
+    data
+));

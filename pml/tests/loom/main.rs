@@ -1,0 +1,30 @@
+//! The `sm` BTL and the gate under loom, which tries their threads' interleavings and the stale
+//! reads that a weak memory model allows.
+//!
+//! The source files are the product's own. This crate stands in for theirs, so that what they take
+//! from `crate::sync` is the model in [`sync`]. Nothing else is rebuilt, and they need no `cfg`.
+
+#[path = "../../src/thread/gate.rs"]
+mod gate;
+#[expect(dead_code, reason = "only the rings and the wake-ups are modelled")]
+#[path = "../../../btl/src/sm/mod.rs"]
+mod sm;
+
+mod entering;
+mod rings;
+mod surroundings;
+mod sync;
+
+use byway_btl::*;
+
+use self::surroundings::{Signal, convertor, error};
+
+/// Checks `test` in every execution with at most this many preemptions.
+fn check(preemptions: usize, has_membarrier: bool, test: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(preemptions);
+    builder.check(move || {
+        sync::begin_execution(has_membarrier);
+        test();
+    });
+}
