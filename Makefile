@@ -3,7 +3,7 @@
 BUILD_PACKAGES = build-essential cmake libclang-dev pkg-config
 GUEST_PACKAGES = qemu-system-x86 busybox-static kmod xz-utils iproute2 ibverbs-providers
 OFI_PACKAGES = libfabric-dev
-TEST_PACKAGES = ibverbs-utils tshark valgrind libfabric-bin openmpi-bin libopenmpi-dev hpcc netpipe-openmpi
+TEST_PACKAGES = ibverbs-utils tshark valgrind openmpi-bin libopenmpi-dev hpcc netpipe-openmpi
 
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 300

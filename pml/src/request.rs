@@ -279,16 +279,24 @@ impl Requests {
     pub fn complete(&mut self, id: RequestId) {
         let request = &mut self[id];
         request.is_pending = false;
-        if !matches!(request.watcher, Watcher::Caller) {
-            self.tell_watcher(id);
+        match request.watcher {
+            Watcher::Caller => {}
+            Watcher::Queue => self.join_finished(id),
+            _ => self.tell_watcher(id),
         }
+    }
+
+    #[inline(never)]
+    fn join_finished(&mut self, id: RequestId) {
+        // A queue owns nothing to drop.
+        std::mem::forget(std::mem::take(&mut self[id].watcher));
+        self.finished.push_back(id);
     }
 
     #[cold]
     fn tell_watcher(&mut self, id: RequestId) {
         match self.replace_watcher(id, Watcher::Caller) {
-            Watcher::Caller => {}
-            Watcher::Queue => self.finished.push_back(id),
+            Watcher::Caller | Watcher::Queue => {}
             Watcher::Task(waker) => self.deferred.push(Deferred::Wake(waker)),
             Watcher::Nobody(keep) => self.discard(id, keep),
         }
@@ -302,7 +310,6 @@ impl Requests {
         }
     }
 
-    #[inline(always)]
     fn replace_watcher(&mut self, id: RequestId, watcher: Watcher) -> Watcher {
         self.tasks += usize::from(matches!(watcher, Watcher::Task(_)));
         let old = std::mem::replace(&mut self[id].watcher, watcher);
@@ -337,6 +344,20 @@ impl Requests {
         } else {
             self.discard(id, keep);
         }
+    }
+
+    /// Takes the oldest finished request if it succeeded, with no [`Error`] to carry about.
+    #[inline(always)]
+    pub fn take_success(&mut self) -> Option<(RequestId, Status)> {
+        let id = *self.finished.front()?;
+        let request = &mut self.slots[id.slot()];
+        if request.error.is_some() || request.status.len > request.buffer.remaining() {
+            return None;
+        }
+        request.id.generation = id.generation.wrapping_add(1);
+        self.finished.pop_front();
+        self.vacant.push(id.index);
+        Some((id, request.status))
     }
 
     /// The outcome of a request if it is complete, which frees it.

@@ -3,6 +3,7 @@
 //! What a request means to the application is kept by the request's slot, so finding it is one step.
 
 use byway::{Error, Peer, Status};
+use byway_btl::spill;
 use byway_pml::RequestId;
 
 use super::{Books, Session};
@@ -62,6 +63,11 @@ pub struct Operations {
 }
 
 impl Operations {
+    #[inline(always)]
+    fn take(&mut self, id: RequestId) -> Purpose {
+        self.by_slot[id.slot()].take().expect("a queued request is tracked").1
+    }
+
     #[cold]
     fn grow(&mut self, slot: usize) -> &mut Option<(RequestId, Purpose)> {
         self.by_slot.resize(slot + 1, None);
@@ -104,15 +110,19 @@ impl Session<'_> {
                 self.look_through_unexpected();
             }
         }
-        while let Some((id, outcome)) = self.engine.next_finished() {
-            let tracked = self.books.operations.by_slot[id.slot()].take();
-            match (tracked.expect("a queued request is tracked").1, outcome) {
-                (Purpose::Receive(it) | Purpose::ReceiveFrom(it), Ok(status)) => {
-                    self.succeed(it.entry_for(status));
+        loop {
+            while let Some((id, status)) = self.engine.next_success() {
+                match self.books.operations.take(id) {
+                    Purpose::Receive(it) | Purpose::ReceiveFrom(it) => {
+                        self.succeed(it.entry_for(status))
+                    }
+                    Purpose::Send(it) => self.succeed(it.entry()),
+                    purpose => self.conclude(purpose, Ok(spill(status))),
                 }
-                (Purpose::Send(it), Ok(_)) => self.succeed(it.entry()),
-                (purpose, outcome) => self.conclude(purpose, outcome),
             }
+            let Some((id, outcome)) = self.engine.next_finished() else { return };
+            let purpose = self.books.operations.take(id);
+            self.conclude(purpose, outcome);
         }
     }
 

@@ -356,6 +356,12 @@ impl<B: Btl> Engine<B> {
         Some((id, self.take(id)?))
     }
 
+    /// The same, but quicker, and only if that outcome is a success.
+    #[inline(always)]
+    pub fn next_success(&mut self) -> Option<(RequestId, Status)> {
+        self.state.requests.take_success()
+    }
+
     /// Has `waker` woken when a pending request completes.
     pub(crate) fn watch(&mut self, id: RequestId, waker: Waker) {
         self.state.requests.watch(id, waker);
