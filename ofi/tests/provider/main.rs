@@ -5,6 +5,7 @@ mod rig;
 
 use std::fs;
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use rig::{Bench, Output};
 
@@ -99,6 +100,9 @@ const IN_GUESTS: &str = r#"
     fi"#;
 
 fn between_guests(network: &str) -> Output {
+    // Each guest wants a core.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let bench = bench();
     bench.build_traffic();
     let agent = r#"#!/bin/sh\nshift; echo "$@" > draft; mv draft command\n"#;
@@ -111,4 +115,9 @@ fn between_guests(network: &str) -> Output {
 #[test]
 fn an_mpi_program_runs_between_guests_over_rxe() {
     between_guests("rxe").assert_traffic("verbs:rxe0", 2);
+}
+
+#[test]
+fn an_mpi_program_runs_between_guests_over_our_own_driver() {
+    between_guests("virtio").assert_traffic("verbs:vfio/", 2);
 }

@@ -95,9 +95,9 @@ impl Output {
         Self(text)
     }
 
-    /// Each summary of a rail or of the protocols that has a count: its process, and the count.
+    /// Each summary whose subject starts so, and that has a count: its process, and the count.
     fn counts(&self, subject: &str, name: &str) -> impl Iterator<Item = (&str, u64)> {
-        let (heading, name) = (format!(" summary of {subject}: "), format!("{name}="));
+        let (heading, name) = (format!(" summary of {subject}"), format!("{name}="));
         self.0.lines().filter_map(move |line| {
             let (process, counts) = line.split_once(&heading)?;
             Some((process, counts.split(' ').find_map(|it| it.strip_prefix(&name))?.parse().ok()?))
