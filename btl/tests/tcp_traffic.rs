@@ -156,13 +156,15 @@ fn many_links_interleave_without_mixing_their_frames() {
 fn a_peer_that_only_stops_reading_does_not_use_up_a_links_patience() {
     let (mut bench, data) = (bench(), &*pattern(400_000).leak());
     let near = bench.near();
-    near.btl.set_patience(near.link, Duration::from_millis(300));
-    let (mut sent, end) = (0, Instant::now() + Duration::from_secs(2));
+    // The least that the PML sets. Linux answers window probes at most twice a second.
+    near.btl.set_patience(near.link, Duration::from_secs(2));
+    let (mut sent, end) = (0, Instant::now() + Duration::from_secs(7));
     while Instant::now() < end {
         sent += usize::from(post(near, data).is_some());
         near.poll();
         std::thread::sleep(Duration::from_millis(1));
     }
-    assert!(near.record.down.is_empty() && post(near, data).is_none());
+    assert!(near.record.down.is_empty(), "{:?}", near.record.down);
+    assert_eq!(post(near, data), None);
     (0..sent).for_each(|_| assert!(bench.receive().1 == data));
 }
