@@ -31,10 +31,46 @@ fn a_table_names_the_transport_and_keeps_to_what_was_asked() {
 }
 
 #[test]
+fn a_sweep_gives_json_with_percentiles_and_a_chart() {
+    let svg = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&svg, "old ".repeat(100_000)).unwrap();
+    let arguments =
+        format!("bench --sizes 16k-32KiB,8,8 --ms 1 --json --svg {}", svg.path().display());
+    let report = byway(&arguments, &[]).expect(0).json();
+    let rows = report["rows"].as_array().unwrap();
+    let sizes = |name: &str| {
+        Vec::from_iter(rows.iter().filter(|row| row["workload"] == name).map(|row| &row["bytes"]))
+    };
+    assert_eq!(sizes("deep-match"), [8, 16384, 32768]);
+    assert_eq!((sizes("fetch-add").len(), sizes("strided-put")), (1, vec![&32768.into()]));
+    for row in rows {
+        let spread = ["p50", "p99", "p99_9"].map(|name| row[name].as_f64());
+        assert!(spread.is_sorted() && (spread[0] > Some(0.0)) == (row["unit"] == "ns"), "{row}");
+    }
+    let svg = std::fs::read_to_string(svg).unwrap();
+    assert!(svg.starts_with("<svg") && svg.trim_end().ends_with("</svg>"));
+    assert_has(&svg, &["2 ranks over sm", "strided-accumulate", "GB/s", "p99"]);
+}
+
+#[test]
 fn bad_requests_are_refused_with_the_choices() {
     assert_has(&byway("bench speed", &[]).expect(2).stderr, &["latency, rate"]);
     assert_has(&byway("bench --btl smm", &[]).expect(2).stderr, &["smm", "tcp"]);
     assert_has(&byway("bench --ms nan", &[]).expect(2).stderr, &["expected a number"]);
+    for (arguments, cause) in [
+        ("latency --sizes 12", "latency takes multiples of 8 bytes up to 1073741824, not 12"),
+        ("deep-match --sizes 1M", "up to 262144"),
+        ("fetch-add --sizes 16", "only 8 bytes"),
+        ("--sizes 0-8", "start above 0"),
+        ("--sizes 8-lots", "`lots` is not a size"),
+        ("--max-bytes 4", "no row is left"),
+    ] {
+        assert_has(&byway(&format!("bench {arguments}"), &[]).expect(2).stderr, &[cause]);
+    }
+    assert_has(
+        &byway("bench --svg /absent/a.svg", &[]).expect(1).stderr,
+        &["cannot write /absent/a.svg"],
+    );
     let crowd = byway(&format!("run -n 3 -- {BYWAY} bench"), &[]).expect(1);
     assert_has(&crowd.stderr, &["bench needs exactly 2 ranks, not 3"]);
     let missing = byway("bench --btl tcp:nowhere0", &[]).expect(1).stderr;

@@ -1,23 +1,26 @@
 //! `byway bench`: times the workloads between two ranks, through the public API.
 
-mod table;
+mod chart;
+mod report;
+mod timing;
 mod workloads;
 
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use byway::{Job, Rank};
 use clap::builder::PossibleValuesParser;
+use indicatif::{ProgressBar, ProgressStyle};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use self::table::Table;
-use self::workloads::{Bench, Step, WORKLOADS};
+use self::report::{Format, Report, Row};
+use self::workloads::{Bench, Unit, WORKLOADS, Workload};
 use crate::ranks::{Transports, as_rank};
 use crate::{Usage, quantity};
-
-/// A row is the median of this many timed batches.
-const BATCHES: u32 = 5;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -29,25 +32,70 @@ pub struct Options {
     /// About how long to spend on each row
     #[arg(long, value_name = "MS", default_value = "250", value_parser = quantity::milliseconds)]
     ms: Duration,
+    /// The sizes to measure in place of each workload's own, such as `8,4K` or, doubling, `8-1M`
+    #[arg(long, value_name = "LIST", value_parser = quantity::sizes)]
+    // Spelt out, so that clap takes the list as one value.
+    sizes: Option<std::vec::Vec<usize>>,
     /// Leave out the rows of more bytes than this
-    #[arg(long, value_name = "BYTES")]
+    #[arg(long, value_name = "BYTES", value_parser = quantity::bytes)]
     max_bytes: Option<usize>,
     /// Print rows of workload,bytes,value,unit
     #[arg(long)]
     csv: bool,
+    /// Print one JSON object
+    #[arg(long, conflicts_with = "csv")]
+    json: bool,
+    /// Also draw the results in this file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
 }
 
 fn names() -> PossibleValuesParser {
     PossibleValuesParser::new(WORKLOADS.iter().map(|workload| workload.name).chain(["all"]))
 }
 
+impl Options {
+    fn format(&self) -> Format {
+        match (self.csv, self.json) {
+            (true, _) => Format::Csv,
+            (_, true) => Format::Json,
+            _ => Format::Table,
+        }
+    }
+
+    /// The rows to measure. Under `all`, a workload leaves out the sizes that it cannot take.
+    fn plan(&self) -> Result<Vec<(&'static Workload, usize)>, Usage> {
+        let is_named = |name: &str| self.workload.eq_ignore_ascii_case(name);
+        let mut plan = Vec::new();
+        for workload in WORKLOADS.iter().filter(|it| is_named("all") || is_named(it.name)) {
+            let sizes = self.sizes.as_deref().unwrap_or(workload.sizes).iter();
+            for &bytes in sizes.filter(|&&bytes| self.max_bytes.is_none_or(|most| bytes <= most)) {
+                match workload.check(bytes) {
+                    Ok(()) => plan.push((workload, bytes)),
+                    Err(_) if is_named("all") => {}
+                    Err(rule) => {
+                        return Err(Usage(format!("{} takes {rule}, not {bytes}", workload.name)));
+                    }
+                }
+            }
+        }
+        if plan.is_empty() {
+            return Err(Usage(
+                "no row is left; sizes are multiples of 8 bytes, up to --max-bytes".into(),
+            ));
+        }
+        Ok(plan)
+    }
+}
+
 pub fn main(options: Options) -> Result<ExitCode> {
+    let plan = options.plan()?;
     as_rank(&options.transports.config()?, 2, |job| {
         if job.size() != 2 {
             return Err(Usage(format!("bench needs exactly 2 ranks, not {}", job.size())).into());
         }
         pin(job.rank())?;
-        measure(&job, &options)?;
+        measure(&job, &options, &plan)?;
         job.close()?;
         Ok(ExitCode::SUCCESS)
     })
@@ -62,39 +110,63 @@ fn pin(rank: Rank) -> std::io::Result<()> {
     Ok(sched_setaffinity(None, &own)?)
 }
 
-fn measure(job: &Job, options: &Options) -> Result<()> {
-    let mut bench = Bench::new(job)?;
-    let table = Table::new(options.csv, job.rank() == Rank(0));
-    table.title(&job.transports_to(bench.peer())?)?;
-    let is_named = |name: &str| options.workload.eq_ignore_ascii_case(name);
-    for workload in WORKLOADS.iter().filter(|it| is_named("all") || is_named(it.name)) {
-        let fits = |&&bytes: &&usize| options.max_bytes.is_none_or(|limit| bytes <= limit);
-        for &bytes in workload.sizes.iter().filter(fits) {
-            bench.prepare(workload, bytes)?;
-            let step = step_seconds(job, &mut bench, workload.step, options.ms)?;
-            table.row(workload, bytes, step / workload.per_step as f64)?;
+fn measure(job: &Job, options: &Options, plan: &[(&'static Workload, usize)]) -> Result<()> {
+    let mut bench = Bench::new(job, plan)?;
+    let transports = job.transports_to(bench.peer())?;
+    let is_first = job.rank() == Rank(0);
+    let mut output =
+        is_first.then(|| Output::begin(options, transports, plan.len())).transpose()?;
+    for &(workload, bytes) in plan {
+        if let Some(output) = &output {
+            output.progress.set_message(format!("{} at {bytes} bytes", workload.name));
         }
+        bench.prepare(workload, bytes)?;
+        let timing = timing::batches(job, &mut bench, workload, options.ms)?;
+        let is_shown =
+            matches!(workload.unit, Unit::Nanoseconds) && (!options.csv || options.svg.is_some());
+        let percentiles =
+            is_shown.then(|| timing::single_steps(job, &mut bench, workload, &timing));
+        let row = Row::new(workload, bytes, timing.seconds, percentiles.transpose()?);
+        output.iter_mut().try_for_each(|output| output.add(row))?;
     }
     // A window must outlive the last operation on it.
-    Ok(job.barrier(job.world())?)
+    job.barrier(job.world())?;
+    output.map_or(Ok(()), Output::end)
 }
 
-/// The median time of a step, in batches that together take about `budget`.
-fn step_seconds(job: &Job, bench: &mut Bench, step: Step, budget: Duration) -> byway::Result<f64> {
-    let mut batch = |steps: u64| {
-        job.barrier(job.world())?;
-        let start = Instant::now();
-        step(bench, steps)?;
-        let mut elapsed = [start.elapsed().as_secs_f64()];
-        job.broadcast(job.world(), Rank(0), &mut elapsed).map(|()| elapsed[0])
-    };
-    // To connect, register, and fault pages in.
-    batch(2)?;
-    let mut steps = 1;
-    while batch(steps)? < (budget / BATCHES / 2).as_secs_f64() {
-        steps *= 2;
+/// What rank 0 shows. The progress bar is drawn only between rows, and only on a terminal.
+struct Output {
+    report: Report,
+    progress: ProgressBar,
+    svg: Option<File>,
+}
+
+impl Output {
+    fn begin(options: &Options, transports: Vec<String>, rows: usize) -> Result<Self> {
+        // Opened now, so that a bad path does not cost a run, and emptied only at the end.
+        let open = |path: &PathBuf| {
+            let file = File::options().write(true).create(true).truncate(false).open(path);
+            file.with_context(|| format!("cannot write {}", path.display()))
+        };
+        let svg = options.svg.as_ref().map(open).transpose()?;
+        let report = Report::begin(options.format(), transports)?;
+        let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {msg}")?;
+        Ok(Self { report, progress: ProgressBar::new(rows as u64).with_style(style), svg })
     }
-    let mut samples = (0..BATCHES).map(|_| batch(steps)).collect::<byway::Result<Vec<_>>>()?;
-    samples.sort_by(f64::total_cmp);
-    Ok(samples[samples.len() / 2] / steps as f64)
+
+    fn add(&mut self, row: Row) -> std::io::Result<()> {
+        self.progress.inc(1);
+        self.progress.suspend(|| self.report.add(row))
+    }
+
+    fn end(self) -> Result<()> {
+        self.progress.finish_and_clear();
+        self.report.end()?;
+        let Some(mut file) = self.svg else { return Ok(()) };
+        let svg = chart::draw(&self.report)?;
+        if file.metadata()?.is_file() {
+            file.set_len(0)?;
+        }
+        file.write_all(svg.as_bytes()).context("cannot write the SVG")
+    }
 }

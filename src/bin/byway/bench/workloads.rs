@@ -13,8 +13,10 @@ const IN_FLIGHT: usize = 64;
 const DEPTH: usize = 4096;
 /// The blocks of a strided row. Each is followed by a gap as long as itself.
 const BLOCKS: usize = 4096;
+/// The buffers and the window are as large as the MPI version's, unless a row needs more.
 const CAPACITY: usize = 8 << 20;
 const WINDOW: usize = 1 << 20;
+const MAX_CAPACITY: usize = 1 << 30;
 const PAGE: usize = 4096;
 
 const SIGNAL: Tag = Tag(0);
@@ -37,7 +39,19 @@ pub struct Workload {
     /// The operations in a step.
     pub per_step: usize,
     is_one_sided: bool,
+    shape: Shape,
     pub sizes: &'static [usize],
+}
+
+/// How a row's bytes lie in a buffer.
+#[derive(Clone, Copy)]
+enum Shape {
+    Whole,
+    Word,
+    /// A copy for each of [`DEPTH`] receives.
+    Repeated,
+    /// In [`BLOCKS`] blocks.
+    Strided,
 }
 
 impl Workload {
@@ -47,7 +61,8 @@ impl Workload {
         per_step: usize,
         sizes: &'static [usize],
     ) -> Self {
-        Self { name, unit: Unit::Nanoseconds, step, per_step, is_one_sided: false, sizes }
+        let (unit, shape) = (Unit::Nanoseconds, Shape::Whole);
+        Self { name, unit, step, per_step, is_one_sided: false, shape, sizes }
     }
 
     const fn streaming(name: &'static str, unit: Unit, sizes: &'static [usize]) -> Self {
@@ -57,6 +72,30 @@ impl Workload {
     const fn one_sided(name: &'static str, step: Step, sizes: &'static [usize]) -> Self {
         Self { is_one_sided: true, ..Self::timing(name, step, 1, sizes) }
     }
+
+    const fn shaped(self, shape: Shape) -> Self {
+        Self { shape, ..self }
+    }
+
+    /// Whether it can take a size, and if not, the rule for those that it can.
+    pub fn check(&self, bytes: usize) -> Result<(), String> {
+        let (unit, most) = match self.shape {
+            Shape::Word => return if bytes == 8 { Ok(()) } else { Err("only 8 bytes".into()) },
+            Shape::Strided => (8 * BLOCKS, MAX_CAPACITY / self.footprint(1)),
+            Shape::Whole | Shape::Repeated => (8, MAX_CAPACITY / self.footprint(1)),
+        };
+        let fits = bytes.is_multiple_of(unit) && bytes <= most;
+        fits.then_some(()).ok_or_else(|| format!("multiples of {unit} bytes up to {most}"))
+    }
+
+    /// The bytes of a buffer that a row spans.
+    fn footprint(&self, bytes: usize) -> usize {
+        match self.shape {
+            Shape::Whole | Shape::Word => bytes,
+            Shape::Repeated => DEPTH * bytes,
+            Shape::Strided => 2 * bytes,
+        }
+    }
 }
 
 const STRIDED_SIZES: &[usize] = &[BLOCKS * 8, BLOCKS * 64];
@@ -65,22 +104,23 @@ pub const WORKLOADS: &[Workload] = &[
     Workload::timing("latency", ping_pong, 2, &[8, 256, 4096, 65536, 1 << 20]),
     Workload::streaming("rate", Unit::MessageRate, &[8, 256]),
     Workload::streaming("bandwidth", Unit::Bandwidth, &[4096, 65536, 1 << 20, 4 << 20]),
-    Workload::timing("deep-match", deep_match, DEPTH, &[8]),
-    Workload::timing("strided-latency", strided_ping_pong, 2, STRIDED_SIZES),
+    Workload::timing("deep-match", deep_match, DEPTH, &[8]).shaped(Shape::Repeated),
+    Workload::timing("strided-latency", strided_ping_pong, 2, STRIDED_SIZES).shaped(Shape::Strided),
     Workload::one_sided("put", put, &[8, 65536]),
     Workload::one_sided("get", get, &[8, 65536]),
-    Workload::one_sided("fetch-add", fetch_add, &[8]),
-    Workload::one_sided("strided-put", strided_put, STRIDED_SIZES),
-    Workload::one_sided("strided-accumulate", strided_accumulate, STRIDED_SIZES),
+    Workload::one_sided("fetch-add", fetch_add, &[8]).shaped(Shape::Word),
+    Workload::one_sided("strided-put", strided_put, STRIDED_SIZES).shaped(Shape::Strided),
+    Workload::one_sided("strided-accumulate", strided_accumulate, STRIDED_SIZES)
+        .shaped(Shape::Strided),
 ];
 
 /// Heap memory that starts on a page, and whose pages all exist.
 struct Buffer(Vec<f64>);
 
 impl Buffer {
-    fn new() -> Self {
+    fn new(capacity: usize) -> Self {
         // Were the zero known, the allocator would hand out one shared page of them.
-        let mut doubles = vec![1.0; (CAPACITY + PAGE) / 8];
+        let mut doubles = vec![1.0; (capacity + PAGE) / 8];
         black_box(&mut doubles).fill(0.0);
         Self(doubles)
     }
@@ -99,6 +139,7 @@ pub struct Bench<'j> {
     incoming: Buffer,
     /// The size of the present row.
     bytes: usize,
+    window_len: usize,
     /// Ours, and the peer's.
     windows: Option<(Window, RemoteWindow)>,
 }
@@ -116,10 +157,18 @@ struct Parts<'a> {
 }
 
 impl<'j> Bench<'j> {
-    pub fn new(job: &'j Job) -> Result<Self> {
+    /// Makes room for these rows.
+    pub fn new(job: &'j Job, plan: &[(&Workload, usize)]) -> Result<Self> {
         let peer = job.peer(Rank(1 - job.rank().0))?;
-        let (outgoing, incoming) = (Buffer::new(), Buffer::new());
-        Ok(Self { job, peer, outgoing, incoming, bytes: 0, windows: None })
+        let (mut capacity, mut window_len) = (CAPACITY, WINDOW);
+        for &(workload, bytes) in plan {
+            capacity = capacity.max(workload.footprint(bytes));
+            if workload.is_one_sided {
+                window_len = window_len.max(workload.footprint(bytes));
+            }
+        }
+        let (outgoing, incoming) = (Buffer::new(capacity), Buffer::new(capacity));
+        Ok(Self { job, peer, outgoing, incoming, bytes: 0, window_len, windows: None })
     }
 
     pub fn peer(&self) -> Peer {
@@ -130,8 +179,8 @@ impl<'j> Bench<'j> {
     pub fn prepare(&mut self, workload: &Workload, bytes: usize) -> Result<()> {
         self.bytes = bytes;
         if workload.is_one_sided && self.windows.is_none() {
-            let ours = self.job.window(WINDOW)?;
-            ours.write(0, &self.outgoing.doubles()[..WINDOW / 8])?;
+            let ours = self.job.window(self.window_len)?;
+            ours.write(0, &self.outgoing.doubles()[..self.window_len / 8])?;
             self.job.send((self.peer, DATA), ours.key(.., Rights::all())?.as_bytes())?;
             let (key, _) = self.job.recv_vec((self.peer, DATA), PAGE)?;
             self.windows = Some((ours, self.job.attach(&key)?));
