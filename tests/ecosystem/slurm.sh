@@ -26,6 +26,7 @@ StateSaveLocation=$PWD/state
 SlurmdSpoolDir=$PWD/spool
 SlurmctldPidFile=$PWD/controller.pid
 SlurmdPidFile=$PWD/node.pid
+TmpFS=$PWD
 MailProg=/bin/true
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=1
 PartitionName=all Nodes=localhost Default=YES State=UP
