@@ -47,7 +47,9 @@ pub struct CompletionQueue {
     pub endpoints: Vec<usize>,
     format: fi_cq_format,
     can_wait: bool,
-    is_signalled: bool,
+    signals: u64,
+    /// The signals that have ended a wait. Any other ends the next.
+    heeded: u64,
     /// The last failure's description, for a reader that brought no buffer.
     description: Vec<c_char>,
 }
@@ -164,9 +166,15 @@ unsafe fn await_entries(
     count: usize,
     timeout: c_int,
 ) -> Result<isize> {
-    let must_stop = |queue: &mut CompletionQueue| match queue.can_wait {
-        true => std::mem::take(&mut queue.is_signalled).then_some(Err(Errno::AGAIN)),
-        false => Some(Err(Errno::NOSYS)),
+    // Each wait counts from its own start, so that one signal ends them all.
+    let mut baseline = None;
+    let mut must_stop = |queue: &mut CompletionQueue| {
+        if !queue.can_wait {
+            return Some(Err(Errno::NOSYS));
+        }
+        let baseline = *baseline.get_or_insert(queue.heeded);
+        queue.heeded = queue.signals;
+        (queue.signals != baseline).then_some(Err(Errno::AGAIN))
     };
     // SAFETY: passed on to the caller.
     let look = || unsafe {
@@ -217,7 +225,7 @@ static OPS: fi_ops_cq = fi_ops_cq {
     }),
     signal: call!(|queue| {
         let Member { domain, key } = Fid::inner(queue);
-        domain.control(|state| state.sinks.queues[*key].is_signalled = true);
+        domain.control(|state| state.sinks.queues[*key].signals += 1);
         Ok(0)
     }),
     strerror: call!(|_queue, _errno, data, buffer, len| Ok(describe(data, buffer, len))),

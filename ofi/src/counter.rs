@@ -12,22 +12,35 @@ use crate::sys::*;
 pub struct Counter {
     pub successes: u64,
     pub failures: u64,
-    /// The failures that a read or a wait has told of. Any other ends a wait.
+    /// The failures that a read or a wait has told of. Any other ends a new wait.
     reported: u64,
+    /// How often setting the failures has changed them, which may bring back an earlier number.
+    resets: u64,
     can_wait: bool,
     pub endpoints: Vec<usize>,
 }
 
 impl Counter {
-    /// How a wait for `threshold` ends, if it does.
-    fn verdict(&mut self, threshold: u64) -> Option<Result<c_int>> {
+    /// How a wait for `threshold` ends, if it does. Each wait has a `baseline` from its first look,
+    /// so that no other thread's call can hide a failure from it.
+    fn verdict(
+        &mut self,
+        threshold: u64,
+        baseline: &mut Option<[u64; 2]>,
+    ) -> Option<Result<c_int>> {
+        let baseline = *baseline.get_or_insert([self.reported, self.resets]);
         if !self.can_wait {
             return Some(Err(Errno::INVAL));
         }
         if self.successes >= threshold {
             return Some(Ok(0));
         }
-        (self.reported != self.report_failures()).then_some(Err(Errno::AVAIL))
+        (baseline != [self.report_failures(), self.resets]).then_some(Err(Errno::AVAIL))
+    }
+
+    fn set_failures(&mut self, count: u64) {
+        self.resets += u64::from(count != self.failures);
+        (self.failures, self.reported) = (count, self.reported.min(count));
     }
 
     fn report_failures(&mut self) -> u64 {
@@ -77,11 +90,11 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
     add: call!(|counter, n| change(counter, |it| it.successes = it.successes.wrapping_add(n))),
     adderr: call!(|counter, n| change(counter, |it| it.failures = it.failures.wrapping_add(n))),
     set: call!(|counter, n| change(counter, |it| it.successes = n)),
-    seterr: call!(
-        |counter, n| change(counter, |it| (it.failures, it.reported) = (n, it.reported.min(n)))
-    ),
+    seterr: call!(|counter, n| change(counter, |it| it.set_failures(n))),
     wait: call!(|counter, threshold, timeout| {
-        wait(timeout, || with(counter, |it| it.verdict(threshold))).unwrap_or(Err(Errno::TIMEDOUT))
+        let mut baseline = None;
+        let look = || with(counter, |it| it.verdict(threshold, &mut baseline));
+        wait(timeout, look).unwrap_or(Err(Errno::TIMEDOUT))
     }),
     ..zeroed()
 };

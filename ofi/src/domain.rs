@@ -32,6 +32,8 @@ pub struct Domain {
 #[derive(Default)]
 pub struct State {
     pub endpoints: Slab<Endpoint>,
+    /// The endpoints that have left the slab and are still closing, with their keys alive.
+    pub closing: usize,
     pub sinks: Sinks,
     pub vectors: Slab<AddressVector>,
     pub regions: Regions,
@@ -70,6 +72,11 @@ impl Domain {
     /// Enters from any thread.
     pub fn control<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         work(&mut self.gate.lock())
+    }
+
+    /// How many milliseconds closing an object may wait for peers.
+    pub fn patience(&self) -> c_int {
+        self.config.close_timeout.as_millis().try_into().unwrap_or(-1)
     }
 
     /// Adds an object, whose key `insert` gives.

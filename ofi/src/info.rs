@@ -22,6 +22,7 @@ pub const MAX_ERROR_DATA: usize = 512;
 const PLENTY: usize = 1 << 20;
 
 const MESSAGES: u64 = FI_MSG | FI_TAGGED;
+const DEFAULT_MESSAGES: u64 = MESSAGES | FI_DIRECTED_RECV;
 const ONE_SIDED: u64 = FI_RMA | FI_ATOMIC;
 const MESSAGE_WAYS: u64 = FI_SEND | FI_RECV;
 pub const REMOTE_WAYS: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -49,7 +50,7 @@ const ORDERS: u64 = FI_ORDER_SAS
 pub fn capabilities(wanted: u64) -> Option<u64> {
     let mut caps = wanted;
     if caps & (MESSAGES | ONE_SIDED) == 0 {
-        caps |= MESSAGES | ONE_SIDED | FI_DIRECTED_RECV;
+        caps |= DEFAULT_MESSAGES | ONE_SIDED;
     }
     let implied = [(MESSAGES, MESSAGE_WAYS), (ONE_SIDED, ONE_SIDED_WAYS), (CAPS, REACH)];
     for (kinds, ways) in implied {
@@ -102,6 +103,17 @@ impl Wishes {
             wishes.domain.mr_mode = FI_MR_ALLOCATED as c_int;
         }
         wishes
+    }
+
+    /// The capabilities to grant. One-sided access is a default only if `mr_mode` allows it.
+    fn capabilities(&self) -> Option<u64> {
+        let grant = |wanted| {
+            capabilities(wanted).filter(|&caps| registration_mode(caps) & !self.domain.mr_mode == 0)
+        };
+        let wanted = self.info.caps;
+        let needs_one_sided =
+            (wanted | self.tx.caps | self.rx.caps) & (ONE_SIDED | ONE_SIDED_WAYS) != 0;
+        grant(wanted).or_else(|| grant(wanted | DEFAULT_MESSAGES).filter(|_| !needs_one_sided))
     }
 
     /// Whether everything but the capabilities can be met.
@@ -223,9 +235,8 @@ pub unsafe fn get(
     // libfabric frees what they point to with `free`.
     unsafe {
         let mut wishes = Wishes::of(hints);
-        let caps = capabilities(wishes.info.caps).ok_or(Errno::NODATA)?;
-        let can_register = registration_mode(caps) & !wishes.domain.mr_mode == 0;
-        Errno::NODATA.unless(can_register && wishes.are_met())?;
+        let caps = wishes.capabilities().ok_or(Errno::NODATA)?;
+        Errno::NODATA.unless(wishes.are_met())?;
 
         let info = &mut *allocate().ok_or(Errno::NOMEM)?;
         wishes.grant(caps, info);

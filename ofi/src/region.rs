@@ -68,19 +68,26 @@ impl State {
         }
         regions.open.insert(id, (range, rights));
         let exposed = self.endpoints.iter().try_for_each(|(_, it)| regions.expose(id, it));
-        exposed.inspect_err(|_| _ = self.close_region(id))
+        if exposed.is_err() && self.revoke_region(id) {
+            self.regions.open.remove(&id);
+        }
+        exposed
     }
 
-    /// Revokes a region's keys, and forgets it if they have all ended.
+    /// Forgets a region if its keys have all ended. A closing endpoint may have one until it is gone.
     fn close_region(&mut self, id: KeyId) -> Option<()> {
+        (self.revoke_region(id) && self.closing == 0).then(|| _ = self.regions.open.remove(&id))
+    }
+
+    /// Revokes a region's keys at the open endpoints, and says whether those have all ended.
+    fn revoke_region(&mut self, id: KeyId) -> bool {
         self.regions.open.entry(id).and_modify(|(_, rights)| *rights = Rights::empty());
         let is_left = |engine: &mut Engine| {
             engine.revoke(id);
             engine.progress();
             engine.has_key(id)
         };
-        let left = self.endpoints.iter().filter(|(_, it)| is_left(&mut it.engine())).count();
-        (left == 0).then(|| _ = self.regions.open.remove(&id))
+        self.endpoints.iter().filter(|(_, it)| is_left(&mut it.engine())).count() == 0
     }
 }
 
@@ -94,7 +101,7 @@ impl Registration {
     /// Waits until no peer can touch the memory, which the application may then free.
     fn close(&self) -> Result<()> {
         let Some(id) = self.id else { return Ok(()) };
-        let patience = self.domain.config.close_timeout.as_millis().try_into().unwrap_or(-1);
+        let patience = self.domain.patience();
         wait(patience, || self.domain.control(|state| state.close_region(id))).ok_or(Errno::BUSY)
     }
 }

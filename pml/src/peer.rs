@@ -65,6 +65,9 @@ pub struct Known {
     pub whereabouts: Whereabouts,
     /// How the last connection ended. It stands until the peer is added again or calls us.
     pub failure: Option<Box<Error>>,
+    /// How the last connection that it answered ended. That stands for its announcements, whose
+    /// data no later connection can bring.
+    pub ending: Option<Box<Error>>,
 }
 
 struct Slot {
@@ -99,6 +102,7 @@ impl Peers {
                 incarnation,
                 whereabouts: Whereabouts::Unknown,
                 failure: None,
+                ending: None,
             }),
         )
     }

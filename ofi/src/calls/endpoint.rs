@@ -65,7 +65,7 @@ fn check_option(level: c_int, name: c_int) -> Result<()> {
 
 static FID: fi_ops = fi_ops {
     close: call!(|endpoint| Fid::close(endpoint, |Member { domain, key }| {
-        drop(domain.control(|state| state.remove_endpoint(*key)));
+        domain.close_endpoint(*key);
         Ok(())
     })),
     bind: call!(|endpoint, to, flags| bind(Fid::inner(endpoint), to, flags)),

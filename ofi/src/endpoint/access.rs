@@ -3,10 +3,12 @@
 //! The first access by a key fetches Byway's key from its owner, and the attachment is kept until
 //! the owner closes the region. Meanwhile the accesses to that peer wait in line, so atomics stay in
 //! order. A write is followed by a flush, so that every completion means delivery.
+//!
+//! A peer's full backlog refuses a call, and only delays an access that a call has accepted.
 
 use std::collections::VecDeque;
 
-use byway::{Envelope, Pattern, Peer, Rights, Tag};
+use byway::{Envelope, Error, Pattern, Peer, Rights, Tag};
 use byway_btl::Convertor;
 use byway_pml::{AttachmentId, Context, KeyId, Mode, RequestId, Route};
 use foldhash::HashMap;
@@ -64,8 +66,22 @@ struct Underway {
     notice: Option<u64>,
 }
 
-/// The accesses to a peer, of which the first waits for this attachment.
-struct Line(AttachmentId, VecDeque<usize>);
+/// What keeps an access from starting.
+#[derive(Clone, Copy, PartialEq)]
+enum Obstacle {
+    Attaching(AttachmentId),
+    Backlog,
+}
+
+/// The accesses to a peer that have not started, and what the first waits for.
+struct Line(Obstacle, VecDeque<usize>);
+
+/// What a full backlog has refused.
+enum Retry {
+    Line(Peer),
+    /// The flush or the notice of the access of this key.
+    Step(usize),
+}
 
 #[derive(Default)]
 pub struct Accesses {
@@ -74,6 +90,21 @@ pub struct Accesses {
     attachments: HashMap<(Peer, KeyId), AttachmentId>,
     /// When there are more attachments than this, those that have ended are dropped.
     tidy_at: usize,
+    retries: Vec<Retry>,
+}
+
+impl Accesses {
+    #[inline(always)]
+    pub(super) fn has_retries(&self) -> bool {
+        !self.retries.is_empty()
+    }
+
+    /// Whether any write or atomic is under way that has no entry to come, as an injected one has
+    /// none. It looks complete to the application, so closing delivers it.
+    pub(super) fn has_unannounced_writes(&self) -> bool {
+        let mut flags = self.underway.iter().map(|(_, it)| it.operation.flags);
+        flags.any(|flags| flags & (FI_WRITE | FI_COMPLETION) == FI_WRITE)
+    }
 }
 
 impl Session<'_> {
@@ -108,16 +139,30 @@ impl Session<'_> {
             must_flush: kind & FI_WRITE != 0,
             notice,
         });
-        match self.books.accesses.lines.get_mut(&peer) {
-            Some(Line(_, waiting)) => waiting.push_back(key),
+        let begun = match self.books.accesses.lines.get_mut(&peer) {
+            Some(Line(Obstacle::Backlog, _)) => Some(Obstacle::Backlog),
+            Some(Line(_, waiting)) => {
+                waiting.push_back(key);
+                None
+            }
             None => self.begin_access(key),
+        };
+        match begun {
+            Some(Obstacle::Backlog) => {
+                self.books.accesses.underway.remove(key);
+                return Err(Errno::AGAIN);
+            }
+            Some(obstacle) => {
+                _ = self.books.accesses.lines.insert(peer, Line(obstacle, [key].into()))
+            }
+            None => {}
         }
         Ok(())
     }
 
-    /// Starts an access to a peer that has no line, or else starts a line with it.
-    fn begin_access(&mut self, access: usize) {
-        let Accesses { underway, lines, attachments, .. } = &mut self.books.accesses;
+    /// Starts an access that has none before it, or says what it must wait for.
+    fn begin_access(&mut self, access: usize) -> Option<Obstacle> {
+        let Accesses { underway, attachments, .. } = &mut self.books.accesses;
         let Underway { peer, key, .. } = underway[access];
         if let Some(&attachment) = attachments.get(&(peer, key)) {
             if self.engine.check_attached(attachment).is_ok() {
@@ -129,16 +174,26 @@ impl Session<'_> {
         }
         match self.engine.attach_by_id(peer, key) {
             Ok((attachment, id)) => {
-                lines.insert(peer, Line(attachment, [access].into()));
                 self.track(id, Purpose::Attach(peer));
+                Some(Obstacle::Attaching(attachment))
             }
-            Err(error) => self.advance_access(access, Err(error)),
+            Err(error) => self.take_first_step(access, Err(error)),
         }
     }
 
+    fn take_first_step(&mut self, access: usize, step: Started) -> Option<Obstacle> {
+        if matches!(step, Err(Error::Backlog(_))) {
+            return Some(Obstacle::Backlog);
+        }
+        self.advance_access(access, step);
+        None
+    }
+
     pub(super) fn finish_attaching(&mut self, peer: Peer, outcome: byway::Result<()>) {
-        let Accesses { underway, lines, attachments, tidy_at } = &mut self.books.accesses;
-        let Line(attachment, mut waiting) = lines.remove(&peer).expect("an attachment has a line");
+        let Accesses { underway, lines, attachments, tidy_at, .. } = &mut self.books.accesses;
+        let Some(Line(Obstacle::Attaching(attachment), mut waiting)) = lines.remove(&peer) else {
+            unreachable!("an attachment has a line");
+        };
         let first = waiting.pop_front().expect("a line is not empty");
         if attachments.len() > *tidy_at {
             let ended =
@@ -150,23 +205,45 @@ impl Session<'_> {
         match outcome {
             Ok(()) => {
                 attachments.insert((peer, underway[first].key), attachment);
-                self.move_data(first, attachment);
+                if self.move_data(first, attachment).is_some() {
+                    waiting.push_front(first);
+                }
             }
             Err(error) => {
                 self.engine.release_attachment(attachment);
                 self.advance_access(first, Err(error));
             }
         }
-        while let Some(next) = waiting.pop_front() {
-            self.begin_access(next);
-            if let Some(Line(_, line)) = self.books.accesses.lines.get_mut(&peer) {
-                waiting.push_front(next);
-                return *line = waiting;
+        self.serve_line(peer, waiting);
+    }
+
+    /// Starts a peer's accesses in order, and leaves in line those from the first that must wait.
+    fn serve_line(&mut self, peer: Peer, mut waiting: VecDeque<usize>) {
+        while let Some(&next) = waiting.front() {
+            if let Some(obstacle) = self.begin_access(next) {
+                let Accesses { lines, retries, .. } = &mut self.books.accesses;
+                retries.extend((obstacle == Obstacle::Backlog).then_some(Retry::Line(peer)));
+                lines.insert(peer, Line(obstacle, waiting));
+                return;
+            }
+            waiting.pop_front();
+        }
+    }
+
+    #[cold]
+    pub(super) fn retry_accesses(&mut self) {
+        for retry in std::mem::take(&mut self.books.accesses.retries) {
+            match retry {
+                Retry::Step(key) => self.advance_access(key, Ok(None)),
+                Retry::Line(peer) => {
+                    let line = self.books.accesses.lines.remove(&peer);
+                    self.serve_line(peer, line.expect("a refused line stays").1);
+                }
             }
         }
     }
 
-    fn move_data(&mut self, access: usize, id: AttachmentId) {
+    fn move_data(&mut self, access: usize, id: AttachmentId) -> Option<Obstacle> {
         let Underway { action, local, offset, .. } = self.books.accesses.underway[access];
         let (engine, at) = (&mut *self.engine, offset.into());
         // SAFETY: the application lends its buffers until the completion, and the access keeps a
@@ -183,26 +260,31 @@ impl Session<'_> {
                 }
             }
         };
-        self.advance_access(access, started);
+        self.take_first_step(access, started)
     }
 
     /// Takes an access on from a step that has started, or is over if it has no request.
     pub(super) fn advance_access(&mut self, key: usize, mut step: Started) {
         let access = &mut self.books.accesses.underway[key];
-        if step == Ok(None) && std::mem::take(&mut access.must_flush) {
+        if step == Ok(None) && access.must_flush {
             step = self.engine.flush(access.peer);
+            access.must_flush = step.is_err();
         }
         if let Some(data) = access.notice.take_if(|_| step == Ok(None)) {
             let notice = Envelope::new(access.peer, Tag(access.local.remaining() as u64));
             let notice = Context::NOTICE.envelope(notice.with_data(data));
             // SAFETY: an empty buffer cannot dangle.
             step = unsafe { self.engine.send(notice, Convertor::EMPTY, Mode::Blocking) };
+            access.notice = step.is_err().then_some(data);
         }
-        if let Ok(Some(id)) = step {
-            return self.track(id, Purpose::Access(key));
+        match step {
+            Ok(Some(id)) => self.track(id, Purpose::Access(key)),
+            Err(Error::Backlog(_)) => self.books.accesses.retries.push(Retry::Step(key)),
+            step => {
+                let operation = self.books.accesses.underway.remove(key).operation;
+                self.report(operation.entry(), step.map(drop));
+            }
         }
-        let operation = self.books.accesses.underway.remove(key).operation;
-        self.report(operation.entry(), step.map(drop));
     }
 
     /// Announces the peers' writes that came with data. A notice's tag is its write's length.

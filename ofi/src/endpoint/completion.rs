@@ -110,6 +110,9 @@ impl Session<'_> {
                 self.look_through_unexpected();
             }
         }
+        if self.books.accesses.has_retries() {
+            self.retry_accesses();
+        }
         loop {
             while let Some((id, status)) = self.engine.next_success() {
                 match self.books.operations.take(id) {

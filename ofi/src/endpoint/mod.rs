@@ -19,7 +19,7 @@ use self::completion::Operations;
 use self::multi_receive::MultiReceives;
 pub use self::receive::Receive;
 pub use self::send::{QUIET, Send};
-use crate::domain::{Sinks, State};
+use crate::domain::{Domain, Sinks, State, wait};
 use crate::errno::{Errno, Result};
 use crate::info::{REMOTE_WAYS, TX_WAYS};
 use crate::sys::*;
@@ -178,16 +178,34 @@ impl State {
         self.regions.expose_all(endpoint)
     }
 
-    /// Unbinds an endpoint and takes it out. Dropping it then closes it, which may wait for peers.
-    pub fn remove_endpoint(&mut self, key: usize) -> Endpoint {
+    /// Unbinds an endpoint and takes it out. It reports nothing from then on.
+    fn remove_endpoint(&mut self, key: usize) -> Endpoint {
         let mut endpoint = self.endpoints.remove(key);
+        self.closing += 1;
         endpoint.enter(&mut self.sinks, |it| it.withdraw_sends());
-        let Books { tx, rx, counters, vector, .. } = &endpoint.books;
+        let Books { tx, rx, counters, vector, .. } = &mut endpoint.books;
         let unbind = |bound: &mut Vec<usize>| bound.retain(|&other| other != key);
         let queues = tx.queue.iter().chain(&rx.queue);
         queues.for_each(|&queue| unbind(&mut self.sinks.queues[queue].endpoints));
         counters.iter().flatten().for_each(|&it| unbind(&mut self.sinks.counters[it].endpoints));
         vector.iter().for_each(|&vector| unbind(&mut self.vectors[vector].endpoints));
+        (tx.queue, rx.queue, *counters) = Default::default();
         endpoint
+    }
+}
+
+impl Domain {
+    /// Closes an endpoint. That may wait for peers, so the gate is open meanwhile.
+    pub fn close_endpoint(&self, key: usize) {
+        let mut endpoint = self.control(|state| state.remove_endpoint(key));
+        let deliver = |it: &mut Session| {
+            it.progress();
+            (!it.books.accesses.has_unannounced_writes()).then_some(())
+        };
+        if wait(self.patience(), || endpoint.enter(&mut Sinks::default(), deliver)).is_none() {
+            tracing::warn!("closed an endpoint before its peers had taken all that it wrote");
+        }
+        drop(endpoint);
+        self.control(|state| state.closing -= 1);
     }
 }

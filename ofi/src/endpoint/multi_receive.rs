@@ -29,6 +29,12 @@ struct Held {
     is_used: bool,
 }
 
+impl Held {
+    fn is_directed(&self) -> bool {
+        matches!(self.purpose, Purpose::ReceiveFrom(_))
+    }
+}
+
 struct Shared {
     operation: Operation,
     /// The receives into it, and one more while it is held.
@@ -38,6 +44,8 @@ struct Shared {
 
 pub struct MultiReceives {
     held: VecDeque<Held>,
+    /// How many of those are from one peer.
+    directed: usize,
     shared: Slab<Shared>,
     /// A buffer with less room than this is released.
     pub least_room: usize,
@@ -45,7 +53,7 @@ pub struct MultiReceives {
 
 impl Default for MultiReceives {
     fn default() -> Self {
-        Self { held: VecDeque::new(), shared: Slab::new(), least_room: 64 }
+        Self { held: VecDeque::new(), directed: 0, shared: Slab::new(), least_room: 64 }
     }
 }
 
@@ -53,6 +61,15 @@ impl MultiReceives {
     #[inline(always)]
     pub(super) fn is_holding(&self) -> bool {
         !self.held.is_empty()
+    }
+
+    fn push(&mut self, held: Held) {
+        self.directed += usize::from(held.is_directed());
+        self.held.push_back(held);
+    }
+
+    fn remove(&mut self, position: usize) -> Option<Held> {
+        self.held.remove(position).inspect(|it| self.directed -= usize::from(it.is_directed()))
     }
 }
 
@@ -69,7 +86,7 @@ impl Session<'_> {
         let multi = &mut self.books.multi;
         let shared =
             is_shared.then(|| multi.shared.insert(Shared { operation, users: 1, failure: None }));
-        multi.held.push_back(Held { pattern, room, operation, purpose, shared, is_used: false });
+        multi.push(Held { pattern, room, operation, purpose, shared, is_used: false });
         self.serve_held_receives();
     }
 
@@ -78,7 +95,7 @@ impl Session<'_> {
         let mut next = 0;
         while let Some(&held) = self.books.multi.held.get(next) {
             if next == 0 && held.shared.is_none() {
-                self.books.multi.held.pop_front();
+                self.books.multi.remove(0);
                 // SAFETY: `hold`'s caller vouched for the buffer.
                 unsafe { self.post(held.pattern, held.room, held.purpose) };
                 continue;
@@ -89,7 +106,8 @@ impl Session<'_> {
                     self.let_go(next, None);
                 }
                 Ok(Some(status)) => self.fill(next, status.len),
-                Ok(None) if matches!(held.purpose, Purpose::Receive(_)) => break,
+                // No message waits, but only a probe shows a directed receive its peer's death.
+                Ok(None) if self.books.multi.directed == 0 => break,
                 Ok(None) | Err(Error::PeerLeft(_)) => next += 1,
                 Err(cause) => {
                     let errno = Errno::of(&cause);
@@ -121,7 +139,7 @@ impl Session<'_> {
 
     /// Stops holding a receive.
     fn let_go(&mut self, position: usize, failure: Option<Failure>) {
-        match (self.books.multi.held.remove(position), failure) {
+        match (self.books.multi.remove(position), failure) {
             (Some(Held { shared: Some(key), .. }), failure) => {
                 self.books.multi.shared[key].failure = failure;
                 self.leave(key);

@@ -1,8 +1,10 @@
 /* Peers that die, and peers that close. */
 #include "rig.h"
 
+#include <pthread.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 /* Opens `a`, whose peer is a process that has a region under key 1 and only sleeps. */
@@ -82,6 +84,73 @@ CASE(a_peer_that_died_before_its_first_use_is_unreachable) {
     signal_and_wait(face_a_child(), SIGKILL);
     start_every_kind();
     expect_every_kind_to_fail(FI_EHOSTUNREACH, "cannot connect");
+}
+
+CASE(a_dead_peers_long_message_fails_its_receive_though_the_peer_is_inserted_afterwards) {
+    int ends[2];
+    char name[NAME_LEN];
+    OK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    pid_t child = fork();
+    a = open_side((struct wish){0});
+    EQ(write(ends[!child], a.name, NAME_LEN), NAME_LEN);
+    EQ(read(ends[!child], name, NAME_LEN), NAME_LEN);
+    EQ(fi_av_insert(a.av, name, 1, &a.peer, 0, NULL), 1);
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        OK(tsendmsg(&a, noise(LONG), LONG, 1, 1, 0));
+        OK(fi_tinject(a.ep, "", 0, a.peer, 2));
+        pause();
+    }
+    OK(trecvmsg(&a, NULL, 0, 2, 2, 0));
+    success(&a, 2, TRECV);
+    OK(trecvmsg(&a, NULL, 0, 3, 3, 0));
+    signal_and_wait(child, SIGKILL);
+    failure(&a, 3, FI_ECONNRESET);
+    EQ(fi_av_insert(a.av, name, 1, &a.peer, 0, NULL), 1);
+    OK(trecvmsg(&a, malloc(LONG), LONG, 1, 1, 0));
+    failure(&a, 1, FI_ECONNRESET);
+}
+
+CASE(a_receive_behind_a_multi_receive_buffer_sees_its_peer_die) {
+    pid_t child = face_a_child();
+    char bytes[100];
+    OK(fi_read(a.ep, bytes, 8, NULL, a.peer, 0, 1, CONTEXT(1)));
+    success(&a, 1, FI_RMA | FI_READ);
+    struct fi_msg shared = {&(struct iovec){bytes, 100}, NULL, 1, FI_ADDR_UNSPEC, CONTEXT(2), 0};
+    OK(fi_recvmsg(a.ep, &shared, FI_MULTI_RECV));
+    OK(fi_recv(a.ep, NULL, 0, NULL, a.peer, CONTEXT(3)));
+    signal_and_wait(child, SIGKILL);
+    failure(&a, 3, FI_ECONNRESET), silence(&a);
+}
+
+static _Atomic int closed;
+
+static void *close_object(void *object) {
+    OK(fi_close(object));
+    closed++;
+    return NULL;
+}
+
+CASE(a_region_stays_open_while_an_endpoint_that_has_its_key_is_closing) {
+    pid_t child = face_a_child();
+    uint64_t word = 0;
+    struct fid_mr *region = expose(&a, &word, 8, REMOTE, 1);
+    OK(fi_read(a.ep, &word, 8, NULL, a.peer, 0, 1, CONTEXT(1)));
+    success(&a, 1, FI_RMA | FI_READ);
+    signal_and_wait(child, SIGSTOP);
+    OK(fi_inject_atomic(a.ep, &word, 1, a.peer, 0, 1, FI_UINT64, FI_SUM));
+    pthread_t threads[2];
+    OK(pthread_create(&threads[0], NULL, close_object, &a.ep->fid));
+    /* The counter is free once the endpoint has begun to close. */
+    while (fi_close(&a.counter->fid) == -FI_EBUSY) usleep(1000);
+    OK(pthread_create(&threads[1], NULL, close_object, &region->fid));
+    usleep(200000);
+    EQ(closed, 0);
+    signal_and_wait(child, SIGKILL);
+    for (int n = 0; n < 2; n++) OK(pthread_join(threads[n], NULL));
+    OK(fi_close(&a.cq->fid) | fi_close(&a.av->fid));
+    OK(fi_close(&a.domain->fid));
+    a.info = NULL;
 }
 
 CASE(a_peer_that_closes_delivers_what_it_injected_even_to_one_that_has_yet_to_know_it) {

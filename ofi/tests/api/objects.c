@@ -1,6 +1,7 @@
 /* Discovery, and the life of each kind of object. */
 #include "rig.h"
 
+#include <pthread.h>
 #include <rdma/fi_collective.h>
 
 #define REFUSED(field, value)                                                                      \
@@ -39,9 +40,22 @@ CASE(only_what_is_asked_for_and_implemented_is_offered) {
     REFUSED(tx_attr->inject_size, found->tx_attr->inject_size + 1);
     REFUSED(rx_attr->iov_limit, 2);
     REFUSED(domain_attr->data_progress, FI_PROGRESS_AUTO);
-    REFUSED(domain_attr->mr_mode, 0);
     REFUSED(domain_attr->name, "other");
     EQ(fi_getinfo(API, "127.0.0.1", "1", 0, hints(), &found), -FI_ENODATA);
+}
+
+CASE(one_sided_access_is_a_default_only_if_the_registration_mode_allows_it) {
+    struct fi_info *wanted = hints(), *found;
+    wanted->domain_attr->mr_mode = 0;
+    OK(fi_getinfo(API, NULL, NULL, 0, wanted, &found));
+    EQ(found->caps, FI_MSG | FI_TAGGED | FI_SEND | FI_RECV | FI_DIRECTED_RECV | FI_MULTI_RECV |
+                        FI_LOCAL_COMM | FI_REMOTE_COMM);
+    EQ(found->domain_attr->mr_mode, 0);
+    uint64_t asked[] = {FI_RMA, FI_MSG | FI_ATOMIC, FI_REMOTE_WRITE};
+    for (int i = 0; i < 3; i++) {
+        wanted->caps = asked[i];
+        EQ(fi_getinfo(API, NULL, NULL, 0, wanted, &found), -FI_ENODATA);
+    }
 }
 
 CASE(objects_are_used_and_closed_in_order) {
@@ -166,6 +180,36 @@ CASE(waits_end_at_their_time_or_a_signal) {
     OK(fi_eq_open(a.fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &events, NULL));
     EQ(fi_eq_sread(events, &(uint32_t){0}, &entry, sizeof entry, 5, 0), -FI_EAGAIN);
     OK(fi_close(&events->fid));
+}
+
+static _Atomic int waiting;
+
+static void *wait_on_counter(void *unused) {
+    waiting++;
+    EQ(fi_cntr_wait(a.counter, 1, 20000), -FI_EAVAIL);
+    return unused;
+}
+
+static void *wait_on_queue(void *unused) {
+    waiting++;
+    EQ(fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, -1), -FI_EAGAIN);
+    return unused;
+}
+
+CASE(an_error_or_a_signal_ends_every_threads_wait) {
+    pair((struct wish){.threading = FI_THREAD_SAFE});
+    pthread_t threads[4];
+    for (int n = 0; n < 4; n++)
+        OK(pthread_create(&threads[n], NULL, n % 2 ? wait_on_counter : wait_on_queue, NULL));
+    while (waiting < 4) usleep(1000);
+    /* Nothing shows that a thread is inside its call. */
+    usleep(500000);
+    OK(fi_cntr_adderr(a.counter, 1));
+    EQ(fi_cntr_readerr(a.counter), 1);
+    OK(fi_cntr_seterr(a.counter, 0));
+    OK(fi_cq_signal(a.cq));
+    for (int n = 0; n < 4; n++) OK(pthread_join(threads[n], NULL));
+    EQ(fi_cntr_wait(a.counter, 1, 5), -FI_ETIMEDOUT);
 }
 
 CASE(a_bad_setting_is_an_error) {

@@ -177,3 +177,42 @@ CASE(atomics_keep_their_order_across_regions) {
     for (int n = 0; n < 8; n++) EQ(old[n], n);
     for (int n = 0; n < 8; n++) OK(fi_close(&regions[n]->fid));
 }
+
+CASE(closing_delivers_injected_accesses_even_the_first_by_a_key) {
+    pair((struct wish){0});
+    uint64_t memory[2] = {0, 2};
+    struct fid_mr *first = expose(&b, memory, 8, REMOTE, 1);
+    struct fid_mr *second = expose(&b, memory + 1, 8, REMOTE, 2);
+    OK(fi_inject_writedata(a.ep, &(uint64_t){7}, 8, 0xda7a, a.peer, 0, 1));
+    OK(fi_inject_atomic(a.ep, &(uint64_t){3}, 1, a.peer, 0, 2, FI_UINT64, FI_SUM));
+    close_side(&a);
+    TRUE(memory[0] == 7 && memory[1] == 5);
+    EQ(success(&b, 0, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA).data, 0xda7a);
+    OK(fi_close(&first->fid) | fi_close(&second->fid));
+}
+
+CASE(a_full_backlog_refuses_a_call_and_only_delays_what_was_accepted) {
+    pair((struct wish){.counted = FI_WRITE, .bind_flags = FI_SELECTIVE_COMPLETION});
+    uint64_t memory[2] = {0};
+    struct fid_mr *region = expose(&b, memory, 16, REMOTE, 1);
+    settle(&a, &b);
+    OK(tsendmsg(&a, "", 0, 0, 1, FI_MATCH_COMPLETE | FI_COMPLETION));
+    ssize_t sent, unmatched = 0;
+    while ((sent = tsendmsg(&a, "", 0, 0, 0, FI_MATCH_COMPLETE)) == 0) unmatched++;
+    EQ(sent, -FI_EAGAIN);
+    EQ(fi_inject_write(a.ep, "refused", 8, a.peer, 0, 1), -FI_EAGAIN);
+    silence(&a);
+
+    /* The one place that this frees goes to fetching the key, while the accesses line up. */
+    OK(trecvmsg(&b, NULL, 0, 0, 0, 0));
+    success(&a, 1, TSEND);
+    for (uint64_t n = 1; n <= 8; n++)
+        OK(fi_inject_atomic(a.ep, &n, 1, a.peer, 0, 1, FI_UINT64, FI_ATOMIC_WRITE));
+    OK(fi_inject_writedata(a.ep, &(uint64_t){9}, 8, 0xda7a, a.peer, 8, 1));
+    TRUE(fi_cntr_wait(a.counter, 9, 500) != -FI_EAVAIL);
+    while (unmatched--) OK(trecvmsg(&b, NULL, 0, 0, 0, 0));
+    OK(fi_cntr_wait(a.counter, 9, 60000));
+    EQ(success(&b, 0, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA).data, 0xda7a);
+    TRUE(memory[0] == 8 && memory[1] == 9 && fi_cntr_readerr(a.counter) == 0);
+    OK(fi_close(&region->fid));
+}

@@ -1,6 +1,7 @@
 #include "rig.h"
 
 #include <dlfcn.h>
+#include <signal.h>
 
 struct side a, b;
 
@@ -131,6 +132,9 @@ ssize_t trecvmsg(struct side *it, void *bytes, size_t len, uint64_t tag, uintptr
 
 int main(int count, char **arguments) {
     char symbol[200];
+    /* A library that libfabric links catches these, and writes a dump in the working folder. */
+    int fatal[] = {SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGINT, SIGTERM};
+    for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++) signal(fatal[i], SIG_DFL);
     EQ(count, 2);
     snprintf(symbol, sizeof symbol, "case_%s", arguments[1]);
     void (*run)(void) = dlsym(RTLD_DEFAULT, symbol);

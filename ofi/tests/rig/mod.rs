@@ -45,7 +45,7 @@ impl Bench {
         format!(
             r#"set -e; cd '{folder}'; MPI='{mpi}'; PATH="$MPI/bin:$PATH"
             settings=$('{prefix}/bin/byway' info --mpi); eval "$settings"
-            export BYWAY_LOG=warn OMPI_CC=cc MPICH_CC=cc
+            export BYWAY_LOG=warn OMPI_CC=cc MPICH_CC=cc IPATH_NO_BACKTRACE=1
             export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
             {script}"#
         )

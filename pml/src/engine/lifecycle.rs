@@ -318,11 +318,17 @@ impl<B: Btl> Engine<B> {
         }
         self.state.forget_windows_of(peer, &error);
         self.fail_requests(|source| source == peer, &error);
+        let had_joined = !matches!(connection.phase, Phase::Dialing);
         match self.state.peers.known(peer) {
-            Ok(known) if !is_guest => known.failure = Some(Box::new(error.clone())),
+            Ok(known) if !is_guest => {
+                known.failure = Some(Box::new(error.clone()));
+                if had_joined {
+                    known.ending.clone_from(&known.failure);
+                }
+            }
             _ => self.state.peers.forget(peer),
         }
-        if !matches!(connection.phase, Phase::Dialing) {
+        if had_joined {
             self.record(Event::Left(peer, error));
         }
     }

@@ -127,7 +127,7 @@ impl<B: Btl> Engine<B> {
             }
             (Content::Announced(_), None) => {
                 *abandoned = abandoned.saturating_sub(cost(0));
-                let failure = peers.known(status.source).ok().and_then(|it| it.failure.clone());
+                let failure = peers.known(status.source).ok().and_then(|it| it.ending.clone());
                 request.fail(failure.map_or(Error::PeerLeft(status.source), |error| *error));
                 requests.complete(id);
             }
