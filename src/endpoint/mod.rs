@@ -130,7 +130,8 @@ impl Endpoint {
     /// Delivers what was sent to a peer, disconnects it and forgets it.
     ///
     /// If delivery outlasts [`Config::close_timeout`], the result is [`Error::TimedOut`] and the
-    /// peer is removed all the same.
+    /// peer is removed all the same. `Ok` is no receipt: a connection that breaks meanwhile gives
+    /// it too.
     pub fn remove_peer(&self, peer: Peer) -> Result<()> {
         self.handle.remove_peer(peer)
     }

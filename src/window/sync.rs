@@ -84,7 +84,8 @@ pub struct WindowLock<'a> {
 }
 
 impl WindowLock<'_> {
-    /// [Flushes](Endpoint::flush) the window's owner, and then lets the lock go.
+    /// [Flushes](Endpoint::flush) the window's owner, and then lets the lock go. If that times
+    /// out, the lock is kept until the earlier operations end, and goes with no further call.
     pub fn unlock(mut self) -> Result<()> {
         self.release()
     }

@@ -110,6 +110,15 @@ fn with_no_room_to_pin_everything_is_copied() {
     assert!(error.to_string().contains("ulimit -l") && vector == noise(MIB), "{error}");
 }
 
+#[test]
+fn a_long_message_from_registered_memory_reaches_a_buffer_that_cannot_be_pinned() {
+    let cards = Cards::with_room(0);
+    let [near, far] = &cards.sides;
+    let send = far.start_send(far.tag(1), far.register(noise(64 * MIB)).unwrap());
+    near.expect(1, 64 * MIB);
+    send.finish().0.unwrap();
+}
+
 /// Sides on mock rails, with the near one's probe.
 fn probed() -> ([Side; 2], Arc<Probe>) {
     let quirks = [(); 2].map(|()| Quirks { depth: 64, ..Quirks::default() });

@@ -183,6 +183,11 @@ impl Wireup {
             (Role::Acceptor, Message::Offer { from, to, card: bytes }, None)
                 if usize::from(to.0) < wiring.rails.all.len() && wiring.lanes.len() < MAX_LANES =>
             {
+                // A failover names a lane by its rail at either end, with a bit for each.
+                let is_taken = |lane: &Lane| lane.rail == to || lane.remote_rail == from;
+                if usize::from(from.0) >= MAX_RAILS || wiring.lanes.iter().any(is_taken) {
+                    return Err("it offered a rail that cannot exist, or has a link already".into());
+                }
                 match self.accept(wiring, (to, from), card(bytes)) {
                     Ok(ours) => wiring.say(Message::Answer { card: ours.bytes }, &ours.descriptors),
                     Err(error) => wiring.say(Message::No { reason: error.to_string() }, &[]),

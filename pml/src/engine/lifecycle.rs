@@ -371,10 +371,10 @@ impl<B: Btl> Engine<B> {
         self.state.peers.forget(peer);
     }
 
-    /// Refuses new connections, says goodbye on the others, and returns their peers.
+    /// Refuses new connections, says goodbye on the others, and returns their peers. It listens on,
+    /// since one of those may need a detour for its control channel.
     pub(crate) fn begin_closing(&mut self) -> Vec<Peer> {
         self.is_closing = true;
-        self.switchboard.stop_listening();
         let peers: Vec<Peer> = self.state.peers.connected().collect();
         peers.iter().for_each(|&peer| self.say_goodbye(peer));
         peers
@@ -382,6 +382,7 @@ impl<B: Btl> Engine<B> {
 
     /// Cuts every connection that is left, fails every request, and ends every key.
     pub(crate) fn finish_closing(&mut self) {
+        self.switchboard.stop_listening();
         for peer in self.state.peers.connected().collect::<Vec<_>>() {
             self.disconnect(peer, Error::Closed);
         }

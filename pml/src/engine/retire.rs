@@ -45,6 +45,7 @@ impl<B: Btl> Engine<B> {
             connection.operations -= 1;
             match sequel {
                 Sequel::Finish(send) => connection.reply(Body::Finished { request: send }, agenda),
+                Sequel::Access(_) => connection.puts.end_access(id, requests),
                 Sequel::Flush { puts, then } => {
                     connection.puts.mark_flushed(puts);
                     then.word().into_iter().for_each(|word| connection.reply(word, agenda));

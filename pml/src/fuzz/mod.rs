@@ -5,6 +5,8 @@
 mod floods;
 mod headers;
 mod keys;
+#[cfg(test)]
+mod refusals;
 
 use std::time::Duration;
 

@@ -152,14 +152,13 @@ impl<B: Btl> Dispatch<'_, B> {
         mut memory: *mut [u8],
         is_contiguous: bool,
     ) -> Result<LaneSet, Blocked> {
+        let whole = memory.len();
         if self.rails.registry.find(memory).is_none() {
             // One that is redone may have gone ahead of those that it would wait for.
             if self.connection.pinned >= MAX_PINNED && self.transfer(id).attempt == Attempt::First {
                 return Err(Blocked);
             }
             if is_contiguous && memory.len() > CHUNK {
-                let end = self.transfer(id).next + CHUNK;
-                self.split(id, end);
                 memory = std::ptr::slice_from_raw_parts_mut(memory.cast(), CHUNK);
             }
         }
@@ -170,6 +169,11 @@ impl<B: Btl> Dispatch<'_, B> {
             register((self.rails, &self.connection.lanes), lanes, grant, (memory, access))
         };
         self.connection.pinned += grant.pinned();
+        // What must be copied stays whole, since a sender serves only a few ranges at once.
+        if memory.len() < whole && !lanes.is_empty() {
+            let end = self.transfer(id).next + CHUNK;
+            self.split(id, end);
+        }
         Ok(lanes)
     }
 

@@ -3,12 +3,13 @@
 use std::sync::atomic::{Ordering, fence};
 
 use byway_btl::{Btl, Convertor};
+use foldhash::HashSet;
 
 use super::{AttachmentId, KeyId, LockKind};
 use crate::connection::Connection;
 use crate::engine::{Engine, State};
 use crate::header::Body;
-use crate::request::{Awaits, Sequel};
+use crate::request::{Awaits, Requests, Sequel};
 use crate::transfer::{Far, Motion, Transfer};
 use crate::{Peer, RequestId, Result};
 
@@ -24,6 +25,8 @@ pub struct Puts {
     pub some_emulated: bool,
     /// The transfers by RDMA that flush themselves, so that they can be redone if a lane is lost.
     pub held: usize,
+    /// The unlocks that are held back, each with the earlier accesses that have yet to end.
+    unlocks: Vec<(RequestId, HashSet<RequestId>)>,
 }
 
 impl Puts {
@@ -33,6 +36,14 @@ impl Puts {
         if self.are_flushed() {
             (self.some_direct, self.some_emulated) = (false, false);
         }
+    }
+
+    /// Notes that an access is over, and lets go of the unlocks that waited only for it.
+    pub fn end_access(&mut self, access: RequestId, requests: &mut Requests) {
+        self.unlocks.retain_mut(|(unlock, earlier)| {
+            earlier.remove(&access);
+            earlier.is_empty().then(|| requests.release(*unlock)).is_none()
+        });
     }
 
     #[inline(always)]
@@ -162,10 +173,19 @@ impl<B: Btl> Engine<B> {
     }
 
     /// Starts a flush, after which the lock that `request` asked for is released or no longer wanted.
+    /// That also waits for earlier gets, which could otherwise read under the next holder's lock.
     pub fn unlock(&mut self, id: AttachmentId, request: RequestId) -> Result<RequestId> {
         self.fence_stores();
         let attachment = self.state.attachment(id);
         let (owner, then) = (attachment.owner, Afterwards::Unlock(attachment.key, request));
-        self.operate(owner, |state, connection| state.start_flush(connection, then))
+        let accesses = self.pending_accesses(Some(owner));
+        self.operate(owner, |state, connection| {
+            let flush = state.start_flush(connection, then);
+            if !accesses.is_empty() {
+                state.requests[flush].holds += 1;
+                connection.puts.unlocks.push((flush, accesses.into_iter().collect()));
+            }
+            flush
+        })
     }
 }

@@ -1,10 +1,14 @@
 //! Shared and exclusive locks: whom they keep out, in what order, and how they end.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
 use byway::LockKind::{self, Exclusive, Shared};
 use byway::{Endpoint, Error, Rank, RemoteWindow, Window, WindowLock};
+use byway_btl::testing::Quirks;
 
 use super::{accept, attach, contents, offer, open};
-use crate::rig::{MOMENT, Network, Side, eventually};
+use crate::rig::{MOMENT, Network, Side, eventually, mock};
 
 on_every_btl!(only_shared_locks_are_held_together_and_a_wait_that_times_out_leaves_nothing);
 on!([sm, tcp, roce]:
@@ -101,4 +105,23 @@ fn a_lock_is_released_when_its_holders_endpoint_goes(network: Network) {
     assert!(is_kept_out(&far, &own, Shared));
     drop(near);
     far.lock(&own, Exclusive).unwrap().unlock().unwrap();
+}
+
+#[test]
+fn an_unlock_that_times_out_keeps_the_lock_until_an_earlier_get_is_over() {
+    let quirks = [(); 2].map(|()| Quirks { put: false, get: false, ..Quirks::default() });
+    let owners_rail = quirks[1].probe.clone();
+    let [near, far] = &Network::of(move |n| vec![mock::<0>(&quirks[usize::from(n)])]).pair();
+    let (window, remote) = open(near, far, 8);
+    let own = attach(far, &window);
+    let hurried = near.within(Duration::from_secs(3));
+    let lock = hurried.lock(&remote, Exclusive).unwrap();
+    owners_rail.held.store(true, Relaxed);
+    let get = near.start_get(&remote, 0, vec![1_u8; 8]);
+    let unlocked = lock.unlock();
+    let is_kept = (0..10).all(|_| is_kept_out(far, &own, Exclusive));
+    owners_rail.held.store(false, Relaxed);
+    assert_eq!((unlocked, is_kept), (Err(Error::TimedOut), true));
+    let _next = far.lock(&own, Exclusive).unwrap();
+    assert_eq!(get.finish().1, [0; 8]);
 }

@@ -1,0 +1,77 @@
+//! Callers that have the secret, and that an engine must turn away all the same.
+
+use std::time::{Duration, Instant};
+
+use byway_btl::control::{self, Switchboard};
+use byway_btl::testing::{Mock, Quirks};
+use byway_btl::{Btl, Contact, PeerIndex};
+
+use super::{engine, turn};
+use crate::bml::{MAX_RAILS, RailIndex, WireupMessage};
+use crate::{Engine, Event};
+
+/// Well short of the engines' own timeouts.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+fn mock() -> Mock<0> {
+    Mock::new(Quirks::default())
+}
+
+fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        assert!(start.elapsed() < PATIENCE, "the caller was not turned away");
+        if let Some(outcome) = step() {
+            return outcome;
+        }
+    }
+}
+
+/// Offers and keeps a link for each pair of rails, ours first, and gives why the callee hung up.
+fn refusal_of(pairs: &[(u8, u8)]) -> String {
+    let mut callee = engine(vec![mock(), mock()], 4096);
+    let (address, mut rail) = (callee.address(), mock());
+    let mut caller = Switchboard::open(None, callee.settings().secret, PATIENCE, PATIENCE).unwrap();
+    caller.dial(&address).unwrap();
+    until(|| {
+        if let Some((peer, control::Event::Established(role, path))) = caller.poll() {
+            for &(from, to) in pairs {
+                let (_, card) = rail.offer(Contact { peer: PeerIndex(0), role, path }).unwrap();
+                let (from, to, card) = (RailIndex(from), RailIndex(to), card.bytes);
+                caller.send(peer, &WireupMessage::Offer { from, to, card }, &[]).unwrap();
+                caller.send(peer, &WireupMessage::Keep, &[]).unwrap();
+            }
+        }
+        turn(&mut callee);
+        let Event::Left(_, error) = callee.next_event()? else { return None };
+        Some(error.to_string())
+    })
+}
+
+#[test]
+fn an_offer_of_a_rail_that_is_taken_or_past_the_limit_is_refused() {
+    for pairs in [&[(MAX_RAILS as u8, 0)][..], &[(0, 0), (1, 0)], &[(0, 0), (0, 1)]] {
+        let error = refusal_of(pairs);
+        assert!(error.contains("it offered a rail"), "{pairs:?}: {error}");
+    }
+}
+
+#[test]
+fn a_closing_engine_answers_calls_until_it_has_closed_but_takes_no_new_peer() {
+    let call = |callee: &mut Engine<Mock<0>>| {
+        let mut caller = engine(vec![mock()], 4096);
+        let peer = caller.add_peer(&callee.address());
+        until(|| {
+            turn(callee);
+            turn(&mut caller);
+            caller.is_connected(peer).err().map(|error| error.to_string())
+        })
+    };
+    let mut callee = engine(vec![mock()], 4096);
+    callee.begin_closing();
+    let error = call(&mut callee);
+    assert!(error.contains("it hung up, so it has closed its endpoint"), "{error}");
+    callee.finish_closing();
+    let error = call(&mut callee);
+    assert!(error.contains("does not answer"), "{error}");
+}
