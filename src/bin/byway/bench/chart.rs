@@ -32,12 +32,15 @@ fn plot(panel: &DrawingArea<SVGBackend, plotters::coord::Shift>, rows: &[Row]) -
     let tails =
         Vec::from_iter(rows.iter().filter_map(|row| Some((place(row), row.percentiles?.p99))));
     let values = || results.iter().chain(&tails).map(|&(_, value)| value);
-    let range = values().fold(f64::MAX, f64::min) / 2.0..values().fold(0.0, f64::max) * 2.0;
+    // Whole decades, since only those are sure to be labelled.
+    let (low, high) = (values().fold(f64::MAX, f64::min), values().fold(0.0, f64::max));
+    let range = 10_f64.powf(low.log10().floor())..10_f64.powf(high.log10().floor() + 1.0);
     let (least, most) = (results[0].0.floor(), results[results.len() - 1].0.ceil());
 
     let mut chart = ChartBuilder::on(panel)
         .caption(rows[0].workload, ("sans-serif", 16))
         .margin(12)
+        .margin_right(28)
         .x_label_area_size(36)
         .y_label_area_size(64)
         .build_cartesian_2d(least - 1.0..most + 1.0, range.log_scale())?;
@@ -45,6 +48,7 @@ fn plot(panel: &DrawingArea<SVGBackend, plotters::coord::Shift>, rows: &[Row]) -
         .configure_mesh()
         .max_light_lines(0)
         .x_labels(6)
+        .y_labels(6)
         .x_label_formatter(&size_label)
         .y_label_formatter(&|value| super::report::four_digits(*value).to_string())
         .x_desc("size")
