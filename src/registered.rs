@@ -4,6 +4,7 @@
 
 use std::any::Any;
 use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use byway_btl::SharedMemory;
@@ -15,6 +16,17 @@ use crate::{Element, Endpoint, Error, Placement, Result, Source, Target};
 
 /// Buffers start on a cache line, so that two never share one.
 const LINE: usize = 64;
+/// Shorter buffers go in fragments, so their pool needs no descriptor for peers to map it by.
+const SMALLEST_MAPPED: usize = 64 << 10;
+
+/// A pool's memory, which must not outlive it just because a peer has mapped it.
+struct Pages(SharedMemory);
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        self.0.discard();
+    }
+}
 
 /// One registration, cut into equal buffers.
 struct Arena<T> {
@@ -76,14 +88,15 @@ impl Endpoint {
         let (stride, size) = stride
             .and_then(|stride| Some((stride, stride.checked_mul(count.max(1))?)))
             .ok_or(Error::Misuse("the pool is larger than an address space"))?;
-        let (memory, _) = SharedMemory::create_in("byway-pool", size, place)?;
+        let (memory, file) = SharedMemory::create_in("byway-pool", size, place)?;
         let bytes = memory.as_ptr();
         let mut idle = Vec::new();
         idle.try_reserve_exact(count)
             .map_err(|_| Error::Misuse("the pool has too many buffers"))?;
         idle.extend((0..count).rev().map(|at| bytes.cast::<T>().wrapping_byte_add(at * stride)));
+        let file = (stride >= SMALLEST_MAPPED).then_some(file);
         // SAFETY: the fresh mapping holds every buffer, and zeros are elements.
-        unsafe { self.arena(bytes, idle, len, Box::new(memory)) }.map(Pool)
+        unsafe { self.arena((bytes, file), idle, len, Box::new(Pages(memory))) }.map(Pool)
     }
 
     /// Makes one registered buffer of `len` zeroed elements.
@@ -99,7 +112,7 @@ impl Endpoint {
         let (start, len) = (vector.as_mut_ptr(), vector.len());
         let bytes = std::ptr::slice_from_raw_parts_mut(start.cast(), len * size_of::<T>());
         // SAFETY: the elements stay put when the vector moves, and the arena is about to own it.
-        match unsafe { self.arena(bytes, Vec::new(), len, Box::new(())) } {
+        match unsafe { self.arena((bytes, None), Vec::new(), len, Box::new(())) } {
             Ok(mut arena) => {
                 Arc::get_mut(&mut arena).expect("it was just made")._owner = Box::new(vector);
                 Ok(Registered { arena, start })
@@ -112,13 +125,13 @@ impl Endpoint {
     /// `bytes` must last as long as the arena, and hold `len` elements apart at each of `idle`.
     unsafe fn arena<T: Element>(
         &self,
-        bytes: *mut [u8],
+        (bytes, file): (*mut [u8], Option<OwnedFd>),
         idle: Vec<*mut T>,
         len: usize,
         _owner: Box<dyn Any + Send + Sync>,
     ) -> Result<Arc<Arena<T>>> {
         // SAFETY: the arena unregisters the bytes before it lets go of them.
-        unsafe { self.handle.enter().register(bytes)? };
+        unsafe { self.handle.enter().register(bytes, file)? };
         Ok(Arc::new(Arena {
             visitor: self.handle.visitor(),
             bytes,

@@ -152,8 +152,8 @@ pub struct Access {
 pub struct Region<'a> {
     /// Its range, which is not empty.
     pub memory: *mut [u8],
-    /// The memfd that it lies in, if local peers may map it too.
-    pub file: Option<BorrowedFd<'a>>,
+    /// The memfd that it lies in and its offset there, if local peers may map it too.
+    pub file: Option<(BorrowedFd<'a>, usize)>,
     /// What the registration allows.
     pub access: Access,
 }

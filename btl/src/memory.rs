@@ -116,6 +116,17 @@ impl SharedMemory {
         unsafe { rustix::mm::madvise(self.base.as_ptr().cast(), self.len, advice) }
     }
 
+    /// Gives the pages back to the system, whoever else has them mapped. All then read as zeros.
+    pub fn discard(&mut self) {
+        let advice = rustix::mm::Advice::LinuxRemove;
+        // SAFETY: the range is ours, and nobody may rely on its bytes, which others can write.
+        if let Err(error) =
+            unsafe { rustix::mm::madvise(self.base.as_ptr().cast(), self.len, advice) }
+        {
+            tracing::debug!(%error, "cannot discard shared memory");
+        }
+    }
+
     /// The mapped range, which starts on a page.
     #[inline]
     pub fn as_ptr(&self) -> *mut [u8] {

@@ -11,7 +11,7 @@ use crate::credit::{Allowance, Ledger};
 use crate::failover::Failover;
 use crate::header::{Body, Prefix};
 use crate::matching::Node;
-use crate::message::{Assembly, Rendezvous};
+use crate::message::{Assembly, Race, Rendezvous};
 use crate::transfer::TransferId;
 use crate::window::Puts;
 use crate::{Context, KeyId, Peer, RequestId};
@@ -107,6 +107,8 @@ pub struct Connection {
     pub unconfirmed: Option<RequestId>,
     /// The peer's announcements in the unexpected queue.
     pub announced: HashMap<RequestId, Node>,
+    /// It starts with the first long message that could come either way.
+    pub race: Option<Box<Race>>,
     /// The pending requests that have a sequel.
     pub operations: usize,
     pub puts: Puts,
@@ -146,6 +148,7 @@ impl Connection {
             assembly: None,
             unconfirmed: None,
             announced: HashMap::default(),
+            race: None,
             operations: 0,
             puts: Puts::default(),
             fetching: 0,

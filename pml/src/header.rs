@@ -141,8 +141,9 @@ bodies! {
     2 => First { label: Label }
     /// The next bytes of the message that `First` opened.
     3 => More {}
-    /// Opens a rendezvous. The payload is the segments from which the receiver may get.
-    4 => Announce { label: Label, send: RequestId, is_contiguous: u8 }
+    /// Opens a rendezvous. The payload is the segments from which the receiver may get. The
+    /// data's `reach` is 0 if it must be packed, 1 if it is contiguous, and 2 if it can be mapped.
+    4 => Announce { label: Label, send: RequestId, reach: u8 }
     /// Asks for a range of an announced message, for a buffer that starts at offset `base` of it.
     /// The payload is the segments to which it may be put.
     5 => Clear { send: RequestId, receive: RequestId, offset: usize, len: usize, base: usize }

@@ -233,15 +233,9 @@ impl State {
                 self.open_eager(connection, prefix.context, label.status(peer), bytes)
             }
             Body::More {} => self.continue_eager(connection, bytes),
-            Body::Announce { label, send, is_contiguous } => {
+            Body::Announce { label, send, reach } => {
                 let status = label.status(peer);
-                self.announced(
-                    connection,
-                    prefix.context,
-                    status,
-                    (send, is_contiguous != 0),
-                    bytes,
-                )
+                self.announced(connection, prefix.context, status, (send, reach.into()), bytes)
             }
             Body::Clear { send, receive, offset, len, base } => self.cleared(
                 connection,

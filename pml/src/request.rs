@@ -52,8 +52,11 @@ pub enum Sequel {
     None,
     /// Nothing but that count.
     Send,
-    /// Tell the sender of this rendezvous.
-    Finish(RequestId),
+    /// Tell the sender of this rendezvous, and the connection's race if it is in that.
+    Finish {
+        send: RequestId,
+        is_raced: bool,
+    },
     /// Map the window if it can be.
     Attach(AttachmentId),
     /// Let go of the attachment.
@@ -130,12 +133,16 @@ impl Request {
         self.error.get_or_insert_with(|| Box::new(error));
     }
 
-    /// Takes on a matched message, and returns how much of it fits.
+    /// Takes on a matched message.
     #[inline(always)]
-    pub fn accept(&mut self, status: Status) -> usize {
+    pub fn accept(&mut self, status: Status) {
         self.status = status;
         self.awaits = Awaits::Nothing;
-        status.len.min(self.buffer.remaining())
+    }
+
+    /// As much of its message as the buffer holds.
+    pub fn received_len(&self) -> usize {
+        self.status.len.min(self.buffer.remaining())
     }
 
     /// Counts `len` bytes as arrived.

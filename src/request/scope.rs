@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 
 use byway_btl::Convertor;
-use byway_pml::{Engine, Mode, RequestId};
+use byway_pml::{Engine, Entered, Mode, RequestId};
 
 use super::{Request, State};
 use crate::transport::AnyBtl;
@@ -134,7 +134,7 @@ impl<'scope> Scope<'scope, '_> {
         let mut engine = self.endpoint.handle.enter();
         // SAFETY: the data is borrowed until the scope has taken the outcome.
         let started = unsafe { engine.send(envelope, data, Mode::NonBlocking)? };
-        Ok(self.adopt(&engine, started, envelope.status(data.remaining())))
+        Ok(self.adopt(engine, started, envelope.status(data.remaining())))
     }
 
     /// Starts a receive.
@@ -164,7 +164,7 @@ impl<'scope> Scope<'scope, '_> {
         let mut engine = self.endpoint.handle.enter();
         // SAFETY: the buffer is borrowed, and unreadable, until the scope has taken the outcome.
         let id = unsafe { engine.receive(pattern, landing.0)? };
-        Ok(self.track(&engine, id))
+        Ok(self.track(engine, id))
     }
 
     pub(crate) fn endpoint(&self) -> &'scope Endpoint {
@@ -172,28 +172,32 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// The request for an operation that has `status` if the engine needed none.
+    ///
+    /// It leaves the engine first. With nothing left to drop, the result stays in registers.
     #[inline(always)]
     pub(crate) fn adopt(
         &self,
-        engine: &Engine<AnyBtl>,
+        engine: Entered<'_, AnyBtl>,
         started: Option<RequestId>,
         status: Status,
     ) -> Request<'scope> {
         match started {
             Some(id) => self.track(engine, id),
             None => {
+                drop(engine);
                 Request { endpoint: self.endpoint, state: State::Fresh(Ok(status)), buffer: None }
             }
         }
     }
 
     #[inline(always)]
-    fn track(&self, engine: &Engine<AnyBtl>, id: RequestId) -> Request<'scope> {
+    fn track(&self, engine: Entered<'_, AnyBtl>, id: RequestId) -> Request<'scope> {
         let mut started = self.started.borrow_mut();
         if started.len() == started.capacity() {
-            make_room(&mut started, engine);
+            make_room(&mut started, &engine);
         }
         started.push(id);
+        drop((started, engine));
         Request { endpoint: self.endpoint, state: State::Pending(id), buffer: None }
     }
 }

@@ -182,11 +182,11 @@ impl<'scope> Scope<'scope, '_> {
         let id = window.id_at(endpoint)?;
         if window.has_nic_atomics {
             endpoint.combine_by_nic(id, at, (op, operands), old)?;
-            return Ok(self.adopt(&endpoint.handle.enter(), None, status));
+            return Ok(self.adopt(endpoint.handle.enter(), None, status));
         }
         let (old, mut engine) = (old.map(Target::into_convertor), endpoint.handle.enter());
         // SAFETY: both buffers are borrowed until the scope has taken the outcome.
         let started = unsafe { engine.accumulate(id, at, (op, operands.convertor()), old)? };
-        Ok(self.adopt(&engine, started, status))
+        Ok(self.adopt(engine, started, status))
     }
 }

@@ -204,7 +204,7 @@ impl<'scope> Scope<'scope, '_> {
         let mut engine = self.endpoint().handle.enter();
         // SAFETY: the data is borrowed until the scope has taken the outcome.
         let started = unsafe { engine.put(id, at, data, Route::Fastest)? };
-        Ok(self.adopt(&engine, started, window.status(data.remaining())))
+        Ok(self.adopt(engine, started, window.status(data.remaining())))
     }
 
     /// Starts a [`get`](Endpoint::get).
@@ -220,6 +220,6 @@ impl<'scope> Scope<'scope, '_> {
         let mut engine = self.endpoint().handle.enter();
         // SAFETY: the buffer is borrowed until the scope has taken the outcome.
         let started = unsafe { engine.get(id, at, buffer)? };
-        Ok(self.adopt(&engine, started, window.status(buffer.remaining())))
+        Ok(self.adopt(engine, started, window.status(buffer.remaining())))
     }
 }

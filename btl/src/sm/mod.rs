@@ -1,10 +1,11 @@
 //! The `sm` BTL: shared memory between processes on one host.
 //!
 //! Each pair of endpoints has a ring each way. Only pairs with recent traffic are polled; the rest
-//! are parked, and a peer that uses one rings the doorbell. Put and get are single copies by the
-//! kernel, and memory that lives in a file can be mapped outright.
+//! are parked, and a peer that uses one rings the doorbell. Put and get are single copies: by the
+//! kernel, or by this CPU if the peer's memory lies in a file, which can also be mapped outright.
 
 mod doorbell;
+mod mapped;
 mod pair;
 mod ring;
 mod single_copy;
@@ -19,11 +20,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::doorbell::Doorbell;
 use self::pair::{Layout, Pair};
-use self::ring::MAX_PAYLOAD as FRAGMENT;
+use self::ring::MAX_PAYLOAD;
 use self::single_copy::{Direction, Neighbour, SmSegment};
 use crate::sync::{MembarrierCommand, Ordering, fence, membarrier};
 use crate::*;
 
+/// Short enough that the receiver starts to copy while the sender has most of its work left.
+const EAGER_LIMIT: usize = 8 << 10;
 /// The most fragments that one poll takes from one pair.
 const BATCH: usize = 64;
 /// A pair that stays silent for this many polls is parked.
@@ -81,8 +84,8 @@ impl Sm {
         let attributes = Attributes {
             kind: "sm",
             name: "sm".into(),
-            eager_limit: FRAGMENT,
-            max_fragment: FRAGMENT,
+            eager_limit: EAGER_LIMIT,
+            max_fragment: MAX_PAYLOAD,
             rendezvous_threshold: 128 << 10,
             latency: Duration::from_nanos(100),
             bandwidth: 20_000_000_000,
@@ -162,10 +165,12 @@ impl Sm {
     }
 
     unsafe fn copy(&mut self, link: Link, way: Direction, here: Local, there: Remote) -> Attempt {
-        let address = SmSegment::parse(there.segment)?.locate(there.offset, here.memory.len())?;
+        let (segment, len) = (SmSegment::parse(there.segment)?, here.memory.len());
+        let address = segment.locate(there.offset, len)?;
         let pair = Self::pair(&mut self.pairs, link);
-        // SAFETY: the caller vouches for the local memory and the segment.
-        unsafe { pair.neighbour.copy(pair.turnstiles().1, way, here.memory, address)? };
+        let far = (address, pair.mapped.locate(&pair.neighbour, segment, there.offset, len));
+        // SAFETY: the caller vouches for the local memory and the segment, and a mapping holds it.
+        unsafe { pair.neighbour.copy(pair.turnstiles().1, way, here.memory, far)? };
         Ok(Some(Posted::Done))
     }
 }
@@ -234,7 +239,7 @@ unsafe impl Btl for Sm {
 
     #[inline(always)]
     fn sendi(&mut self, link: Link, header: &[u8], data: &mut Source, urgency: Urgency) -> Sendi {
-        let (pair, len) = (Self::pair(&mut self.pairs, link), data.len().min(FRAGMENT));
+        let (pair, len) = (Self::pair(&mut self.pairs, link), data.len().min(EAGER_LIMIT));
         if urgency == Urgency::Hold {
             pair.outbound.claim_ahead();
         }

@@ -8,6 +8,7 @@
 use std::os::fd::OwnedFd;
 
 use super::doorbell::Doorbell;
+use super::mapped::Mapped;
 use super::ring::{Consumer, Producer, Ring, Taken};
 use super::single_copy::{Neighbour, Turnstile};
 use crate::sync::{AtomicU32, Ordering, compiler_fence, fence};
@@ -70,6 +71,7 @@ pub struct Pair {
     /// There is no `membarrier` between the two processes.
     pub must_fence: bool,
     pub neighbour: Neighbour,
+    pub mapped: Mapped,
     /// The consumer's count at the last look for idle pairs.
     pub swept_at: u32,
     ours: *const Flags,
@@ -96,6 +98,7 @@ impl Pair {
             peer,
             must_fence,
             neighbour,
+            mapped: Mapped::default(),
             swept_at: 0,
             ours: layout.flags(us),
             theirs: layout.flags(them),

@@ -15,9 +15,7 @@ const LINE: usize = 64;
 /// The bytes of a slot after its first word.
 const INLINE: usize = LINE - size_of::<AtomicU64>();
 const BULK: usize = 256 << 10;
-/// The longest payload: short enough that the receiver starts to copy while the sender has most of
-/// its work left.
-pub const MAX_PAYLOAD: usize = 8 << 10;
+pub const MAX_PAYLOAD: usize = 32 << 10;
 // With the gap that wrapping leaves, it must fit an almost empty bulk area.
 const _: () = assert!(MAX_PAYLOAD <= BULK / 8);
 

@@ -5,10 +5,10 @@
 //! target shut a peer out before it frees memory.
 
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
+use std::{io, ptr};
 
 use rustix::fd::AsFd;
 use rustix::io::Errno;
@@ -27,16 +27,26 @@ pub struct FileKey {
     device: U64,
     /// Zero for memory that is in no file.
     inode: U64,
+    /// Where in the file the segment starts.
+    start: U64,
+}
+
+impl FileKey {
+    /// What tells the file from all others, and where in it the segment starts.
+    pub fn place(self) -> Option<([u64; 2], u64)> {
+        (self.inode != 0).then(|| ([self.device.get(), self.inode.get()], self.start.get()))
+    }
 }
 
 pub type SmSegment = Segment<FileKey>;
 
 pub fn describe(region: Region<'_>) -> Result<SmSegment, Error> {
     let mut key = FileKey::default();
-    if let Some(file) = region.file {
+    if let Some((file, start)) = region.file {
         let status = rustix::fs::fstat(file).during("inspect shared memory")?;
         let fd = std::os::fd::AsRawFd::as_raw_fd(&file) as u32;
-        key = FileKey { fd: fd.into(), device: status.st_dev.into(), inode: status.st_ino.into() };
+        let (device, inode) = (status.st_dev.into(), status.st_ino.into());
+        key = FileKey { fd: fd.into(), device, inode, start: (start as u64).into() };
     }
     Ok(Segment::new(region.memory, key))
 }
@@ -49,10 +59,42 @@ pub struct Turnstile {
     closed: AtomicU32,
 }
 
+impl Turnstile {
+    fn pass(&self, visit: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
+        self.occupied.store(1, Ordering::SeqCst);
+        let is_open = self.closed.load(Ordering::SeqCst) == 0;
+        let result = if is_open { visit() } else { Err(Error::Closed) };
+        self.occupied.store(0, Ordering::Release);
+        result
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Direction {
     Read,
     Write,
+}
+
+/// # Safety
+/// As for [`Neighbour::copy`].
+unsafe fn copy_by_kernel(
+    pid: Pid,
+    way: Direction,
+    local: *mut [u8],
+    address: u64,
+) -> io::Result<()> {
+    let call = match way {
+        Direction::Read => libc::process_vm_readv,
+        Direction::Write => libc::process_vm_writev,
+    };
+    let here = libc::iovec { iov_base: local.cast(), iov_len: local.len() };
+    let there = libc::iovec { iov_base: address as *mut _, iov_len: local.len() };
+    // SAFETY: passed on to the caller.
+    match unsafe { call(pid.as_raw_pid(), &here, 1, &there, 1, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        moved if moved as usize == local.len() => Ok(()),
+        _ => Err(Errno::FAULT.into()),
+    }
 }
 
 /// A peer's process.
@@ -71,7 +113,7 @@ impl Neighbour {
         Self { pid, may_copy: sees_us }
     }
 
-    /// Copies between `local` and the peer's `address`.
+    /// Copies between `local` and the peer's `address`, which we may have `mapped` at one of ours.
     ///
     /// # Safety
     /// `local` must be valid for the direction, and the peer must have granted the range.
@@ -80,31 +122,21 @@ impl Neighbour {
         turnstile: &Turnstile,
         direction: Direction,
         local: *mut [u8],
-        address: u64,
+        (address, mapped): (u64, Option<*mut u8>),
     ) -> Result<(), Error> {
         let Some(pid) = self.pid.filter(|_| self.may_copy) else {
             return Err(Error::Unsupported("single copy"));
         };
-        let call = match direction {
-            Direction::Read => libc::process_vm_readv,
-            Direction::Write => libc::process_vm_writev,
-        };
-        let here = libc::iovec { iov_base: local.cast(), iov_len: local.len() };
-        let there = libc::iovec { iov_base: address as *mut _, iov_len: local.len() };
-        turnstile.occupied.store(1, Ordering::SeqCst);
-        let result = if turnstile.closed.load(Ordering::SeqCst) != 0 {
-            Err(Error::Closed)
-        } else {
-            // SAFETY: the caller vouches for both ranges, and the owner waits for us to leave.
-            match unsafe { call(pid.as_raw_pid(), &here, 1, &there, 1, 0) } {
-                -1 => Err(io::Error::last_os_error()),
-                moved if moved as usize == local.len() => Ok(()),
-                _ => Err(Errno::FAULT.into()),
+        // SAFETY: the caller vouches for both ranges, and the owner waits for us to leave.
+        turnstile.pass(|| unsafe {
+            match (mapped, direction) {
+                (Some(there), Direction::Read) => ptr::copy(there, local.cast(), local.len()),
+                (Some(there), Direction::Write) => ptr::copy(local.cast(), there, local.len()),
+                (None, _) => copy_by_kernel(pid, direction, local, address)
+                    .during("copy directly between processes")?,
             }
-            .during("copy directly between processes")
-        };
-        turnstile.occupied.store(0, Ordering::Release);
-        result
+            Ok(())
+        })
     }
 
     /// Closes our turnstile, and returns once the peer is out of it or dead.

@@ -110,7 +110,11 @@ impl Sequence {
     }
 
     /// The fragment that is due, if it arrived early.
+    #[inline]
     pub fn take_due(&mut self) -> Option<Early> {
+        if self.early.is_empty() {
+            return None;
+        }
         let due = self.early.remove(&self.expected)?;
         self.early_bytes -= due.size();
         Some(due)

@@ -19,7 +19,7 @@ use byway_btl::{Armed, Btl, Link};
 use slab::Slab;
 
 pub use self::lifecycle::Event;
-pub use self::surroundings::Control;
+pub use self::surroundings::{Control, now};
 use crate::bml::{Rail, RailIndex, Rails, Store};
 use crate::dispatch::Dispatch;
 use crate::error::Violation;
@@ -150,8 +150,8 @@ impl<B: Btl> Engine<B> {
             lost_puts: None,
             losses: 0,
             spins: 0,
-            now: surroundings::now(),
-            next_glance: surroundings::now(),
+            now: now(),
+            next_glance: now(),
             attended: Arc::default(),
             switchboard,
             settings,
@@ -200,7 +200,7 @@ impl<B: Btl> Engine<B> {
     pub fn progress(&mut self) {
         self.attended.store(true, Ordering::Relaxed);
         self.is_bursting = false;
-        self.now = surroundings::now();
+        self.now = now();
         let (state, now) = (&mut self.state, self.now);
         let poll = |rail, btl: &mut B| btl.poll(now, &mut Inbound { state, rail });
         without_unwinding(|| self.rails.each_linked(poll));

@@ -3,7 +3,7 @@
 
 use byway_btl::{Btl, Convertor};
 
-use super::{Engine, Incident, State};
+use super::{Engine, Incident, State, now};
 use crate::RequestId;
 use crate::connection::{Connection, Farewell, Outgoing};
 use crate::header::Body;
@@ -44,7 +44,12 @@ impl<B: Btl> Engine<B> {
         if let Some(connection) = peers.connection(request.status.source) {
             connection.operations -= 1;
             match sequel {
-                Sequel::Finish(send) => connection.reply(Body::Finished { request: send }, agenda),
+                Sequel::Finish { send, is_raced } => {
+                    if let Some(race) = connection.race.as_mut().filter(|_| is_raced) {
+                        race.finish(request.received_len(), now());
+                    }
+                    connection.reply(Body::Finished { request: send }, agenda);
+                }
                 Sequel::Access(_) => connection.puts.end_access(id, requests),
                 Sequel::Flush { puts, then } => {
                     connection.puts.mark_flushed(puts);

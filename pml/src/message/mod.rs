@@ -7,11 +7,13 @@
 //! | Rendezvous | Otherwise, or if synchronous | A header; the matching receive then gets the data, has it put, or has it pipelined |
 
 mod calls;
+mod race;
 mod receive;
 mod rendezvous;
 mod send;
 
 pub use calls::Line;
+pub use race::Race;
 pub use receive::{Arrival, Assembly};
 pub use rendezvous::Rendezvous;
 pub use send::Mode;

@@ -8,8 +8,10 @@
 //! receiver -> Finished
 //! ```
 //!
-//! The receiver chooses. It gets everything if it can, unless the moving is done by CPUs: then each
-//! end takes half. Any part that RDMA fails to move is pipelined instead.
+//! The receiver chooses. It gets everything if it can, unless the moving is done by CPUs. Then an
+//! end that can map the other's buffer copies directly, or each takes half if both can. If neither
+//! can, a [race](super::race) decides between halves and a pipeline. Any part that RDMA fails to
+//! move is pipelined instead.
 //!
 //! A long buffer that is not registered yet is put in parts. Each end then registers one part while
 //! others are on the wire, and neither has more than a few pinned.
@@ -18,11 +20,12 @@ use std::ops::Range;
 
 use byway_btl::{Access, Btl};
 
+use super::race::Way;
 use super::receive::{Arrival, Content};
 use crate::bml::{LaneSet, MAX_LANES, find_segment, is_segment_list};
 use crate::connection::{Connection, MAX_OUTSTANDING, Outgoing};
 use crate::dispatch::{Blocked, Dispatch};
-use crate::engine::State;
+use crate::engine::{State, now};
 use crate::error::Violation;
 use crate::header::{Body, Label};
 use crate::request::{Awaits, Requests, Sequel};
@@ -40,10 +43,29 @@ const PARTS: usize = 3;
 const WRITABLE: Access =
     Access { local_write: true, remote_read: false, remote_write: true, remote_atomic: false };
 
+/// How directly a peer can reach a buffer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// Only through fragments.
+    Packed,
+    Contiguous,
+    /// It also lies in a file that a local peer can map.
+    Mappable,
+}
+
+impl From<u8> for Reach {
+    fn from(byte: u8) -> Self {
+        [Self::Contiguous, Self::Mappable]
+            .into_iter()
+            .find(|&reach| reach as u8 == byte)
+            .unwrap_or(Self::Packed)
+    }
+}
+
 /// What an announcement says of the sender's side.
 pub struct Rendezvous {
     pub(super) send: RequestId,
-    is_contiguous: bool,
+    reach: Reach,
     segments: Vec<u8>,
 }
 
@@ -58,7 +80,7 @@ impl Rendezvous {
     ) {
         let request = &mut requests[id];
         request.accept(status);
-        request.sequel = Sequel::Finish(self.send);
+        request.sequel = Sequel::Finish { send: self.send, is_raced: false };
         request.holds += 1;
         connection.operations += 1;
         connection.enqueue(Outgoing::Answer(id, self));
@@ -77,7 +99,7 @@ impl State {
         connection: &mut Connection,
         context: Context,
         status: Status,
-        (send, is_contiguous): (RequestId, bool),
+        (send, reach): (RequestId, Reach),
         segments: &[u8],
     ) -> Result<(), Violation> {
         check_segments(segments)?;
@@ -86,7 +108,7 @@ impl State {
             return Err(Violation("too many announcements"));
         }
         let segments = self.pool.copy(segments, segments.len());
-        let rendezvous = Rendezvous { send, is_contiguous, segments };
+        let rendezvous = Rendezvous { send, reach, segments };
         if let Some(id) = self.match_posted(context, &status) {
             rendezvous.begin(&mut self.requests, connection, id, status);
             connection.schedule(&mut self.agenda);
@@ -135,17 +157,28 @@ impl State {
 }
 
 impl<B: Btl> Dispatch<'_, B> {
+    fn reach_of(&self, id: RequestId) -> Reach {
+        match self.memory_of(id) {
+            None => Reach::Packed,
+            Some(memory) if self.rails.registry.is_mappable(memory) => Reach::Mappable,
+            Some(_) => Reach::Contiguous,
+        }
+    }
+
     /// Announces a send. Only a long one is worth RDMA.
     pub(super) fn announce(&mut self, id: RequestId, is_long: bool) -> Result<(), Blocked> {
         let request = &self.state.requests[id];
         let (label, context) = (Label::of(&request.status), request.context);
-        let is_contiguous = is_long && request.buffer.address().is_some();
-        if is_contiguous && self.connection.operations <= MAX_REGISTERED && !self.wants_parts(id) {
+        let reach = if is_long { self.reach_of(id) } else { Reach::Packed };
+        if reach != Reach::Packed
+            && self.connection.operations <= MAX_REGISTERED
+            && !self.wants_parts(id)
+        {
             let lanes =
                 LaneSet::of(&self.connection.lanes, |lane| lane.rdma.is_some_and(|it| it.get));
             self.register(id, lanes, Access { remote_read: true, ..Access::default() });
         }
-        let body = Body::Announce { label, send: id, is_contiguous: is_contiguous.into() };
+        let body = Body::Announce { label, send: id, reach: reach as u8 };
         self.send_with_segments(body, context, Some(id))?;
         self.state.requests[id].awaits = Awaits::Word;
         Ok(())
@@ -153,25 +186,33 @@ impl<B: Btl> Dispatch<'_, B> {
 
     /// Chooses how a matched message comes, and sets that going.
     pub fn answer(&mut self, receive: RequestId, rendezvous: Rendezvous) {
-        let Rendezvous { send, is_contiguous, segments } = rendezvous;
+        let Rendezvous { send, reach, segments } = rendezvous;
         let request = &mut self.state.requests[receive];
-        let len = request.status.len.min(request.buffer.remaining());
-        let is_direct = is_contiguous && len > 0 && request.buffer.address().is_some();
+        let len = request.received_len();
+        let is_direct = reach != Reach::Packed && len > 0 && request.buffer.address().is_some();
         request.awaits = if len > 0 { Awaits::Bytes(len) } else { Awaits::Nothing };
 
         let lanes = &self.connection.lanes;
-        let can_get = is_direct
+        let mut can_get = is_direct
             && lanes.iter().any(|lane| {
                 lane.rdma.is_some_and(|it| it.get)
                     && find_segment(&segments, lane.remote_rail).is_some()
             });
-        let put_lanes = LaneSet::of(lanes, |lane| {
+        let can_map = lanes.iter().any(|lane| lane.rdma.is_some_and(|it| it.map));
+        let mut put_lanes = LaneSet::of(lanes, |lane| {
             is_direct && lane.rdma.is_some_and(|it| it.put && (it.cpu_driven || !can_get))
         });
         if is_direct && !can_get && self.wants_parts(receive) {
             tracing::trace!(peer = %self.connection.peer, len, "matched a rendezvous, in parts");
             self.state.pool.recycle(segments);
             return self.begin_parts(receive, len);
+        }
+        if can_get && !put_lanes.is_empty() {
+            let [theirs, ours] =
+                [reach, self.reach_of(receive)].map(|it| can_map && it == Reach::Mappable);
+            let is_split = !theirs && !ours && self.enter_race(receive, send) == Way::Split;
+            can_get = theirs || is_split;
+            put_lanes = if ours || is_split { put_lanes } else { LaneSet::default() };
         }
         let by_put = !self.register(receive, put_lanes, WRITABLE).is_empty();
         let ours = match (can_get, by_put) {
@@ -196,6 +237,12 @@ impl<B: Btl> Dispatch<'_, B> {
         self.state.requests.release(receive);
     }
 
+    fn enter_race(&mut self, receive: RequestId, send: RequestId) -> Way {
+        let request = &mut self.state.requests[receive];
+        request.sequel = Sequel::Finish { send, is_raced: true };
+        self.connection.race.get_or_insert_default().enter(request.received_len(), now())
+    }
+
     /// Queues the first parts of a receive of `len` bytes. A queued part holds the whole.
     fn begin_parts(&mut self, whole: RequestId, len: usize) {
         self.state.requests[whole].awaits = Awaits::Nothing;
@@ -209,8 +256,10 @@ impl<B: Btl> Dispatch<'_, B> {
     /// Makes a receive of its own for the part at `offset`, which will queue a later part in turn.
     pub fn ask_for_part(&mut self, whole: RequestId, offset: usize) {
         let request = &mut self.state.requests[whole];
-        let Sequel::Finish(send) = request.sequel else { unreachable!("it is a rendezvous") };
-        let end = request.status.len.min(request.buffer.remaining());
+        let Sequel::Finish { send, .. } = request.sequel else {
+            unreachable!("it is a rendezvous")
+        };
+        let end = request.received_len();
         let (len, next) = (CHUNK.min(end - offset), offset + PARTS * CHUNK);
         // SAFETY: the whole is held, so its buffer is there.
         let buffer = unsafe { request.buffer.slice(offset, len) };

@@ -44,10 +44,9 @@ unsafe fn register<B: Btl>(
 
 impl<B: Btl> Dispatch<'_, B> {
     /// The memory of a contiguous request that its message fills.
-    fn memory_of(&self, id: RequestId) -> Option<*mut [u8]> {
+    pub fn memory_of(&self, id: RequestId) -> Option<*mut [u8]> {
         let request = &self.state.requests[id];
-        let len = request.status.len.min(request.buffer.remaining());
-        Some(std::ptr::slice_from_raw_parts_mut(request.buffer.address()?, len))
+        Some(std::ptr::slice_from_raw_parts_mut(request.buffer.address()?, request.received_len()))
     }
 
     /// Registers a request's buffer on each of `lanes` that will have it, and returns those.

@@ -3,6 +3,7 @@
 //! Each key has registrations of its own, so a device enforces its range and its rights too.
 
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -190,7 +191,8 @@ impl<B: Btl> Engine<B> {
             remote_atomic: by_nic,
         };
         let bytes = std::ptr::slice_from_raw_parts_mut(memory.view.base.wrapping_add(start), len);
-        let region = Region { memory: bytes, file: memory.file().map(|(file, _)| file), access };
+        let region =
+            Region { memory: bytes, file: memory.file().map(|(file, _)| (file, start)), access };
         // SAFETY: the key keeps the memory until its grant is revoked.
         let grant = unsafe { Grant::everywhere(&mut self.rails, region)? };
         let mut key = head.as_bytes().to_vec();
@@ -293,13 +295,14 @@ impl<B: Btl> Engine<B> {
         self.state.activity += 1;
     }
 
-    /// Keeps memory registered on every rail, for any operation that falls within it.
+    /// Keeps memory registered on every rail, for any operation that falls within it. Local peers
+    /// may map the `file` that it is the whole of.
     ///
     /// # Safety
     /// It must be writable, and in no other such range, until it is [unregistered](Self::unregister).
-    pub unsafe fn register(&mut self, memory: *mut [u8]) -> Result<()> {
+    pub unsafe fn register(&mut self, memory: *mut [u8], file: Option<OwnedFd>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.rails.register(memory) }.map_err(Error::from)
+        unsafe { self.rails.register(memory, file) }.map_err(Error::from)
     }
 
     /// Ends what [`register`](Self::register) began.

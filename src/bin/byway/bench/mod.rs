@@ -39,6 +39,9 @@ pub struct Options {
     /// Leave out the rows of more bytes than this
     #[arg(long, value_name = "BYTES", value_parser = quantity::bytes)]
     max_bytes: Option<usize>,
+    /// Use buffers that Byway allocates, in place of the heap's
+    #[arg(long)]
+    registered: bool,
     /// Print rows of workload,bytes,value,unit
     #[arg(long)]
     csv: bool,
@@ -111,7 +114,7 @@ fn pin(rank: Rank) -> std::io::Result<()> {
 }
 
 fn measure(job: &Job, options: &Options, plan: &[(&'static Workload, usize)]) -> Result<()> {
-    let mut bench = Bench::new(job, plan)?;
+    let mut bench = Bench::new(job, plan, options.registered)?;
     let transports = job.transports_to(bench.peer())?;
     let is_first = job.rank() == Rank(0);
     let mut output =

@@ -3,8 +3,8 @@
 use std::hint::black_box;
 
 use byway::{
-    Endpoint, Job, Op, Peer, Rank, RemoteWindow, Result, Rights, Source, Strided, Tag, Target,
-    Window,
+    Endpoint, Job, Op, Peer, Rank, Registered, RemoteWindow, Result, Rights, Source, Strided, Tag,
+    Target, Window,
 };
 
 /// The sends that a stream has in flight.
@@ -114,20 +114,30 @@ pub const WORKLOADS: &[Workload] = &[
         .shaped(Shape::Strided),
 ];
 
-/// Heap memory that starts on a page, and whose pages all exist.
-struct Buffer(Vec<f64>);
+/// Memory that starts on a page, and whose pages all exist.
+enum Buffer {
+    Heap(Vec<f64>),
+    Registered(Registered<f64>),
+}
 
 impl Buffer {
-    fn new(capacity: usize) -> Self {
-        // Were the zero known, the allocator would hand out one shared page of them.
-        let mut doubles = vec![1.0; (capacity + PAGE) / 8];
-        black_box(&mut doubles).fill(0.0);
-        Self(doubles)
+    fn new(job: &Job, capacity: usize, is_registered: bool) -> Result<Self> {
+        let mut buffer = match is_registered {
+            true => Self::Registered(job.allocate(capacity / 8)?),
+            // Were the zero known, the allocator would hand out one shared page of them.
+            false => Self::Heap(vec![1.0; (capacity + PAGE) / 8]),
+        };
+        black_box(buffer.doubles()).fill(0.0);
+        Ok(buffer)
     }
 
     fn doubles(&mut self) -> &mut [f64] {
-        let start = self.0.as_ptr().align_offset(PAGE);
-        &mut self.0[start..]
+        let all = match self {
+            Self::Heap(doubles) => &mut doubles[..],
+            Self::Registered(doubles) => doubles,
+        };
+        let start = all.as_ptr().align_offset(PAGE);
+        &mut all[start..]
     }
 }
 
@@ -158,7 +168,7 @@ struct Parts<'a> {
 
 impl<'j> Bench<'j> {
     /// Makes room for these rows.
-    pub fn new(job: &'j Job, plan: &[(&Workload, usize)]) -> Result<Self> {
+    pub fn new(job: &'j Job, plan: &[(&Workload, usize)], is_registered: bool) -> Result<Self> {
         let peer = job.peer(Rank(1 - job.rank().0))?;
         let (mut capacity, mut window_len) = (CAPACITY, WINDOW);
         for &(workload, bytes) in plan {
@@ -167,7 +177,8 @@ impl<'j> Bench<'j> {
                 window_len = window_len.max(workload.footprint(bytes));
             }
         }
-        let (outgoing, incoming) = (Buffer::new(capacity), Buffer::new(capacity));
+        let buffer = || Buffer::new(job, capacity, is_registered);
+        let (outgoing, incoming) = (buffer()?, buffer()?);
         Ok(Self { job, peer, outgoing, incoming, bytes: 0, window_len, windows: None })
     }
 

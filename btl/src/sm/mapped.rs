@@ -1,0 +1,36 @@
+//! The peer's files that long transfers have lately used, kept mapped so that a copy is a `memcpy`.
+//!
+//! Nobody tells us when the peer is done with one. It gives the pages back itself, so a stale
+//! mapping holds only addresses until a newer one takes its place.
+
+use super::single_copy::{Neighbour, SmSegment};
+use crate::SharedMemory;
+
+const MAX_MAPPED: usize = 32;
+
+/// Each file's identity and its mapping, if it allowed one. The latest used is last.
+#[derive(Default)]
+pub struct Mapped(Vec<([u64; 2], Option<SharedMemory>)>);
+
+impl Mapped {
+    /// Our address for `len` bytes at `offset` in a peer's segment, if that can be mapped.
+    pub fn locate(
+        &mut self,
+        neighbour: &Neighbour,
+        segment: SmSegment,
+        offset: u64,
+        len: usize,
+    ) -> Option<*mut u8> {
+        let (identity, start) = segment.key().place()?;
+        let entry = match self.0.iter().rposition(|(known, _)| *known == identity) {
+            Some(at) => self.0.remove(at),
+            None => (identity, neighbour.map(segment).ok()),
+        };
+        if self.0.len() == MAX_MAPPED {
+            self.0.remove(0);
+        }
+        let file = self.0.push_mut(entry).1.as_ref()?.as_ptr();
+        let at = usize::try_from(start.checked_add(offset)?).ok()?;
+        (at.checked_add(len)? <= file.len()).then(|| file.cast::<u8>().wrapping_add(at))
+    }
+}
