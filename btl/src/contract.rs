@@ -210,6 +210,13 @@ pub enum Appetite {
     Sated,
 }
 
+/// One peer's next fragments, lying ready where a sink can go through them itself.
+pub trait Batch {
+    /// Lends each header and payload to `read`, until that is sated or declines one, which stays.
+    /// The batch may end at any point. The result is the last appetite.
+    fn offer(&mut self, read: impl FnMut(&[u8], &[u8]) -> Option<Appetite>) -> Appetite;
+}
+
 /// Where a poll reports what happened.
 ///
 /// # Safety
@@ -218,6 +225,15 @@ pub enum Appetite {
 pub unsafe trait Sink {
     /// A fragment arrived.
     fn fragment(&mut self, peer: PeerIndex, header: &[u8], payload: &[u8]) -> Appetite;
+
+    /// Lets the sink take whichever of a batch's first fragments it can deal with more quickly than
+    /// one by one. A BTL need never call this.
+    fn skim(&mut self, _peer: PeerIndex, _batch: &mut impl Batch) -> Appetite
+    where
+        Self: Sized,
+    {
+        Appetite::More
+    }
 
     /// Asks where the `len` payload bytes that follow `header` may be received in place. If there
     /// is such a place, the BTL fills it and calls [`landed`](Self::landed), not `fragment`.

@@ -257,6 +257,12 @@ impl Connection {
     #[inline(always)]
     pub fn give_back(&mut self, len: usize, agenda: &mut Vec<Peer>) {
         self.ledger.release(len);
+        self.tell_of_credit(agenda);
+    }
+
+    /// Schedules the connection if the peer should hear of the credit that has been released.
+    #[inline(always)]
+    pub fn tell_of_credit(&mut self, agenda: &mut Vec<Peer>) {
         if self.ledger.is_overdue() {
             self.schedule(agenda);
         }

@@ -5,7 +5,7 @@
 
 use byway_btl::{Btl, Convertor, Posted, Source, Token, Urgency};
 
-use crate::bml::Rails;
+use crate::bml::{Lane, Rails};
 use crate::connection::{Connection, Farewell, Outgoing};
 use crate::engine::State;
 use crate::header::{Body, Header};
@@ -186,6 +186,7 @@ impl<'a, B: Btl> Dispatch<'a, B> {
         self.moved >= TURN_BYTES
     }
 
+    #[inline(always)]
     pub fn encode(&self, body: Body, context: Context) -> Header {
         body.encode(self.connection.prefix(context))
     }
@@ -204,6 +205,19 @@ impl<'a, B: Btl> Dispatch<'a, B> {
         }
     }
 
+    /// How much of what is `left` the next fragment may take.
+    ///
+    /// Within a host, the receiver copies one fragment out while we copy the next in, and the last
+    /// is copied out with nothing to hide it. So they shrink towards the end, unless more follows.
+    /// Scattered data is so slow to copy that short fragments cost next to nothing.
+    fn fragment_len(&self, lane: &Lane, left: &Convertor) -> usize {
+        if self.rails.attributes(lane.rail).is_network || self.urgency == Urgency::Hold {
+            return lane.max_fragment;
+        }
+        let half = left.address().map_or(0, |_| left.remaining() / 2);
+        half.next_multiple_of(lane.eager_limit).clamp(lane.eager_limit, lane.max_fragment)
+    }
+
     /// Sends one fragment with as much of `data` as fits, and moves `data` past that. Says whether
     /// the BTL took it with no descriptor.
     ///
@@ -218,9 +232,10 @@ impl<'a, B: Btl> Dispatch<'a, B> {
     ) -> Result<bool, Blocked> {
         self.check_room(false)?;
         let (route, mut whole) = (&self.connection.lanes[lane], data.convertor());
+        let most = self.fragment_len(route, &whole);
         // SAFETY: the caller keeps the data, and `hold` makes the holder outlast a pending send.
         let (sent, len) = unsafe {
-            let mut part = Source::from_convertor(whole.slice(0, route.max_fragment));
+            let mut part = Source::from_convertor(whole.slice(0, most));
             let (rail, offered) = (&mut self.rails[route.rail], part.len());
             let sent = rail.send(route, header, &mut part, holder.token(lane), self.urgency);
             (sent, offered - part.len())

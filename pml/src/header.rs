@@ -108,7 +108,7 @@ macro_rules! bodies {
 
         impl Body {
             /// Makes a header of this body and `prefix`, whose kind it sets.
-            #[inline]
+            #[inline(always)]
             pub fn encode(&self, prefix: Prefix) -> Header {
                 let mut header = Header { bytes: [0; MAX_HEADER], len: 0 };
                 match self {

@@ -4,7 +4,7 @@
 //! Anything else is put in order and then handed to the protocol that it belongs to. Whatever a
 //! header names is checked first, and a header that fails costs the peer its connection.
 
-use byway_btl::{Appetite, Error, Link, PeerIndex, Sink, Token};
+use byway_btl::{Appetite, Batch, Error, Link, PeerIndex, Sink, Token};
 use zerocopy::FromBytes;
 
 use crate::bml::{Early, RailIndex, Turn};
@@ -13,7 +13,8 @@ use crate::dispatch::Holder;
 use crate::engine::{Incident, State};
 use crate::error::Violation;
 use crate::header::{Body, Eager, Prefix};
-use crate::request::Awaits;
+use crate::matching::Posted;
+use crate::request::{Awaits, Requests};
 use crate::{LockKind, RequestId, Status};
 
 const GARBLED: Violation = Violation("a header that makes no sense");
@@ -72,26 +73,64 @@ impl Inbound<'_> {
     }
 }
 
+/// Delivers a fragment if it is a whole message, due, and awaited.
+#[inline(always)]
+fn deliver_at_once(
+    connection: &mut Connection,
+    posted: &mut Posted,
+    requests: &mut Requests,
+    header: &[u8],
+    payload: &[u8],
+) -> Option<Appetite> {
+    let ((prefix, tag, data), source) = (Eager::parse(header)?, connection.peer);
+    connection.sequence.is_simply_next(prefix.sequence).then_some(())?;
+    let id = posted.take(prefix.context.pattern((source, tag).into()))?;
+    connection.mark_received(&prefix);
+    connection.ledger.release(payload.len());
+    requests.deliver(id, Status { source, tag, len: payload.len(), data }, payload);
+    Some(if posted.is_empty() { Appetite::Sated } else { Appetite::More })
+}
+
+/// As a function of its own, this loop has all the registers, and knows that its parts lie apart.
+#[inline(never)]
+fn deliver_batch(
+    connection: &mut Connection,
+    posted: &mut Posted,
+    requests: &mut Requests,
+    batch: &mut impl Batch,
+) -> Appetite {
+    batch.offer(
+        #[inline(always)]
+        |header, payload| deliver_at_once(connection, posted, requests, header, payload),
+    )
+}
+
 // SAFETY: `landing` puts a hold on the request that owns the memory, which only `landed` or a
 // disconnection takes away.
 unsafe impl Sink for Inbound<'_> {
     #[inline(always)]
     fn fragment(&mut self, peer: PeerIndex, header: &[u8], payload: &[u8]) -> Appetite {
         let State { peers, posted, requests, agenda, activity, .. } = &mut *self.state;
-        if let Some((prefix, tag, data)) = Eager::parse(header)
-            && let Some(connection) = peers.connection_at(peer)
-            && connection.sequence.is_simply_next(prefix.sequence)
-            && let Some(id) = posted.take(prefix.context.pattern((connection.peer, tag).into()))
+        if let Some(connection) = peers.connection_at(peer)
+            && let Some(appetite) = deliver_at_once(connection, posted, requests, header, payload)
         {
-            let status = Status { source: connection.peer, tag, len: payload.len(), data };
-            requests.deliver(id, status, payload);
-            connection.mark_received(&prefix);
-            connection.give_back(payload.len(), agenda);
+            connection.tell_of_credit(agenda);
             *activity += 1;
-            return if posted.is_empty() { Appetite::Sated } else { Appetite::More };
+            return appetite;
         }
         self.take_in(peer, header, Payload::Here(payload));
         Appetite::More
+    }
+
+    #[inline(always)]
+    fn skim(&mut self, peer: PeerIndex, batch: &mut impl Batch) -> Appetite {
+        let State { peers, posted, requests, agenda, activity, .. } = &mut *self.state;
+        let Some(connection) = peers.connection_at(peer) else { return Appetite::More };
+        let due = connection.sequence.expected;
+        let appetite = deliver_batch(connection, posted, requests, batch);
+        connection.tell_of_credit(agenda);
+        *activity += u64::from(connection.sequence.expected != due);
+        appetite
     }
 
     fn landing(&mut self, peer: PeerIndex, header: &[u8], len: usize) -> Option<*mut u8> {

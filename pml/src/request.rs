@@ -75,13 +75,9 @@ pub enum Sequel {
     },
 }
 
-/// Who hears of the completion.
-#[derive(Default)]
+/// Who hears of the completion of a request that is watched.
 enum Watcher {
-    /// A caller that asks.
-    #[default]
-    Caller,
-    /// Whoever reads the queue of finished requests.
+    /// Whoever reads the queue of finished requests. A request that is not watched has this too.
     Queue,
     Task(Waker),
     /// Nobody: the request frees itself, and what it was given to keep alive.
@@ -105,6 +101,8 @@ impl Deferred {
     }
 }
 
+/// All that an eager receive touches comes first, on two cache lines.
+#[repr(C, align(64))]
 pub struct Request {
     id: RequestId,
     is_pending: bool,
@@ -112,12 +110,16 @@ pub struct Request {
     pub until: Until,
     /// The transfers and in-place sends that use the buffer.
     pub holds: u32,
-    pub awaits: Awaits,
-    /// It stays at its start; each use takes a slice of it.
-    pub buffer: Convertor,
     /// While the request is pending, `source` is the peer that it depends on.
     pub status: Status,
     error: Option<Box<Error>>,
+    /// It stays at its start; each use takes a slice of it.
+    pub buffer: Convertor,
+    pub awaits: Awaits,
+    /// The slot that fell vacant before this one did.
+    next_vacant: u32,
+    /// Someone other than the caller hears of the completion.
+    is_watched: bool,
     watcher: Watcher,
     pub sequel: Sequel,
     /// The buffer's registrations.
@@ -140,6 +142,18 @@ impl Request {
         self.awaits = Awaits::Nothing;
     }
 
+    #[inline(always)]
+    fn has_succeeded(&self) -> bool {
+        self.error.is_none() && self.status.len <= self.buffer.remaining()
+    }
+
+    #[inline(always)]
+    fn vacate(&mut self, vacant: &mut u32) {
+        let RequestId { index, generation } = self.id;
+        self.id = RequestId { index, generation: generation.wrapping_add(1) };
+        self.next_vacant = std::mem::replace(vacant, index);
+    }
+
     /// As much of its message as the buffer holds.
     pub fn received_len(&self) -> usize {
         self.status.len.min(self.buffer.remaining())
@@ -159,7 +173,8 @@ impl Request {
 #[derive(Default)]
 pub struct Requests {
     slots: Vec<Request>,
-    vacant: Vec<u32>,
+    /// The slot that last fell vacant, or if none is, the number of slots.
+    vacant: u32,
     /// Requests that are over but for their sequel.
     pub retiring: Vec<RequestId>,
     pub deferred: Vec<Deferred>,
@@ -172,8 +187,11 @@ impl Requests {
     /// Starts a request that depends on `peer`. The caller sets what it awaits.
     #[inline(always)]
     pub fn start(&mut self, peer: Peer, buffer: Convertor) -> (RequestId, &mut Request) {
-        let index = self.vacant.pop().unwrap_or_else(|| self.grow());
-        let request = &mut self.slots[index as usize];
+        if self.vacant as usize >= self.slots.len() {
+            self.grow();
+        }
+        let request = &mut self.slots[self.vacant as usize];
+        self.vacant = request.next_vacant;
         request.is_pending = true;
         request.buffer = buffer;
         request.status.source = peer;
@@ -195,8 +213,8 @@ impl Requests {
     }
 
     #[cold]
-    fn grow(&mut self) -> u32 {
-        let index = u32::try_from(self.slots.len()).expect("memory runs out first");
+    fn grow(&mut self) {
+        let index = self.vacant;
         self.slots.push(Request {
             id: RequestId { index, generation: 0 },
             is_pending: false,
@@ -207,17 +225,18 @@ impl Requests {
             buffer: Convertor::EMPTY,
             status: Status::plain(Peer::ANY, 0),
             error: None,
-            watcher: Watcher::Caller,
+            watcher: Watcher::Queue,
             sequel: Sequel::None,
             grant: Grant::default(),
             copy: Vec::new(),
+            next_vacant: index.checked_add(1).expect("memory runs out first"),
+            is_watched: false,
         });
-        index
     }
 
     /// The slot that the next request to start will have.
     pub fn next_index(&self) -> u32 {
-        self.vacant.last().copied().unwrap_or(self.slots.len() as u32)
+        self.vacant
     }
 
     /// The request in a slot, as a completion token names it.
@@ -275,10 +294,12 @@ impl Requests {
     pub fn deliver(&mut self, id: RequestId, status: Status, bytes: &[u8]) {
         let request = &mut self[id];
         request.accept(status);
-        let mut buffer = request.buffer;
-        // SAFETY: the receive is pending, so its buffer is ours to write.
-        unsafe { buffer.unpack(bytes) };
-        self.complete(id);
+        request.is_pending = false;
+        // SAFETY: the receive was pending, and nobody has heard otherwise, so its buffer is ours.
+        unsafe { request.buffer.overwrite(bytes) };
+        if request.is_watched {
+            self.tell_watcher(id);
+        }
     }
 
     /// Completes a request that has no sequel and no registration left.
@@ -286,24 +307,25 @@ impl Requests {
     pub fn complete(&mut self, id: RequestId) {
         let request = &mut self[id];
         request.is_pending = false;
-        match request.watcher {
-            Watcher::Caller => {}
-            Watcher::Queue => self.join_finished(id),
-            _ => self.tell_watcher(id),
+        if request.is_watched {
+            self.tell_watcher(id);
         }
     }
 
     #[inline(never)]
-    fn join_finished(&mut self, id: RequestId) {
-        // A queue owns nothing to drop.
-        std::mem::forget(std::mem::take(&mut self[id].watcher));
-        self.finished.push_back(id);
+    fn tell_watcher(&mut self, id: RequestId) {
+        let request = &mut self[id];
+        request.is_watched = false;
+        match request.watcher {
+            Watcher::Queue => self.finished.push_back(id),
+            _ => self.release_watcher(id),
+        }
     }
 
     #[cold]
-    fn tell_watcher(&mut self, id: RequestId) {
-        match self.replace_watcher(id, Watcher::Caller) {
-            Watcher::Caller | Watcher::Queue => {}
+    fn release_watcher(&mut self, id: RequestId) {
+        match self.replace_watcher(id, Watcher::Queue) {
+            Watcher::Queue => {}
             Watcher::Task(waker) => self.deferred.push(Deferred::Wake(waker)),
             Watcher::Nobody(keep) => self.discard(id, keep),
         }
@@ -333,12 +355,13 @@ impl Requests {
     #[inline(always)]
     pub fn queue(&mut self, id: RequestId) {
         match &mut self[id] {
-            request if request.is_pending => request.watcher = Watcher::Queue,
+            request if request.is_pending => request.is_watched = true,
             _ => self.finished.push_back(id),
         }
     }
 
     fn hand_over(&mut self, id: RequestId, watcher: Watcher) {
+        self[id].is_watched = true;
         if let Watcher::Task(waker) = self.replace_watcher(id, watcher) {
             self.deferred.push(Deferred::Forget(waker));
         }
@@ -358,13 +381,27 @@ impl Requests {
     pub fn take_success(&mut self) -> Option<(RequestId, Status)> {
         let id = *self.finished.front()?;
         let request = &mut self.slots[id.slot()];
-        if request.error.is_some() || request.status.len > request.buffer.remaining() {
+        if !request.has_succeeded() {
             return None;
         }
-        request.id.generation = id.generation.wrapping_add(1);
+        request.vacate(&mut self.vacant);
         self.finished.pop_front();
-        self.vacant.push(id.index);
         Some((id, request.status))
+    }
+
+    /// Frees the first of `ids`, up to one that has not succeeded, and says how many that was.
+    #[inline(never)]
+    pub fn take_successes(&mut self, ids: &[RequestId]) -> usize {
+        let (slots, mut vacant) = (&mut self.slots[..], self.vacant);
+        let take = |id: &&RequestId| {
+            let slot = slots.get_mut(id.slot());
+            slot.filter(|it| it.id == **id && !it.is_pending && it.has_succeeded())
+                .map(|request| request.vacate(&mut vacant))
+                .is_some()
+        };
+        let taken = ids.iter().take_while(take).count();
+        self.vacant = vacant;
+        taken
     }
 
     /// The outcome of a request if it is complete, which frees it.
@@ -372,9 +409,8 @@ impl Requests {
     pub fn take(&mut self, id: RequestId) -> Option<Result<Status>> {
         let slot = self.slots.get_mut(id.index as usize);
         let request = slot.filter(|request| !request.is_pending && request.id == id)?;
-        request.id.generation = id.generation.wrapping_add(1);
-        self.vacant.push(id.index);
-        if request.error.is_none() && request.status.len <= request.buffer.remaining() {
+        request.vacate(&mut self.vacant);
+        if request.has_succeeded() {
             return Some(Ok(request.status));
         }
         let (status, capacity) = (request.status, request.buffer.remaining());

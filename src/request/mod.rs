@@ -10,7 +10,7 @@ mod persistent;
 mod scope;
 mod wait;
 
-use std::sync::Arc;
+use std::mem::ManuallyDrop;
 
 use byway_pml::{Engine, RequestId};
 
@@ -41,12 +41,26 @@ struct Owned<B> {
     recipe: Option<Recipe<B>>,
 }
 
-/// The error is shared, so that the code to drop a request is short enough to inline.
+/// An error that is dropped by value, so that a request which may hold one can live in registers.
+#[derive(Clone)]
+struct Failure(ManuallyDrop<Box<Error>>);
+
+impl Drop for Failure {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn free(_: Box<Error>) {}
+        // SAFETY: the field is not used again.
+        free(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
 enum State {
     Pending(RequestId),
     /// It is over, and no `wait_any` or `test_any` has picked it.
-    Fresh(Result<Status, Arc<Error>>),
-    Reported(Result<Status, Arc<Error>>),
+    Fresh(Result<Status, Failure>),
+    Reported(Result<Status, Failure>),
     /// It is persistent, and has yet to be started.
     Unstarted,
 }
@@ -63,7 +77,7 @@ impl State {
 
     #[inline(always)]
     fn over(outcome: Result<Status>) -> Self {
-        Self::Fresh(outcome.map_err(Arc::new))
+        Self::Fresh(outcome.map_err(|error| Failure(ManuallyDrop::new(error.into()))))
     }
 
     /// Takes the outcome from the engine if there is one, and says whether the operation is over.
@@ -79,7 +93,7 @@ impl State {
             Self::Pending(_) => None,
             Self::Unstarted => Some(Err(Error::Misuse("the request has not been started"))),
             Self::Fresh(outcome) | Self::Reported(outcome) => {
-                Some(outcome.as_ref().copied().map_err(|error| Error::clone(error)))
+                Some(outcome.as_ref().copied().map_err(|failure| Error::clone(&failure.0)))
             }
         }
     }

@@ -77,15 +77,20 @@ impl Endpoint {
 /// Waits for the requests that nobody else has taken. It empties the list unless time runs out.
 #[inline(never)]
 fn drain(endpoint: &Endpoint, started: &mut Vec<RequestId>) -> Result<()> {
-    let (mut next, mut result) = (0, Ok(()));
+    let (mut left, mut result) = (&started[..], Ok(()));
     endpoint.handle.wait(|engine| {
-        while let Some(&id) = started.get(next) {
-            match engine.take(id) {
-                Some(Err(error)) if result.is_ok() => result = Err(error),
-                None if engine.has_request(id) => return None,
-                _ => {}
+        while let Some(&id) = left.first() {
+            if engine.is_pending(id) {
+                return None;
             }
-            next += 1;
+            let taken = engine.take_successes(left);
+            if taken == 0
+                && let Some(Err(error)) = engine.take(id)
+                && result.is_ok()
+            {
+                result = Err(error);
+            }
+            left = &left[taken.max(1)..];
         }
         Some(())
     })?;

@@ -31,6 +31,14 @@ fn a_table_names_the_transport_and_keeps_to_what_was_asked() {
 }
 
 #[test]
+fn registered_buffers_are_copied_half_by_each_rank() {
+    let arguments = "bench latency --btl sm --registered --sizes 1M --ms 1";
+    let log = byway(arguments, &[("BYWAY_LOG", "error")]).expect(0).stderr;
+    assert_has(&log, &["rendezvous_get=", "rendezvous_put="]);
+    assert!(!log.contains("pipelined"), "{log}");
+}
+
+#[test]
 fn a_sweep_gives_json_with_percentiles_and_a_chart() {
     let svg = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&svg, "old ".repeat(100_000)).unwrap();

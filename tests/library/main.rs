@@ -19,6 +19,7 @@ mod huge;
 mod layouts;
 mod matching;
 mod memory;
+mod neighbours;
 mod protocols;
 mod rails;
 mod registration;

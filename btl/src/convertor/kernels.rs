@@ -4,6 +4,8 @@
 //! another core or a NIC owns, sees few and wide accesses. The same source is compiled for AVX2
 //! and for the baseline, and the CPU picks between them.
 
+use super::long;
+
 /// Copies `len` bytes, with no call for the short lengths that decide latency. The two sides
 /// may overlap, as when a window is put to itself.
 ///
@@ -27,7 +29,8 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         match len {
             8..=16 => both_ends::<8>(from, to, len),
             0 => {}
-            _ => std::ptr::copy(from, to, len),
+            1..long::SHORTEST => std::ptr::copy(from, to, len),
+            _ => long::copy(from, to, len),
         }
     }
 }

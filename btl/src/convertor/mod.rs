@@ -5,6 +5,7 @@
 
 mod buffer;
 mod kernels;
+mod long;
 mod strided;
 mod zip;
 
@@ -126,6 +127,26 @@ impl Convertor {
     pub unsafe fn unpack(&mut self, from: &[u8]) {
         // SAFETY: passed on to the caller; the length fits both sides.
         unsafe { self.unpack_raw(from.as_ptr(), from.len().min(self.remaining())) }
+    }
+
+    /// As [`unpack`](Self::unpack), but stays where it is.
+    ///
+    /// # Safety
+    /// The described memory must be writable.
+    #[inline(always)]
+    pub unsafe fn overwrite(&self, from: &[u8]) {
+        #[inline(never)]
+        unsafe fn in_general(this: &Convertor, from: &[u8]) {
+            // SAFETY: passed on to the caller.
+            unsafe { { *this }.unpack(from) }
+        }
+        // SAFETY: passed on to the caller; the length fits both sides.
+        unsafe {
+            match self.address().filter(|_| from.len() <= self.remaining()) {
+                Some(to) => copy(from.as_ptr(), to, from.len()),
+                None => in_general(self, from),
+            }
+        }
     }
 
     /// Fills all the remaining bytes from `from`, and moves past them. Unlike `unpack`, it makes no

@@ -20,15 +20,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::doorbell::Doorbell;
 use self::pair::{Layout, Pair};
-use self::ring::MAX_PAYLOAD;
+use self::ring::{LARGE_BULK, MAX_PAYLOAD, SMALL_BULK, Size};
 use self::single_copy::{Direction, Neighbour, SmSegment};
 use crate::sync::{MembarrierCommand, Ordering, fence, membarrier};
 use crate::*;
 
 /// Short enough that the receiver starts to copy while the sender has most of its work left.
 const EAGER_LIMIT: usize = 8 << 10;
-/// The most fragments that one poll takes from one pair.
-const BATCH: usize = 64;
+/// An endpoint makes large rings only while it has fewer links than this, which bounds its memory.
+const LARGE_RINGS: usize = 8;
 /// A pair that stays silent for this many polls is parked.
 const SWEEP_POLLS: u32 = 1 << 17;
 
@@ -45,6 +45,7 @@ pub fn is_valid_ring(slots: u32) -> bool {
 #[repr(C)]
 struct Introduction {
     slots: U32,
+    bulk: U32,
     has_membarrier: u8,
     sees_your_process: u8,
 }
@@ -196,14 +197,16 @@ unsafe impl Btl for Sm {
         self.affinity(contact.path, &[])?;
         let pid = if let Path::Unix { pid } = contact.path { pid } else { None };
         let mut descriptors = self.doorbell.share(&self.doorbell_file)?;
+        let bulk = if self.offers.len() < LARGE_RINGS { LARGE_BULK } else { SMALL_BULK };
         let mut layout = None;
         if contact.role == Role::Initiator {
-            let (rings, file) = Layout::create(self.slots)?;
+            let (rings, file) = Layout::create(Size { slots: self.slots, bulk })?;
             layout = Some(rings);
             descriptors.push(file);
         }
         let introduction = Introduction {
             slots: self.slots.into(),
+            bulk: bulk.into(),
             has_membarrier: self.has_membarrier.into(),
             sees_your_process: pid.is_some().into(),
         };
@@ -221,7 +224,9 @@ unsafe impl Btl for Sm {
         let doorbell = Doorbell::open(next()?, next()?)?;
         let layout = match offer.layout {
             Some(layout) => layout,
-            None => Layout::open(next()?, theirs.slots.get())?,
+            None => {
+                Layout::open(next()?, Size { slots: theirs.slots.get(), bulk: theirs.bulk.get() })?
+            }
         };
         let neighbour = Neighbour::new(offer.pid, theirs.sees_your_process != 0);
         let must_fence = !self.has_membarrier || theirs.has_membarrier == 0;
@@ -238,11 +243,9 @@ unsafe impl Btl for Sm {
     }
 
     #[inline(always)]
-    fn sendi(&mut self, link: Link, header: &[u8], data: &mut Source, urgency: Urgency) -> Sendi {
+    fn sendi(&mut self, link: Link, header: &[u8], data: &mut Source, _: Urgency) -> Sendi {
         let (pair, len) = (Self::pair(&mut self.pairs, link), data.len().min(EAGER_LIMIT));
-        if urgency == Urgency::Hold {
-            pair.outbound.claim_ahead();
-        }
+        pair.outbound.claim_ahead();
         let Some(payload) = pair.outbound.reserve(header, len) else { return Sendi::Busy };
         data.pack(payload);
         if !data.is_empty() {
@@ -302,7 +305,7 @@ unsafe impl Btl for Sm {
             self.park_silent_pairs();
         }
         for &link in &self.watched {
-            if let Err(error) = Self::pair(&mut self.pairs, link).deliver(BATCH, sink) {
+            if let Err(error) = Self::pair(&mut self.pairs, link).deliver(sink) {
                 sink.link_down(Self::pair(&mut self.pairs, link).peer, link, error);
             }
         }

@@ -9,10 +9,10 @@ use std::os::fd::OwnedFd;
 
 use super::doorbell::Doorbell;
 use super::mapped::Mapped;
-use super::ring::{Consumer, Producer, Ring, Taken};
+use super::ring::{Consumer, LARGE_BULK, Producer, Ring, SMALL_BULK, Size};
 use super::single_copy::{Neighbour, Turnstile};
 use crate::sync::{AtomicU32, Ordering, compiler_fence, fence};
-use crate::{Appetite, Error, PeerIndex, Role, SharedMemory, Sink};
+use crate::{Error, PeerIndex, Role, SharedMemory, Sink};
 
 const WATCHING: u32 = 0;
 const PARKED: u32 = 1;
@@ -27,39 +27,40 @@ struct Flags {
 /// The shared memory of a pair, seen from one end.
 pub struct Layout {
     memory: SharedMemory,
-    slots: u32,
+    rings: Size,
     side: usize,
 }
 
 impl Layout {
-    fn size(slots: u32) -> usize {
-        2 * (size_of::<Flags>() + Ring::size(slots))
+    fn bytes(rings: Size) -> usize {
+        2 * (rings.bytes() + size_of::<Flags>())
     }
 
-    /// The initiator makes the memory. `slots` must be a power of two, and at least 2.
-    pub fn create(slots: u32) -> Result<(Self, OwnedFd), Error> {
-        let (memory, file) = SharedMemory::create("byway-rings", Self::size(slots))?;
-        Ok((Self { memory, slots, side: Role::Initiator as usize }, file))
+    /// The initiator makes the memory, for rings of a valid size.
+    pub fn create(rings: Size) -> Result<(Self, OwnedFd), Error> {
+        let (memory, file) = SharedMemory::create("byway-rings", Self::bytes(rings))?;
+        Ok((Self { memory, rings, side: Role::Initiator as usize }, file))
     }
 
     /// The acceptor maps it.
-    pub fn open(file: OwnedFd, slots: u32) -> Result<Self, Error> {
-        if !super::is_valid_ring(slots) {
+    pub fn open(file: OwnedFd, rings: Size) -> Result<Self, Error> {
+        if !super::is_valid_ring(rings.slots) || ![SMALL_BULK, LARGE_BULK].contains(&rings.bulk) {
             return Err(Error::Malformed("an impossible ring size"));
         }
-        let memory = SharedMemory::map(file, Self::size(slots))?;
-        Ok(Self { memory, slots, side: Role::Acceptor as usize })
+        let memory = SharedMemory::map(file, Self::bytes(rings))?;
+        Ok(Self { memory, rings, side: Role::Acceptor as usize })
     }
 
     fn flags(&self, side: usize) -> *const Flags {
-        self.memory.as_ptr().cast::<Flags>().wrapping_add(side)
+        let first = self.memory.as_ptr().cast::<Flags>().wrapping_byte_add(2 * self.rings.bytes());
+        first.wrapping_add(side)
     }
 
     fn ring(&self, side: usize) -> Ring {
-        let offset = 2 * size_of::<Flags>() + side * Ring::size(self.slots);
-        // SAFETY: the offset is a whole number of lines into a fresh mapping of `size` bytes. The
+        let offset = side * self.rings.bytes();
+        // SAFETY: the offset is a whole number of pages into a fresh mapping that is large enough. The
         // pair keeps the mapping, and makes one producer or one consumer of each ring.
-        unsafe { Ring::new(self.memory.as_ptr().cast::<u8>().add(offset), self.slots) }
+        unsafe { Ring::new(self.memory.as_ptr().cast::<u8>().add(offset), self.rings) }
     }
 }
 
@@ -119,22 +120,11 @@ impl Pair {
         (&ours.turnstile, &theirs.turnstile)
     }
 
-    /// Hands up to `limit` fragments to `sink`.
+    /// Hands fragments to `sink`: at most a quarter of the ring, so that no pair starves another.
     #[inline(always)]
-    pub fn deliver(&mut self, limit: usize, sink: &mut impl Sink) -> Result<(), Error> {
-        let peer = self.peer;
-        for _ in 0..limit {
-            let taken = self.inbound.take(
-                #[inline(always)]
-                |header, payload| sink.fragment(peer, header, payload),
-            )?;
-            let Some(Taken { answer, made_room }) = taken else { break };
-            if made_room {
-                self.notify();
-            }
-            if answer == Appetite::Sated {
-                break;
-            }
+    pub fn deliver(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
+        if self.inbound.deliver(self.peer, sink)? {
+            self.notify();
         }
         Ok(())
     }

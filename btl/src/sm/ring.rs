@@ -7,17 +7,22 @@
 //! The consumer reports how far it has come only now and then. It never sits on more than an
 //! eighth of the bulk area or a quarter of the slots, so a full ring always has something to read.
 
+use std::slice::from_raw_parts;
+
 use crate::convertor::{copy, prefetch};
 use crate::sync::{AtomicU64, Ordering};
-use crate::{Error, MAX_HEADER};
+use crate::{Appetite, Batch, Error, MAX_HEADER, PeerIndex, Sink};
 
 const LINE: usize = 64;
 /// The bytes of a slot after its first word.
 const INLINE: usize = LINE - size_of::<AtomicU64>();
-const BULK: usize = 256 << 10;
-pub const MAX_PAYLOAD: usize = 32 << 10;
-// With the gap that wrapping leaves, it must fit an almost empty bulk area.
-const _: () = assert!(MAX_PAYLOAD <= BULK / 8);
+const PAGE: usize = 4096;
+pub const MAX_PAYLOAD: usize = 64 << 10;
+/// With the gap that wrapping leaves, the longest payload must fit an almost empty bulk area.
+pub const SMALL_BULK: u32 = 4 * MAX_PAYLOAD as u32;
+/// More than a core's own cache holds. By the time that a line comes round again it has moved to
+/// the shared cache, from which it is quicker to take than from the other core.
+pub const LARGE_BULK: u32 = 1 << 20;
 
 /// Enough slots to cover the time that a line takes to cross between distant cores.
 const CLAIM_AHEAD: u32 = 16;
@@ -30,6 +35,11 @@ struct Position {
 }
 
 impl Position {
+    #[inline(always)]
+    fn ahead(self, slots: u32) -> Self {
+        Self { slot: self.slot.wrapping_add(slots), ..self }
+    }
+
     fn load(word: &AtomicU64) -> Self {
         let word = word.load(Ordering::Acquire);
         Self { slot: word as u32, bulk: (word >> 32) as u32 }
@@ -47,24 +57,46 @@ struct Place {
     next: Position,
 }
 
-/// The shared part of a ring: the consumer's position on its own lines, the slots, the bulk area.
+impl Place {
+    /// # Safety
+    /// A fragment of these lengths must lie here, unchanged for `'a`.
+    #[inline(always)]
+    unsafe fn parts<'a>(&self, header_len: usize, len: usize) -> (&'a [u8], &'a [u8]) {
+        // SAFETY: passed on to the caller.
+        unsafe { (from_raw_parts(self.header, header_len), from_raw_parts(self.payload, len)) }
+    }
+}
+
+/// The dimensions of a ring.
+#[derive(Clone, Copy)]
+pub struct Size {
+    /// A power of two.
+    pub slots: u32,
+    /// [`SMALL_BULK`] or [`LARGE_BULK`].
+    pub bulk: u32,
+}
+
+impl Size {
+    /// The bytes that such a ring takes, which are whole pages.
+    pub const fn bytes(self) -> usize {
+        (self.bulk as usize + (2 + self.slots as usize) * LINE).next_multiple_of(PAGE)
+    }
+}
+
+/// The shared part of a ring: the bulk area, the consumer's position on its own lines, the slots.
 #[derive(Clone, Copy)]
 pub struct Ring {
     slots: *mut u8,
     mask: u32,
+    bulk: u32,
 }
 
 impl Ring {
-    /// The bytes that a ring of `slots` slots takes.
-    pub const fn size(slots: u32) -> usize {
-        2 * LINE + slots as usize * LINE + BULK
-    }
-
     /// # Safety
-    /// `memory` must be [`size`](Self::size) bytes, aligned to a line and zeroed at first, that
-    /// outlive the ring and serve one producer and one consumer. `slots` must be a power of two.
-    pub unsafe fn new(memory: *mut u8, slots: u32) -> Self {
-        Self { slots: memory.wrapping_add(2 * LINE), mask: slots - 1 }
+    /// `memory` must be [`Size::bytes`] bytes, aligned to a line and zeroed at first, that outlive
+    /// the ring and serve one producer and one consumer. The size must be valid.
+    pub unsafe fn new(memory: *mut u8, Size { slots, bulk }: Size) -> Self {
+        Self { slots: memory.wrapping_add(bulk as usize + 2 * LINE), mask: slots - 1, bulk }
     }
 
     #[inline(always)]
@@ -84,23 +116,34 @@ impl Ring {
         unsafe { AtomicU64::from_ptr(self.slot(at).cast()) }
     }
 
-    /// The lengths must be within [`MAX_HEADER`] and [`MAX_PAYLOAD`].
+    /// The lengths of a fragment's header and payload, if it is published.
+    #[inline(always)]
+    fn published(&self, at: Position) -> Option<(usize, usize)> {
+        let word = self.word(at).load(Ordering::Acquire);
+        ((word >> 32) as u32 == at.slot.wrapping_add(1))
+            .then_some(((word >> 24) as u8 as usize, word as usize & 0xff_ffff))
+    }
+
+    /// The place is inside the ring if the lengths are within [`MAX_HEADER`] and [`MAX_PAYLOAD`].
     #[inline(always)]
     fn place(&self, at: Position, header_len: usize, len: usize) -> Place {
         let inline = self.slot(at).wrapping_add(LINE - INLINE);
-        let mut next = Position { slot: at.slot.wrapping_add(1), bulk: at.bulk };
+        let mut next = at.ahead(1);
         if header_len + len <= INLINE {
             return Place { header: inline, payload: inline.wrapping_add(header_len), next };
         }
         let spilled = if header_len > INLINE { MAX_HEADER } else { 0 };
-        let size = spilled + len.next_multiple_of(LINE);
-        let mut offset = at.bulk as usize % BULK;
-        if offset + size > BULK {
-            next.bulk = next.bulk.wrapping_add((BULK - offset) as u32);
-            offset = 0;
+        let size = (spilled + len.next_multiple_of(LINE)) as u32;
+        // The hardware prefetches to the end of a page, so a long payload starts on one.
+        if len >= PAGE {
+            next.bulk = next.bulk.wrapping_add(next.bulk.wrapping_neg() % PAGE as u32);
         }
-        next.bulk = next.bulk.wrapping_add(size as u32);
-        let bulk = self.slots.wrapping_add((self.mask as usize + 1) * LINE + offset);
+        let mut room = self.bulk - (next.bulk & (self.bulk - 1));
+        if size > room {
+            (next.bulk, room) = (next.bulk.wrapping_add(room), self.bulk);
+        }
+        next.bulk = next.bulk.wrapping_add(size);
+        let bulk = self.slots.wrapping_sub(2 * LINE + room as usize);
         let header = if spilled > 0 { bulk } else { inline };
         Place { header, payload: bulk.wrapping_add(spilled), next }
     }
@@ -125,7 +168,7 @@ impl Producer {
     fn has_room_up_to(&self, next: Position) -> bool {
         self.head.slot.wrapping_sub(self.consumed.slot) <= self.ring.mask
             && (next.bulk == self.head.bulk
-                || next.bulk.wrapping_sub(self.consumed.bulk) as usize <= BULK)
+                || next.bulk.wrapping_sub(self.consumed.bulk) <= self.ring.bulk)
     }
 
     /// Writes the next fragment's header and returns the room for its payload, unless the ring is
@@ -152,8 +195,7 @@ impl Producer {
     /// not have to wait for the consumer's core to give it up.
     #[inline(always)]
     pub fn claim_ahead(&self) {
-        let ahead = Position { slot: self.head.slot.wrapping_add(CLAIM_AHEAD), ..self.head };
-        prefetch::<true>(self.ring.slot(ahead));
+        prefetch::<true>(self.ring.slot(self.head.ahead(CLAIM_AHEAD)));
     }
 
     /// Publishes the fragment that was last reserved, which had these lengths.
@@ -177,32 +219,27 @@ impl Producer {
 pub struct Consumer {
     ring: Ring,
     tail: Position,
-    /// The position that the producer has been told.
-    reported: Position,
-}
-
-/// What became of a fragment that [`Consumer::take`] lent out.
-pub struct Taken<T> {
-    pub answer: T,
-    /// The producer was given room, and may be asleep waiting for it.
-    pub made_room: bool,
+    /// The producer is told of our position once either part of it reaches this.
+    report_at: Position,
 }
 
 impl Consumer {
     pub fn new(ring: Ring) -> Self {
-        Self { ring, tail: Position::default(), reported: Position::default() }
+        let mut consumer = Self { ring, tail: Position::default(), report_at: Position::default() };
+        consumer.plan_report();
+        consumer
     }
 
-    /// The lengths of the next fragment, if it is published.
     #[inline(always)]
-    fn published(&self) -> Option<(usize, usize)> {
-        let word = self.ring.word(self.tail).load(Ordering::Acquire);
-        ((word >> 32) as u32 == self.tail.slot.wrapping_add(1))
-            .then_some(((word >> 24) as u8 as usize, word as usize & 0xff_ffff))
+    fn plan_report(&mut self) {
+        self.report_at = Position {
+            slot: self.tail.slot.wrapping_add(self.ring.mask / 4 + 1),
+            bulk: self.tail.bulk.wrapping_add(self.ring.bulk / 8),
+        };
     }
 
     pub fn is_empty(&self) -> bool {
-        self.published().is_none()
+        self.ring.published(self.tail).is_none()
     }
 
     /// The fragments taken so far, wrapping.
@@ -210,30 +247,59 @@ impl Consumer {
         self.tail.slot
     }
 
-    /// Lends the next fragment's header and payload to `read`, and then frees them.
+    /// Gives `sink` the published fragments, until it is sated or some room is due. Says whether the
+    /// producer was given room, for which it may be asleep.
     #[inline(always)]
-    pub fn take<T>(
-        &mut self,
-        read: impl FnOnce(&[u8], &[u8]) -> T,
-    ) -> Result<Option<Taken<T>>, Error> {
-        let Some((header_len, len)) = self.published() else { return Ok(None) };
-        if header_len > MAX_HEADER || len > MAX_PAYLOAD {
-            return Err(Error::Malformed("a fragment longer than a ring allows"));
+    pub fn deliver(&mut self, peer: PeerIndex, sink: &mut impl Sink) -> Result<bool, Error> {
+        loop {
+            let (ring, at) = (self.ring, self.tail);
+            let Some((header_len, len)) = ring.published(at) else { return Ok(false) };
+            let place = ring.place(at, header_len, len);
+            if header_len + len > INLINE {
+                if header_len > MAX_HEADER || len > MAX_PAYLOAD {
+                    return Err(Error::Malformed("a fragment longer than a ring allows"));
+                }
+                self.tail.bulk = place.next.bulk;
+                if place.next.bulk.wrapping_sub(self.report_at.bulk).cast_signed() >= 0 {
+                    self.report_at.slot = place.next.slot;
+                }
+            }
+            self.tail.slot = place.next.slot;
+            // SAFETY: `place` keeps both parts inside the ring. The acquiring load saw them
+            // published, and the producer leaves them alone until it hears that we are past them.
+            let (header, payload) = unsafe { place.parts(header_len, len) };
+            let appetite = sink.fragment(peer, header, payload);
+            if self.tail.slot == self.report_at.slot {
+                self.tail.store(self.ring.consumed());
+                self.plan_report();
+                return Ok(true);
+            }
+            if appetite == Appetite::Sated
+                || (header_len + len <= INLINE && sink.skim(peer, self) == Appetite::Sated)
+            {
+                return Ok(false);
+            }
         }
-        let place = self.ring.place(self.tail, header_len, len);
-        // SAFETY: `place` keeps both parts inside the ring. The acquiring load saw them published,
-        // and the producer leaves them alone until our position passes them.
-        let answer = unsafe {
-            let header = std::slice::from_raw_parts(place.header, header_len);
-            read(header, std::slice::from_raw_parts(place.payload, len))
-        };
-        self.tail = place.next;
-        let made_room = self.tail.slot.wrapping_sub(self.reported.slot) > self.ring.mask / 4
-            || self.tail.bulk.wrapping_sub(self.reported.bulk) as usize >= BULK / 8;
-        if made_room {
-            self.reported = self.tail;
-            self.tail.store(self.ring.consumed());
+    }
+}
+
+/// The fragments that fit their slots, short of one that makes room.
+impl Batch for Consumer {
+    #[inline(always)]
+    fn offer(&mut self, mut read: impl FnMut(&[u8], &[u8]) -> Option<Appetite>) -> Appetite {
+        let (ring, mut at, mut appetite) = (self.ring, self.tail, Appetite::More);
+        while appetite == Appetite::More
+            && at.ahead(1).slot != self.report_at.slot
+            && let Some((header_len, len)) = ring.published(at)
+            && header_len + len <= INLINE
+        {
+            // SAFETY: as in `deliver`.
+            let (header, payload) =
+                unsafe { ring.place(at, header_len, len).parts(header_len, len) };
+            let Some(answer) = read(header, payload) else { break };
+            (at, appetite) = (at.ahead(1), answer);
         }
-        Ok(Some(Taken { answer, made_room }))
+        self.tail = at;
+        appetite
     }
 }

@@ -343,6 +343,12 @@ impl<B: Btl> Engine<B> {
         self.state.requests.take(id)
     }
 
+    /// [Takes](Self::take) the first of `ids` that have succeeded, and says how many that was.
+    #[inline(always)]
+    pub fn take_successes(&mut self, ids: &[RequestId]) -> usize {
+        self.state.requests.take_successes(ids)
+    }
+
     /// Has [`next_finished`](Self::next_finished) give the request's outcome, and nothing else.
     #[inline(always)]
     pub fn queue_outcome(&mut self, id: RequestId) {

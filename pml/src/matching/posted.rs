@@ -1,129 +1,205 @@
 //! The receives that wait for a message.
 //!
-//! A new receive joins a plain queue, and if messages come in that order it never leaves it. When
-//! one does not, the queue is filed in a list, all of which is older than whatever is queued later.
+//! They lie in a vector in order of age, and well-ordered traffic only takes from its front. A
+//! receive that leaves from the middle leaves a gap, and the gaps are closed when the vector is full.
 //!
-//! One index holds the list's receives, each under its own pattern. A message is looked up once for
-//! each class that has receives, and the oldest of the results wins.
+//! Once a message misses the front, the receives are chained in buckets, each under its own pattern.
+//! A message is then looked up once for each class of pattern, and the oldest result wins.
 
-use std::collections::VecDeque;
-
-use super::index::Index;
-use super::list::{List, Node};
-use super::{Class, SCAN};
+use super::{Class, Hasher, SCAN};
 use crate::{Context, Pattern, Peer, RequestId, Tag};
+
+/// The end of a chain. No entry has this position.
+const NIL: u32 = u32::MAX;
+
+struct Entry {
+    pattern: Pattern,
+    receive: RequestId,
+}
+
+/// Accepts nothing, as no tag keeps a bit that is ignored.
+const GAP: Pattern = Pattern { tag: Tag(u64::MAX), ..Pattern::ANY };
+
+impl Entry {
+    #[inline(always)]
+    fn is_gap(&self) -> bool {
+        self.pattern.tag.0 & self.pattern.ignore != 0
+    }
+}
+
+/// The ends of a bucket's chain, which may still hold receives that have left.
+#[derive(Clone, Copy)]
+struct Chain {
+    oldest: u32,
+    newest: u32,
+}
 
 #[derive(Default)]
 pub struct Posted {
-    recent: VecDeque<(Pattern, RequestId)>,
-    list: List<RequestId>,
-    /// Where each filed receive is in the list, by its request's slot.
-    nodes: Vec<Node>,
-    index: Index,
-    /// The classes in the index, and how many receives each has there.
-    classes: Vec<(Class, usize)>,
+    entries: Vec<Entry>,
+    /// The entries before this one have left.
+    front: usize,
+    /// The next in each chained entry's bucket. Later entries are not chained yet.
+    newer: Vec<u32>,
+    /// A power of two of them, and at least one for each chained entry.
+    chains: Vec<Chain>,
+    classes: Vec<Class>,
+    hasher: Hasher,
+    /// The positions of the first `placed` entries, by their requests' slots, for cancelling.
+    places: Vec<u32>,
+    placed: usize,
 }
 
 impl Posted {
+    /// It may say no while only gaps are left.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.recent.is_empty() && self.list.is_empty()
+        self.front == self.entries.len()
     }
 
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, receive: RequestId) {
-        self.recent.push_back((pattern, receive));
+        if self.entries.len() == self.entries.capacity() {
+            self.make_room();
+        }
+        self.entries.push(Entry { pattern, receive });
     }
 
     /// Removes the oldest receive that accepts `message`.
     #[inline(always)]
     pub fn take(&mut self, message: Pattern) -> Option<RequestId> {
-        let next = if self.list.is_empty() { self.take_next(&message) } else { None };
-        next.or_else(|| self.search(message.source, message.tag, message.context))
-    }
-
-    #[inline(always)]
-    fn take_next(&mut self, message: &Pattern) -> Option<RequestId> {
-        self.recent
-            .pop_front_if(|(pattern, _)| pattern.accepts(message))
-            .map(|(_, receive)| receive)
-    }
-
-    /// The message comes in parts, which travel in registers.
-    #[inline(never)]
-    fn search(&mut self, source: Peer, tag: Tag, context: Context) -> Option<RequestId> {
-        let message = context.pattern((source, tag).into());
-        loop {
-            // Once there is an index, it is quicker than a scan that is likely to fail.
-            let limit = if self.classes.is_empty() { SCAN } else { 1 };
-            let filed = self.list.scan(limit, |pattern| pattern.accepts(&message));
-            if let Some(node) = filed.unwrap_or_else(|()| self.look_up(message)) {
-                return Some(self.remove_filed(node));
-            }
-            let next = self.take_next(&message);
-            if next.is_some() || self.recent.is_empty() {
-                return next;
-            }
-            self.file_recent();
+        let first = self.entries.get(self.front)?;
+        if !first.pattern.accepts(&message) {
+            let at = self.search(message.source, message.tag, message.context)?;
+            return Some(self.remove_at(at));
         }
-    }
-
-    #[inline(never)]
-    fn file_recent(&mut self) {
-        for (pattern, receive) in self.recent.drain(..) {
-            let (slot, node) = (receive.index as usize, self.list.push(pattern, receive));
-            if self.nodes.len() <= slot {
-                self.nodes.resize(slot + 1, node);
-            }
-            self.nodes[slot] = node;
-        }
-    }
-
-    #[inline(always)]
-    fn look_up(&mut self, message: Pattern) -> Option<Node> {
-        let classes = &mut self.classes;
-        self.index.catch_up(
-            &self.list,
-            |&own| own,
-            |pattern| {
-                let class = Class::of(pattern);
-                match classes.iter_mut().find(|(known, _)| *known == class) {
-                    Some((_, count)) => *count += 1,
-                    None => classes.push((class, 1)),
-                }
-            },
-        );
-        let mut oldest = None;
-        for &(class, _) in classes.iter() {
-            let found = self.index.find(&self.list, |&own| own, &class.project(&message));
-            oldest = oldest.into_iter().chain(found).min_by_key(|&node| self.list.number(node));
-        }
-        oldest
+        let receive = first.receive;
+        self.advance();
+        Some(receive)
     }
 
     /// Removes a receive that is here.
     pub fn remove(&mut self, receive: RequestId) {
-        self.file_recent();
-        self.remove_filed(self.nodes[receive.index as usize]);
+        for (at, entry) in self.entries.iter().enumerate().skip(self.placed) {
+            let slot = entry.receive.slot();
+            self.places.resize(self.places.len().max(slot + 1), NIL);
+            self.places[slot] = at as u32;
+        }
+        self.placed = self.entries.len();
+        self.remove_at(self.places[receive.slot()] as usize);
     }
 
     #[inline(always)]
-    fn remove_filed(&mut self, node: Node) -> RequestId {
-        if self.index.contains(&self.list, node) {
-            self.unindex(node);
+    fn advance(&mut self) {
+        self.front += 1;
+        if self.is_empty() {
+            self.entries.clear();
+            self.forget_positions();
         }
-        self.list.remove(node)
     }
 
     #[inline(always)]
-    fn unindex(&mut self, node: Node) {
-        let pattern = self.list.pattern(node);
-        self.index.remove(node);
-        let position = self.classes.iter().position(|&(class, _)| class == Class::of(pattern));
-        let position = position.expect("an indexed receive is counted");
-        self.classes[position].1 -= 1;
-        if self.classes[position].1 == 0 {
-            self.classes.swap_remove(position);
+    fn forget_positions(&mut self) {
+        (self.front, self.placed) = (0, 0);
+        self.newer.clear();
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        self.entries.drain(..self.front);
+        self.entries.retain(|entry| !entry.is_gap());
+        self.entries.reserve(self.entries.len().max(1));
+        self.forget_positions();
+    }
+
+    #[inline(always)]
+    fn remove_at(&mut self, at: usize) -> RequestId {
+        let entry = &mut self.entries[at];
+        let receive = entry.receive;
+        entry.pattern = GAP;
+        self.skip_gaps();
+        receive
+    }
+
+    #[inline(always)]
+    fn skip_gaps(&mut self) {
+        while self.entries.get(self.front).is_some_and(Entry::is_gap) {
+            self.advance();
         }
+    }
+
+    /// The position of the oldest receive that accepts a message. That comes in parts,
+    /// which travel in registers.
+    #[inline(never)]
+    fn search(&mut self, source: Peer, tag: Tag, context: Context) -> Option<usize> {
+        let message = context.pattern((source, tag).into());
+        // Once there are chains, they are quicker than a scan that is likely to fail.
+        if self.newer.is_empty() {
+            let mut waiting = self.entries[self.front..].iter();
+            match waiting.by_ref().take(SCAN).position(|it| it.pattern.accepts(&message)) {
+                Some(at) => return Some(self.front + at),
+                None => waiting.next()?,
+            };
+        }
+        if self.newer.len() < self.entries.len() {
+            self.chain_new_entries();
+        }
+        let mut oldest = NIL;
+        for at in 0..self.classes.len() {
+            oldest = oldest.min(self.find(self.classes[at].project(&message)));
+        }
+        (oldest != NIL).then_some(oldest as usize)
+    }
+
+    #[inline(never)]
+    fn chain_new_entries(&mut self) {
+        if self.newer.is_empty() || self.chains.len() < self.entries.len() {
+            let empty = Chain { oldest: NIL, newest: NIL };
+            self.newer.clear();
+            self.classes.clear();
+            self.chains.clear();
+            self.chains.resize(self.entries.len().next_power_of_two(), empty);
+        }
+        let first = self.newer.len().max(self.front);
+        self.newer.resize(self.entries.len(), NIL);
+        let (newer, chains) = (&mut self.newer[..], &mut self.chains[..]);
+        let mut last_class = None;
+        for (at, entry) in (first as u32..).zip(&self.entries[first..]) {
+            if entry.is_gap() {
+                continue;
+            }
+            let class = Class::of(&entry.pattern);
+            if last_class.replace(class) != Some(class) && !self.classes.contains(&class) {
+                self.classes.push(class);
+            }
+            let chain = &mut chains[self.hasher.bucket_of(&entry.pattern, chains.len())];
+            *newer.get_mut(chain.newest as usize).unwrap_or(&mut chain.oldest) = at;
+            chain.newest = at;
+        }
+    }
+
+    /// The position of the oldest receive with this very pattern. It unchains those that have left.
+    #[inline(always)]
+    fn find(&mut self, wanted: Pattern) -> u32 {
+        let bucket = self.hasher.bucket_of(&wanted, self.chains.len());
+        let chain = &mut self.chains[bucket];
+        let (mut older, mut at) = (NIL, chain.oldest);
+        while let Some(entry) = self.entries.get(at as usize) {
+            let is_past = (at as usize) < self.front;
+            if !is_past && entry.pattern == wanted {
+                break;
+            }
+            let newer = self.newer[at as usize];
+            if is_past || entry.is_gap() {
+                *self.newer.get_mut(older as usize).unwrap_or(&mut chain.oldest) = newer;
+                if newer == NIL {
+                    chain.newest = older;
+                }
+            } else {
+                older = at;
+            }
+            at = newer;
+        }
+        at
     }
 }

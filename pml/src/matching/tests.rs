@@ -90,7 +90,7 @@ proptest! {
                 Step::Cancel(which) => posted.remove(request(receives.remove(which.index(receives.len())))),
             }
         }
-        prop_assert_eq!(posted.is_empty(), receives.is_empty());
+        prop_assert!(receives.is_empty() || !posted.is_empty());
         prop_assert_eq!(unexpected.is_empty(), messages.is_empty());
     }
 }

@@ -49,7 +49,7 @@ impl<T> Unexpected<T> {
             self.indexes.push((class, Index::default()));
         }
         let (index, key) = (&mut self.indexes[position].1, |message: &_| class.project(message));
-        index.catch_up(&self.list, key, |_| {});
+        index.catch_up(&self.list, key);
         index.find(&self.list, key, pattern)
     }
 
