@@ -20,6 +20,7 @@ const PARKED: u32 = 1;
 /// What one end tells the other, on lines that are rarely written.
 #[repr(C, align(128))]
 struct Flags {
+    /// Both ends write it. They swap, since loom gives plain stores from two threads no one order.
     parked: AtomicU32,
     turnstile: Turnstile,
 }
@@ -143,14 +144,14 @@ impl Pair {
         fence(Ordering::SeqCst);
         let parked = &self.flags().1.parked;
         if parked.load(Ordering::Relaxed) == PARKED {
-            parked.store(WATCHING, Ordering::Release);
+            parked.swap(WATCHING, Ordering::Release);
             self.doorbell.ring();
         }
     }
 
     /// Sets whether this end has stopped polling.
     pub fn set_parked(&self, parked: bool) {
-        self.flags().0.parked.store(if parked { PARKED } else { WATCHING }, Ordering::Relaxed);
+        self.flags().0.parked.swap(if parked { PARKED } else { WATCHING }, Ordering::Relaxed);
     }
 
     /// Whether the pair is still parked: the peer clears the flag before it rings.

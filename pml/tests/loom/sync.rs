@@ -72,16 +72,18 @@ macro_rules! shared_atomic {
             pub fn load(&self, order: Ordering) -> $type {
                 self.word().load(order) as $type
             }
-
-            pub fn store(&self, value: $type, order: Ordering) {
-                self.word().store(value.into(), order);
-            }
         }
     };
 }
 
 shared_atomic!(AtomicU32, u32);
 shared_atomic!(AtomicU64, u64);
+
+impl AtomicU64 {
+    pub fn store(&self, value: u64, order: Ordering) {
+        self.word().store(value, order);
+    }
+}
 
 impl AtomicU32 {
     pub fn swap(&self, value: u32, order: Ordering) -> u32 {
