@@ -1,7 +1,7 @@
 //! The one BTL type that the PML is compiled for: any built-in transport, or a boxed one.
 //!
-//! `sm` is inlined into the fast path, where a call would show. The others sit behind one direct
-//! call, which keeps that path short.
+//! `sm` is inlined into the fast path, where a call would show, and so is the gathering of an RDMA
+//! card's inline frame. The rest sits behind one direct call, which keeps that path short.
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -95,6 +95,12 @@ unsafe impl Btl for AnyBtl {
         match self {
             Self::Sm(sm) => sm.sendi(link, header, data, urgency),
             other => {
+                #[cfg(feature = "ibv")]
+                if let (Self::Verbs(verbs), Urgency::Now) = (&mut *other, urgency)
+                    && verbs.send_inline(link, header, data)
+                {
+                    return Sendi::Sent;
+                }
                 // A message's header is spilled too, if it is of the fast path's short kind.
                 let (mut short, mut rest) = ([0; 32], spill(*data));
                 let header = short.get_mut(..header.len()).map_or(header, |short| {
@@ -166,6 +172,8 @@ unsafe impl Btl for AnyBtl {
     fn poll(&mut self, now: Instant, sink: &mut impl Sink) {
         match self {
             Self::Sm(sm) => sm.poll(now, sink),
+            #[cfg(feature = "ibv")]
+            Self::Verbs(verbs) => verbs.poll(now, sink),
             other => other.poll_apart(now, sink),
         }
     }

@@ -180,7 +180,7 @@ impl<P: Provider> QueuePair<P> {
         if self.connection.is_none() {
             return Err(Refusal::NotConnected);
         }
-        send::post(id, flags, operation, &self.send, |request| P::post_send(&mut self.qp, request))
+        send::post::<P>(&mut self.qp, &self.send, id, flags, operation)
     }
 
     /// Posts a chain's requests with one doorbell. The chain is left empty, even by an error.

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use byway_verbs::{
-    Provider, QpAddress, QueuePair, QueuePairConfig, Receives, RemoteAddress, RemoteKey,
+    Provider, QpAddress, QpNumber, QueuePair, QueuePairConfig, Receives, RemoteAddress, RemoteKey,
 };
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -15,7 +15,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::Verbs;
 use super::credits::Credits;
 use super::rdma::{BEACON, VerbsSegment, describe};
-use super::receive_queue::is_receive;
 use super::send_queue::{HeldFrame, SendQueue};
 use super::sender::CHAIN;
 use crate::{Card, Contact, Error, Link, Linked, PeerIndex, Role, sleep_on};
@@ -54,6 +53,7 @@ pub(super) enum State {
 /// This end of a link.
 pub(super) struct Connection<P: Provider> {
     pub(super) peer: PeerIndex,
+    pub(super) number: QpNumber,
     pub(super) state: State,
     pub(super) queue: SendQueue<P>,
     pub(super) credits: Credits,
@@ -87,9 +87,10 @@ impl<P: Provider> Verbs<P> {
             beacon: describe(&self.beacon),
         };
         let link = Link(self.links.vacant_key() as u32);
-        self.by_number.insert(qp.number(), link);
+        self.numbers.links.insert(qp.number(), link);
         self.links.insert(Connection {
             peer: contact.peer,
+            number: qp.number(),
             state: State::Offered(contact.role),
             queue: SendQueue::new(qp),
             credits: Credits::granting(self.sizes.window),
@@ -141,8 +142,8 @@ impl<P: Provider> Verbs<P> {
         // Some drivers erase a queue pair's completions with it, and their buffers would be lost.
         self.drain_completions();
         let connection = self.links.remove(link.0 as usize);
-        let number = connection.queue.qp.number();
-        self.by_number.remove(&number);
+        let number = connection.number;
+        self.numbers.links.remove(&number);
         self.due.retain(|&due| due != link);
         self.probes.retain(|&(probed, _)| probed != link);
         self.failures.retain(|&(failed, _)| failed != link);
@@ -154,9 +155,7 @@ impl<P: Provider> Verbs<P> {
         self.drain_completions();
         self.read_events();
         for stale in self.backlog.extract_if(.., |completion| completion.qp() == number) {
-            if is_receive(&stale) {
-                self.receives.complete(&stale);
-            }
+            self.receives.discard(&stale);
         }
         self.refill();
         // A busy link may have room now.

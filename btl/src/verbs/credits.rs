@@ -7,8 +7,6 @@
 
 use std::mem;
 
-use crate::Error;
-
 /// The receive buffers that a link may fill beyond its window.
 pub(super) const UNREAD_UPDATES: u32 = 2;
 
@@ -44,7 +42,7 @@ impl Credits {
         self.available -= 1;
     }
 
-    /// The credits for an outgoing frame to return. Their buffers must have been posted again.
+    /// The credits for an outgoing frame to return. The receive queue must not be low.
     #[inline(always)]
     pub(super) fn repay(&mut self) -> u32 {
         mem::take(&mut self.owed)
@@ -55,17 +53,19 @@ impl Credits {
         2 * self.owed >= self.inward
     }
 
-    /// Accounts for an incoming frame.
+    /// Accounts for an incoming frame, or says what is wrong with it.
     #[inline(always)]
-    pub(super) fn receive(&mut self, returned: u32, is_update: bool) -> Result<(), Error> {
+    pub(super) fn receive(&mut self, returned: u32, is_update: bool) -> Result<(), &'static str> {
         if returned > self.outward - self.available {
-            return Err(Error::Malformed("credits that it did not owe"));
+            return Err("credits that it did not owe");
         }
-        if !is_update && self.owed == self.inward {
-            return Err(Error::Malformed("a frame for which it had no credit"));
+        if !is_update {
+            if self.owed == self.inward {
+                return Err("a frame for which it had no credit");
+            }
+            self.owed += 1;
         }
         self.available += returned;
-        self.owed += u32::from(!is_update);
         Ok(())
     }
 }

@@ -72,7 +72,7 @@ impl<P: Provider> Verbs<P> {
     }
 
     fn fail_every_link(&mut self, cause: &str) {
-        let links: Vec<_> = self.by_number.values().copied().collect();
+        let links: Vec<_> = self.numbers.links.values().copied().collect();
         for link in links {
             self.fail(link, Error::Device(cause.into()));
         }
@@ -109,7 +109,7 @@ impl<P: Provider> Verbs<P> {
             Event::AccessViolation(qp) => (qp, Status::RemoteAccess.likely_cause()),
             Event::InvalidRequest(qp) => (qp, Status::RemoteInvalidRequest.likely_cause()),
             Event::LastReceiveTaken(qp) => {
-                if let Some(link) = self.by_number.get(&qp) {
+                if let Some(link) = self.numbers.links.get(&qp) {
                     self.links[link.0 as usize].is_drained = true;
                 }
                 return;
@@ -125,7 +125,7 @@ impl<P: Provider> Verbs<P> {
             }
             _ => return tracing::debug!(device = self.device().name(), %event, "an RDMA event"),
         };
-        if let Some(&link) = self.by_number.get(&qp) {
+        if let Some(&link) = self.numbers.links.get(&qp) {
             self.fail(link, explain(cause));
         }
     }

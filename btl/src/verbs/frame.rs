@@ -6,8 +6,8 @@
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::MAX_HEADER;
 use crate::convertor::copy;
-use crate::{Error, MAX_HEADER};
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -37,14 +37,17 @@ pub(super) fn write<'a>(room: &'a mut [u8], header: &[u8]) -> &'a mut [u8] {
 
 /// Passes on the header and payload of each fragment, up to the first that is not well formed.
 #[inline(always)]
-pub(super) fn read(mut frame: &[u8], mut deliver: impl FnMut(&[u8], &[u8])) -> Result<(), Error> {
-    let malformed = || Error::Malformed("a fragment that does not fit its frame");
+pub(super) fn read(
+    mut frame: &[u8],
+    mut deliver: impl FnMut(&[u8], &[u8]),
+) -> Result<(), &'static str> {
+    let malformed = || "a fragment that does not fit its frame";
     while !frame.is_empty() {
         let (prefix, rest) = Prefix::ref_from_prefix(frame).map_err(|_| malformed())?;
         let (header, rest) = rest.split_at_checked(prefix.header.into()).ok_or_else(malformed)?;
         let (payload, rest) = rest.split_at_checked(prefix.payload.into()).ok_or_else(malformed)?;
         if !(1..=MAX_HEADER).contains(&header.len()) {
-            return Err(Error::Malformed("a header of an impossible length"));
+            return Err("a header of an impossible length");
         }
         deliver(header, payload);
         frame = rest;

@@ -9,7 +9,7 @@
 //! | `sizes`, `locator` | What follows from the device: limits, and whom it may reach |
 //! | `frame`, `credits` | The protocol |
 //! | `pool`, `send_queue`, `receive_queue` | Buffers and slots, and when they come back |
-//! | `connection`, `failure` | A link's start and end |
+//! | `connection`, `numbers`, `failure` | A link's start, its queue pair's number, and its end |
 //! | `sender`, `rdma`, `progress` | Fragments out, one-sided operations, and completions in |
 
 mod connection;
@@ -20,6 +20,7 @@ mod frame;
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
 mod locator;
+mod numbers;
 mod pool;
 mod progress;
 mod rdma;
@@ -33,19 +34,17 @@ use std::time::Instant;
 
 #[cfg(feature = "ibv")]
 pub use byway_verbs::ibv::Ibv;
-use byway_verbs::{
-    Access as Rights, Completion, CompletionQueue, MemoryRegion, ProtectionDomain, QpNumber,
-};
+use byway_verbs::{Access as Rights, Completion, CompletionQueue, MemoryRegion, ProtectionDomain};
 pub use byway_verbs::{
     Device, DeviceInfo, Error as DeviceError, PortOptions, PortSettings, Provider,
 };
-use foldhash::HashMap;
 use rustix::event::epoll;
 use slab::Slab;
 use zerocopy::IntoBytes;
 
 use self::connection::Connection;
 use self::locator::Locator;
+use self::numbers::Numbers;
 use self::progress::BATCH;
 use self::receive_queue::ReceiveQueue;
 use self::send_queue::Supplies;
@@ -57,7 +56,7 @@ use crate::*;
 pub struct Verbs<P: Provider> {
     /// First, so that a drop stops every queue pair before it frees any memory.
     links: Slab<Connection<P>>,
-    by_number: HashMap<QpNumber, Link>,
+    numbers: Numbers,
     /// The links that may have held frames, a probe or a credit update to post.
     due: Vec<Link>,
     /// The links that are not yet proven, and when to give up on each.
@@ -107,7 +106,7 @@ impl<P: Provider> Verbs<P> {
         let beacon_rights = Rights::LOCAL_WRITE | Rights::REMOTE_READ;
         let mut btl = Self {
             links: Slab::new(),
-            by_number: HashMap::default(),
+            numbers: Numbers::new(),
             due: Vec::new(),
             probes: Vec::new(),
             failures: Vec::new(),

@@ -54,6 +54,11 @@ impl<P: Provider> Pool<P> {
         self.free.is_empty()
     }
 
+    #[inline]
+    pub(super) fn available(&self) -> usize {
+        self.free.len()
+    }
+
     /// Takes every free buffer, whole.
     #[inline]
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = (Buffer, Sge)> {

@@ -1,15 +1,15 @@
 //! Polling and sleeping. All links share one completion queue, so an idle one costs nothing.
 //!
 //! Completions that must be taken from the device while there is no sink wait in a backlog, which
-//! the next poll handles first. Receive buffers are posted again before their credits can leave.
+//! the next poll handles first.
 
 use std::mem;
 use std::time::{Duration, Instant};
 
-use byway_verbs::{Completion, Opcode, Provider, Wake};
+use byway_verbs::{Completion, Provider, Wake};
 
 use super::connection::State;
-use super::receive_queue::is_receive;
+use super::receive_queue::{Arrival, is_receive};
 use super::send_queue::Sequel;
 use super::{Verbs, frame};
 use crate::{Armed, Btl, Error, Link, Sink};
@@ -18,21 +18,52 @@ use crate::{Armed, Btl, Error, Link, Sink};
 pub(super) const BATCH: usize = 16;
 /// How often a poll looks for asynchronous events, which takes a system call.
 const EVENT_INTERVAL: Duration = Duration::from_millis(100);
+const NOT_A_FRAME: &str = "a message that is not a frame";
 
 impl<P: Provider> Verbs<P> {
-    #[inline]
+    #[inline(never)]
     pub(super) fn progress(&mut self, now: Instant, sink: &mut impl Sink) {
+        if self.due.len() | self.backlog.len() != 0 {
+            self.catch_up(sink);
+        }
+        let count = self.fetch();
+        // Where latency matters a frame comes alone, and then no loop need keep its state.
+        if count == 1
+            && let Some(arrival) = Arrival::of(&self.batch[0])
+        {
+            self.deliver(arrival, sink);
+        } else if count > 0 {
+            self.handle_batch(count, sink);
+        } else if now >= self.next_check {
+            return self.tend(now, sink);
+        }
+        if self.receives.is_low() || self.due.len() | self.failures.len() != 0 {
+            self.tend(now, sink);
+        }
+    }
+
+    #[inline(never)]
+    fn catch_up(&mut self, sink: &mut impl Sink) {
         self.push();
         if !self.backlog.is_empty() {
             self.handle_backlog(sink);
         }
-        let count = self.fetch();
-        if count > 0 {
-            for index in 0..count {
-                self.handle(self.batch[index], sink);
+    }
+
+    #[inline(never)]
+    fn handle_batch(&mut self, count: usize, sink: &mut impl Sink) {
+        for index in 0..count {
+            match Arrival::of(&self.batch[index]) {
+                Some(arrival) => self.deliver(arrival, sink),
+                None => self.handle(self.batch[index], sink),
             }
-            self.replenish();
         }
+    }
+
+    /// What most polls need not do. Traffic brings a poll here every few messages.
+    #[inline(never)]
+    fn tend(&mut self, now: Instant, sink: &mut impl Sink) {
+        self.replenish();
         if now >= self.next_check {
             self.next_check = now + EVENT_INTERVAL;
             self.read_events();
@@ -62,56 +93,123 @@ impl<P: Provider> Verbs<P> {
     #[inline(never)]
     pub(super) fn handle_backlog(&mut self, sink: &mut impl Sink) {
         let mut backlog = mem::take(&mut self.backlog);
-        for completion in backlog.drain(..) {
-            self.handle(completion, sink);
+        for chunk in backlog.chunks(BATCH) {
+            self.batch[..chunk.len()].copy_from_slice(chunk);
+            self.handle_batch(chunk.len(), sink);
         }
+        backlog.clear();
         self.backlog = backlog;
         self.replenish();
+    }
+
+    /// Takes back the slots and credits that have come free, so that a sender that finds no room
+    /// need not leave for a poll. Whatever a sink must hear of goes to the backlog.
+    pub(super) fn reap(&mut self) {
+        if !self.backlog.is_empty() {
+            return;
+        }
+        for index in 0..self.fetch() {
+            let completion = self.batch[index];
+            if !self.backlog.is_empty() || !self.absorb(&completion) {
+                self.backlog.push(completion);
+            }
+        }
+        if self.receives.is_low() {
+            self.refill();
+        }
+    }
+
+    /// Handles a completion if all that it does is make room.
+    fn absorb(&mut self, completion: &Completion) -> bool {
+        let Some((_, connection)) = self.numbers.find(&mut self.links, completion.qp()) else {
+            return false;
+        };
+        if !completion.succeeded() || connection.state != State::Up {
+            return false;
+        }
+        if let Some(Arrival { buffer, len: 0, credits, .. }) = Arrival::of(completion) {
+            let is_valid = connection.credits.receive(credits, true).is_ok();
+            if is_valid {
+                self.receives.complete(buffer, 0);
+            }
+            return is_valid;
+        }
+        let is_bare = !is_receive(completion) && !connection.queue.has_sequels();
+        if is_bare {
+            connection.queue.retire(&mut self.supplies, completion.id());
+        }
+        is_bare
     }
 
     /// Makes good the receive buffers that were used, and then the credits.
     #[inline]
     fn replenish(&mut self) {
-        self.refill();
+        if self.receives.is_low() {
+            self.refill();
+        }
         self.push();
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn refill(&mut self) {
         if let Err(error) = self.receives.refill() {
             self.fail_device(self.fault(format_args!("cannot post receives: {error}")));
         }
     }
 
+    /// Passes on the fragments of a frame.
     #[inline(always)]
-    fn handle(&mut self, completion: Completion, sink: &mut impl Sink) {
-        let frame = is_receive(&completion).then(|| self.receives.complete(&completion));
-        let Some(&link) = self.by_number.get(&completion.qp()) else { return };
-        let connection = &mut self.links[link.0 as usize];
+    fn deliver(&mut self, arrival: Arrival, sink: &mut impl Sink) {
+        let frame = self.receives.complete(arrival.buffer, arrival.len);
+        let Some((link, connection)) = self.numbers.find(&mut self.links, arrival.qp) else {
+            return;
+        };
         if connection.state == State::Down {
             return;
         }
-        if !completion.succeeded() {
-            return self.fail_request(link, &completion);
+        let Some(frame) = frame else { return self.reject(link, NOT_A_FRAME) };
+        if frame.is_empty() {
+            std::hint::cold_path();
+            let taken = connection.credits.receive(arrival.credits, true);
+            return taken.unwrap_or_else(|fault| self.reject(link, fault));
         }
-        let Some(frame) = frame else { return self.retire(link, completion.id(), sink) };
-        let delivered = match (frame, completion.immediate(), completion.opcode()) {
-            (Some(frame), Some(credits), Opcode::Receive) => {
-                connection.credits.receive(credits, frame.is_empty()).and_then(|()| {
-                    frame::read(frame, |header, payload| {
-                        sink.fragment(connection.peer, header, payload);
-                    })
-                })
-            }
-            _ => Err(Error::Malformed("a message that is not a frame")),
-        };
+        if let Err(fault) = connection.credits.receive(arrival.credits, false) {
+            return self.reject(link, fault);
+        }
         if connection.credits.is_update_due() {
             connection.make_due(link, &mut self.due);
         }
-        if let Err(error) = delivered {
-            self.fail(link, error);
-            // Whatever follows would arrive with a gap before it.
-            self.links[link.0 as usize].state = State::Down;
+        let peer = connection.peer;
+        let read = frame::read(
+            frame,
+            #[inline(always)]
+            |header, payload| _ = sink.fragment(peer, header, payload),
+        );
+        if let Err(fault) = read {
+            self.reject(link, fault);
+        }
+    }
+
+    /// Fails a link over what its peer sent.
+    #[cold]
+    fn reject(&mut self, link: Link, fault: &'static str) {
+        self.fail(link, Error::Malformed(fault));
+        // Whatever follows would arrive with a gap before it.
+        self.links[link.0 as usize].state = State::Down;
+    }
+
+    /// Handles any completion but that of a frame.
+    #[inline(never)]
+    fn handle(&mut self, completion: Completion, sink: &mut impl Sink) {
+        self.receives.discard(&completion);
+        let Some((link, connection)) = self.numbers.find(&mut self.links, completion.qp()) else {
+            return;
+        };
+        match connection.state {
+            State::Down => {}
+            _ if !completion.succeeded() => self.fail_request(link, &completion),
+            _ if is_receive(&completion) => self.reject(link, NOT_A_FRAME),
+            _ => self.retire(link, completion.id(), sink),
         }
     }
 

@@ -89,6 +89,7 @@ pub(super) struct SendQueue<P: Provider> {
     retired: u64,
     /// Requests posted since the last signalled one.
     tail: u32,
+    longest_tail: u32,
     /// Reads and atomics in flight.
     reads: u8,
     sequels: VecDeque<(u64, Sequel)>,
@@ -98,7 +99,8 @@ impl<P: Provider> SendQueue<P> {
     pub(super) fn new(qp: QueuePair<P>) -> Self {
         let slots = qp.capacity().depth;
         let sequels = VecDeque::with_capacity(slots as usize);
-        Self { qp, slots, posted: 0, retired: 0, tail: 0, reads: 0, sequels }
+        let longest_tail = slots.saturating_sub(1) / 2;
+        Self { qp, slots, posted: 0, retired: 0, tail: 0, longest_tail, reads: 0, sequels }
     }
 
     #[inline(always)]
@@ -187,8 +189,8 @@ impl<P: Provider> SendQueue<P> {
     fn end_post(&mut self, supplies: &mut Supplies<P>, count: u32, awaited: bool) -> SendFlags {
         supplies.counters.work_requests += u64::from(count);
         supplies.counters.doorbells += 1;
-        let is_long = 2 * (self.tail + count) >= self.qp.capacity().depth;
-        if awaited || is_long || supplies.tail_allowance < count {
+        if awaited || self.tail + count > self.longest_tail || supplies.tail_allowance < count {
+            std::hint::cold_path();
             supplies.tail_allowance += mem::take(&mut self.tail);
             supplies.counters.signalled += 1;
             SendFlags::SIGNALLED
@@ -206,6 +208,10 @@ impl<P: Provider> SendQueue<P> {
         self.retired += count;
         self.slots += count as u32;
         supplies.entries += count as u32;
+    }
+
+    pub(super) fn has_sequels(&self) -> bool {
+        !self.sequels.is_empty()
     }
 
     /// The number and sequel of the oldest retired request that has one.

@@ -17,6 +17,49 @@ use crate::{Descriptor, Link, Sendi, Source, Urgency};
 pub(super) const CHAIN: usize = 4;
 
 impl<P: Provider> Verbs<P> {
+    /// The first way that [`sendi`](crate::Btl::sendi) tries: one inline work request, now. If
+    /// that cannot be, nothing has happened. It is short, so a caller that keeps the rest of
+    /// `sendi` behind a call can still write a header straight into the frame.
+    #[inline(always)]
+    pub fn send_inline(&mut self, link: Link, header: &[u8], data: &mut Source) -> bool {
+        let size = frame::size(header.len(), data.len());
+        let Some(frame) = self.staging.get_mut(..size) else { return false };
+        // Gathering here suits any layout and any device, and is cheaper than a driver's list walk.
+        let mut rest = *data;
+        rest.pack(frame::write(frame, header));
+        let is_sent = self.post_staged(link, size);
+        if is_sent {
+            *data = rest;
+        }
+        is_sent
+    }
+
+    #[inline(never)]
+    fn post_staged(&mut self, link: Link, size: usize) -> bool {
+        let connection = &mut self.links[link.0 as usize];
+        if !connection.held.is_empty() || !connection.queue.fits_inline(size) {
+            return false;
+        }
+        if !connection.can_send(&self.supplies) {
+            return self.reap_and_post_staged(link, size);
+        }
+        connection.credits.spend();
+        self.supplies.counters.inline_sends += 1;
+        let immediate = Some(connection.credits.repay());
+        let send = Operation::Send { data: Payload::Inline(&[&self.staging[..size]]), immediate };
+        if let Err(refusal) = connection.queue.post(&mut self.supplies, send, None) {
+            self.fail_post(link, refusal);
+        }
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn reap_and_post_staged(&mut self, link: Link, size: usize) -> bool {
+        self.reap();
+        self.links[link.0 as usize].can_send(&self.supplies) && self.post_staged(link, size)
+    }
+
     #[inline(always)]
     pub(super) fn send_at_once(
         &mut self,
@@ -25,33 +68,16 @@ impl<P: Provider> Verbs<P> {
         data: &mut Source,
         urgency: Urgency,
     ) -> Sendi {
-        let connection = &mut self.links[link.0 as usize];
         let size = frame::size(header.len(), data.len());
-        if size > INLINE {
-            return self.send_buffered(link, header, data, urgency);
+        match urgency {
+            Urgency::Now if self.send_inline(link, header, data) => Sendi::Sent,
+            Urgency::Hold if size <= INLINE => {
+                let Some(room) = self.reserve(link, size) else { return Sendi::Busy };
+                data.pack(frame::write(room, header));
+                Sendi::Sent
+            }
+            _ => self.send_buffered(link, header, data, urgency),
         }
-        if urgency == Urgency::Hold {
-            let Some(room) = self.reserve(link, size) else { return Sendi::Busy };
-            data.pack(frame::write(room, header));
-            return Sendi::Sent;
-        }
-        if !connection.held.is_empty()
-            || !connection.queue.fits_inline(size)
-            || !connection.can_send(&self.supplies)
-        {
-            return self.send_buffered(link, header, data, urgency);
-        }
-        // Gathering here suits any layout and any device, and is cheaper than a driver's list walk.
-        let frame = &mut self.staging[..size];
-        data.pack(frame::write(frame, header));
-        connection.credits.spend();
-        self.supplies.counters.inline_sends += 1;
-        let immediate = Some(connection.credits.repay());
-        let send = Operation::Send { data: Payload::Inline(&[frame]), immediate };
-        if let Err(refusal) = connection.queue.post(&mut self.supplies, send, None) {
-            self.fail_post(link, refusal);
-        }
-        Sendi::Sent
     }
 
     #[inline(never)]

@@ -33,6 +33,8 @@ pub(super) struct Sizes {
     pub(super) frame: usize,
     pub(super) send_buffers: u32,
     pub(super) receive_buffers: u32,
+    /// Those that are left over when as many links as can have filled their windows.
+    pub(super) spare_receives: u32,
     /// The credits that each link is granted.
     pub(super) window: u32,
     pub(super) completions: u32,
@@ -55,11 +57,13 @@ impl Sizes {
         if max_message < frame::size(MAX_HEADER, MIN_EAGER_LIMIT) {
             return Err(unusable(format!("its largest message has only {max_message} bytes")));
         }
+        let window = (receive_buffers / 2).saturating_sub(UNREAD_UPDATES).clamp(1, WINDOW);
         Ok(Self {
             frame: frame::size(MAX_HEADER, EAGER_LIMIT).min(max_message),
             send_buffers: SEND_BUFFERS,
             receive_buffers,
-            window: (receive_buffers / 2).saturating_sub(UNREAD_UPDATES).clamp(1, WINDOW),
+            spare_receives: receive_buffers % (window + UNREAD_UPDATES),
+            window,
             completions,
             send_queue: SendCapacity {
                 depth: SEND_DEPTH.min(limits.queue_depth),

@@ -120,7 +120,7 @@ unsafe impl Provider for Ibv {
         qp.abort()
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_send(qp: &mut Self::Qp, requests: &[SendRequest]) -> Result<(), PostError> {
         qp.post_send(requests)
     }

@@ -137,7 +137,7 @@ impl Qp {
         check(unsafe { sys::ibv_modify_qp(self.0.raw(), &mut attr, mask) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_send(&mut self, chain: &[SendRequest]) -> Result<(), PostError> {
         // SAFETY: the queue pair is alive, and a lent chain is a valid list of `ibv_send_wr`, whose
         // inline data is borrowed and fits the queue.
