@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use byway_btl::Convertor;
+use byway_btl::{Convertor, spill};
 
 use super::LaneSet;
 use crate::pool::Pool;
@@ -35,9 +35,42 @@ pub struct Store {
     pool: Pool,
 }
 
+/// The longest fragment that is kept in the queue itself. It makes an entry one cache line.
+const SHORT: usize = 54;
+
+/// A header and then its payload.
+enum Bytes {
+    Short(u8, [u8; SHORT]),
+    Long(Vec<u8>),
+}
+
+impl Bytes {
+    /// Becomes a copy in a vector from the pool, and gives that vector's capacity.
+    ///
+    /// # Safety
+    /// The payload must be readable.
+    #[inline(never)]
+    unsafe fn make_long(
+        &mut self,
+        pool: &mut Pool,
+        header: &[u8],
+        mut payload: Convertor,
+    ) -> usize {
+        let len = payload.remaining();
+        let mut bytes = pool.copy(header, header.len() + len);
+        // SAFETY: the vector has room for the payload, which fills it.
+        unsafe {
+            payload.pack(bytes.as_mut_ptr().add(header.len()), len);
+            bytes.set_len(header.len() + len);
+        }
+        let capacity = bytes.capacity();
+        *self = Self::Long(bytes);
+        capacity
+    }
+}
+
 pub struct Kept {
-    /// The header and then the payload.
-    bytes: Vec<u8>,
+    bytes: Bytes,
     header_len: u8,
     /// The lane that carried it last.
     pub lane: u8,
@@ -45,11 +78,11 @@ pub struct Kept {
 
 impl Kept {
     pub fn header_and_payload(&self) -> (&[u8], &[u8]) {
-        self.bytes.split_at(self.header_len.into())
-    }
-
-    fn size(&self) -> usize {
-        size_of::<Self>() + self.bytes.capacity()
+        let bytes = match &self.bytes {
+            Bytes::Short(len, bytes) => &bytes[..usize::from(*len)],
+            Bytes::Long(bytes) => bytes,
+        };
+        bytes.split_at(self.header_len.into())
     }
 }
 
@@ -96,7 +129,7 @@ impl Copies {
     ///
     /// # Safety
     /// The payload must be readable.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn keep(
         &mut self,
         store: &mut Store,
@@ -104,24 +137,28 @@ impl Copies {
         header: &[u8],
         mut payload: Convertor,
     ) {
-        let len = payload.remaining();
-        let mut bytes = store.pool.copy(header, header.len() + len);
-        // SAFETY: the vector has room for the payload, which fills it.
-        unsafe {
-            payload.pack(bytes.as_mut_ptr().add(header.len()), len);
-            bytes.set_len(header.len() + len);
+        let (len, header_len, lane) = (payload.remaining(), header.len() as u8, lane as u8);
+        let (whole, mut size) = (header.len() + len, size_of::<Kept>());
+        let bytes = Bytes::Short(whole as u8, [0; SHORT]);
+        match &mut self.kept.push_back_mut(Kept { bytes, header_len, lane }).bytes {
+            Bytes::Short(_, room) if whole <= SHORT => {
+                let (front, rest) = room.split_at_mut(header.len());
+                front.copy_from_slice(header);
+                // SAFETY: the rest has room for the payload, which the caller keeps readable.
+                unsafe { payload.pack(rest.as_mut_ptr(), len) };
+            }
+            // SAFETY: passed on to the caller.
+            bytes => size += unsafe { bytes.make_long(&mut store.pool, header, spill(payload)) },
         }
-        let kept = Kept { bytes, header_len: header.len() as u8, lane: lane as u8 };
-        self.size += kept.size();
-        store.used += kept.size();
-        self.kept.push_back(kept);
+        self.size += size;
+        store.used += size;
     }
 
     /// Frees what comes before `acknowledged`, which may be old news.
     #[inline]
     pub fn trim(&mut self, store: &mut Store, acknowledged: u32) {
-        if let Ok(count) = usize::try_from(acknowledged.wrapping_sub(self.first).cast_signed()) {
-            self.free(store, count.min(self.kept.len()));
+        if let count @ 1.. = acknowledged.wrapping_sub(self.first).cast_signed() {
+            self.free(store, self.kept.len().min(count as usize));
         }
     }
 
@@ -131,11 +168,15 @@ impl Copies {
 
     #[inline]
     fn free(&mut self, store: &mut Store, count: usize) {
+        let mut size = count * size_of::<Kept>();
         for kept in (0..count).map_while(|_| self.kept.pop_front()) {
-            self.size -= kept.size();
-            store.used -= kept.size();
-            store.pool.recycle(kept.bytes);
+            if let Bytes::Long(bytes) = kept.bytes {
+                size += bytes.capacity();
+                store.pool.recycle(bytes);
+            }
         }
+        self.size -= size;
+        store.used -= size;
         self.first = self.first.wrapping_add(count as u32);
         self.asked = self.asked.saturating_sub(count);
         self.searched = self.searched.saturating_sub(count);
