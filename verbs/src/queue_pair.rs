@@ -180,7 +180,14 @@ impl<P: Provider> QueuePair<P> {
         if self.connection.is_none() {
             return Err(Refusal::NotConnected);
         }
-        send::post::<P>(&mut self.qp, &self.send, id, flags, operation)
+        send::post(
+            id,
+            flags,
+            operation,
+            &self.send,
+            #[inline(always)]
+            |request| P::post_send(&mut self.qp, request),
+        )
     }
 
     /// Posts a chain's requests with one doorbell. The chain is left empty, even by an error.

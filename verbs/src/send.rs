@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use crate::provider::LocalKey;
-use crate::{Provider, Refusal, RemoteAddress, RemoteKey, SendCapacity, Sge};
+use crate::{PostError, Refusal, RemoteAddress, RemoteKey, SendCapacity, Sge};
 
 /// The longest scatter list, whatever the device allows.
 pub(crate) const MAX_ENTRIES: usize = 32;
@@ -289,17 +289,17 @@ fn atomic_result(at: RemoteAddress, old: &Sge) -> Result<Payload<'_, 'static>, R
     }
 }
 
-/// Hands one request to the provider.
+/// Hands one request to `submit`.
 #[inline(always)]
-pub(crate) fn post<P: Provider>(
-    qp: &mut P::Qp,
-    capacity: &SendCapacity,
+pub(crate) fn post(
     id: u64,
     flags: SendFlags,
     operation: Operation<'_, '_>,
+    capacity: &SendCapacity,
+    submit: impl FnOnce(&[SendRequest]) -> Result<(), PostError>,
 ) -> Result<(), Refusal> {
     let mut room = [const { MaybeUninit::uninit() }; MAX_ENTRIES];
     let (request, demand) = SendRequest::encode(id, flags, operation, &mut room)?;
     demand.check(capacity)?;
-    P::post_send(qp, slice::from_ref(&request)).map_err(|error| error.refusal)
+    submit(slice::from_ref(&request)).map_err(|error| error.refusal)
 }

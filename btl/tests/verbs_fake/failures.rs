@@ -136,9 +136,10 @@ fn a_malformed_card_is_refused() {
     }
 }
 
-/// Links the near end to a bare queue pair, which sends a message twice. Gives the number of
-/// fragments delivered, and the failure.
-fn receive_raw(message: &[u8], immediate: Option<u32>) -> (usize, String) {
+/// Links the near end to a bare queue pair, which sends a message twice. With `is_sending`, the
+/// near end runs out of room before it polls. Gives the number of fragments delivered, and the
+/// failure.
+fn receive_raw(message: &[u8], immediate: Option<u32>, is_sending: bool) -> (usize, String) {
     let fabric = fabric(rxe, |_| {});
     let mut bench = bench(&fabric);
     let device = Device::open(&fabric, Some("fake1"), &PortOptions::default()).unwrap();
@@ -158,6 +159,8 @@ fn receive_raw(message: &[u8], immediate: Option<u32>) -> (usize, String) {
         let send = Operation::Send { data: Payload::Inline(&[message]), immediate };
         qp.post(0, SendFlags::empty(), send).unwrap();
     }
+    let End { btl, link: other, .. } = bench.near();
+    while is_sending && try_send(btl, *other, b"flood", Urgency::Now) {}
     let (down, error) = next_failure(bench.near());
     assert_eq!(down, link);
     (bench.near().record.fragments.len(), error)
@@ -166,7 +169,8 @@ fn receive_raw(message: &[u8], immediate: Option<u32>) -> (usize, String) {
 #[test]
 fn a_malformed_frame_fails_its_link_and_nothing_after_it_is_delivered() {
     let long_header = [&[129, 0, 0, 0], &[0; 129][..]].concat();
-    let cases: [(&[u8], _, _); 7] = [
+    let cases: [(&[u8], _, _); 8] = [
+        (&[], Some(1), 0),
         (&[1], Some(0), 0),
         (&[2, 0, 0, 0, 9], Some(0), 0),
         (&[1, 0, 0, 0, 9, 1, 0, 255, 255, 9], Some(0), 1),
@@ -176,10 +180,12 @@ fn a_malformed_frame_fails_its_link_and_nothing_after_it_is_delivered() {
         (&[1, 0, 0, 0, 9], None, 0),
     ];
     for (message, immediate, delivered) in cases {
-        let (received, error) = receive_raw(message, immediate);
-        assert!(
-            received == delivered && error.starts_with("the peer sent"),
-            "{message:?}: {error}"
-        );
+        for is_sending in [false, true] {
+            let (received, error) = receive_raw(message, immediate, is_sending);
+            assert!(
+                received == delivered && error.starts_with("the peer sent"),
+                "{message:?}: {error}"
+            );
+        }
     }
 }

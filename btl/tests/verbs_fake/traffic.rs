@@ -62,6 +62,57 @@ fn a_ping_pong_needs_no_credit_update_and_few_completions() {
 }
 
 #[test]
+fn a_sender_of_small_fragments_takes_back_slots_and_credits_without_a_poll() {
+    let mut bench = bench(&fabric(rxe, |_| {}));
+    for sent in 0..1000_u64 {
+        let End { btl, link, .. } = bench.near();
+        assert!(try_send(btl, *link, &sent.to_ne_bytes(), Urgency::Now), "busy at {sent}");
+        bench.far().poll();
+        assert_eq!(bench.far().record.fragments.pop_front().unwrap().1, sent.to_ne_bytes());
+    }
+    assert_eq!(counter(bench.near(), "inline_sends"), 1000);
+}
+
+#[test]
+fn what_a_sender_finds_while_it_makes_room_waits_in_order_for_the_next_poll() {
+    let mut bench = bench(&fabric(rxe, |_| {}));
+    let send_back = |bench: &mut Pair, number: u8| {
+        let End { btl, link, .. } = bench.far();
+        assert!(try_send(btl, *link, &[number], Urgency::Now));
+        bench.far().poll();
+    };
+    (0..3).for_each(|number| send_back(&mut bench, number));
+    let End { btl, link, .. } = bench.near();
+    while try_send(btl, *link, b"flood", Urgency::Now) {}
+    (3..6).for_each(|number| send_back(&mut bench, number));
+
+    assert_eq!(bench.near().btl.arm(), Armed::Busy);
+    bench.until(|bench| (bench.near().record.fragments.len() == 6).then_some(()));
+    let received = bench.near().record.fragments.iter().map(|(_, payload)| payload[0]);
+    assert_eq!(received.collect::<Vec<_>>(), [0, 1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn seven_floods_find_buffers_however_many_wait_to_be_posted_again() {
+    for earlier in 0..40 {
+        let fabric = fabric(rxe, |_| {});
+        let mut bench = bench(&fabric);
+        let links: Vec<_> = (0..7).map(|_| add_link(&mut bench).0).collect();
+        for _ in 0..earlier {
+            bench.send(HEADER, "earlier".into(), Urgency::Now);
+            bench.receive();
+        }
+        let mut sent = 0;
+        for &link in links.iter().cycle().take(7 * 40) {
+            sent += usize::from(try_send(&mut bench.near().btl, link, b"flood", Urgency::Now));
+            bench.near().poll();
+        }
+        assert_eq!(sent, 7 * 32);
+        assert_eq!(fabric.counters("fake0").unwrap().receiver_not_ready, 0, "after {earlier}");
+    }
+}
+
+#[test]
 fn a_two_way_flood_never_finds_the_receiver_not_ready() {
     for fabric in [fabric(rxe, |_| {}), fabric(Model::meagre, |_| {}), fabric(rxe, tiny)] {
         let (mut bench, mut sent) = (bench(&fabric), 0);

@@ -194,3 +194,36 @@ impl Copies {
         self.kept.get_mut(self.searched)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use byway_btl::Source;
+
+    use super::*;
+
+    #[test]
+    fn copies_of_every_length_come_back_whole_and_are_accounted_for() {
+        let (mut store, mut copies) = (Store::default(), Copies::starting_at(u32::MAX - 9));
+        let bytes: Vec<u8> = (0..=255).collect();
+        let fragments: Vec<_> = [1, 24, SHORT, SHORT + 1, 128]
+            .into_iter()
+            .flat_map(|header| (0..=128).map(move |payload| (header, payload)))
+            .map(|(header, payload)| (&bytes[..header], &bytes[128..][..payload]))
+            .collect();
+        for &(header, payload) in &fragments {
+            // SAFETY: the payload is borrowed.
+            unsafe { copies.keep(&mut store, 0, header, Source::from(payload).convertor()) };
+        }
+        let mut lanes = LaneSet::default();
+        lanes.insert(0);
+        for fragment in fragments {
+            assert_eq!(copies.next_on(lanes).unwrap().header_and_payload(), fragment);
+            let (used, next) = (store.used, copies.first.wrapping_add(1));
+            copies.trim(&mut store, next.wrapping_sub(5));
+            assert_eq!(store.used, used, "old news freed a copy");
+            copies.trim(&mut store, next);
+            assert!(used - store.used >= fragment.0.len() + fragment.1.len());
+        }
+        assert_eq!((store.used, copies.size), (0, 0));
+    }
+}
