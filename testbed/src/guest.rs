@@ -8,11 +8,11 @@ use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
 
 use crate::network::Cable;
-use crate::qemu::Machine;
+use crate::qemu::{self, Machine};
 use crate::topology::Node;
 
 /// Events of one stream arrive in order; those of different streams do not.
@@ -58,6 +58,12 @@ impl Guest {
         reporter.follow(qemu.port("stdout")?, relay(io::stdout(), marker.into()))?;
         reporter.follow(qemu.port("stderr")?, relay(io::stderr(), marker.into()))?;
         Ok(Self { node, qemu: qemu.spawn()?, control })
+    }
+
+    /// Leaves its virtual CPUs only the time that nothing else on the host wants.
+    pub fn idle_cpus(&self) -> Result<()> {
+        qemu::idle_cpus(&self.qemu)
+            .with_context(|| format!("cannot lower the priority of {}'s CPUs", self.node))
     }
 
     /// Lets the command start.

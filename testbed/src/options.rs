@@ -65,6 +65,10 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u8).range(1..))]
     pub cpus: u8,
 
+    /// Let the virtual CPUs have only the host's idle time, so that polling delays no frame
+    #[arg(long)]
+    pub idle_cpus: bool,
+
     /// Memory per guest
     #[arg(long, value_name = "MIB", default_value = "1024")]
     #[arg(value_parser = value_parser!(u32).range(256..))]

@@ -53,6 +53,7 @@ impl<'a> Machine<'a> {
         let (device, topology) = (self.options.net.device_of(node), self.options.topology());
         let mut command = QEMU.command()?;
         command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
+        command.args(["-name", "debug-threads=on"]);
         if self.kvm {
             command.args(["-accel", "kvm"]);
         }
@@ -155,6 +156,27 @@ impl Qemu {
         self.inherited.push(fd);
         number
     }
+}
+
+/// Puts the threads that run a QEMU's virtual CPUs in `SCHED_IDLE`. Any other thread that wakes,
+/// such as a NIC's or a switch's, then takes the core at once and not after a time slice.
+pub fn idle_cpus(qemu: &Child) -> io::Result<()> {
+    let mut is_found = false;
+    for entry in fs::read_dir(format!("/proc/{}/task", qemu.id()))? {
+        let entry = entry?;
+        // A worker thread may have ended since the listing.
+        let name = fs::read_to_string(entry.path().join("comm")).unwrap_or_default();
+        if name.ends_with("/TCG\n") || name.ends_with("/KVM\n") {
+            let thread = entry.file_name().to_string_lossy().parse().map_err(io::Error::other)?;
+            let parameters = libc::sched_param { sched_priority: 0 };
+            // SAFETY: the call only reads `parameters`.
+            if unsafe { libc::sched_setscheduler(thread, libc::SCHED_IDLE, &parameters) } != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            is_found = true;
+        }
+    }
+    is_found.then_some(()).ok_or_else(|| io::Error::other("QEMU names no thread as a CPU's"))
 }
 
 /// The kind of NIC on a link, with its features.

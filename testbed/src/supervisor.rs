@@ -41,6 +41,9 @@ pub fn supervise(
     let nodes = guests.iter().map(|guest| Progress::new(guest.node)).collect();
     let mut supervisor = Supervisor { events, options, nodes, failure: None };
     let outcome = supervisor.boot().and_then(|()| {
+        if options.idle_cpus {
+            guests.iter().try_for_each(Guest::idle_cpus)?;
+        }
         guests.iter().for_each(Guest::release);
         supervisor.run()
     });

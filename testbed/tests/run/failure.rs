@@ -83,7 +83,7 @@ fn no_qemu_outlives_the_runner() {
     }
 }
 
-fn await_within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) {
+pub fn await_within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < limit, "gave up waiting for {what}");
@@ -91,7 +91,7 @@ fn await_within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool
     }
 }
 
-fn qemu_children(parent: Pid) -> Vec<Pid> {
+pub fn qemu_children(parent: Pid) -> Vec<Pid> {
     let entries = fs::read_dir("/proc").unwrap().flatten();
     let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
     pids.filter(|&pid| parent_of_qemu(pid) == Some(parent)).collect()

@@ -3,6 +3,7 @@
 mod command;
 mod failure;
 mod network;
+mod scheduling;
 mod usage;
 
 use std::process::Command;
