@@ -1,7 +1,7 @@
 //! The one BTL type that the PML is compiled for: any built-in transport, or a boxed one.
 //!
-//! `sm` is inlined into the fast path, where a call would show, and so is the gathering of an RDMA
-//! card's inline frame. The rest sits behind one direct call, which keeps that path short.
+//! `sm` is inlined into the fast path, where a call would show. The others sit behind one direct
+//! call, which keeps that path short.
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -55,6 +55,13 @@ impl AnyBtl {
     }
 }
 
+/// An RDMA card's inline send, compiled for contiguous data and the header of a plain message.
+#[cfg(feature = "ibv")]
+#[inline(never)]
+fn send_inline(verbs: &mut Verbs<Ibv>, link: Link, header: &[u8; 24], payload: &[u8]) -> bool {
+    verbs.send_inline(link, header, &mut payload.into())
+}
+
 // SAFETY: every method only forwards to a `Btl`.
 unsafe impl Btl for AnyBtl {
     #[inline]
@@ -95,18 +102,23 @@ unsafe impl Btl for AnyBtl {
         match self {
             Self::Sm(sm) => sm.sendi(link, header, data, urgency),
             other => {
-                #[cfg(feature = "ibv")]
-                if let (Self::Verbs(verbs), Urgency::Now) = (&mut *other, urgency)
-                    && verbs.send_inline(link, header, data)
-                {
-                    return Sendi::Sent;
-                }
                 // A message's header is spilled too, if it is of the fast path's short kind.
-                let (mut short, mut rest) = ([0; 32], spill(*data));
+                let mut short = [0; 32];
                 let header = short.get_mut(..header.len()).map_or(header, |short| {
                     short.copy_from_slice(header);
                     short
                 });
+                #[cfg(feature = "ibv")]
+                if let (Self::Verbs(verbs), Urgency::Now) = (&mut *other, urgency)
+                    && let Ok(header) = header.try_into()
+                    && let Some(payload) = { *data }.take_in_place(usize::MAX)
+                    // SAFETY: the source borrows these bytes.
+                    && send_inline(verbs, link, header, unsafe { &*payload })
+                {
+                    data.take_in_place(usize::MAX);
+                    return Sendi::Sent;
+                }
+                let mut rest = spill(*data);
                 let outcome = other.sendi_apart(link, header, &mut rest, urgency);
                 *data = rest;
                 outcome

@@ -18,8 +18,8 @@ pub(super) const CHAIN: usize = 4;
 
 impl<P: Provider> Verbs<P> {
     /// The first way that [`sendi`](crate::Btl::sendi) tries: one inline work request, now. If
-    /// that cannot be, nothing has happened. It is short, so a caller that keeps the rest of
-    /// `sendi` behind a call can still write a header straight into the frame.
+    /// that cannot be, nothing has happened. A caller may compile it apart from the rest of
+    /// `sendi`, for a header whose length it knows.
     #[inline(always)]
     pub fn send_inline(&mut self, link: Link, header: &[u8], data: &mut Source) -> bool {
         let size = frame::size(header.len(), data.len());
@@ -34,7 +34,7 @@ impl<P: Provider> Verbs<P> {
         is_sent
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn post_staged(&mut self, link: Link, size: usize) -> bool {
         let connection = &mut self.links[link.0 as usize];
         if !connection.held.is_empty() || !connection.queue.fits_inline(size) {
