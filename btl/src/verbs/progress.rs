@@ -108,10 +108,11 @@ impl<P: Provider> Verbs<P> {
         if !self.backlog.is_empty() {
             return;
         }
-        for index in 0..self.fetch() {
-            let completion = self.batch[index];
-            if !self.backlog.is_empty() || !self.absorb(&completion) {
-                self.backlog.push(completion);
+        let count = self.fetch();
+        for index in 0..count {
+            if !self.absorb(index) {
+                self.backlog.extend_from_slice(&self.batch[index..count]);
+                break;
             }
         }
         if self.receives.is_low() {
@@ -119,8 +120,9 @@ impl<P: Provider> Verbs<P> {
         }
     }
 
-    /// Handles a completion if all that it does is make room.
-    fn absorb(&mut self, completion: &Completion) -> bool {
+    /// Handles a completion of the batch if all that it does is make room.
+    fn absorb(&mut self, index: usize) -> bool {
+        let completion = &self.batch[index];
         let Some((_, connection)) = self.numbers.find(&mut self.links, completion.qp()) else {
             return false;
         };

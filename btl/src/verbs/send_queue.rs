@@ -189,16 +189,22 @@ impl<P: Provider> SendQueue<P> {
     fn end_post(&mut self, supplies: &mut Supplies<P>, count: u32, awaited: bool) -> SendFlags {
         supplies.counters.work_requests += u64::from(count);
         supplies.counters.doorbells += 1;
-        if awaited || self.tail + count > self.longest_tail || supplies.tail_allowance < count {
-            std::hint::cold_path();
-            supplies.tail_allowance += mem::take(&mut self.tail);
-            supplies.counters.signalled += 1;
-            SendFlags::SIGNALLED
-        } else {
-            supplies.tail_allowance -= count;
+        if !awaited
+            && self.tail + count <= self.longest_tail
+            && let Some(left) = supplies.tail_allowance.checked_sub(count)
+        {
+            supplies.tail_allowance = left;
             self.tail += count;
-            SendFlags::empty()
+            return SendFlags::empty();
         }
+        self.end_tail(supplies);
+        SendFlags::SIGNALLED
+    }
+
+    #[cold]
+    fn end_tail(&mut self, supplies: &mut Supplies<P>) {
+        supplies.tail_allowance += mem::take(&mut self.tail);
+        supplies.counters.signalled += 1;
     }
 
     /// Frees the slots of the requests up to `number`, which came from the device.
