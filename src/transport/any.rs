@@ -55,6 +55,13 @@ impl AnyBtl {
     }
 }
 
+/// An RDMA card's inline send, compiled for contiguous data and the header of a plain message.
+#[cfg(feature = "ibv")]
+#[inline(never)]
+fn send_inline(verbs: &mut Verbs<Ibv>, link: Link, header: &[u8; 24], payload: &[u8]) -> bool {
+    verbs.send_inline(link, header, &mut payload.into())
+}
+
 // SAFETY: every method only forwards to a `Btl`.
 unsafe impl Btl for AnyBtl {
     #[inline]
@@ -96,11 +103,22 @@ unsafe impl Btl for AnyBtl {
             Self::Sm(sm) => sm.sendi(link, header, data, urgency),
             other => {
                 // A message's header is spilled too, if it is of the fast path's short kind.
-                let (mut short, mut rest) = ([0; 32], spill(*data));
+                let mut short = [0; 32];
                 let header = short.get_mut(..header.len()).map_or(header, |short| {
                     short.copy_from_slice(header);
                     short
                 });
+                #[cfg(feature = "ibv")]
+                if let (Self::Verbs(verbs), Urgency::Now) = (&mut *other, urgency)
+                    && let Ok(header) = header.try_into()
+                    && let Some(payload) = { *data }.take_in_place(usize::MAX)
+                    // SAFETY: the source borrows these bytes.
+                    && send_inline(verbs, link, header, unsafe { &*payload })
+                {
+                    data.take_in_place(usize::MAX);
+                    return Sendi::Sent;
+                }
+                let mut rest = spill(*data);
                 let outcome = other.sendi_apart(link, header, &mut rest, urgency);
                 *data = rest;
                 outcome
@@ -166,6 +184,8 @@ unsafe impl Btl for AnyBtl {
     fn poll(&mut self, now: Instant, sink: &mut impl Sink) {
         match self {
             Self::Sm(sm) => sm.poll(now, sink),
+            #[cfg(feature = "ibv")]
+            Self::Verbs(verbs) => verbs.poll(now, sink),
             other => other.poll_apart(now, sink),
         }
     }

@@ -89,6 +89,7 @@ pub(super) struct SendQueue<P: Provider> {
     retired: u64,
     /// Requests posted since the last signalled one.
     tail: u32,
+    longest_tail: u32,
     /// Reads and atomics in flight.
     reads: u8,
     sequels: VecDeque<(u64, Sequel)>,
@@ -98,7 +99,8 @@ impl<P: Provider> SendQueue<P> {
     pub(super) fn new(qp: QueuePair<P>) -> Self {
         let slots = qp.capacity().depth;
         let sequels = VecDeque::with_capacity(slots as usize);
-        Self { qp, slots, posted: 0, retired: 0, tail: 0, reads: 0, sequels }
+        let longest_tail = slots.saturating_sub(1) / 2;
+        Self { qp, slots, posted: 0, retired: 0, tail: 0, longest_tail, reads: 0, sequels }
     }
 
     #[inline(always)]
@@ -187,16 +189,22 @@ impl<P: Provider> SendQueue<P> {
     fn end_post(&mut self, supplies: &mut Supplies<P>, count: u32, awaited: bool) -> SendFlags {
         supplies.counters.work_requests += u64::from(count);
         supplies.counters.doorbells += 1;
-        let is_long = 2 * (self.tail + count) >= self.qp.capacity().depth;
-        if awaited || is_long || supplies.tail_allowance < count {
-            supplies.tail_allowance += mem::take(&mut self.tail);
-            supplies.counters.signalled += 1;
-            SendFlags::SIGNALLED
-        } else {
-            supplies.tail_allowance -= count;
+        if !awaited
+            && self.tail + count <= self.longest_tail
+            && let Some(left) = supplies.tail_allowance.checked_sub(count)
+        {
+            supplies.tail_allowance = left;
             self.tail += count;
-            SendFlags::empty()
+            return SendFlags::empty();
         }
+        self.end_tail(supplies);
+        SendFlags::SIGNALLED
+    }
+
+    #[cold]
+    fn end_tail(&mut self, supplies: &mut Supplies<P>) {
+        supplies.tail_allowance += mem::take(&mut self.tail);
+        supplies.counters.signalled += 1;
     }
 
     /// Frees the slots of the requests up to `number`, which came from the device.
@@ -206,6 +214,10 @@ impl<P: Provider> SendQueue<P> {
         self.retired += count;
         self.slots += count as u32;
         supplies.entries += count as u32;
+    }
+
+    pub(super) fn has_sequels(&self) -> bool {
+        !self.sequels.is_empty()
     }
 
     /// The number and sequel of the oldest retired request that has one.
