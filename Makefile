@@ -14,7 +14,7 @@ ECOSYSTEM = $(TARGET)/ecosystem
 # Makes Cargo run a test binary in a guest that has an RDMA device.
 IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--nodes", "1", "--"]'
 
-.PHONY: build ofi install demo demo-rdma test test-ecosystem lint fuzz
+.PHONY: build ofi install demo demo-rdma test test-ecosystem compare lint fuzz
 
 build:
 	@tools/install-packages $(BUILD_PACKAGES)
@@ -51,6 +51,22 @@ test-ecosystem:
 	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
 	tools/install-ecosystem $(ECOSYSTEM)
 	cargo test --workspace --locked --test ecosystem -- --test-threads 1
+
+# The figures of docs/performance.md. Needs micromamba, root, and an idle machine for half an hour.
+# A suite that misses a target does not stop the rest.
+compare: ofi
+	@tools/install-packages $(GUEST_PACKAGES) python3
+	-compare/ratios sm --svg $(TARGET)/ratios.svg
+	-compare/ratios tcp
+	-compare/ratios registered
+	-compare/ratios mpi
+	-compare/ratios growth --rounds 3
+	compare/instructions
+	compare/rxe $(BYWAY)
+	compare/engine $(BYWAY)
+	cargo run --quiet --release --locked --package byway-verbs --example roce_rate
+	cargo test --locked --package byway-verbs --lib congestion -- --nocapture
+	compare/forwarding $(BYWAY)
 
 lint:
 	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES)
