@@ -207,15 +207,13 @@ impl<'a, B: Btl> Dispatch<'a, B> {
 
     /// How much of what is `left` the next fragment may take.
     ///
-    /// Within a host, the receiver copies one fragment out while we copy the next in, and the last
-    /// is copied out with nothing to hide it. So they shrink towards the end, unless more follows.
-    /// Scattered data is so slow to copy that short fragments cost next to nothing.
-    fn fragment_len(&self, lane: &Lane, left: &Convertor) -> usize {
+    /// Within a host, the receiver copies one fragment out while we copy the next in, and so ends
+    /// about a fragment after us. They therefore shrink towards the end, unless more follows.
+    fn fragment_len(&self, lane: &Lane, left: usize) -> usize {
         if self.rails.attributes(lane.rail).is_network || self.urgency == Urgency::Hold {
             return lane.max_fragment;
         }
-        let half = left.address().map_or(0, |_| left.remaining() / 2);
-        half.next_multiple_of(lane.eager_limit).clamp(lane.eager_limit, lane.max_fragment)
+        (left / 4).next_multiple_of(lane.eager_limit).max(lane.eager_limit).min(lane.max_fragment)
     }
 
     /// Sends one fragment with as much of `data` as fits, and moves `data` past that. Says whether
@@ -232,7 +230,7 @@ impl<'a, B: Btl> Dispatch<'a, B> {
     ) -> Result<bool, Blocked> {
         self.check_room(false)?;
         let (route, mut whole) = (&self.connection.lanes[lane], data.convertor());
-        let most = self.fragment_len(route, &whole);
+        let most = self.fragment_len(route, whole.remaining());
         // SAFETY: the caller keeps the data, and `hold` makes the holder outlast a pending send.
         let (sent, len) = unsafe {
             let mut part = Source::from_convertor(whole.slice(0, most));
@@ -264,8 +262,9 @@ impl<'a, B: Btl> Dispatch<'a, B> {
         request: Option<RequestId>,
     ) -> Result<(), Blocked> {
         let mut segments = Vec::new();
-        if let Some(grant) =
-            request.map(|id| &self.state.requests[id].grant).filter(|grant| !grant.is_empty())
+        if let Some(grant) = request
+            .map(|id| &self.state.requests[id].extras.grant)
+            .filter(|grant| !grant.is_empty())
         {
             segments = self.state.pool.copy(&[], byway_btl::MIN_EAGER_LIMIT);
             grant.write_segments(self.rails, &mut segments);

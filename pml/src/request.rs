@@ -47,38 +47,28 @@ pub enum Awaits {
 }
 
 /// What must be done when a request is over. Any sequel counts against its connection's limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Sequel {
+    #[default]
     None,
     /// Nothing but that count.
     Send,
     /// Tell the sender of this rendezvous, and the connection's race if it is in that.
-    Finish {
-        send: RequestId,
-        is_raced: bool,
-    },
+    Finish { send: RequestId, is_raced: bool },
     /// Map the window if it can be.
     Attach(AttachmentId),
     /// Let go of the attachment.
     Access(AttachmentId),
     /// Note that this many of the connection's puts are visible, and perhaps tell the peer.
-    Flush {
-        puts: u64,
-        then: Afterwards,
-    },
+    Flush { puts: u64, then: Afterwards },
     /// Let go of our own key, by which a peer's get was served.
     Serve(KeyId),
     /// Let go of the request that this is a part of, or else go on to its part at offset `next`.
-    Part {
-        whole: RequestId,
-        next: Option<usize>,
-    },
+    Part { whole: RequestId, next: Option<usize> },
 }
 
-/// Who hears of the completion of a request that is watched.
+/// Who hears of the completion, if it is neither a caller that asks nor the queue.
 enum Watcher {
-    /// Whoever reads the queue of finished requests. A request that is not watched has this too.
-    Queue,
     Task(Waker),
     /// Nobody: the request frees itself, and what it was given to keep alive.
     Nobody(Box<dyn Send>),
@@ -101,26 +91,37 @@ impl Deferred {
     }
 }
 
-/// All that an eager receive touches comes first, on two cache lines.
-#[repr(C, align(64))]
+/// It fills two cache lines, so that thousands of posted receives stay in a core's own cache.
+#[repr(align(64))]
 pub struct Request {
     id: RequestId,
     is_pending: bool,
+    has_failed: bool,
+    /// Once complete, it joins the finished ones.
+    is_queued: bool,
+    /// It is queued, or has a watcher.
+    is_watched: bool,
     pub context: Context,
     pub until: Until,
     /// The transfers and in-place sends that use the buffer.
     pub holds: u32,
-    /// While the request is pending, `source` is the peer that it depends on.
-    pub status: Status,
-    error: Option<Box<Error>>,
+    pub awaits: Awaits,
     /// It stays at its start; each use takes a slice of it.
     pub buffer: Convertor,
-    pub awaits: Awaits,
+    /// While the request is pending, `source` is the peer that it depends on.
+    pub status: Status,
     /// The slot that fell vacant before this one did.
     next_vacant: u32,
-    /// Someone other than the caller hears of the completion.
-    is_watched: bool,
-    watcher: Watcher,
+    pub extras: Box<Extras>,
+}
+
+const _: () = assert!(size_of::<Request>() == 128);
+
+/// What a plain eager receive never touches. It stays with the slot.
+#[derive(Default)]
+pub struct Extras {
+    error: Option<Error>,
+    watcher: Option<Watcher>,
     pub sequel: Sequel,
     /// The buffer's registrations.
     pub grant: Grant,
@@ -132,7 +133,15 @@ impl Request {
     /// Sets the outcome, unless there is an earlier failure.
     #[cold]
     pub fn fail(&mut self, error: Error) {
-        self.error.get_or_insert_with(|| Box::new(error));
+        self.has_failed = true;
+        self.extras.error.get_or_insert(error);
+    }
+
+    #[cold]
+    fn take_failure(&mut self) -> Error {
+        let (status, capacity) = (self.status, self.buffer.remaining());
+        self.has_failed = false;
+        self.extras.error.take().unwrap_or(Error::Truncated { status, capacity })
     }
 
     /// Takes on a matched message.
@@ -144,7 +153,7 @@ impl Request {
 
     #[inline(always)]
     fn has_succeeded(&self) -> bool {
-        self.error.is_none() && self.status.len <= self.buffer.remaining()
+        !self.has_failed && self.status.len <= self.buffer.remaining()
     }
 
     #[inline(always)]
@@ -208,7 +217,7 @@ impl Requests {
         connection.operations += 1;
         let (id, request) = self.start(connection.peer, buffer);
         request.status = Status::plain(connection.peer, buffer.remaining());
-        request.sequel = sequel;
+        request.extras.sequel = sequel;
         (id, request)
     }
 
@@ -224,12 +233,10 @@ impl Requests {
             awaits: Awaits::Nothing,
             buffer: Convertor::EMPTY,
             status: Status::plain(Peer::ANY, 0),
-            error: None,
-            watcher: Watcher::Queue,
-            sequel: Sequel::None,
-            grant: Grant::default(),
-            copy: Vec::new(),
+            extras: Box::default(),
             next_vacant: index.checked_add(1).expect("memory runs out first"),
+            has_failed: false,
+            is_queued: false,
             is_watched: false,
         });
     }
@@ -276,7 +283,7 @@ impl Requests {
     pub fn settle(&mut self, id: RequestId) {
         let request = &self[id];
         if request.awaits == Awaits::Nothing && request.holds == 0 {
-            match request.sequel {
+            match request.extras.sequel {
                 Sequel::None => self.complete(id),
                 _ => self.retiring.push(id),
             }
@@ -316,18 +323,19 @@ impl Requests {
     fn tell_watcher(&mut self, id: RequestId) {
         let request = &mut self[id];
         request.is_watched = false;
-        match request.watcher {
-            Watcher::Queue => self.finished.push_back(id),
-            _ => self.release_watcher(id),
+        if std::mem::take(&mut request.is_queued) {
+            self.finished.push_back(id);
+        } else {
+            self.release_watcher(id);
         }
     }
 
     #[cold]
     fn release_watcher(&mut self, id: RequestId) {
-        match self.replace_watcher(id, Watcher::Queue) {
-            Watcher::Queue => {}
-            Watcher::Task(waker) => self.deferred.push(Deferred::Wake(waker)),
-            Watcher::Nobody(keep) => self.discard(id, keep),
+        match self.replace_watcher(id, None) {
+            None => {}
+            Some(Watcher::Task(waker)) => self.deferred.push(Deferred::Wake(waker)),
+            Some(Watcher::Nobody(keep)) => self.discard(id, keep),
         }
     }
 
@@ -339,10 +347,10 @@ impl Requests {
         }
     }
 
-    fn replace_watcher(&mut self, id: RequestId, watcher: Watcher) -> Watcher {
-        self.tasks += usize::from(matches!(watcher, Watcher::Task(_)));
-        let old = std::mem::replace(&mut self[id].watcher, watcher);
-        self.tasks -= usize::from(matches!(old, Watcher::Task(_)));
+    fn replace_watcher(&mut self, id: RequestId, watcher: Option<Watcher>) -> Option<Watcher> {
+        self.tasks += usize::from(matches!(watcher, Some(Watcher::Task(_))));
+        let old = std::mem::replace(&mut self[id].extras.watcher, watcher);
+        self.tasks -= usize::from(matches!(old, Some(Watcher::Task(_))));
         old
     }
 
@@ -355,14 +363,14 @@ impl Requests {
     #[inline(always)]
     pub fn queue(&mut self, id: RequestId) {
         match &mut self[id] {
-            request if request.is_pending => request.is_watched = true,
+            request if request.is_pending => (request.is_watched, request.is_queued) = (true, true),
             _ => self.finished.push_back(id),
         }
     }
 
     fn hand_over(&mut self, id: RequestId, watcher: Watcher) {
-        self[id].is_watched = true;
-        if let Watcher::Task(waker) = self.replace_watcher(id, watcher) {
+        (self[id].is_watched, self[id].is_queued) = (true, false);
+        if let Some(Watcher::Task(waker)) = self.replace_watcher(id, Some(watcher)) {
             self.deferred.push(Deferred::Forget(waker));
         }
     }
@@ -410,14 +418,7 @@ impl Requests {
         let slot = self.slots.get_mut(id.index as usize);
         let request = slot.filter(|request| !request.is_pending && request.id == id)?;
         request.vacate(&mut self.vacant);
-        if request.has_succeeded() {
-            return Some(Ok(request.status));
-        }
-        let (status, capacity) = (request.status, request.buffer.remaining());
-        Some(Err(request
-            .error
-            .take()
-            .map_or(Error::Truncated { status, capacity }, |error| *error)))
+        Some(if request.has_succeeded() { Ok(request.status) } else { Err(request.take_failure()) })
     }
 }
 

@@ -1,11 +1,12 @@
 //! Messages of every length arrive whole, by the protocol that their length calls for.
 
-use byway::{Envelope, Error, Protocols, Tag};
+use byway::{Envelope, Error, Protocols, Source, Strided, Tag};
 
 use crate::rig::{MOMENT, Network, noise};
 
 on_every_btl!(
     each_length_takes_the_protocol_that_the_thresholds_name,
+    scattered_data_is_eager_up_to_twice_the_threshold,
     a_long_message_moves_by_the_best_means_that_the_btl_has,
     a_message_of_any_length_waits_for_its_receive,
     the_status_gives_the_source_tag_length_and_user_data,
@@ -28,6 +29,18 @@ fn each_length_takes_the_protocol_that_the_thresholds_name(network: Network) {
         expected[usize::from(len > network.attributes.rendezvous_threshold)] += 1;
         near.carry(far, len);
         assert_eq!(tally(near.protocols()), expected, "at {len} bytes");
+    }
+}
+
+fn scattered_data_is_eager_up_to_twice_the_threshold(network: Network) {
+    let [near, far] = &network.pair();
+    let blocks = network.attributes.rendezvous_threshold / 4;
+    for (blocks, rendezvous) in [(blocks, 0), (blocks + 1, 1)] {
+        let (data, layout) = (noise(16 * blocks), Strided::of::<u8>(8, &[(blocks, 16)]).unwrap());
+        let receive = far.start_recv(far.tag(1), vec![0_u8; layout.len()]);
+        near.send(near.tag(1), Source::strided(&data, &layout).unwrap()).unwrap();
+        assert!(receive.finish().1.chunks(8).eq(data.chunks(8).step_by(2)));
+        assert_eq!(near.protocols().rendezvous, rendezvous);
     }
 }
 

@@ -64,6 +64,8 @@ pub struct Sm {
     /// The links that are not parked.
     watched: Vec<Link>,
     polls: u32,
+    /// The header of the latest descriptor.
+    header: [u8; MAX_HEADER],
     doorbell: Doorbell,
     doorbell_file: OwnedFd,
     /// An entry for every link, which holds its offer until it connects.
@@ -107,6 +109,7 @@ impl Sm {
             pairs: Vec::new(),
             watched: Vec::new(),
             polls: 0,
+            header: [0; MAX_HEADER],
             doorbell,
             doorbell_file,
             offers: Slab::new(),
@@ -120,6 +123,13 @@ impl Sm {
     #[inline(always)]
     fn pair(pairs: &mut [Option<Pair>], link: Link) -> &mut Pair {
         pairs[link.0 as usize].as_mut().expect("the link is connected")
+    }
+
+    /// Makes the descriptor of a reserved fragment, and keeps its header until it is sent.
+    #[inline(always)]
+    fn describe(kept: &mut [u8; MAX_HEADER], header: &[u8], len: usize) -> Descriptor {
+        kept[..header.len()].copy_from_slice(header);
+        Descriptor { slot: header.len(), len, in_place: None }
     }
 
     /// Resumes polling the pairs whose peers rang.
@@ -246,24 +256,26 @@ unsafe impl Btl for Sm {
     fn sendi(&mut self, link: Link, header: &[u8], data: &mut Source, _: Urgency) -> Sendi {
         let (pair, len) = (Self::pair(&mut self.pairs, link), data.len().min(EAGER_LIMIT));
         pair.outbound.claim_ahead();
-        let Some(payload) = pair.outbound.reserve(header, len) else { return Sendi::Busy };
+        let Some(payload) = pair.outbound.reserve(header.len(), len) else { return Sendi::Busy };
         data.pack(payload);
         if !data.is_empty() {
-            return Sendi::Prepared(Descriptor { slot: header.len(), len, in_place: None });
+            return Sendi::Prepared(Self::describe(&mut self.header, header, len));
         }
-        pair.outbound.publish(header.len(), len);
+        // SAFETY: it has just been reserved.
+        unsafe { pair.outbound.publish(header, len) };
         pair.notify();
         Sendi::Sent
     }
 
     fn alloc(&mut self, link: Link, header: &[u8], len: usize) -> Option<(Descriptor, &mut [u8])> {
-        let payload = Self::pair(&mut self.pairs, link).outbound.reserve(header, len)?;
-        Some((Descriptor { slot: header.len(), len, in_place: None }, payload))
+        let payload = Self::pair(&mut self.pairs, link).outbound.reserve(header.len(), len)?;
+        Some((Self::describe(&mut self.header, header, len), payload))
     }
 
     unsafe fn send(&mut self, link: Link, descriptor: Descriptor, _: Token, _: Urgency) -> Posted {
         let pair = Self::pair(&mut self.pairs, link);
-        pair.outbound.publish(descriptor.slot, descriptor.len);
+        // SAFETY: the caller vouches that this is the latest descriptor, and is for this link.
+        unsafe { pair.outbound.publish(&self.header[..descriptor.slot], descriptor.len) };
         pair.notify();
         Posted::Done
     }

@@ -171,12 +171,12 @@ impl Producer {
                 || next.bulk.wrapping_sub(self.consumed.bulk) <= self.ring.bulk)
     }
 
-    /// Writes the next fragment's header and returns the room for its payload, unless the ring is
-    /// full. The consumer sees nothing until [`publish`](Self::publish).
+    /// The room for the next fragment's payload, unless the ring is full. The consumer sees nothing
+    /// until [`publish`](Self::publish).
     #[inline(always)]
-    pub fn reserve(&mut self, header: &[u8], len: usize) -> Option<&mut [u8]> {
-        assert!(header.len() <= MAX_HEADER && len <= MAX_PAYLOAD);
-        let place = self.ring.place(self.head, header.len(), len);
+    pub fn reserve(&mut self, header_len: usize, len: usize) -> Option<&mut [u8]> {
+        assert!(header_len <= MAX_HEADER && len <= MAX_PAYLOAD);
+        let place = self.ring.place(self.head, header_len, len);
         if !self.has_room_up_to(place.next) {
             self.consumed = Position::load(self.ring.consumed());
             self.blocked = !self.has_room_up_to(place.next);
@@ -184,11 +184,8 @@ impl Producer {
                 return None;
             }
         }
-        // SAFETY: `place` keeps both parts inside the ring, and the consumer is done with them.
-        unsafe {
-            copy(header.as_ptr(), place.header, header.len());
-            Some(std::slice::from_raw_parts_mut(place.payload, len))
-        }
+        // SAFETY: `place` keeps the payload inside the ring, and the consumer is done with it.
+        Some(unsafe { std::slice::from_raw_parts_mut(place.payload, len) })
     }
 
     /// Asks for the line of a slot that a burst is about to reach, so that the store to it does
@@ -198,11 +195,17 @@ impl Producer {
         prefetch::<true>(self.ring.slot(self.head.ahead(CLAIM_AHEAD)));
     }
 
-    /// Publishes the fragment that was last reserved, which had these lengths.
+    /// Publishes a fragment. Its header goes in only now: the consumer is polling that line, and
+    /// would take it back while a long payload was written.
+    ///
+    /// # Safety
+    /// The last reservation must have been for these lengths, and must have succeeded.
     #[inline(always)]
-    pub fn publish(&mut self, header_len: usize, len: usize) {
-        let next = self.ring.place(self.head, header_len, len).next;
-        let word = u64::from(next.slot) << 32 | (header_len as u64) << 24 | len as u64;
+    pub unsafe fn publish(&mut self, header: &[u8], len: usize) {
+        let Place { header: room, next, .. } = self.ring.place(self.head, header.len(), len);
+        // SAFETY: the place is the one that was reserved.
+        unsafe { copy(header.as_ptr(), room, header.len()) };
+        let word = u64::from(next.slot) << 32 | (header.len() as u64) << 24 | len as u64;
         let at = std::mem::replace(&mut self.head, next);
         self.ring.word(at).store(word, Ordering::Release);
     }

@@ -37,10 +37,10 @@ impl<B: Btl> Engine<B> {
     fn retire_one(&mut self, id: RequestId) {
         let State { requests, peers, agenda, pool, copied, .. } = &mut self.state;
         let request = &mut requests[id];
-        request.grant.revoke(&mut self.rails);
-        *copied -= request.copy.len();
-        pool.recycle(std::mem::take(&mut request.copy));
-        let sequel = std::mem::replace(&mut request.sequel, Sequel::None);
+        request.extras.grant.revoke(&mut self.rails);
+        *copied -= request.extras.copy.len();
+        pool.recycle(std::mem::take(&mut request.extras.copy));
+        let sequel = std::mem::replace(&mut request.extras.sequel, Sequel::None);
         if let Some(connection) = peers.connection(request.status.source) {
             connection.operations -= 1;
             match sequel {

@@ -133,6 +133,16 @@ impl Posted {
     #[inline(never)]
     fn search(&mut self, source: Peer, tag: Tag, context: Context) -> Option<usize> {
         let message = context.pattern((source, tag).into());
+        let oldest = match self.classes[..] {
+            [class] if self.newer.len() == self.entries.len() => self.find(class.project(&message)),
+            _ => return self.search_widely(source, tag, context),
+        };
+        (oldest != NIL).then_some(oldest as usize)
+    }
+
+    #[inline(never)]
+    fn search_widely(&mut self, source: Peer, tag: Tag, context: Context) -> Option<usize> {
+        let message = context.pattern((source, tag).into());
         // Once there are chains, they are quicker than a scan that is likely to fail.
         if self.newer.is_empty() {
             let mut waiting = self.entries[self.front..].iter();
@@ -144,11 +154,8 @@ impl Posted {
         if self.newer.len() < self.entries.len() {
             self.chain_new_entries();
         }
-        let mut oldest = NIL;
-        for at in 0..self.classes.len() {
-            oldest = oldest.min(self.find(self.classes[at].project(&message)));
-        }
-        (oldest != NIL).then_some(oldest as usize)
+        let found = (0..self.classes.len()).map(|at| self.find(self.classes[at].project(&message)));
+        found.min().filter(|&oldest| oldest != NIL).map(|oldest| oldest as usize)
     }
 
     #[inline(never)]

@@ -80,7 +80,7 @@ impl Rendezvous {
     ) {
         let request = &mut requests[id];
         request.accept(status);
-        request.sequel = Sequel::Finish { send: self.send, is_raced: false };
+        request.extras.sequel = Sequel::Finish { send: self.send, is_raced: false };
         request.holds += 1;
         connection.operations += 1;
         connection.enqueue(Outgoing::Answer(id, self));
@@ -140,7 +140,7 @@ impl State {
     ) -> Result<(), Violation> {
         check_segments(segments)?;
         let request = self.requests.named_by(connection.peer, send)?;
-        let is_announced = request.sequel == Sequel::Send && request.awaits == Awaits::Word;
+        let is_announced = request.extras.sequel == Sequel::Send && request.awaits == Awaits::Word;
         if !is_announced
             || range.is_empty()
             || base > range.start
@@ -239,7 +239,7 @@ impl<B: Btl> Dispatch<'_, B> {
 
     fn enter_race(&mut self, receive: RequestId, send: RequestId) -> Way {
         let request = &mut self.state.requests[receive];
-        request.sequel = Sequel::Finish { send, is_raced: true };
+        request.extras.sequel = Sequel::Finish { send, is_raced: true };
         self.connection.race.get_or_insert_default().enter(request.received_len(), now())
     }
 
@@ -256,7 +256,7 @@ impl<B: Btl> Dispatch<'_, B> {
     /// Makes a receive of its own for the part at `offset`, which will queue a later part in turn.
     pub fn ask_for_part(&mut self, whole: RequestId, offset: usize) {
         let request = &mut self.state.requests[whole];
-        let Sequel::Finish { send, .. } = request.sequel else {
+        let Sequel::Finish { send, .. } = request.extras.sequel else {
             unreachable!("it is a rendezvous")
         };
         let end = request.received_len();

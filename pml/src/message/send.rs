@@ -152,7 +152,7 @@ impl<B: Btl> Engine<B> {
         match started {
             Ok(Some(id)) if self.is_pending(id) => {
                 self.state.copied += len;
-                self.state.requests[id].copy = copy;
+                self.state.requests[id].extras.copy = copy;
             }
             _ => self.state.pool.recycle(copy),
         }
@@ -220,7 +220,7 @@ impl<B: Btl> Engine<B> {
                 let position = connection.backlog.iter().rposition(is_it);
                 connection.backlog.remove(position.expect("a send that awaits its turn is queued"));
             }
-            (Awaits::Word, Some(connection)) if request.sequel == Sequel::Send => {
+            (Awaits::Word, Some(connection)) if request.extras.sequel == Sequel::Send => {
                 connection.reply(Body::Withdraw { send: id }, agenda);
                 return self.do_chores();
             }
@@ -240,7 +240,9 @@ impl<B: Btl> Dispatch<'_, B> {
         let request = &mut self.state.requests[id];
         let (status, context, index) = (request.status, request.context, self.connection.first);
         let lane = &self.connection.lanes[index];
-        let is_short = status.len <= self.rails.attributes(lane.rail).rendezvous_threshold;
+        let threshold = self.rails.attributes(lane.rail).rendezvous_threshold;
+        // Scattered data goes in fragments either way, so a rendezvous has less to offer it.
+        let is_short = status.len.div_ceil(request.buffer.address().map_or(2, |_| 1)) <= threshold;
         let (is_synchronous, is_confirmed) =
             (request.until == Until::Matched, request.until == Until::Delivered);
         if !is_short || is_synchronous || !self.connection.allowance.covers(status.len) {

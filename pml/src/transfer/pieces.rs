@@ -148,7 +148,7 @@ impl<B: Btl> Dispatch<'_, B> {
         let near = unsafe { request.buffer.slice(transfer.next, len).stretch() };
         let local = Local {
             memory: std::ptr::slice_from_raw_parts_mut(near.start, near.len),
-            registration: transfer.grant.on(route.rail).or(request.grant.on(route.rail)),
+            registration: transfer.grant.on(route.rail).or(request.extras.grant.on(route.rail)),
         };
         let (btl, token) = (&mut self.rails[route.rail].btl, Holder::Transfer(id).token(lane));
         // SAFETY: the range lies within the request's buffer, which the transfer holds until its

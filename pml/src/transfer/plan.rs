@@ -52,7 +52,7 @@ impl<B: Btl> Dispatch<'_, B> {
     /// Registers a request's buffer on each of `lanes` that will have it, and returns those.
     pub fn register(&mut self, id: RequestId, lanes: LaneSet, access: Access) -> LaneSet {
         let Some(memory) = self.memory_of(id) else { return LaneSet::default() };
-        let grant = &mut self.state.requests[id].grant;
+        let grant = &mut self.state.requests[id].extras.grant;
         // SAFETY: a request keeps its buffer until it retires, which revokes the grant.
         unsafe { register((self.rails, &self.connection.lanes), lanes, grant, (memory, access)) }
     }
@@ -118,7 +118,7 @@ impl<B: Btl> Dispatch<'_, B> {
         if len < 2 * SMALLEST_PIECE {
             lanes = lanes.first();
         }
-        let (longest, granted) = (block.min(far_block), &self.state.requests[request].grant);
+        let (longest, granted) = (block.min(far_block), &self.state.requests[request].extras.grant);
         let is_lacking = |lane: &Lane| {
             lane.rdma.is_some_and(|rdma: Rdma| longest > rdma.unregistered_limit)
                 && granted.on(lane.rail).is_none()

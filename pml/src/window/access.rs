@@ -56,9 +56,9 @@ impl State {
         {
             return false;
         }
-        request.copy = self.pool.copy(&[], len);
-        request.copy.resize(len, 0);
-        let copy = Convertor::contiguous(request.copy.as_mut_ptr(), len);
+        request.extras.copy = self.pool.copy(&[], len);
+        request.extras.copy.resize(len, 0);
+        let copy = Convertor::contiguous(request.extras.copy.as_mut_ptr(), len);
         // SAFETY: the request has just been lent its data, and keeps the copy until it retires.
         unsafe { copy.copy_from(std::mem::replace(&mut request.buffer, copy)) };
         self.copied += len;

@@ -111,7 +111,8 @@ impl State {
         is_granted: bool,
     ) -> Result<(), Violation> {
         let request = self.requests.named_by(connection.peer, id)?;
-        let (Sequel::Attach(attachment), Awaits::Word) = (request.sequel, request.awaits) else {
+        let (Sequel::Attach(attachment), Awaits::Word) = (request.extras.sequel, request.awaits)
+        else {
             return Err(Violation("an answer to no question"));
         };
         self.attachment(attachment).is_counted = is_granted;
@@ -128,7 +129,7 @@ impl State {
     ) -> Result<(), Violation> {
         let request = self.requests.named_by(connection.peer, id)?;
         if let (Sequel::Attach(attachment), Awaits::Word, false) =
-            (request.sequel, request.awaits, key.is_empty())
+            (request.extras.sequel, request.awaits, key.is_empty())
         {
             let it = self.attachment(attachment);
             let parts = key::parse(key).ok().filter(|(head, _)| head.id == it.key);

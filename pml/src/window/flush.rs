@@ -149,7 +149,7 @@ impl<B: Btl> Engine<B> {
         let mut pending = self.state.requests.pending(|its| peer.is_none_or(|peer| peer == its));
         pending.retain(|&id| {
             let request = &self.state.requests[id];
-            matches!(request.sequel, Sequel::Access(_)) && request.buffer.remaining() > 0
+            matches!(request.extras.sequel, Sequel::Access(_)) && request.buffer.remaining() > 0
         });
         pending
     }
