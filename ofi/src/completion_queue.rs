@@ -27,6 +27,10 @@ pub struct Entry {
 /// Marks an entry that has a [`Failure`]. libfabric leaves the bit to providers.
 const FAILED: u64 = 1 << 63;
 
+/// A read that would find nothing polls this many more times, for about a round trip between cores.
+/// An MPI's own loop around the read is many polls long, and may yield the CPU.
+const LINGER: u32 = 32;
+
 pub struct Failure {
     pub errno: Errno,
     /// The bytes that did not fit.
@@ -148,7 +152,10 @@ unsafe fn read(queue: &Member, to: *mut c_void, count: usize) -> Result<isize> {
         queue.domain.data(
             #[inline(always)]
             |state| {
+                let it = &state.sinks.queues[queue.key];
+                let lingers = it.entries.is_empty() && it.endpoints.len() == 1;
                 state.progress(
+                    if lingers { LINGER } else { 0 },
                     #[inline(always)]
                     |sinks| &sinks.queues[queue.key].endpoints,
                 );

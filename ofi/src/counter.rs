@@ -60,7 +60,7 @@ unsafe fn with<T>(counter: *mut fid_cntr, work: impl FnOnce(&mut Counter) -> T) 
     unsafe {
         let Member { domain, key } = Fid::inner(counter);
         domain.data(|state| {
-            state.progress(|sinks| &sinks.counters[*key].endpoints);
+            state.progress(0, |sinks| &sinks.counters[*key].endpoints);
             work(&mut state.sinks.counters[*key])
         })
     }

@@ -88,13 +88,13 @@ impl Domain {
 impl State {
     /// Moves on the endpoints that are bound to one of the sinks.
     #[inline(always)]
-    pub fn progress(&mut self, bound: impl Fn(&Sinks) -> &[usize]) {
+    pub fn progress(&mut self, extra_polls: u32, bound: impl Fn(&Sinks) -> &[usize]) {
         let mut next = 0;
         while let Some(&key) = bound(&self.sinks).get(next) {
             self.endpoints[key].enter(
                 &mut self.sinks,
                 #[inline(always)]
-                |it| it.progress(),
+                |it| it.progress(extra_polls),
             );
             next += 1;
         }

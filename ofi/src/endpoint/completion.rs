@@ -57,6 +57,7 @@ pub enum Purpose {
 #[derive(Default)]
 pub struct Operations {
     by_slot: Vec<Option<(RequestId, Purpose)>>,
+    count: usize,
     /// Receives from peers that have closed their endpoints. They can only be cancelled, which an
     /// MPI program may well do after the other rank has finalised.
     pub stranded: Vec<Operation>,
@@ -65,6 +66,7 @@ pub struct Operations {
 impl Operations {
     #[inline(always)]
     fn take(&mut self, id: RequestId) -> Purpose {
+        self.count -= 1;
         self.by_slot[id.slot()].take().expect("a queued request is tracked").1
     }
 
@@ -93,6 +95,7 @@ impl Session<'_> {
     #[inline(always)]
     pub(super) fn track(&mut self, id: RequestId, purpose: Purpose) {
         let operations = &mut self.books.operations;
+        operations.count += 1;
         match operations.by_slot.get_mut(id.slot()) {
             Some(slot) => *slot = Some((id, purpose)),
             None => *operations.grow(id.slot()) = Some((id, purpose)),
@@ -100,10 +103,16 @@ impl Session<'_> {
         self.engine.queue_outcome(id);
     }
 
-    /// Polls the engine, and reports all that has finished.
+    /// Polls the engine, and reports all that has finished. While operations are under way and none
+    /// has finished, it polls up to `extra_polls` more times.
     #[inline(always)]
-    pub fn progress(&mut self) {
-        self.engine.spin();
+    pub fn progress(&mut self, extra_polls: u32) {
+        for _ in 0..extra_polls + 1 {
+            self.engine.spin();
+            if self.engine.has_finished() || self.books.operations.count == 0 {
+                break;
+            }
+        }
         if self.books.looked_at != self.engine.activity() {
             self.books.looked_at = self.engine.activity();
             if self.books.usable & FI_REMOTE_WRITE != 0 || self.books.multi.is_holding() {
@@ -211,7 +220,7 @@ impl Session<'_> {
     /// Cancels the send or receive that has this context, unless it has matched.
     pub fn cancel(&mut self, context: usize) -> Result<()> {
         Errno::NOENT.unless(context != 0)?;
-        let Operations { by_slot, stranded } = &mut self.books.operations;
+        let Operations { by_slot, stranded, .. } = &mut self.books.operations;
         let is_it = |purpose| matches!(purpose, Purpose::Send(it) | Purpose::Receive(it) | Purpose::ReceiveFrom(it) if it.context == context);
         if let Some(&(id, _)) = by_slot.iter().flatten().find(|(_, purpose)| is_it(*purpose)) {
             self.engine.cancel(id);

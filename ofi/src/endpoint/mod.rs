@@ -199,7 +199,7 @@ impl Domain {
     pub fn close_endpoint(&self, key: usize) {
         let mut endpoint = self.control(|state| state.remove_endpoint(key));
         let deliver = |it: &mut Session| {
-            it.progress();
+            it.progress(0);
             (!it.books.accesses.has_unannounced_writes()).then_some(())
         };
         if wait(self.patience(), || endpoint.enter(&mut Sinks::default(), deliver)).is_none() {

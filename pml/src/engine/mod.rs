@@ -355,6 +355,12 @@ impl<B: Btl> Engine<B> {
         self.state.requests.queue(id);
     }
 
+    /// Whether there is a queued outcome.
+    #[inline(always)]
+    pub fn has_finished(&self) -> bool {
+        !self.state.requests.finished.is_empty()
+    }
+
     /// [Takes](Self::take) the oldest queued outcome.
     #[inline(always)]
     pub fn next_finished(&mut self) -> Option<(RequestId, Result<Status>)> {
