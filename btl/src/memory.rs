@@ -120,9 +120,8 @@ impl SharedMemory {
     pub fn discard(&mut self) {
         let advice = rustix::mm::Advice::LinuxRemove;
         // SAFETY: the range is ours, and nobody may rely on its bytes, which others can write.
-        if let Err(error) =
-            unsafe { rustix::mm::madvise(self.base.as_ptr().cast(), self.len, advice) }
-        {
+        let outcome = unsafe { rustix::mm::madvise(self.base.as_ptr().cast(), self.len, advice) };
+        if let Err(error) = outcome {
             tracing::debug!(%error, "cannot discard shared memory");
         }
     }

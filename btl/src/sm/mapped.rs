@@ -1,12 +1,14 @@
 //! The peer's files that long transfers have lately used, kept mapped so that a copy is a `memcpy`.
 //!
-//! Nobody tells us when the peer is done with one. It gives the pages back itself, so a stale
-//! mapping holds only addresses until a newer one takes its place.
+//! Nobody tells us when the peer is done with one. It gives a pool's pages back itself, so a stale
+//! mapping holds only addresses until a newer one takes its place. A window keeps its pages that
+//! long, but comes here only if its attachment could not map it.
 
 use super::single_copy::{Neighbour, SmSegment};
 use crate::SharedMemory;
 
-const MAX_MAPPED: usize = 32;
+/// As many as a peer has pools that can be mapped.
+const MAX_MAPPED: usize = 128;
 
 /// Each file's identity and its mapping, if it allowed one. The latest used is last.
 #[derive(Default)]

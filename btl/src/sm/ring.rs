@@ -101,7 +101,7 @@ impl Ring {
 
     #[inline(always)]
     fn consumed(&self) -> &AtomicU64 {
-        // SAFETY: the ring's memory starts with this word, which is only accessed atomically.
+        // SAFETY: this word lies two lines before the slots, and is only accessed atomically.
         unsafe { AtomicU64::from_ptr(self.slots.sub(2 * LINE).cast()) }
     }
 

@@ -76,6 +76,8 @@ pub struct Verbs<P: Provider> {
     completions: CompletionQueue<P>,
     batch: [Completion; BATCH],
     backlog: Vec<Completion>,
+    /// A send has made room since the last `arm`, perhaps on another link, whose sender must hear.
+    has_reaped: bool,
     /// When a poll next looks for asynchronous events.
     next_check: Instant,
     /// Raised for what happens outside a poll and wakes no other descriptor.
@@ -119,6 +121,7 @@ impl<P: Provider> Verbs<P> {
             completions,
             batch: [Completion::default(); BATCH],
             backlog: Vec::with_capacity(BATCH),
+            has_reaped: false,
             next_check: Instant::now(),
             alarm,
             signal,

@@ -109,6 +109,7 @@ impl<P: Provider> Verbs<P> {
             return;
         }
         let count = self.fetch();
+        self.has_reaped |= count > 0;
         for index in 0..count {
             if !self.absorb(index) {
                 self.backlog.extend_from_slice(&self.batch[index..count]);
@@ -265,7 +266,8 @@ impl<P: Provider> Verbs<P> {
             let count = self.fetch();
             self.backlog.extend_from_slice(&self.batch[..count]);
         }
-        if !self.backlog.is_empty() || !self.failures.is_empty() {
+        if mem::take(&mut self.has_reaped) || !self.backlog.is_empty() || !self.failures.is_empty()
+        {
             return Armed::Busy;
         }
         // Probes are in order of their deadlines, which a poll looks at only when it checks events.

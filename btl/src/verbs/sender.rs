@@ -18,7 +18,7 @@ pub(super) const CHAIN: usize = 4;
 
 impl<P: Provider> Verbs<P> {
     /// The first way that [`sendi`](crate::Btl::sendi) tries: one inline work request, now. If
-    /// that cannot be, nothing has happened. A caller may compile it apart from the rest of
+    /// that cannot be, nothing has been sent. A caller may compile it apart from the rest of
     /// `sendi`, for a header whose length it knows.
     #[inline(always)]
     pub fn send_inline(&mut self, link: Link, header: &[u8], data: &mut Source) -> bool {

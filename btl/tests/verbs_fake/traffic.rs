@@ -74,6 +74,22 @@ fn a_sender_of_small_fragments_takes_back_slots_and_credits_without_a_poll() {
 }
 
 #[test]
+fn room_that_another_links_send_took_back_keeps_the_caller_awake() {
+    let mut bench = bench(&fabric(rxe, |_| {}));
+    let (stalled, _) = add_link(&mut bench);
+    let End { btl, link, .. } = bench.near();
+    while try_send(btl, stalled, &[], Urgency::Now) {}
+    while try_send(btl, *link, &[], Urgency::Now) {}
+    (0..16).for_each(|_| bench.far().poll());
+
+    let End { btl, link, .. } = bench.near();
+    assert!(try_send(btl, *link, &[], Urgency::Now));
+    assert_eq!(btl.arm(), Armed::Busy);
+    assert_eq!(btl.arm(), Armed::Until(None), "the send had emptied the completion queue");
+    assert!(try_send(btl, stalled, &[], Urgency::Now));
+}
+
+#[test]
 fn what_a_sender_finds_while_it_makes_room_waits_in_order_for_the_next_poll() {
     let mut bench = bench(&fabric(rxe, |_| {}));
     let send_back = |bench: &mut Pair, number: u8| {

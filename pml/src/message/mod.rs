@@ -3,7 +3,7 @@
 //! | Protocol | When | How |
 //! |---|---|---|
 //! | Inline | The BTL's `sendi` takes it | One fragment, and no request |
-//! | Eager | Up to the rendezvous threshold, with credit | One fragment or several, sent unasked |
+//! | Eager | Up to the rendezvous threshold, or twice that if scattered, with credit | One fragment or several, sent unasked |
 //! | Rendezvous | Otherwise, or if synchronous | A header; the matching receive then gets the data, has it put, or has it pipelined |
 
 mod calls;
