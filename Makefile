@@ -13,8 +13,10 @@ PROVIDER = $(TARGET)/release/libbyway-fi.so
 ECOSYSTEM = $(TARGET)/ecosystem
 # Makes Cargo run a test binary in a guest that has an RDMA device.
 IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--nodes", "1", "--"]'
+# Installs a shell's completions in a file under `share`.
+complete = $(BYWAY) completions $1 | install -D -m 644 /dev/stdin "$$INSTALL_ROOT/share/$2"
 
-.PHONY: build ofi install demo demo-rdma test test-ecosystem compare lint fuzz
+.PHONY: build ofi install demo demo-rdma test test-ecosystem test-packages compare lint fuzz
 
 build:
 	@tools/install-packages $(BUILD_PACKAGES)
@@ -31,6 +33,9 @@ install: export INSTALL_ROOT = $(DESTDIR)$(if $(filter ~ ~/%,$(firstword $(PREFI
 install: ofi
 	install -D $(BYWAY) "$$INSTALL_ROOT/bin/byway"
 	install -D -m 644 $(PROVIDER) "$$INSTALL_ROOT/lib/byway/libbyway-fi.so"
+	$(call complete,bash,bash-completion/completions/byway)
+	$(call complete,zsh,zsh/site-functions/_byway)
+	$(call complete,fish,fish/vendor_completions.d/byway.fish)
 
 demo: build
 	$(BYWAY) bench --btl sm
@@ -52,6 +57,10 @@ test-ecosystem:
 	tools/install-ecosystem $(ECOSYSTEM)
 	cargo test --workspace --locked --test ecosystem -- --test-threads 1
 
+test-packages:
+	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES)
+	tools/test-packages
+
 # The figures of docs/performance.md. Needs micromamba, root, and an idle machine for half an hour.
 # A suite that misses a target does not stop the rest.
 compare: ofi
@@ -72,6 +81,7 @@ lint:
 	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES)
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps --locked
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cp Cargo.lock fuzz
 	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) --no-default-features -- -D warnings

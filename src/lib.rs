@@ -27,6 +27,7 @@
 //! | Bound a wait | [`Endpoint::within`] |
 //! | Use many threads or tasks | [`Endpoint::share`] |
 //! | Reach a service by `host:port` | [`Endpoint::connect`] |
+//! | Add a transport of your own | [`Transport::external`] |
 
 mod active;
 mod config;
@@ -50,7 +51,7 @@ pub use byway_pml::{
 };
 
 pub use self::active::Handlers;
-pub use self::config::{Config, LogLevel, SettingError, Transport, read_secret};
+pub use self::config::{Config, External, LogLevel, SettingError, Transport, read_secret};
 pub use self::endpoint::{Endpoint, SharedEndpoint, Timed};
 pub use self::error::StartError;
 pub use self::job::Job;
@@ -71,6 +72,7 @@ pub type Transports = transport::AnyBtl;
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/messaging.md")]
 #[doc = include_str!("../docs/one-sided.md")]
+#[doc = include_str!("../docs/writing-a-btl.md")]
 struct Manual;
 
 #[cfg(doctest)]

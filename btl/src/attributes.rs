@@ -10,6 +10,7 @@ pub const MIN_EAGER_LIMIT: usize = 2048;
 
 /// A BTL's limits and costs. Sizes count payload bytes; a header comes on top.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Attributes {
     /// The protocol, such as `verbs`. Only rails of one kind are linked to each other.
     pub kind: &'static str,
@@ -33,8 +34,27 @@ pub struct Attributes {
     pub rdma: Option<Rdma>,
 }
 
+impl Attributes {
+    /// Those of a slow network with the least fragment and no RDMA. Set what is better.
+    pub fn new(kind: &'static str) -> Self {
+        Self {
+            kind,
+            name: kind.into(),
+            eager_limit: MIN_EAGER_LIMIT,
+            max_fragment: MIN_EAGER_LIMIT,
+            rendezvous_threshold: 64 << 10,
+            latency: Duration::from_micros(100),
+            bandwidth: 100_000_000,
+            exclusivity: 0,
+            is_network: true,
+            rdma: None,
+        }
+    }
+}
+
 /// A BTL's one-sided capabilities. What it lacks, the PML emulates over fragments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Rdma {
     /// The length of the BTL's segment struct.
     pub segment_len: usize,
@@ -55,6 +75,20 @@ pub struct Rdma {
 }
 
 impl Rdma {
+    /// No capability yet, for a BTL that needs all memory registered. Set what it has.
+    pub fn new(segment_len: usize, max_transfer: usize) -> Self {
+        Self {
+            segment_len,
+            max_transfer,
+            unregistered_limit: 0,
+            put: false,
+            get: false,
+            atomics: false,
+            map: false,
+            cpu_driven: false,
+        }
+    }
+
     /// Whether a registration pins pages, and so takes time and has a limit.
     pub fn pins(&self) -> bool {
         self.unregistered_limit < usize::MAX

@@ -37,13 +37,14 @@ pub enum Role {
 
 /// How the control channel reaches a peer, which tells a BTL where the peer is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Path {
     /// The peer is this endpoint itself.
     Own,
     /// The peer shares this kernel and network namespace, and descriptors can pass.
     Unix {
         /// Its process id as the kernel translates it for us, if we can see it at all.
-        pid: Option<rustix::process::Pid>,
+        pid: Option<u32>,
     },
     /// The peer is elsewhere, and these two addresses are known to reach each other.
     Ip {
@@ -56,6 +57,7 @@ pub enum Path {
 
 /// An authenticated peer that wants a link.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Contact {
     /// The name to report it by.
     pub peer: PeerIndex,
@@ -63,6 +65,13 @@ pub struct Contact {
     pub role: Role,
     /// Where it is.
     pub path: Path,
+}
+
+impl Contact {
+    /// A peer that is reached by `path`.
+    pub fn new(peer: PeerIndex, role: Role, path: Path) -> Self {
+        Self { peer, role, path }
+    }
 }
 
 /// What one end of a link must tell the other. The control channel carries it.
@@ -149,6 +158,7 @@ pub struct Access {
 
 /// Memory to register.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Region<'a> {
     /// Its range, which is not empty.
     pub memory: *mut [u8],
@@ -156,6 +166,13 @@ pub struct Region<'a> {
     pub file: Option<(BorrowedFd<'a>, usize)>,
     /// What the registration allows.
     pub access: Access,
+}
+
+impl<'a> Region<'a> {
+    /// Ordinary memory, which may lie in a file.
+    pub fn new(memory: *mut [u8], file: Option<(BorrowedFd<'a>, usize)>, access: Access) -> Self {
+        Self { memory, file, access }
+    }
 }
 
 /// The local side of a put or get.
@@ -179,6 +196,7 @@ pub struct Remote<'a> {
 
 /// An operation on an aligned 64-bit word, which yields the word's old value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Atomic {
     /// Adds to the word, wrapping.
     FetchAdd(u64),

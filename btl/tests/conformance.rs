@@ -6,7 +6,7 @@ use byway_btl::testing::{Bench, Mock, Quirks};
 use byway_btl::{Path, conformance};
 
 fn this_process() -> Path {
-    Path::Unix { pid: Some(rustix::process::getpid()) }
+    Path::Unix { pid: Some(std::process::id()) }
 }
 
 fn sm(slots: u32) -> Bench<Sm> {

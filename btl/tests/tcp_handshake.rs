@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 type Contents = ((u32, u128), Vec<Address>, Vec<u16>);
 
 fn offer(mut btl: Tcp, role: Role) -> (End<Tcp>, Contents) {
-    let (link, card) = btl.offer(Contact { peer: PeerIndex(7), role, path: PATH }).unwrap();
+    let (link, card) = btl.offer(Contact::new(PeerIndex(7), role, PATH)).unwrap();
     (End { btl, link, record: Record::default() }, postcard::from_bytes(&card.bytes).unwrap())
 }
 

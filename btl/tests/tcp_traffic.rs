@@ -121,7 +121,7 @@ fn many_links_interleave_without_mixing_their_frames() {
     const LINKS: usize = 200;
     let end = || End { btl: Tcp::open(None).unwrap(), link: Link(0), record: Record::default() };
     let (mut near, mut far) = (end(), end());
-    let contact = |role| Contact { peer: PeerIndex(7), role, path: PATH };
+    let contact = |role| Contact::new(PeerIndex(7), role, PATH);
     let deadline = Instant::now() + Duration::from_secs(60);
     let poll = |near: &mut End<Tcp>, far: &mut End<Tcp>| {
         assert!(Instant::now() < deadline && near.record.down.is_empty());

@@ -51,8 +51,7 @@ fn a_link_takes_at_most_16_kib() {
         let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
         pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
     };
-    let (mut bench, contact) =
-        (bench(), Contact { peer: PeerIndex(0), role: Role::Acceptor, path: PATH });
+    let (mut bench, contact) = (bench(), Contact::new(PeerIndex(0), Role::Acceptor, PATH));
     let before = resident();
     for _ in 0..LINKS {
         bench.near().btl.offer(contact).unwrap();

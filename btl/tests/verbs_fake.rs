@@ -29,7 +29,7 @@ fn bench(fabric: &Fabric) -> Pair {
 }
 
 fn offer(btl: &mut Verbs<Fabric>, role: Role) -> (Link, Card) {
-    btl.offer(Contact { peer: PeerIndex(7), role, path: PATH }).unwrap()
+    btl.offer(Contact::new(PeerIndex(7), role, PATH)).unwrap()
 }
 
 /// Joins a bench's ends by one more link, and gives its near and far names.
@@ -63,7 +63,7 @@ fn expose(btl: &mut Verbs<Fabric>, len: usize, access: Access) -> (Local, Vec<u8
     let words = vec![0_u64; len / 8].leak();
     let memory = std::ptr::slice_from_raw_parts_mut(words.as_mut_ptr().cast(), len);
     // SAFETY: the memory is leaked.
-    let registration = unsafe { btl.register(Region { memory, file: None, access }) }.unwrap();
+    let registration = unsafe { btl.register(Region::new(memory, None, access)) }.unwrap();
     let mut segment = Vec::new();
     btl.segment(registration, &mut segment);
     (Local { memory, registration: Some(registration) }, segment)

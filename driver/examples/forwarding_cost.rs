@@ -9,7 +9,7 @@ use std::hint::black_box;
 
 use byway_driver::testing::{FakeFunction, VirtioNet};
 use byway_driver::virtio::Virtio;
-use byway_driver::{Frame, Options, Pool, Port, Result, RingFormat};
+use byway_driver::{Frame, Options, PoolMut, Port, Result, RingFormat};
 
 const BURST: usize = 32;
 const BURSTS: usize = 1000;
@@ -21,7 +21,7 @@ fn forward_burst(port: &mut dyn Port, frames: &mut Vec<Frame>) -> Result<usize> 
     port.transmit(frames)
 }
 
-fn swap_addresses(pool: &mut Pool, frames: &mut [Frame]) {
+fn swap_addresses(mut pool: PoolMut, frames: &mut [Frame]) {
     for frame in frames {
         let (to, from) = pool.bytes_mut(frame)[..12].split_at_mut(6);
         to.swap_with_slice(from);

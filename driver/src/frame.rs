@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 /// An Ethernet frame, from its destination address to the end of its payload.
 ///
-/// It must go back to its own port: by being transmitted, or to [`Pool::give`]. One that is dropped
+/// It must go back to its own port: by being transmitted, or to [`PoolMut::give`]. One that is dropped
 /// is lost to the pool.
 #[derive(Debug)]
 #[must_use = "a frame that is dropped never returns to its pool"]
@@ -62,7 +62,7 @@ impl Frame {
     }
 }
 
-/// A port's buffers. Each holds a whole frame.
+/// A port's buffers. Each holds a whole frame. A method panics if it is given another pool's frame.
 #[derive(Debug)]
 pub struct Pool {
     idle: Vec<Buffer>,
@@ -104,9 +104,8 @@ impl Pool {
         self.idle.len()
     }
 
-    /// A frame of `len` bytes of no particular value, unless that is too long or none is free.
     #[inline(always)]
-    pub fn take(&mut self, len: usize) -> Option<Frame> {
+    pub(crate) fn take(&mut self, len: usize) -> Option<Frame> {
         let len = u16::try_from(len).ok().filter(|&len| len <= self.capacity)?;
         Some(Frame { buffer: self.idle.pop()?, len, pool: self.id })
     }
@@ -145,19 +144,14 @@ impl Pool {
         }
     }
 
-    /// A frame with a copy of `bytes`, unless they are too long or none is free.
-    pub fn copy(&mut self, bytes: &[u8]) -> Option<Frame> {
+    pub(crate) fn copy(&mut self, bytes: &[u8]) -> Option<Frame> {
         let mut frame = self.take(bytes.len())?;
         self.bytes_mut(&mut frame).copy_from_slice(bytes);
         Some(frame)
     }
 
-    /// Frees a frame's buffer.
-    ///
-    /// # Panics
-    /// Like every method that takes a frame, if it is another pool's.
     #[inline(always)]
-    pub fn give(&mut self, frame: Frame) {
+    pub(crate) fn give(&mut self, frame: Frame) {
         let buffer = self.buffer_of(frame);
         // SAFETY: it has just been found to be ours.
         unsafe { self.give_buffer(buffer) };
@@ -170,9 +164,8 @@ impl Pool {
         unsafe { std::slice::from_raw_parts(self.start_of(frame), frame.len()) }
     }
 
-    /// A frame's bytes, to change.
     #[inline(always)]
-    pub fn bytes_mut<'a>(&'a mut self, frame: &'a mut Frame) -> &'a mut [u8] {
+    pub(crate) fn bytes_mut<'a>(&'a mut self, frame: &'a mut Frame) -> &'a mut [u8] {
         // SAFETY: as for `bytes`, and the loan is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.start_of(frame), frame.len()) }
     }
@@ -193,5 +186,45 @@ impl Pool {
     #[inline(always)]
     pub(crate) fn memory(&self) -> *mut [u8] {
         self.pages.as_ptr()
+    }
+}
+
+/// A port's [`Pool`], lent so that frames can be taken, changed and given back.
+///
+/// It is no `&mut Pool`, which would let two ports' pools be swapped under their devices.
+#[derive(Debug)]
+pub struct PoolMut<'a>(pub(crate) &'a mut Pool);
+
+impl PoolMut<'_> {
+    /// A frame of `len` bytes of no particular value, unless that is too long or none is free.
+    #[inline(always)]
+    pub fn take(&mut self, len: usize) -> Option<Frame> {
+        self.0.take(len)
+    }
+
+    /// A frame with a copy of `bytes`, unless they are too long or none is free.
+    pub fn copy(&mut self, bytes: &[u8]) -> Option<Frame> {
+        self.0.copy(bytes)
+    }
+
+    /// Frees a frame's buffer.
+    #[inline(always)]
+    pub fn give(&mut self, frame: Frame) {
+        self.0.give(frame);
+    }
+
+    /// A frame's bytes, to change.
+    #[inline(always)]
+    pub fn bytes_mut<'a>(&'a mut self, frame: &'a mut Frame) -> &'a mut [u8] {
+        self.0.bytes_mut(frame)
+    }
+}
+
+impl std::ops::Deref for PoolMut<'_> {
+    type Target = Pool;
+
+    #[inline(always)]
+    fn deref(&self) -> &Pool {
+        self.0
     }
 }

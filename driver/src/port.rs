@@ -4,7 +4,7 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 
 use crate::pci::IoAddress;
-use crate::{Error, Frame, Pool, Result};
+use crate::{Error, Frame, PoolMut, Result};
 
 /// The bytes of an Ethernet header, which an MTU does not count.
 pub const HEADER_LEN: usize = 14;
@@ -23,6 +23,7 @@ impl fmt::Display for Mac {
 
 /// How a virtio device's rings are laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum RingFormat {
     /// Descriptors, available buffers and used buffers, each in a ring of its own.
     Split,
@@ -195,7 +196,7 @@ pub trait Port: Send {
     fn counters(&mut self) -> Counters;
 
     /// The buffers of the frames that it takes and gives.
-    fn pool(&mut self) -> &mut Pool;
+    fn pool(&mut self) -> PoolMut<'_>;
 
     /// Appends up to `limit` frames that have arrived, and returns their number.
     fn receive(&mut self, frames: &mut Vec<Frame>, limit: usize) -> Result<usize>;

@@ -100,6 +100,7 @@ impl Envelope {
     }
 
     /// What a send of `len` bytes reports.
+    #[doc(hidden)]
     #[inline]
     pub fn status(&self, len: usize) -> Status {
         Status { source: self.peer, tag: self.tag, len, data: self.data }

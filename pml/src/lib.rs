@@ -3,6 +3,11 @@
 //! An [`Engine`] holds an endpoint's whole state: matching, the message protocols and one-sided
 //! operations. It never blocks, and knows its transports only through the BTL contract; the `bml`
 //! module picks among them for each peer. A [`Handle`] adds the threads and the waiting.
+//!
+//! **This crate is Byway's inside, and may change in any release.** Use `byway`, which re-exports the
+//! types that a program needs.
+
+#![doc(hidden)]
 
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("Byway's wire format is that of a 64-bit little-endian host");

@@ -15,7 +15,7 @@ use byway_btl::verbs::PortOptions;
 pub use tracing::Level as LogLevel;
 
 pub use self::secret::read_secret;
-pub use self::transport::Transport;
+pub use self::transport::{External, Transport};
 
 /// Why a setting was refused, and what would be valid.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
+use byway_btl::DynBtl;
 use byway_verbs::roce::LinkName;
 
 use super::SettingError;
@@ -21,9 +23,41 @@ pub enum Transport {
     /// The named RDMA device, or else the first that can be used. A name with a slash, such as
     /// `udp/eth0`, is a link for Byway's own RoCE engine.
     Verbs(Option<String>),
+    /// A BTL that was written elsewhere, from [`Transport::external`].
+    External(External),
 }
 
+/// A way to open a BTL that was written elsewhere. It equals only its own clones.
+#[derive(Clone)]
+pub struct External {
+    name: Arc<str>,
+    pub(crate) open: Arc<dyn Fn() -> Result<Box<dyn DynBtl>, byway_btl::Error> + Send + Sync>,
+}
+
+impl fmt::Debug for External {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(f)
+    }
+}
+
+impl PartialEq for External {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.open, &other.open)
+    }
+}
+
+impl Eq for External {}
+
 impl Transport {
+    /// A transport of your own, written against the crate `byway-btl`. Each endpoint calls `open`
+    /// once, and `name` stands for it in an error.
+    pub fn external(
+        name: &str,
+        open: impl Fn() -> Result<Box<dyn DynBtl>, byway_btl::Error> + Send + Sync + 'static,
+    ) -> Self {
+        Self::External(External { name: name.into(), open: Arc::new(open) })
+    }
+
     /// Parses a comma-separated list. `self` is always on, so it may be listed and adds nothing.
     ///
     /// ```
@@ -97,6 +131,7 @@ impl fmt::Display for Transport {
             Self::Sm => ("sm", &None),
             Self::Tcp(interface) => ("tcp", interface),
             Self::Verbs(device) => ("verbs", device),
+            Self::External(external) => (&*external.name, &None),
         };
         f.write_str(kind)?;
         name.iter().try_for_each(|name| write!(f, ":{name}"))

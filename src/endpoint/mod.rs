@@ -9,7 +9,6 @@ mod waiting;
 use std::net::ToSocketAddrs;
 use std::time::Instant;
 
-use byway_btl::DynBtl;
 use byway_btl::control::{Incarnation, look_up};
 use byway_pml::{Engine, Handle, Settings};
 
@@ -40,25 +39,7 @@ impl Endpoint {
         incarnation: Option<Incarnation>,
     ) -> Result<Self, StartError> {
         log::start(config.log);
-        Self::start(config, transport::open_all(config)?, incarnation)
-    }
-
-    /// Opens an endpoint on transports of your own, and on those that `config` lists, if any.
-    pub fn open_with(config: &Config, btls: Vec<Box<dyn DynBtl>>) -> Result<Self, StartError> {
-        log::start(config.log);
-        let mut all = match config.transports[..] {
-            [] => Vec::new(),
-            _ => transport::open_all(config)?,
-        };
-        all.extend(btls.into_iter().map(AnyBtl::Boxed));
-        Self::start(config, all, None)
-    }
-
-    fn start(
-        config: &Config,
-        mut btls: Vec<AnyBtl>,
-        incarnation: Option<Incarnation>,
-    ) -> Result<Self, StartError> {
+        let mut btls = transport::open_all(config)?;
         btls.push(transport::own());
         let secret = config.secret.map_or_else(Secret::random, Ok).map_err(Error::from)?;
         let Config { credit, connect_timeout, silence_timeout, .. } = *config;

@@ -49,6 +49,7 @@ fn open(transport: &Transport, config: &Config) -> Result<AnyBtl, byway_btl::Err
             Ok(AnyBtl::Roce(Verbs::open(&roce, None, &engine_options(config))?.into()))
         }
         Transport::Verbs(device) => rdma::open(device.as_deref(), config),
+        Transport::External(external) => (external.open)().map(AnyBtl::Boxed),
     }
 }
 
@@ -58,7 +59,9 @@ fn engine_options(config: &Config) -> PortOptions {
     let tries = 1 + u128::from(PortSettings::RETRIES);
     let ticks = config.silence_timeout.as_nanos().div_ceil(tries * RETRY_UNIT.as_nanos());
     let patient = ticks.next_power_of_two().ilog2().clamp(1, 31);
-    PortOptions { retry_timeout: config.verbs.retry_timeout.or(Some(patient)), ..config.verbs }
+    let mut options = config.verbs;
+    options.retry_timeout.get_or_insert(patient);
+    options
 }
 
 #[cfg(feature = "ibv")]

@@ -84,3 +84,15 @@ fn bad_requests_are_refused_with_the_choices() {
     let missing = byway("bench --btl tcp:nowhere0", &[]).expect(1).stderr;
     assert_eq!(missing.matches("cannot use tcp:nowhere0").count(), 1, "{missing}");
 }
+
+#[test]
+fn a_reader_that_has_left_ends_both_ranks_quietly() {
+    for format in [&[][..], &["--csv"], &["--json"]] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut bench = crate::command(crate::BYWAY, &[("BYWAY_BTL", "sm")]);
+        bench.args(["bench", "latency", "--ms", "1"]).args(format).stdout(writer);
+        let log = crate::run(&mut bench).expect(0).stderr;
+        assert!(!log.contains("byway:"), "{log}");
+    }
+}

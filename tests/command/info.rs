@@ -47,6 +47,12 @@ fn verbs_has_either_a_usable_device_or_a_reason_and_a_remedy() {
 }
 
 #[test]
+fn verbs_is_usable_on_the_engine_with_no_device() {
+    let report = report(&[("BYWAY_BTL", "verbs:udp/lo")]);
+    assert_eq!(named(&report["btls"], "verbs")["usable"], true);
+}
+
+#[test]
 fn the_rails_in_force_are_those_listed_and_self() {
     let report = report(&[("BYWAY_BTL", "TCP:lo")]);
     let mut rails: Vec<String> =

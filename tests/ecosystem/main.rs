@@ -55,3 +55,13 @@ fn srun_with_no_way_to_meet_is_told_its_options() {
     let (passed, output) = sh(r#""$SLURM" srun --overcommit --mpi=none -n 2 "$BYWAY" check"#);
     assert!(!passed && output.contains("--mpi=pmi2 or --mpi=pmix"), "{output}");
 }
+
+#[test]
+fn the_manuals_job_script_validates_its_nodes() {
+    let (passed, output) = sh(concat!(
+        r#"env PATH="${BYWAY%/*}:$PATH" "$SLURM" sh -c 'sbatch --wait --output log --overcommit "#,
+        r#"--nodes 1 --ntasks-per-node 2 "$0"; status=$?; cat log; exit $status' "#,
+        concat!('"', env!("CARGO_MANIFEST_DIR"), r#"/examples/check.sbatch""#),
+    ));
+    assert!(passed && output.contains("2 ranks over sm"), "{output}");
+}

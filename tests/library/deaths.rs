@@ -8,7 +8,7 @@ use byway_verbs::fake::{Fabric, Model};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::rig::isolation::apart_until_killed;
-use crate::rig::{MOMENT, Network, Side, assert_fails, config, noise, verbs};
+use crate::rig::{MOMENT, Network, Side, assert_fails, config, noise, open_on, verbs};
 
 on!([sm, tcp, udp]:
     a_receive_ends_at_whichever_step_its_sender_is_killed,
@@ -248,7 +248,7 @@ fn a_restarted_peer_is_a_new_one_and_gets_nothing_that_was_meant_for_the_old() {
 #[test]
 fn a_dead_queue_pair_fails_one_peer_and_the_error_names_both_ends_and_the_cause() {
     let fabric = Fabric::new([0, 1, 2].map(Model::roce));
-    let open = |n| Endpoint::open_with(&config(&[]), vec![verbs(&fabric, n)]).unwrap();
+    let open = |n| open_on(&config(&[]), vec![verbs(&fabric, n)]);
     let [hub, doomed, healthy] = [0, 1, 2].map(open);
     let [to_doomed, to_healthy] = [&doomed, &healthy].map(|it| hub.add_peer(&it.address()));
     [to_doomed, to_healthy].into_iter().for_each(|peer| _ = hub.transports_to(peer).unwrap());

@@ -7,7 +7,7 @@ use byway::{Config, Endpoint, Error, Listen, Op, Rights, Transport};
 use byway_verbs::fake::{Fabric, Model};
 use rustix::thread::{UnshareFlags, gettid, unshare_unsafe};
 
-use crate::rig::{Side, config, eventually, loopback, noise, verbs};
+use crate::rig::{Side, config, eventually, loopback, noise, open_on, verbs};
 use crate::sandbox::{in_own_network, ip};
 
 const LENGTHS: [usize; 6] = [8, 300_000, 5000, 3 << 20, 0, 40_000];
@@ -25,7 +25,7 @@ fn on_fabric(count: u8, more: &[Transport]) -> (Fabric, [Side; 2]) {
     let fabric = Fabric::new((0..2 * count).map(Model::roce));
     let open = |side| {
         let rails = (0..count).map(|rail| verbs(&fabric, 2 * rail + side)).collect();
-        Endpoint::open_with(&config(more), rails).unwrap()
+        open_on(&config(more), rails)
     };
     let sides = face([0, 1].map(open));
     (fabric, sides)

@@ -6,7 +6,7 @@ use byway::{Endpoint, Pattern, Tag, Transport};
 use byway_btl::testing::Quirks;
 use byway_verbs::fake::{Fabric, Model};
 
-use crate::rig::{Network, Side, config, eventually, loopback, mock, noise, verbs};
+use crate::rig::{Network, Side, config, eventually, loopback, mock, noise, open_on, verbs};
 
 const SLOW: usize = 0;
 const FAST: usize = 1;
@@ -111,7 +111,7 @@ fn seventy_thousand_messages_wait_in_order_behind_a_held_rail() {
 fn each_pair_of_a_mixed_job_takes_the_best_transport_that_both_have() {
     let fabric = Fabric::new([0, 1, 2].map(Model::roce));
     let (local, remote) = (config(&[loopback(), Transport::Sm]), config(&[loopback()]));
-    let with_verbs = |config, n| Endpoint::open_with(config, vec![verbs(&fabric, n)]).unwrap();
+    let with_verbs = |config, n| open_on(config, vec![verbs(&fabric, n)]);
     let mut ends = vec![with_verbs(&local, 0), with_verbs(&local, 1), with_verbs(&remote, 2)];
     ends.push(Endpoint::open(&remote).unwrap());
 

@@ -8,12 +8,12 @@ use byway::{
 };
 use byway_btl::testing::{Mock, Quirks};
 
-use crate::rig::{MOMENT, assert_fails, config, noise};
+use crate::rig::{MOMENT, assert_fails, config, noise, open_on};
 
 fn on_mock(quirks: Quirks, close_timeout: Duration) -> Endpoint {
     let mut config = config(&[]);
     config.close_timeout = close_timeout;
-    Endpoint::open_with(&config, vec![Box::new(Mock::<8>::new(quirks))]).unwrap()
+    open_on(&config, vec![Box::new(Mock::<8>::new(quirks))])
 }
 
 fn on_sm() -> Endpoint {

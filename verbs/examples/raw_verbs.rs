@@ -72,7 +72,8 @@ fn demonstrate(name: Option<&str>) -> Result<()> {
     let remote = b.buffer.remote(0).ok_or("out of range")?;
     let data = Payload::Registered(&local);
 
-    b.qp.post_receives([(0, inbox)])?;
+    // SAFETY: the buffer is writable, and outlives every poll.
+    unsafe { b.qp.post_receives([(0, inbox)]) }?;
     a.buffer.write(0, b"by send ")?;
     a.run(Operation::Send { data, immediate: None })?;
     b.wait()?;

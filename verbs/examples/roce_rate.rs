@@ -53,7 +53,8 @@ fn rate(near: &mut End, far: &mut End, operation: Operation<'_, '_>) -> Outcome<
             chain.push(0, SendFlags::SIGNALLED, operation)?;
             near.qp.post_chain(&mut chain)?;
             if matches!(operation, Operation::Send { .. }) {
-                far.qp.post_receives([(0, [buffer]); CHAIN])?;
+                // SAFETY: the buffer is writable, and outlives every poll.
+                unsafe { far.qp.post_receives([(0, [buffer]); CHAIN]) }?;
             }
             posted += CHAIN;
         }

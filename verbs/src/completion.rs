@@ -110,6 +110,7 @@ impl Completion {
 /// The kind of request that completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)] // As `ibv_wc_opcode`.
+#[non_exhaustive]
 pub enum Opcode {
     /// A send.
     Send = 0,
@@ -133,6 +134,7 @@ pub enum Opcode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)] // As `ibv_wc_status`.
 #[expect(missing_docs, reason = "`likely_cause` describes each")]
+#[non_exhaustive]
 pub enum Status {
     Success = 0,
     LocalLength = 1,

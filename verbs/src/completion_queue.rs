@@ -9,6 +9,7 @@ use crate::{Completion, Device, Provider, Result};
 
 /// Which completions notify an armed queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Wake {
     /// Any.
     Always,

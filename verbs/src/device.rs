@@ -110,6 +110,25 @@ impl<P: Provider> Device<P> {
         P::next_event(self.context()).map_err(|cause| self.error("read an event", cause))
     }
 
+    /// Asks whether the port still has the LID, GID and partition that it was opened with.
+    ///
+    /// # Errors
+    ///
+    /// If one has changed, as after [`Event::AddressChanged`]. New queue pairs would then not work.
+    pub fn check_address(&self) -> Result<()> {
+        let info =
+            P::query(self.context()).map_err(|cause| self.error("query the device", cause))?;
+        let then = self.port();
+        let is_same = info.ports.iter().any(|now| {
+            (now.number, now.lid) == (then.number, then.lid)
+                && now.gids.contains(&then.gid)
+                && now.partitions.get(usize::from(then.partition_index))
+                    == Some(&then.partition_key)
+        });
+        let cause = "its LID, GID or partition has changed since it was opened; open it again";
+        if is_same { Ok(()) } else { Err(self.error("use the port", io::Error::other(cause))) }
+    }
+
     pub(crate) fn context(&self) -> &P::Context {
         &self.0.context
     }

@@ -72,6 +72,7 @@ pub enum Error {
 
 /// Why a work request was not posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Refusal {
     /// No room for now. A send queue's slots come back when a later signalled completion is polled.
     #[error("the queue is full")]
@@ -102,6 +103,7 @@ pub enum Refusal {
 /// A chain of work requests that was posted only in part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{refusal} (after {posted} work requests)")]
+#[non_exhaustive]
 pub struct PostError {
     /// How many requests, from the first, the device took.
     pub posted: usize,

@@ -40,6 +40,7 @@ impl fmt::Display for Gid {
 /// The protocol that a GID is used with, from the most preferred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum GidKind {
     /// Native InfiniBand.
     InfiniBand = 0,

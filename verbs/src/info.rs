@@ -6,6 +6,7 @@ use crate::GidEntry;
 
 /// A device as it was when it was queried.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct DeviceInfo {
     /// Its name, such as `mlx5_0`.
     pub name: String,
@@ -19,6 +20,7 @@ pub struct DeviceInfo {
 
 /// The most that a device allows. The largest message is a property of the port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
 pub struct Limits {
     /// Bytes of inline data in a request. Verbs has no query for this, so it is found by trial.
     pub inline: u32,
@@ -49,6 +51,7 @@ pub struct Limits {
 /// The reach of a device's atomic operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Atomics {
     /// It has none.
     None,
@@ -70,6 +73,7 @@ impl fmt::Display for Atomics {
 
 /// One port of a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct PortInfo {
     /// Its number, from 1.
     pub number: u8,
@@ -95,6 +99,7 @@ pub struct PortInfo {
 
 /// A port of Byway's own RoCE engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct EnginePort {
     /// Where it listens. Other devices can send only to 4791, but an engine can send to any.
     pub udp_port: u16,
@@ -104,6 +109,7 @@ pub struct EnginePort {
 
 /// Whether a port can carry traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum PortState {
     /// It has no link.
     Down,
@@ -134,6 +140,7 @@ impl fmt::Display for PortState {
 
 /// A port's link layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Link {
     /// Peers are addressed by LID.
     InfiniBand,

@@ -11,13 +11,13 @@
 //! order. Posting and polling add no allocation, lock or dynamic dispatch to the provider's own.
 //! `examples/raw_verbs.rs` is a whole program.
 //!
-//! # Why posting is safe
+//! # Why sending is safe
 //!
 //! A request names memory by [`Sge`], whose key the device checks when it runs the request, so a
 //! stale entry fails the request and reaches no freed memory. Registered memory is read and written
 //! by copy, never lent out, so it does not matter when the device touches it. Inline data has no
 //! key, and is borrowed until the call that posts it returns. None of this needs a destructor to
-//! run.
+//! run. Only posting a receive is `unsafe`, since some devices have the CPU fill it.
 //!
 //! # Providers
 //!
@@ -25,7 +25,9 @@
 //! |---|---|---|
 //! | `ibv` (default) | `ibv::Ibv` | InfiniBand, RoCE and soft-RoCE, through rdma-core |
 //! | | [`roce::Roce`] | Any NIC, through a RoCEv2 engine in user space |
-//! | `fake` | `fake::Fabric` | Nothing: a strict in-process fabric for tests |
+//!
+//! A provider cannot be written elsewhere: the trait's items are hidden, and may change in any release.
+//! So may the feature `fake`, a strict in-process fabric for Byway's own tests.
 
 #![deny(unsafe_code)]
 
@@ -46,6 +48,7 @@ mod keys;
 mod memory;
 mod port;
 #[allow(unsafe_code)]
+#[doc(hidden)]
 pub mod provider;
 mod queue_pair;
 #[allow(unsafe_code)]
@@ -59,6 +62,7 @@ mod shared_receive_queue;
 mod signal;
 
 #[cfg(feature = "fake")]
+#[doc(hidden)]
 pub mod fake;
 #[cfg(feature = "ibv")]
 #[allow(unsafe_code)]

@@ -20,6 +20,7 @@ const DEFAULT_RETRY_TIMEOUT: u8 = 16;
 ///
 /// The fields are wide, so that any number that a user types is answered with the valid choices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct PortOptions {
     /// The port's number. By default, the first that is active.
     pub port: Option<u32>,

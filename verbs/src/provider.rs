@@ -1,6 +1,6 @@
 //! The contract between the safe objects and whatever carries out their work.
 //!
-//! Only those who write a provider need this module. Choosing a port, checking limits and
+//! Only this crate's providers need this module. Choosing a port, checking limits and
 //! addresses, and wording errors are done once, above it.
 
 use std::io;
@@ -48,11 +48,13 @@ impl<P: Provider> QpParts<'_, P> {
 ///
 /// The safe interface rests on these promises:
 ///
-/// - Apart from a request's inline data, the provider touches only memory that is registered at
-///   that moment, within the range and rights of the key that names it. It makes no reference to
-///   that memory, and tolerates others reading and writing it at the same time.
+/// - Apart from a request's inline data, and a receive's entries while its completion is polled, the
+///   provider touches only memory that is registered at that moment, within the range and rights of
+///   the key that names it. It makes no reference to that memory, and tolerates others reading and
+///   writing it at the same time.
 /// - It uses nothing that a request points to, inline data included, after the post returns.
-/// - Once [`deregister`](Self::deregister) returns `Ok`, it never touches that memory again.
+/// - Once [`deregister`](Self::deregister) returns `Ok`, it never touches that memory again,
+///   with the same exception.
 pub unsafe trait Provider: Sized + 'static {
     /// An open device. Its descriptor is readable while an asynchronous event waits.
     type Context: AsFd + Send + Sync;

@@ -25,6 +25,7 @@ pub struct SendCapacity {
 }
 
 /// Where a queue pair's receives are posted.
+#[non_exhaustive]
 pub enum Receives<'a, P: Provider> {
     /// On a queue of its own, of this size.
     Own(ReceiveCapacity),
@@ -208,8 +209,13 @@ impl<P: Provider> QueuePair<P> {
     /// # Errors
     ///
     /// If the queue fills up, or there is none.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SharedReceiveQueue::post`].
     #[inline]
-    pub fn post_receives<const N: usize>(
+    #[allow(unsafe_code)]
+    pub unsafe fn post_receives<const N: usize>(
         &mut self,
         receives: impl IntoIterator<Item = (u64, [Sge; N])>,
     ) -> Result<(), PostError> {

@@ -61,7 +61,7 @@ pub struct RemoteAddress {
 
 /// A scatter/gather entry: some bytes of a local region, from [`MemoryRegion::sge`].
 ///
-/// It does not keep the region alive. A request that runs after the region has gone fails, or, if
+/// It does not keep the region alive. A send request that runs after the region has gone fails, or, if
 /// the device has since reused the key, is held to the new region's range and rights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)] // As `ibv_sge`.
@@ -250,7 +250,7 @@ impl<P: Provider> MemoryRegion<P> {
         Ok(())
     }
 
-    /// Revokes its keys. Once this returns `Ok`, nothing touches the memory.
+    /// Revokes its keys. Once this returns `Ok`, no device touches the memory.
     ///
     /// # Errors
     ///

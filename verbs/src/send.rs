@@ -45,6 +45,7 @@ bitflags::bitflags! {
 /// The bytes of a send or a write. Either list counts against [`SendCapacity::entries`], apart from
 /// its empty members.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Payload<'list, 'data> {
     /// Any memory. It is copied into the send queue by the post, and is then free.
     Inline(&'list [&'data [u8]]),
@@ -55,6 +56,7 @@ pub enum Payload<'list, 'data> {
 /// What a send-queue request does.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "each variant describes its fields")]
+#[non_exhaustive]
 pub enum Operation<'list, 'data> {
     /// Sends `data` into the peer's next receive, whose completion carries `immediate`.
     Send { data: Payload<'list, 'data>, immediate: Option<u32> },

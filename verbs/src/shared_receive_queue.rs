@@ -42,8 +42,15 @@ impl<P: Provider> SharedReceiveQueue<P> {
     /// # Errors
     ///
     /// If the queue fills up. Receives drawn from the iterator but not posted are dropped.
+    ///
+    /// # Safety
+    ///
+    /// Each entry's region must allow local writes, and must not be dropped while the receive's
+    /// completion can still be polled. mlx5 delivers a short message inside its completion, and
+    /// the poll then copies it to the entry's address without looking at the key.
     #[inline]
-    pub fn post<const N: usize>(
+    #[allow(unsafe_code)]
+    pub unsafe fn post<const N: usize>(
         &mut self,
         receives: impl IntoIterator<Item = (u64, [Sge; N])>,
     ) -> Result<(), PostError> {

@@ -45,12 +45,11 @@ fn a_description_matches_what_opening_puts_in_force() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn overridden_settings_carry_traffic() {
-    let devices = open_with(PortOptions {
-        mtu: Some(256),
-        traffic_class: Some(32),
-        retry_timeout: Some(18),
-        ..PortOptions::default()
-    });
+    let mut options = PortOptions::default();
+    options.mtu = Some(256);
+    options.traffic_class = Some(32);
+    options.retry_timeout = Some(18);
+    let devices = open_with(options);
     assert_eq!(pair(&devices).0.qp.connection().unwrap().mtu.bytes(), 256);
     suite::messages::a_send_fills_the_oldest_receive(&devices);
 }

@@ -169,16 +169,19 @@ impl Address {
 
     /// The same address with another secret. Endpoints that share a secret can blank it before
     /// their addresses cross an open channel, and put it back afterwards.
+    #[doc(hidden)]
     pub fn with_secret(self, secret: Secret) -> Self {
         Self(Fields { secret, ..self.0 })
     }
 
     /// Whether the two endpoints share a kernel and a network namespace.
+    #[doc(hidden)]
     pub fn shares_host_with(&self, other: &Self) -> bool {
         self.host() == other.host()
     }
 
     /// Which endpoint this is.
+    #[doc(hidden)]
     pub fn incarnation(&self) -> Incarnation {
         Incarnation(self.0.incarnation.get())
     }

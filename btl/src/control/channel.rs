@@ -100,7 +100,7 @@ impl Channel {
                     remote: remote.ip().to_canonical(),
                 })
             }
-            _ => Ok(Path::Unix { pid: peer_pid(&self.socket) }),
+            _ => Ok(Path::Unix { pid: peer_pid(&self.socket).map(|pid| pid.as_raw_pid() as u32) }),
         }
     }
 

@@ -40,12 +40,14 @@ impl<'a> Source<'a> {
     ///
     /// # Safety
     /// Its memory and its description must stay readable for `'a`.
+    #[doc(hidden)]
     #[inline]
     pub unsafe fn from_convertor(convertor: Convertor) -> Self {
         Self(convertor, PhantomData)
     }
 
     /// Gives up the borrow.
+    #[doc(hidden)]
     #[inline]
     pub fn convertor(&self) -> Convertor {
         self.0
@@ -108,6 +110,7 @@ impl<'a> Target<'a> {
     }
 
     /// Gives up the borrow.
+    #[doc(hidden)]
     #[inline]
     pub fn into_convertor(self) -> Convertor {
         self.0

@@ -116,6 +116,7 @@ impl Strided {
     }
 
     /// The bytes in a block.
+    #[doc(hidden)]
     pub fn block_len(&self) -> usize {
         self.block
     }

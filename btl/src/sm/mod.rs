@@ -205,7 +205,10 @@ unsafe impl Btl for Sm {
 
     fn offer(&mut self, contact: Contact) -> Result<(Link, Card), Error> {
         self.affinity(contact.path, &[])?;
-        let pid = if let Path::Unix { pid } = contact.path { pid } else { None };
+        let pid = match contact.path {
+            Path::Unix { pid: Some(pid) } => pid.try_into().ok().and_then(Pid::from_raw),
+            _ => None,
+        };
         let mut descriptors = self.doorbell.share(&self.doorbell_file)?;
         let bulk = if self.offers.len() < LARGE_RINGS { LARGE_BULK } else { SMALL_BULK };
         let mut layout = None;

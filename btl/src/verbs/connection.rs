@@ -73,6 +73,10 @@ pub(super) struct Connection<P: Provider> {
 impl<P: Provider> Verbs<P> {
     pub(super) fn make_link(&mut self, contact: Contact) -> Result<(Link, Card), Error> {
         self.check_device()?;
+        if self.doubts_address {
+            self.device().check_address()?;
+            self.doubts_address = false;
+        }
         let config = QueuePairConfig {
             send_completions: &self.completions,
             receive_completions: &self.completions,

@@ -118,6 +118,7 @@ impl<P: Provider> Verbs<P> {
                 let error = explain("a cable, a switch or the network interface is down");
                 return self.fail_every_link(&error.to_string());
             }
+            Event::AddressChanged(changed) if changed == port => return self.doubts_address = true,
             Event::CompletionQueueOverrun
             | Event::SharedReceiveQueueFailed
             | Event::DeviceFailed => {

@@ -65,6 +65,8 @@ pub struct Verbs<P: Provider> {
     failures: Vec<(Link, Error)>,
     /// Why the device can no longer be used.
     fatal: Option<String>,
+    /// The port's address may have changed. It often changes back, as when a cable is put in again.
+    doubts_address: bool,
 
     supplies: Supplies<P>,
     /// Where an inline frame is put together.
@@ -122,6 +124,7 @@ impl<P: Provider> Verbs<P> {
             batch: [Completion::default(); BATCH],
             backlog: Vec::with_capacity(BATCH),
             has_reaped: false,
+            doubts_address: false,
             next_check: Instant::now(),
             alarm,
             signal,

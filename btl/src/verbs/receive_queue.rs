@@ -83,6 +83,8 @@ impl<P: Provider> ReceiveQueue<P> {
     #[inline]
     pub(super) fn refill(&mut self) -> Result<(), PostError> {
         let id = |buffer: Buffer| RECEIVE | u64::from(buffer.id());
-        self.queue.post(self.pool.take_all().map(|(buffer, entry)| (id(buffer), [entry])))
+        let receives = self.pool.take_all().map(|(buffer, entry)| (id(buffer), [entry]));
+        // SAFETY: the pool is writable, and goes only with the BTL, which then polls no more.
+        unsafe { self.queue.post(receives) }
     }
 }

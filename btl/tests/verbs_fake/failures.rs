@@ -58,7 +58,8 @@ fn an_unreachable_probe_gives_link_down() {
 #[test]
 fn a_probe_that_the_device_never_gives_up_has_a_deadline() {
     let fabric = fabric(rxe, |_| {});
-    let patient = PortOptions { retry_timeout: Some(31), ..PortOptions::default() };
+    let mut patient = PortOptions::default();
+    patient.retry_timeout = Some(31);
     let near = Verbs::open(&fabric, Some("fake0"), &patient).unwrap();
     let mut bench = Bench::new(near, open(&fabric, "fake1"), PATH);
     let (_, card) = offer(&mut bench.far().btl, Role::Acceptor);
@@ -85,9 +86,24 @@ fn port_and_device_events_take_down_every_link() {
             let (_, error) = next_failure(bench.near());
             assert!(error.starts_with(&format!("fake0: {event} (likely cause")), "{error}");
         }
-        let contact = Contact { peer: PeerIndex(7), role: Role::Initiator, path: PATH };
+        let contact = Contact::new(PeerIndex(7), Role::Initiator, PATH);
         assert_eq!(bench.near().btl.offer(contact).is_ok(), recovers);
     }
+}
+
+#[test]
+fn a_port_refuses_new_links_while_its_address_is_not_the_one_it_was_opened_with() {
+    let fabric = fabric(Model::infiniband, |_| {});
+    let mut btl = open(&fabric, "fake0");
+    let own = btl.device().port().lid;
+    let mut offer_at = |lid| {
+        fabric.reassign("fake0", lid);
+        let _ = btl.arm();
+        btl.offer(Contact::new(PeerIndex(7), Role::Initiator, PATH)).map(drop)
+    };
+    let refusal = offer_at(byway_verbs::Lid(99)).unwrap_err().to_string();
+    assert!(refusal.contains("its LID, GID or partition has changed"), "{refusal}");
+    offer_at(own).unwrap();
 }
 
 #[test]

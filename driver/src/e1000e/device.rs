@@ -29,7 +29,8 @@ pub struct Device<F: Function> {
 impl<F: Function> Device<F> {
     /// Takes the device from whatever state it was left in to idle, with its link coming up.
     pub fn reset(mut function: F) -> Result<Self> {
-        let registers = function.map_bar(BAR)?;
+        // SAFETY: we own the function, and the registers never leave this driver.
+        let registers = unsafe { function.map_bar(BAR) }?;
         if registers.size() < BAR_LEN {
             return Err(Fault("too small a bank of registers").of(function.name()));
         }

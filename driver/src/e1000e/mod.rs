@@ -17,7 +17,7 @@ use self::registers::{CAUSE_RECEIVE, CAUSE_TRANSMIT};
 use self::transmit::{Outgoing, Transmitter};
 use crate::pci::{Function, IoAddress};
 use crate::{Armed, Counters, Error, Frame, Gathered, HEADER_LEN, Mac, Mapping};
-use crate::{Options, Pool, Port, Result};
+use crate::{Options, Pool, PoolMut, Port, Result};
 
 /// The vendor and device ids that this drives.
 pub const IDS: &[(u16, u16)] = &[(0x8086, 0x10d3)];
@@ -113,8 +113,8 @@ impl<F: Function> Port for E1000e<F> {
         self.counters
     }
 
-    fn pool(&mut self) -> &mut Pool {
-        &mut self.pool
+    fn pool(&mut self) -> PoolMut<'_> {
+        PoolMut(&mut self.pool)
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, limit: usize) -> Result<usize> {

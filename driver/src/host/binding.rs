@@ -20,6 +20,7 @@ const FORMER_NAMES: &str = "/run/byway/nics";
 
 /// How to hand a NIC to VFIO.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Bind {
     /// Take it even if the kernel is using it.
     pub force: bool,

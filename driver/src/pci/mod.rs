@@ -39,7 +39,10 @@ pub unsafe trait Function: Send {
     fn read_config(&self, offset: u16, bytes: &mut [u8]) -> Result<()>;
 
     /// Maps a bank of registers. It may be asked for more than once.
-    fn map_bar(&mut self, index: u8) -> Result<Self::Bar>;
+    ///
+    /// # Safety
+    /// Registers aim the device's DMA, so only the function's one driver may have them.
+    unsafe fn map_bar(&mut self, index: u8) -> Result<Self::Bar>;
 
     /// Lets the device read and write the pages that hold `memory`, and says where it sees the first
     /// byte.

@@ -11,7 +11,16 @@ use crate::barrier;
 use crate::error::{During, Result};
 
 /// What one access moves. Registers are little-endian, as the host is.
-pub trait Word: Copy + Into<u32> + TryFrom<u32> {}
+pub trait Word: Copy + Into<u32> + TryFrom<u32> + sealed::Integer {}
+
+/// A read makes a word of whatever bits the device has, so no other type may be one.
+mod sealed {
+    pub trait Integer {}
+
+    impl Integer for u8 {}
+    impl Integer for u16 {}
+    impl Integer for u32 {}
+}
 
 impl Word for u8 {}
 impl Word for u16 {}

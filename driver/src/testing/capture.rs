@@ -9,7 +9,7 @@ use std::time::UNIX_EPOCH;
 use pcap_file::pcap::{PcapPacket, PcapWriter};
 
 use crate::error::During;
-use crate::{Armed, Counters, Frame, Gathered, Mac, Mapping, Pool, Port, Result};
+use crate::{Armed, Counters, Frame, Gathered, Mac, Mapping, Pool, PoolMut, Port, Result};
 
 const WRITE: &str = "write a capture";
 
@@ -64,7 +64,7 @@ impl<P: Port> Port for Capture<P> {
         self.port.counters()
     }
 
-    fn pool(&mut self) -> &mut Pool {
+    fn pool(&mut self) -> PoolMut<'_> {
         self.port.pool()
     }
 

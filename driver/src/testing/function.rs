@@ -178,7 +178,7 @@ unsafe impl<D: Device> Function for FakeFunction<D> {
         Ok(())
     }
 
-    fn map_bar(&mut self, index: u8) -> Result<FakeBar<D>> {
+    unsafe fn map_bar(&mut self, index: u8) -> Result<FakeBar<D>> {
         Ok(FakeBar { index, ..self.model.clone() })
     }
 

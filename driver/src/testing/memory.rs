@@ -12,7 +12,9 @@ use rustix::io::Errno;
 use super::Wire;
 use crate::copying::{Burst, Outbox};
 use crate::error::During;
-use crate::{Armed, Counters, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, Port, Result};
+use crate::{
+    Armed, Counters, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, PoolMut, Port, Result,
+};
 
 /// One end of an in-memory link.
 #[derive(Debug)]
@@ -96,8 +98,8 @@ impl Port for MemoryPort {
         self.counters
     }
 
-    fn pool(&mut self) -> &mut Pool {
-        &mut self.pool
+    fn pool(&mut self) -> PoolMut<'_> {
+        PoolMut(&mut self.pool)
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, limit: usize) -> Result<usize> {

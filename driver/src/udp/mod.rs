@@ -21,7 +21,7 @@ use crate::error::During;
 use crate::host::address::addressed;
 use crate::xdp::{interface::Interface, signal::Signal};
 use crate::{
-    Armed, Counters, Error, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, Port, Result,
+    Armed, Counters, Error, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, PoolMut, Port, Result,
 };
 
 /// Enough for RoCE's largest path MTU and its headers.
@@ -182,8 +182,8 @@ impl Port for Udp {
         Counters { dropped: self.counters.dropped + socket::dropped(&self.socket), ..self.counters }
     }
 
-    fn pool(&mut self) -> &mut Pool {
-        &mut self.pool
+    fn pool(&mut self) -> PoolMut<'_> {
+        PoolMut(&mut self.pool)
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, limit: usize) -> Result<usize> {

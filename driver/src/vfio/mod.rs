@@ -84,7 +84,7 @@ unsafe impl Function for Vfio {
             .during("read a NIC's configuration")
     }
 
-    fn map_bar(&mut self, index: u8) -> Result<Bar> {
+    unsafe fn map_bar(&mut self, index: u8) -> Result<Bar> {
         let region = u32::from(index);
         if index >= BARS || self.device.get_region_flags(region) & VFIO_REGION_INFO_FLAG_MMAP == 0 {
             return Err(Fault("registers in a bank that cannot be mapped").of(&self.name));

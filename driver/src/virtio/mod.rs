@@ -31,7 +31,7 @@ use self::transport::{Features, Transport};
 use crate::pci::{Function, Registers};
 use crate::{
     Armed, Counters, Error, Frame, Gathered, HEADER_LEN, MAX_MTU, Mac, Mapping, Options, Pool,
-    Port, Result, RingFormat,
+    PoolMut, Port, Result, RingFormat,
 };
 
 /// The vendor and device ids of a modern and of a transitional network device (§4.1.2).
@@ -231,8 +231,8 @@ impl<F: Function> Port for Virtio<F> {
     }
 
     #[inline(always)]
-    fn pool(&mut self) -> &mut Pool {
-        &mut self.buffers.pool
+    fn pool(&mut self) -> PoolMut<'_> {
+        PoolMut(&mut self.buffers.pool)
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, limit: usize) -> Result<usize> {

@@ -63,19 +63,27 @@ struct Structure<B> {
 }
 
 impl<B: Registers> Structure<B> {
-    /// The first structure of a kind, as the driver should choose, and the word after its capability.
+    /// The first structure of a kind that can be mapped, and the word after its capability. A device
+    /// may list one in I/O space ahead of the same in memory (virtio 1.2, 4.1.4).
     fn find(function: &mut impl Function<Bar = B>, kind: u8) -> Result<(Self, usize)> {
-        let all = capabilities(function, VENDOR_CAPABILITY)?;
-        let is_usable = |it: &&Vec<u8>| it.len() >= 16 && it[3] == kind && it[4] <= 5;
-        let Some(capability) = all.iter().find(is_usable) else {
-            let remedy = "give it disable-modern=off in QEMU";
-            return Err(Error::unusable(function.name(), "it is a legacy device", remedy));
-        };
+        let remedy = "give it disable-modern=off in QEMU";
+        let mut found = Err(Error::unusable(function.name(), "it is a legacy device", remedy));
+        for capability in capabilities(function, VENDOR_CAPABILITY)? {
+            if found.is_err()
+                && capability.len() >= 16
+                && capability[3] == kind
+                && capability[4] <= 5
+            {
+                // SAFETY: the driver owns the function, and the registers never leave it.
+                found = unsafe { function.map_bar(capability[4]) }.map(|bar| (bar, capability));
+            }
+        }
+        let (bar, capability) = found?;
         let word = |at: usize| {
             let bytes = capability.get(at..).and_then(|rest| rest.first_chunk());
             bytes.map_or(0, |&bytes| u32::from_le_bytes(bytes) as usize)
         };
-        let (bar, start, len) = (function.map_bar(capability[4])?, word(8), word(12));
+        let (start, len) = (word(8), word(12));
         if start + len > bar.size() || start % if kind == NOTIFY { 2 } else { 4 } != 0 {
             return Err(Fault("a structure outside its registers").of(function.name()));
         }

@@ -27,7 +27,9 @@ use self::transmitter::Transmitter;
 use self::umem::Umem;
 use crate::copying::{Burst, Outbox};
 use crate::error::During;
-use crate::{Armed, Counters, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, Port, Result};
+use crate::{
+    Armed, Counters, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, PoolMut, Port, Result,
+};
 
 /// The RoCEv2 traffic of one of the kernel's interfaces.
 #[derive(Debug)]
@@ -157,8 +159,8 @@ impl Port for Xdp {
         Counters { dropped: self.counters.dropped + by_kernel, ..self.counters }
     }
 
-    fn pool(&mut self) -> &mut Pool {
-        &mut self.umem.pool
+    fn pool(&mut self) -> PoolMut<'_> {
+        PoolMut(&mut self.umem.pool)
     }
 
     fn receive(&mut self, frames: &mut Vec<Frame>, limit: usize) -> Result<usize> {

@@ -59,7 +59,7 @@ impl<B: Btl> Rails<B> {
         };
         if !memory.is_empty() {
             let file = file.filter(|_| self.registry.files < MAX_FILES);
-            let region = Region { memory, file: file.as_ref().map(|it| (it.as_fd(), 0)), access };
+            let region = Region::new(memory, file.as_ref().map(|it| (it.as_fd(), 0)), access);
             // SAFETY: passed on to the caller.
             let grant = unsafe { Grant::everywhere(self, region)? };
             self.registry.files += usize::from(file.is_some());

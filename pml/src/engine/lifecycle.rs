@@ -104,8 +104,7 @@ impl<B: Btl> Engine<B> {
             let address = self.state.peers.address(peer)?;
             self.add_connection(peer, address.incarnation());
             if address.incarnation() == self.address().incarnation() {
-                let contact =
-                    Contact { peer: peer.index(), role: Role::Initiator, path: Path::Own };
+                let contact = Contact::new(peer.index(), Role::Initiator, Path::Own);
                 self.begin_wiring(peer, contact);
                 self.wire(peer, |_, wiring| wiring.link_to_self(contact));
             } else if let Err(error) = self.switchboard.dial(&address) {
@@ -187,7 +186,7 @@ impl<B: Btl> Engine<B> {
                 return self.disconnect(peer, Error::Closed);
             }
         }
-        self.begin_wiring(peer, Contact { peer: peer.index(), role, path });
+        self.begin_wiring(peer, Contact::new(peer.index(), role, path));
         self.wire(peer, |wireup, wiring| wireup.start(wiring));
     }
 

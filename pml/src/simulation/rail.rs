@@ -24,28 +24,18 @@ pub struct Design {
 impl Design {
     pub fn random(rng: &mut Rng, rail: usize) -> Self {
         let (eager_limit, moves) = (MIN_EAGER_LIMIT << rng.u8(..2), rng.u8(..6));
-        let rdma = Rdma {
-            segment_len: Segment::<Key>::LEN,
-            max_transfer: 16 << 10 << rng.u8(..4),
-            unregistered_limit: 256 << rng.u8(..4),
-            put: moves != 0,
-            get: moves != 1,
-            atomics: true,
-            map: false,
-            cpu_driven: moves == 2,
-        };
-        let attributes = Attributes {
-            kind: "simulated",
-            name: format!("simulated:{rail}"),
-            eager_limit,
-            max_fragment: eager_limit << rng.u8(..5),
-            rendezvous_threshold: 3 * eager_limit,
-            latency: Duration::from_micros(rng.u64(1..20)),
-            bandwidth: 1,
-            exclusivity: if rng.u8(..4) == 0 { 1 } else { 2 },
-            is_network: true,
-            rdma: (rng.u8(..4) > 0).then_some(rdma),
-        };
+        let mut rdma = Rdma::new(Segment::<Key>::LEN, 16 << 10 << rng.u8(..4));
+        rdma.unregistered_limit = 256 << rng.u8(..4);
+        (rdma.put, rdma.get, rdma.atomics) = (moves != 0, moves != 1, true);
+        rdma.cpu_driven = moves == 2;
+        let mut attributes = Attributes::new("simulated");
+        attributes.name = format!("simulated:{rail}");
+        attributes.eager_limit = eager_limit;
+        attributes.max_fragment = eager_limit << rng.u8(..5);
+        attributes.rendezvous_threshold = 3 * eager_limit;
+        attributes.latency = Duration::from_micros(rng.u64(1..20));
+        attributes.exclusivity = if rng.u8(..4) == 0 { 1 } else { 2 };
+        attributes.rdma = (rng.u8(..4) > 0).then_some(rdma);
         let (delay, depth) = (1 << rng.u8(..4), 2 << rng.u8(..4));
         let medium = Medium { delay, depth, tells_of_closing: rng.bool() };
         let (works_in_place, refuses_some_registrations) = (rng.bool(), rng.u8(..8) == 0);

@@ -32,7 +32,7 @@ unsafe fn register<B: Btl>(
     (memory, access): (*mut [u8], Access),
 ) -> LaneSet {
     for lane in wanted.iter() {
-        let region = Region { memory, file: None, access };
+        let region = Region::new(memory, None, access);
         // SAFETY: passed on to the caller.
         if let Err(error) = unsafe { grant.extend(rails, lanes[lane].rail, region) } {
             tracing::debug!(%error, len = memory.len(), "copying, as the buffer is not registered");

@@ -12,6 +12,7 @@ use crate::{Peer, RequestId};
 
 /// Whom a lock on a window keeps out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum LockKind {
     /// Exclusive holders.
     Shared,

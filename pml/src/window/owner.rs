@@ -191,8 +191,7 @@ impl<B: Btl> Engine<B> {
             remote_atomic: by_nic,
         };
         let bytes = std::ptr::slice_from_raw_parts_mut(memory.view.base.wrapping_add(start), len);
-        let region =
-            Region { memory: bytes, file: memory.file().map(|(file, _)| (file, start)), access };
+        let region = Region::new(bytes, memory.file().map(|(file, _)| (file, start)), access);
         // SAFETY: the key keeps the memory until its grant is revoked.
         let grant = unsafe { Grant::everywhere(&mut self.rails, region)? };
         let mut key = head.as_bytes().to_vec();

@@ -57,7 +57,7 @@ struct End {
 fn pair() -> [End; 2] {
     let offer = |role| {
         let mut sm = Sm::open(SLOTS as u32).unwrap();
-        let contact = Contact { peer: PeerIndex(0), role, path: Path::Unix { pid: None } };
+        let contact = Contact::new(PeerIndex(0), role, Path::Unix { pid: None });
         let (link, card) = sm.offer(contact).unwrap();
         ((sm, link), card)
     };

@@ -12,7 +12,8 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use byway::StartError;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 /// Tagged messages and one-sided access over RDMA, shared memory and TCP
 #[derive(Parser)]
@@ -29,6 +30,11 @@ enum Command {
     /// Hand a NIC to VFIO and back, or drive it raw
     #[command(subcommand)]
     Nic(nic::Command),
+    /// Print the script that completes this command in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: Shell,
+    },
 }
 
 /// A request that cannot be met as it stands, which gives exit status 2.
@@ -42,6 +48,30 @@ fn complain(message: std::fmt::Arguments) {
     let _ = std::io::stderr().write_all(format!("byway: {message}\n").as_bytes());
 }
 
+/// Nothing, if stdout has been closed: a reader that leaves early, as `head` does, has seen enough.
+fn unless_closed<T>(outcome: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
+    match outcome {
+        Err(error) if is_broken_pipe(&error) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::BrokenPipe)
+}
+
+/// Ends a command whose whole work is to print something.
+fn print(output: &[u8]) -> anyhow::Result<ExitCode> {
+    unless_closed(std::io::stdout().write_all(output).map_err(Into::into))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn completions(shell: Shell) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "byway", &mut script);
+    print(&script)
+}
+
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Info(options) => info::main(options),
@@ -49,12 +79,12 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::main(options),
         Command::Check(options) => check::main(options),
         Command::Nic(command) => nic::main(command),
+        Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {
         let is_usage =
             error.is::<Usage>() || matches!(error.downcast_ref(), Some(StartError::Setting { .. }));
-        // Whoever closed our output has seen enough.
-        if error.downcast_ref().map(std::io::Error::kind) != Some(ErrorKind::BrokenPipe) {
+        if !is_broken_pipe(&error) {
             complain(format_args!("{error:#}"));
         }
         ExitCode::from(if is_usage { 2 } else { 1 })

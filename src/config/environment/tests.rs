@@ -41,16 +41,10 @@ fn each_variable_sets_its_own_field() {
     let timeouts = [config.connect_timeout, config.close_timeout, config.join_timeout];
     assert_eq!(timeouts, [1, 2, 3].map(Duration::from_secs));
     assert_eq!(config.silence_timeout, Duration::from_secs(4));
-    let verbs = PortOptions {
-        port: Some(2),
-        gid_index: Some(3),
-        partition_key: Some(0x8004),
-        service_level: Some(5),
-        traffic_class: Some(106),
-        mtu: Some(1024),
-        retry_timeout: Some(18),
-    };
-    assert_eq!(config.verbs, verbs);
+    let PortOptions { port, gid_index, partition_key, service_level, .. } = config.verbs;
+    assert_eq!([port, gid_index, partition_key, service_level], [2, 3, 0x8004, 5].map(Some));
+    let PortOptions { traffic_class, mtu, retry_timeout, .. } = config.verbs;
+    assert_eq!([traffic_class, mtu, retry_timeout], [106, 1024, 18].map(Some));
 }
 
 #[test]

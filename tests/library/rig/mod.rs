@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use byway::{Config, Endpoint, Listen, Secret, Transport};
 
-pub use self::network::{Network, mock, verbs};
+pub use self::network::{Network, mock, open_on, verbs};
 pub use self::side::Side;
 
 /// The deadline of a wait that is meant to time out.

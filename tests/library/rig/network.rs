@@ -2,6 +2,7 @@
 
 use std::panic::resume_unwind;
 use std::rc::Rc;
+use std::sync::Mutex;
 use std::thread;
 
 use byway::{Config, Endpoint, Group, PortOptions, Rank, Transport};
@@ -28,6 +29,16 @@ pub fn verbs(fabric: &Fabric, n: u8) -> Box<dyn DynBtl> {
     Box::new(Verbs::open(fabric, Some(&format!("fake{n}")), &PortOptions::default()).unwrap())
 }
 
+/// Opens an endpoint on what `config` lists, and then on some rails that are open already.
+pub fn open_on(config: &Config, rails: Rails) -> Endpoint {
+    let mut config = config.clone();
+    config.transports.extend(rails.into_iter().map(|rail| {
+        let rail = Mutex::new(Some(rail));
+        Transport::external("a test's rail", move || Ok(rail.lock().unwrap().take().unwrap()))
+    }));
+    Endpoint::open(&config).unwrap()
+}
+
 /// A way to open endpoints that reach each other.
 pub struct Network {
     pub config: Config,
@@ -52,7 +63,7 @@ impl Network {
     }
 
     pub fn own() -> Self {
-        Self::built_in(&[], Own::default())
+        Self::built_in(&[Transport::Sm], Own::default())
     }
 
     pub fn sm() -> Self {
@@ -146,7 +157,7 @@ impl Network {
 
     /// Opens the `n`th endpoint.
     pub fn open(&self, n: u8) -> Endpoint {
-        Endpoint::open_with(&self.config, (self.rails)(n)).unwrap()
+        open_on(&self.config, (self.rails)(n))
     }
 
     /// Two connected sides for one thread to drive; a helper serves whichever is not waiting. On

@@ -5,7 +5,7 @@ use byway_verbs::fake::{Fabric, Model};
 
 use super::{accept, attach, contents, offer, open};
 use crate::rig::isolation::apart_until_killed;
-use crate::rig::{Network, Side, assert_fails, config, loopback, verbs};
+use crate::rig::{Network, Side, assert_fails, config, loopback, open_on, verbs};
 
 const ROUNDS: u64 = 300;
 
@@ -15,7 +15,7 @@ fn mixed_endpoints() -> Vec<Endpoint> {
     let (with_sm, without) = (config(&[Transport::Sm, loopback()]), config(&[loopback()]));
     let open = |n| {
         let nic = [0, 3].contains(&n).then(|| verbs(&fabric, n));
-        Endpoint::open_with(if n < 2 { &with_sm } else { &without }, Vec::from_iter(nic)).unwrap()
+        open_on(if n < 2 { &with_sm } else { &without }, Vec::from_iter(nic))
     };
     (0..4).map(open).collect()
 }

@@ -118,6 +118,15 @@ impl Fabric {
         });
     }
 
+    /// Gives the named device's first port another LID, as a subnet manager may.
+    pub fn reassign(&self, device: &str, lid: crate::Lid) {
+        self.with(|state| {
+            let node = state.find(device).expect("the fabric has the device");
+            state.nodes[node].model.info.ports[0].lid = lid;
+        });
+        self.raise(device, Event::AddressChanged(1));
+    }
+
     /// Makes every deregistration fail from now on, or succeed again.
     pub fn refuse_deregistration(&self, refuse: bool) {
         self.with(|state| state.refuse_deregistration = refuse);

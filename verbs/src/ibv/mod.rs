@@ -28,7 +28,8 @@ use crate::{
 pub struct Ibv;
 
 // SAFETY: these are the promises of `ibv_post_send(3)` and `ibv_reg_mr(3)`. The device checks keys,
-// and the kernel unpins memory only when the device has let go of it.
+// and the kernel unpins memory only when the device has let go of it. mlx5 also fills a read's
+// entries from the CPU, but only on a queue pair that signals every request, which we never make.
 unsafe impl Provider for Ibv {
     type Context = context::Context;
     type Pd = domain::Pd;

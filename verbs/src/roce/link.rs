@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use byway_driver::host::Neighbours;
 use byway_driver::udp::Udp;
-use byway_driver::{Frame, Options, Pool, Port};
+use byway_driver::{Frame, Options, PoolMut, Port};
 use ipnet::Ipv4Net;
 
 use super::engine::{self, Engine, Host, Outlet, Stack, Time};
@@ -177,8 +177,9 @@ impl Link {
             if !self.has_output() {
                 break;
             }
-            let pool = self.port.pool();
-            self.engine.transmit(now, &mut Burst { pool, frames: &mut self.leaving });
+            let mut burst = Burst { pool: self.port.pool(), frames: &mut self.leaving };
+            self.engine.transmit(now, &mut burst);
+            let pool = burst.pool;
             // A switch does not send a frame back where it came from.
             let is_ours = |frame: &Frame| pool.bytes(frame).starts_with(&self.mac);
             if self.leaving.iter().any(is_ours) {
@@ -210,7 +211,7 @@ impl Link {
 
 /// The frames for one doorbell.
 struct Burst<'a> {
-    pool: &'a mut Pool,
+    pool: PoolMut<'a>,
     frames: &'a mut Vec<Frame>,
 }
 

@@ -35,6 +35,7 @@ mod tests;
 mod wire;
 
 #[cfg(feature = "testing")]
+#[doc(hidden)]
 pub use self::tests::fuzz;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -54,6 +55,7 @@ use crate::{Error, Result};
 
 /// Who runs the engine. Until someone does, it acknowledges nothing and serves no request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Progress {
     /// Whoever polls or arms a completion queue, which is fastest. An armed queue's descriptor
     /// becomes readable whenever the engine has work, and only arming it again clears that.

@@ -18,7 +18,8 @@ fn no_work_request_allocates() {
         Operation::FetchAdd { at, add: 1, old },
     ];
     let round = |_| {
-        b.qp.post_receives([(0, [b.sge(0, 256)]); 2]).unwrap();
+        // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
+        unsafe { b.qp.post_receives([(0, [b.sge(0, 256)]); 2]) }.unwrap();
         b.cq.arm(Wake::Always).unwrap();
         let mut chain = SendChain::new();
         operations.iter().for_each(|&operation| chain.push(0, UNSIGNALLED, operation).unwrap());

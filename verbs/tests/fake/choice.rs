@@ -12,6 +12,12 @@ fn defaults() -> PortOptions {
     PortOptions::default()
 }
 
+fn with(change: impl FnOnce(&mut PortOptions)) -> PortOptions {
+    let mut options = defaults();
+    change(&mut options);
+    options
+}
+
 fn chosen_gid(table: &[(u8, GidKind, &str)]) -> Result<u8> {
     let entry = |&(index, kind, ip): &(u8, GidKind, &str)| GidEntry {
         index,
@@ -27,8 +33,11 @@ fn chosen_gid(table: &[(u8, GidKind, &str)]) -> Result<u8> {
 fn with_ports(n: u8, states: &[PortState]) -> Model {
     let mut model = Model::infiniband(n);
     let port = model.info.ports[0].clone();
-    let ports =
-        (1..).zip(states).map(|(number, &state)| PortInfo { number, state, ..port.clone() });
+    let ports = (1..).zip(states).map(|(number, &state)| {
+        let mut port = port.clone();
+        (port.number, port.state) = (number, state);
+        port
+    });
     model.info.ports = ports.collect();
     model
 }
@@ -82,7 +91,8 @@ fn an_inactive_port_is_described_and_has_a_remedy() {
     let fabric = Fabric::new([with_ports(0, &[PortState::Down, PortState::Initialising])]);
     let info = Device::describe(&fabric, "fake0").unwrap();
     assert_says(info.settings(&defaults()), &["fake0", "port 2", "subnet manager"]);
-    let first = PortOptions { port: Some(1), ..defaults() };
+    let mut first = PortOptions::default();
+    first.port = Some(1);
     assert_says(Device::open(&fabric, None, &first), &["fake0", "port 1 is down", "cable"]);
 }
 
@@ -100,7 +110,7 @@ fn a_missing_device_is_answered_with_those_present() {
 fn a_partition_is_found_by_value_and_full_membership_preferred() {
     let mut info = Model::infiniband(0).info;
     info.ports[0].partitions = [0x7fff, 0x8000, 0x0005, 0x8003, 0x8005].map(PartitionKey).into();
-    let settings = |partition_key| info.settings(&PortOptions { partition_key, ..defaults() });
+    let settings = |partition_key| info.settings(&with(|it| it.partition_key = partition_key));
     let index = |key| settings(key).unwrap().partition_index;
     assert_eq!([None, Some(0x0005), Some(0xffff)].map(index), [3, 4, 0]);
     assert_says(settings(Some(0x1_0005)), &["0x10005", "0x7fff, 0x0005, 0x8003, 0x8005"]);
@@ -108,15 +118,14 @@ fn a_partition_is_found_by_value_and_full_membership_preferred() {
 
 #[test]
 fn every_override_is_put_in_force() {
-    let options = PortOptions {
-        port: Some(1),
-        gid_index: Some(0),
-        partition_key: Some(0xffff),
-        service_level: Some(3),
-        traffic_class: Some(104),
-        mtu: Some(1024),
-        retry_timeout: Some(14),
-    };
+    let mut options = PortOptions::default();
+    options.port = Some(1);
+    options.gid_index = Some(0);
+    options.partition_key = Some(0xffff);
+    options.service_level = Some(3);
+    options.traffic_class = Some(104);
+    options.mtu = Some(1024);
+    options.retry_timeout = Some(14);
     let port = Model::roce(0).info.settings(&options).unwrap();
     assert_eq!((port.gid.kind, port.service_level, port.traffic_class), (RoceV1, 3, 104));
     assert_eq!((port.mtu.bytes(), port.retry_interval().as_millis()), (1024, 67));
@@ -127,13 +136,13 @@ fn a_bad_override_lists_the_valid_choices() {
     let mut info = Model::roce(0).info;
     info.ports[0].mtu = Mtu::new(1024).unwrap();
     let cases = [
-        (PortOptions { port: Some(257), ..defaults() }, "port; choose from: 1"),
-        (PortOptions { gid_index: Some(9), ..defaults() }, "3 (RoCEv2 192.0.2.0 on eth0)"),
-        (PortOptions { service_level: Some(16), ..defaults() }, "0 to 15"),
-        (PortOptions { traffic_class: Some(256), ..defaults() }, "0 to 255"),
-        (PortOptions { mtu: Some(2048), ..defaults() }, "256, 512, 1024"),
-        (PortOptions { mtu: Some(1000), ..defaults() }, "256, 512, 1024"),
-        (PortOptions { retry_timeout: Some(0), ..defaults() }, "1 to 31"),
+        (with(|it| it.port = Some(257)), "port; choose from: 1"),
+        (with(|it| it.gid_index = Some(9)), "3 (RoCEv2 192.0.2.0 on eth0)"),
+        (with(|it| it.service_level = Some(16)), "0 to 15"),
+        (with(|it| it.traffic_class = Some(256)), "0 to 255"),
+        (with(|it| it.mtu = Some(2048)), "256, 512, 1024"),
+        (with(|it| it.mtu = Some(1000)), "256, 512, 1024"),
+        (with(|it| it.retry_timeout = Some(0)), "1 to 31"),
     ];
     for (options, choices) in cases {
         assert_says(info.settings(&options), &["fake0", choices]);

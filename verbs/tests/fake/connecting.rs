@@ -104,7 +104,8 @@ fn a_request_waits_for_its_peer_to_connect() {
 
 #[test]
 fn a_peer_that_never_connects_exceeds_the_retries() {
-    let options = PortOptions { retry_timeout: Some(8), ..PortOptions::default() };
+    let mut options = PortOptions::default();
+    options.retry_timeout = Some(8);
     let device = Device::open(&Fabric::new([Model::roce(0)]), None, &options).unwrap();
     let (mut a, b) = (End::new(&device), End::new(&device));
     a.qp.connect(&b.qp.address()).unwrap();

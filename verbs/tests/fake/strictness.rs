@@ -37,7 +37,8 @@ fn a_full_shared_queue_says_how_many_it_took() {
     let end = End::new(&two(Model::roce).1.0);
     let mut srq =
         SharedReceiveQueue::new(&end.domain, ReceiveCapacity { depth: 40, entries: 1 }).unwrap();
-    let posted = srq.post(iter::repeat((0, [end.sge(0, 8)])));
+    // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
+    let posted = unsafe { srq.post(iter::repeat((0, [end.sge(0, 8)]))) };
     assert_eq!(posted, Err(PostError { posted: 40, refusal: Refusal::Full }));
 }
 
@@ -124,7 +125,8 @@ fn a_failed_queue_pair_leaves_shared_receives_alone() {
     let (mut a, mut b) = ends(&devices);
     let mut srq =
         SharedReceiveQueue::new(&b.domain, ReceiveCapacity { depth: 1, entries: 1 }).unwrap();
-    srq.post([(1, [b.sge(0, 8)])]).unwrap();
+    // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
+    unsafe { srq.post([(1, [b.sge(0, 8)])]) }.unwrap();
     b.qp = queue_pair(&b.domain, &b.cq, Some(&srq));
     connect(&mut a.qp, &mut b.qp);
 

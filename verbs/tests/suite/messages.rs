@@ -55,7 +55,8 @@ pub fn lists_are_gathered_and_scattered(devices: &Devices<impl Provider, impl Pr
     if a.qp.capacity().entries < 3 {
         return assert_eq!(a.qp.post(1, SIGNALLED, send(&pieces)), Err(Refusal::TooManyEntries));
     }
-    b.qp.post_receives([(1, [b.sge(50, 6), b.sge(0, 20)])]).unwrap();
+    // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
+    unsafe { b.qp.post_receives([(1, [b.sge(50, 6), b.sge(0, 20)])]) }.unwrap();
     assert!(a.run(send(&pieces)).succeeded());
     assert_eq!(b.next().byte_len(), 13);
     assert_eq!([b.bytes(50, 6), b.bytes(0, 7)].concat(), b"one two three");
@@ -101,14 +102,16 @@ pub fn a_shared_queue_serves_several_queue_pairs(devices: &Devices<impl Provider
     let depth = devices.1.limits().shared_depth.min(70);
     let mut srq =
         SharedReceiveQueue::new(&hub.domain, ReceiveCapacity { depth, entries: 1 }).unwrap();
-    srq.post((0..depth as usize).map(|slot| (slot as u64, [hub.sge(slot, 1)]))).unwrap();
+    // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
+    unsafe { srq.post((0..depth as usize).map(|slot| (slot as u64, [hub.sge(slot, 1)]))) }.unwrap();
     let mut spokes = [(); 2].map(|()| {
         let (mut spoke, mut qp) =
             (End::new(&devices.0), queue_pair(&hub.domain, &hub.cq, Some(&srq)));
         connect(&mut spoke.qp, &mut qp);
         (spoke, qp)
     });
-    let refused = spokes[0].1.post_receives([(0, [hub.sge(0, 1)])]).unwrap_err();
+    // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
+    let refused = unsafe { spokes[0].1.post_receives([(0, [hub.sge(0, 1)])]) }.unwrap_err();
     assert_eq!(refused.refusal, Refusal::SharedReceives);
 
     let message = pattern(depth as usize);

@@ -24,7 +24,8 @@ pub fn oversized_requests_are_refused_before_the_device(
     assert_eq!(chain.push(6, SIGNALLED, send(&many)), Err(Refusal::Full));
     let refused = PostError { posted: 0, refusal: Refusal::TooManyEntries };
     assert_eq!(a.qp.post_chain(&mut chain), Err(refused));
-    assert_eq!(a.qp.post_receives([(7, many)]), Err(refused));
+    // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
+    assert_eq!(unsafe { a.qp.post_receives([(7, many)]) }, Err(refused));
 
     assert!(a.run(write(&many[..1], b.at(0))).succeeded());
 }

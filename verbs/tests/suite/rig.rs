@@ -92,7 +92,8 @@ impl<P: Provider> End<P> {
 
     pub fn receive(&mut self, id: u64, offset: usize, len: usize) {
         let buffer = self.sge(offset, len);
-        self.qp.post_receives([(id, [buffer])]).unwrap();
+        // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
+        unsafe { self.qp.post_receives([(id, [buffer])]) }.unwrap();
     }
 
     /// Posts one signalled request and waits for it.

@@ -20,7 +20,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use self::report::{Format, Report, Row};
 use self::workloads::{Bench, Unit, WORKLOADS, Workload};
 use crate::ranks::{Transports, as_rank};
-use crate::{Usage, quantity};
+use crate::{Usage, quantity, unless_closed};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -117,9 +117,14 @@ fn measure(job: &Job, options: &Options, plan: &[(&'static Workload, usize)]) ->
     let mut bench = Bench::new(job, plan, options.registered)?;
     let transports = job.transports_to(bench.peer())?;
     let is_first = job.rank() == Rank(0);
-    let mut output =
-        is_first.then(|| Output::begin(options, transports, plan.len())).transpose()?;
+    let begin = || unless_closed(Output::begin(options, transports, plan.len()));
+    let mut output = is_first.then(begin).transpose()?.flatten();
     for &(workload, bytes) in plan {
+        let mut has_reader = [u8::from(output.is_some())];
+        job.broadcast(job.world(), Rank(0), &mut has_reader)?;
+        if has_reader == [0] {
+            break;
+        }
         if let Some(output) = &output {
             output.progress.set_message(format!("{} at {bytes} bytes", workload.name));
         }
@@ -130,11 +135,11 @@ fn measure(job: &Job, options: &Options, plan: &[(&'static Workload, usize)]) ->
         let percentiles =
             is_shown.then(|| timing::single_steps(job, &mut bench, workload, &timing));
         let row = Row::new(workload, bytes, timing.seconds, percentiles.transpose()?);
-        output.iter_mut().try_for_each(|output| output.add(row))?;
+        output = output.map(|output| unless_closed(output.add(row))).transpose()?.flatten();
     }
     // A window must outlive the last operation on it.
     job.barrier(job.world())?;
-    output.map_or(Ok(()), Output::end)
+    unless_closed(output.map_or(Ok(()), Output::end)).map(drop)
 }
 
 /// What rank 0 shows. The progress bar is drawn only between rows, and only on a terminal.
@@ -157,9 +162,10 @@ impl Output {
         Ok(Self { report, progress: ProgressBar::new(rows as u64).with_style(style), svg })
     }
 
-    fn add(&mut self, row: Row) -> std::io::Result<()> {
+    fn add(mut self, row: Row) -> Result<Self> {
         self.progress.inc(1);
-        self.progress.suspend(|| self.report.add(row))
+        self.progress.suspend(|| self.report.add(row))?;
+        Ok(self)
     }
 
     fn end(self) -> Result<()> {

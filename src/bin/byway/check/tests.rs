@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use byway::{Config, Endpoint, Group, Rank, StartError};
+use byway::{Config, Endpoint, Group, Rank, StartError, Transport};
 use byway_btl::DynBtl;
 use byway_btl::testing::{Fault, Mock, Quirks};
 use byway_btl::verbs::{PortOptions, Verbs};
@@ -11,14 +11,18 @@ use byway_verbs::fake::{Fabric, Model};
 
 use super::{Plan, Report, supervise};
 
-/// Checks two ranks, each on the rails that `rails` makes for it, and gives both outcomes.
+/// Checks two ranks, each on the rail that `rail` makes for it, and gives both outcomes.
 fn check(
     timeout: Duration,
-    rails: impl Fn(u32) -> Vec<Box<dyn DynBtl>> + Clone + Send + Sync + 'static,
+    rail: impl Fn(u32) -> Box<dyn DynBtl> + Clone + Send + Sync + 'static,
 ) -> Vec<Result<Report>> {
     let config = Config::default();
     let credit = config.credit as usize;
-    let open = move |rank| -> Result<_, StartError> { Endpoint::open_with(&config, rails(rank)) };
+    let open = move |rank| -> Result<_, StartError> {
+        let (mut config, rail) = (config.clone(), rail.clone());
+        config.transports = vec![Transport::external("a test's rail", move || Ok(rail(rank)))];
+        Endpoint::open(&config)
+    };
     let endpoints = [0, 1].map(|rank| open(rank).unwrap());
     let addresses = endpoints.each_ref().map(Endpoint::address);
     let ranks = (0..).zip(endpoints).map(|(rank, endpoint)| {
@@ -34,15 +38,15 @@ fn check(
 
 const PATIENT: Duration = Duration::from_secs(120);
 
-fn mock<const KEY: usize>(quirks: Quirks) -> impl Fn(u32) -> Vec<Box<dyn DynBtl>> + Clone {
-    move |_| vec![Box::new(Mock::<KEY>::new(quirks.clone()))]
+fn mock<const KEY: usize>(quirks: Quirks) -> impl Fn(u32) -> Box<dyn DynBtl> + Clone {
+    move |_| Box::new(Mock::<KEY>::new(quirks.clone()))
 }
 
-fn fake(models: [Model; 2]) -> impl Fn(u32) -> Vec<Box<dyn DynBtl>> + Clone {
+fn fake(models: [Model; 2]) -> impl Fn(u32) -> Box<dyn DynBtl> + Clone {
     let fabric = Fabric::new(models);
     move |rank| {
         let name = format!("fake{rank}");
-        vec![Box::new(Verbs::open(&fabric, Some(&name), &PortOptions::default()).unwrap())]
+        Box::new(Verbs::open(&fabric, Some(&name), &PortOptions::default()).unwrap())
     }
 }
 
@@ -50,9 +54,7 @@ fn report(outcomes: Vec<Result<Report>>) -> Report {
     outcomes.into_iter().collect::<Result<Vec<_>>>().unwrap().swap_remove(0)
 }
 
-fn assert_passes(
-    rails: impl Fn(u32) -> Vec<Box<dyn DynBtl>> + Clone + Send + Sync + 'static,
-) -> Report {
+fn assert_passes(rail: impl Fn(u32) -> Box<dyn DynBtl> + Clone + Send + Sync + 'static) -> Report {
     let report = report(check(PATIENT, rails));
     assert!(report.passed && report.totals.bytes_verified > 30_000_000, "{report:#?}");
     report

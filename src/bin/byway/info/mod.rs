@@ -10,7 +10,6 @@ mod rdma;
 mod text;
 
 use std::fmt::Display;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use byway::{Config, Endpoint, Listen, StartError};
@@ -39,11 +38,7 @@ pub fn main(options: Options) -> anyhow::Result<ExitCode> {
         }
         _ => Report::survey(&config).to_string(),
     };
-    match io::stdout().write_all(output.as_bytes()) {
-        // A reader that leaves early, as `head` does, has seen enough.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    crate::print(output.as_bytes())
 }
 
 #[derive(Serialize)]
@@ -99,15 +94,18 @@ struct Setting {
 impl Report {
     fn survey(config: &Config) -> Self {
         let (verbs, devices) = rdma::survey(&config.verbs);
+        let endpoint = Trial::run(config);
+        // Byway's own engine needs no device.
+        let is_on_verbs = endpoint.rails.iter().any(|rail| rail.starts_with("verbs"));
         let btls = [
             ("self", Verdict::USABLE),
             ("sm", Verdict::of(&Sm::open(config.sm_slots))),
             ("tcp", Verdict::of(&Tcp::open(None))),
-            ("verbs", verbs),
+            ("verbs", if is_on_verbs { Verdict::USABLE } else { verbs }),
         ];
         Self {
             version: env!("CARGO_PKG_VERSION"),
-            endpoint: Trial::run(config),
+            endpoint,
             btls: btls.map(|(name, verdict)| Btl { name, verdict }).into(),
             // In a sandbox that hides them, plain `tcp` still works and none can be named.
             interfaces: tcp::interfaces().into_iter().flatten().map(Interface::from).collect(),

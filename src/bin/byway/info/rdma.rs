@@ -161,14 +161,12 @@ mod tests {
     fn the_values_in_force_follow_the_overrides() {
         let (_, text) = survey([Model::roce(1)], PortOptions::default());
         assert_has(&text, "GID 3 (RoCEv2 192.0.2.1 on eth1) partition key 0xffff");
-        let options = PortOptions {
-            gid_index: Some(2),
-            service_level: Some(3),
-            traffic_class: Some(106),
-            mtu: Some(512),
-            retry_timeout: Some(10),
-            ..PortOptions::default()
-        };
+        let mut options = PortOptions::default();
+        options.gid_index = Some(2);
+        options.service_level = Some(3);
+        options.traffic_class = Some(106);
+        options.mtu = Some(512);
+        options.retry_timeout = Some(10);
         assert_has(
             &survey([Model::roce(1)], options).1,
             "port 1 GID 2 (RoCEv1 192.0.2.1 on eth1) partition key 0xffff service level 3 \
@@ -178,7 +176,8 @@ mod tests {
 
     #[test]
     fn an_override_that_a_device_lacks_gets_its_choices() {
-        let options = PortOptions { port: Some(2), ..PortOptions::default() };
+        let mut options = PortOptions::default();
+        options.port = Some(2);
         let (verdict, _) = survey([Model::roce(1)], options);
         assert_has(&verdict.problem.unwrap(), "2 is not a valid port; choose from: 1");
     }

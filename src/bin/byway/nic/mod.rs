@@ -46,7 +46,9 @@ pub fn main(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::List(options) => list::main(options)?,
         Command::Bind { nic, force, user } => {
-            let nic = Nic::find(&nic)?.bind(Bind { force, user })?;
+            let mut terms = Bind::default();
+            (terms.force, terms.user) = (force, user);
+            let nic = Nic::find(&nic)?.bind(terms)?;
             show_driver(&nic)?;
             // Not a failure: the NICs of a shared group can only be bound one at a time.
             if let Err(obstacle) = nic.check() {
