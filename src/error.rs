@@ -1,6 +1,17 @@
 //! Why an endpoint could not start. What goes wrong later is an [`Error`].
 
-use crate::{Error, LayoutError, SettingError};
+use crate::{Error, LayoutError, TransportError};
+
+/// Why a setting was refused, and what would be valid.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct SettingError(pub(crate) String);
+
+impl SettingError {
+    pub(crate) fn invalid(text: &str, expected: impl std::fmt::Display) -> Self {
+        Self(format!("`{}` is not {expected}", text.escape_debug()))
+    }
+}
 
 /// Why an endpoint could not be opened, a service reached, or a job joined.
 #[derive(Debug, thiserror::Error)]
@@ -8,6 +19,7 @@ use crate::{Error, LayoutError, SettingError};
 pub enum StartError {
     /// A `BYWAY_*` variable is unknown, or has a bad value.
     #[error("{name}: {cause}")]
+    #[non_exhaustive]
     Setting {
         /// The variable.
         name: String,
@@ -16,14 +28,16 @@ pub enum StartError {
     },
     /// A transport that was asked for cannot be used.
     #[error("cannot use {name}: {cause}")]
+    #[non_exhaustive]
     Transport {
         /// The transport, as in `BYWAY_BTL`.
         name: String,
         /// Why not, and the remedy.
-        cause: byway_btl::Error,
+        cause: TransportError,
     },
     /// No endpoint answered at a `host:port`.
     #[error("cannot reach {service}: {cause}")]
+    #[non_exhaustive]
     Service {
         /// What was asked for.
         service: String,

@@ -43,7 +43,9 @@ mod window;
 
 pub use byway_btl::control::{Address, AddressError, Listen, Secret};
 pub use byway_btl::verbs::PortOptions;
-pub use byway_btl::{Element, LayoutError, Placement, Source, Strided, Target};
+pub use byway_btl::{
+    Element, Error as TransportError, LayoutError, Placement, Source, Strided, Target,
+};
 pub use byway_pml::collective::{Group, Rank};
 pub use byway_pml::{
     Atomics, Counters, Envelope, Error, Event, LockKind, MAX_OUTSTANDING, Number, Op, Pattern,
@@ -51,13 +53,14 @@ pub use byway_pml::{
 };
 
 pub use self::active::Handlers;
-pub use self::config::{Config, External, LogLevel, SettingError, Transport, read_secret};
+pub use self::config::{Config, External, Transport, read_secret};
 pub use self::endpoint::{Endpoint, SharedEndpoint, Timed};
-pub use self::error::StartError;
+pub use self::error::{SettingError, StartError};
 pub use self::job::Job;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub use self::job::pmi_client;
+pub use self::log::LogLevel;
 pub use self::message::Message;
 pub use self::registered::{Pool, Registered};
 pub use self::request::{Buffer, BufferMut, Completion, Landing, Request, Scope, Section};

@@ -9,12 +9,40 @@ use std::sync::Once;
 use std::time::Instant;
 
 use serde_json::{Value, json};
+use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::FormatTime;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::{Counters, LogLevel};
+use crate::Counters;
+
+/// How much is logged. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LogLevel {
+    /// Failures that no call can report.
+    Error,
+    /// Trouble that Byway works around.
+    Warn,
+    /// Notable changes.
+    Info,
+    /// Choices, and their reasons.
+    Debug,
+    /// Single transfers.
+    Trace,
+}
+
+impl LogLevel {
+    fn threshold(self) -> Level {
+        match self {
+            Self::Error => Level::ERROR,
+            Self::Warn => Level::WARN,
+            Self::Info => Level::INFO,
+            Self::Debug => Level::DEBUG,
+            Self::Trace => Level::TRACE,
+        }
+    }
+}
 
 static STARTED: Once = Once::new();
 
@@ -30,7 +58,7 @@ pub fn start(level: Option<LogLevel>) {
             // It would complain of a closed stderr on stderr, and panic.
             .log_internal_errors(false);
         // A target is a prefix, so this one covers all of Byway's crates.
-        let ours = Targets::new().with_target("byway", level);
+        let ours = Targets::new().with_target("byway", level.threshold());
         let subscriber = tracing_subscriber::registry().with(lines).with(ours);
         // This fails if the program has a subscriber, which then gets the diagnostics.
         let _ = tracing::subscriber::set_global_default(subscriber);

@@ -177,6 +177,7 @@ impl<'a> Region<'a> {
 
 /// The local side of a put or get.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Local {
     /// Its range, at most [`Rdma::max_transfer`](crate::Rdma::max_transfer) long.
     pub memory: *mut [u8],
@@ -185,13 +186,30 @@ pub struct Local {
     pub registration: Option<Registration>,
 }
 
+impl Local {
+    /// Ordinary memory.
+    #[inline]
+    pub fn new(memory: *mut [u8], registration: Option<Registration>) -> Self {
+        Self { memory, registration }
+    }
+}
+
 /// The remote side of a one-sided operation.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Remote<'a> {
     /// The peer's segment, as it arrived. The BTL checks it before use.
     pub segment: &'a [u8],
     /// Where in the segment the operation starts.
     pub offset: u64,
+}
+
+impl<'a> Remote<'a> {
+    /// A place in a segment.
+    #[inline]
+    pub fn new(segment: &'a [u8], offset: u64) -> Self {
+        Self { segment, offset }
+    }
 }
 
 /// An operation on an aligned 64-bit word, which yields the word's old value.
@@ -238,8 +256,8 @@ pub trait Batch {
 /// Where a poll reports what happened.
 ///
 /// # Safety
-/// The memory that [`landing`](Self::landing) returns must stay writable until `landed` is called
-/// for it or the link is disconnected.
+/// The memory that [`landing`](Self::landing) returns must be `len` bytes long, and stay writable until
+/// `landed` is called for it or the link is disconnected.
 pub unsafe trait Sink {
     /// A fragment arrived.
     fn fragment(&mut self, peer: PeerIndex, header: &[u8], payload: &[u8]) -> Appetite;
@@ -281,6 +299,10 @@ pub unsafe trait Sink {
 /// The caller frees and reuses memory on the BTL's word. A BTL must touch the caller's memory only
 /// within the ranges that it was given, and never after it has reported the operation complete or
 /// has returned from [`disconnect`](Self::disconnect) or from being dropped.
+///
+/// The peer's caller does the same. So every method must do as it says. In particular a token is
+/// reported at most once, a flush completes only when the puts before it are visible, a one-sided
+/// operation touches only the part of a segment that it names, and `map` gives that segment's file.
 pub unsafe trait Btl: Send {
     /// The BTL's limits and costs, which never change.
     fn attributes(&self) -> &Attributes;

@@ -117,6 +117,7 @@ impl SharedMemory {
     }
 
     /// Gives the pages back to the system, whoever else has them mapped. All then read as zeros.
+    #[doc(hidden)]
     pub fn discard(&mut self) {
         let advice = rustix::mm::Advice::LinuxRemove;
         // SAFETY: the range is ours, and nobody may rely on its bytes, which others can write.

@@ -66,7 +66,7 @@ fn expose(btl: &mut Verbs<Fabric>, len: usize, access: Access) -> (Local, Vec<u8
     let registration = unsafe { btl.register(Region::new(memory, None, access)) }.unwrap();
     let mut segment = Vec::new();
     btl.segment(registration, &mut segment);
-    (Local { memory, registration: Some(registration) }, segment)
+    (Local::new(memory, Some(registration)), segment)
 }
 
 const EVERYTHING: Access =

@@ -13,6 +13,7 @@ pub mod e1000e;
 mod error;
 mod frame;
 pub mod host;
+mod model;
 mod open;
 mod pages;
 #[doc(hidden)]
@@ -32,6 +33,7 @@ pub mod xdp;
 
 pub use error::{Error, Result};
 pub use frame::{Frame, Pool, PoolMut};
-pub use open::{Model, open};
+pub use model::Model;
+pub use open::open;
 pub use port::{Armed, Counters, Gathered, Mac, Mapping, Options, Payload, Port, RingFormat};
-pub use port::{HEADER_LEN, MAX_MTU};
+pub use port::{HEADER_LEN, MAX_MTU, ROCE_PORT};

@@ -11,6 +11,9 @@ pub const HEADER_LEN: usize = 14;
 /// The largest MTU of any port.
 pub const MAX_MTU: usize = 9000;
 
+/// The UDP port that RoCEv2 is sent to.
+pub const ROCE_PORT: u16 = 4791;
+
 /// An Ethernet address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Mac(pub [u8; 6]);

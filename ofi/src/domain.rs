@@ -125,6 +125,11 @@ pub type Fid = Object<fid_domain, Arc<Domain>>;
 
 static FID: fi_ops = fi_ops {
     close: call!(|domain| Fid::close(domain, |it| Errno::BUSY.unless(Arc::strong_count(it) == 1))),
+    // No event is ever reported, so there is nothing to remember.
+    bind: call!(|_domain, to, flags| {
+        Errno::INVAL.unless(to.as_ref().is_some_and(|it| it.fclass as u32 == FI_CLASS_EQ))?;
+        Errno::BADFLAGS.unless(flags == 0).map(|()| 0)
+    }),
     ..PLAIN
 };
 

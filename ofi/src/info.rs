@@ -22,7 +22,6 @@ pub const MAX_ERROR_DATA: usize = 512;
 const PLENTY: usize = 1 << 20;
 
 const MESSAGES: u64 = FI_MSG | FI_TAGGED;
-const DEFAULT_MESSAGES: u64 = MESSAGES | FI_DIRECTED_RECV;
 const ONE_SIDED: u64 = FI_RMA | FI_ATOMIC;
 const MESSAGE_WAYS: u64 = FI_SEND | FI_RECV;
 pub const REMOTE_WAYS: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -46,11 +45,16 @@ const ORDERS: u64 = FI_ORDER_SAS
     | FI_ORDER_ATOMIC_WAR
     | FI_ORDER_ATOMIC_WAW;
 
+/// Directed receives change what a receive's address means, so only blank hints get them unasked.
+fn default_messages(wanted: u64) -> u64 {
+    if wanted == 0 { MESSAGES | FI_DIRECTED_RECV } else { MESSAGES }
+}
+
 /// The capabilities that asking for `wanted` gives, by fi_getinfo(3)'s rules, if all can be had.
 pub fn capabilities(wanted: u64) -> Option<u64> {
     let mut caps = wanted;
     if caps & (MESSAGES | ONE_SIDED) == 0 {
-        caps |= DEFAULT_MESSAGES | ONE_SIDED;
+        caps |= default_messages(wanted) | ONE_SIDED;
     }
     let implied = [(MESSAGES, MESSAGE_WAYS), (ONE_SIDED, ONE_SIDED_WAYS), (CAPS, REACH)];
     for (kinds, ways) in implied {
@@ -90,17 +94,16 @@ impl Wishes {
         // SAFETY: passed on to the caller.
         let mut wishes = unsafe {
             let (tx, rx, endpoint) = (part(info.tx_attr), part(info.rx_attr), part(info.ep_attr));
-            Self {
-                info,
-                tx,
-                rx,
-                endpoint,
-                domain: part(info.domain_attr),
-                fabric: part(info.fabric_attr),
-            }
+            Self { info, tx, rx, endpoint, domain: zeroed(), fabric: part(info.fabric_attr) }
         };
         if info.domain_attr.is_null() {
             wishes.domain.mr_mode = FI_MR_ALLOCATED as c_int;
+        } else {
+            let len = std::mem::offset_of!(fi_domain_attr, mr_cnt) + size_of::<usize>();
+            // SAFETY: the caller's struct may be older and shorter than ours, but has this field.
+            unsafe {
+                (&raw mut wishes.domain).cast::<u8>().copy_from(info.domain_attr.cast(), len)
+            };
         }
         wishes
     }
@@ -113,7 +116,8 @@ impl Wishes {
         let wanted = self.info.caps;
         let needs_one_sided =
             (wanted | self.tx.caps | self.rx.caps) & (ONE_SIDED | ONE_SIDED_WAYS) != 0;
-        grant(wanted).or_else(|| grant(wanted | DEFAULT_MESSAGES).filter(|_| !needs_one_sided))
+        grant(wanted)
+            .or_else(|| grant(wanted | default_messages(wanted)).filter(|_| !needs_one_sided))
     }
 
     /// Whether everything but the capabilities can be met.
@@ -183,8 +187,9 @@ impl Wishes {
         endpoint.max_order_raw_size = MAX_ATOMIC;
         endpoint.max_order_war_size = MAX_ATOMIC;
         endpoint.max_order_waw_size = MAX_ATOMIC;
-        // Alternating bits: each is a field of its own, so any mask will do.
-        endpoint.mem_tag_format = 0xaaaa_aaaa_aaaa_aaaa;
+        // Any mask will do, so any fields can be had. By default each bit is one. 1 and 2 are names.
+        let format = self.endpoint.mem_tag_format;
+        endpoint.mem_tag_format = if format > 2 { format } else { 0xaaaa_aaaa_aaaa_aaaa };
         (endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt) = (1, 1);
 
         domain.threading = or(self.domain.threading, FI_THREAD_SAFE);
@@ -229,8 +234,11 @@ pub unsafe fn get(
     hints: Option<&fi_info>,
     found: *mut *mut fi_info,
 ) -> Result<c_int> {
+    /// Older headers do not name it. Nothing is cached, so there is nothing to scan again.
+    const RESCAN: u64 = 1 << 35;
     // The other flags come with a place, or from a provider that would layer itself over this one.
-    Errno::NODATA.unless(api >= version(1, 5) && !names_a_place && flags & !FI_SOURCE == 0)?;
+    Errno::NODATA
+        .unless(api >= version(1, 5) && !names_a_place && flags & !(FI_SOURCE | RESCAN) == 0)?;
     // SAFETY: the caller vouches for the hints and `found`. The result has all its parts, and
     // libfabric frees what they point to with `free`.
     unsafe {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// A snapshot of an endpoint's counts since it opened.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Counters {
     /// How messages and one-sided operations travelled.
@@ -16,6 +17,7 @@ pub struct Counters {
 
 /// How often each protocol ran. A rendezvous may use more than one of its three ways.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Protocols {
     /// Messages that a transport took at once, with no descriptor.
@@ -52,6 +54,7 @@ pub struct Protocols {
 
 /// What this endpoint started on one rail.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct RailCounters {
     /// The rail, such as `verbs:mlx5_0`.

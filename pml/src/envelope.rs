@@ -38,6 +38,8 @@ impl Context {
     pub const UNTAGGED: Self = Self(3);
     /// libfabric's word to a window's owner that a write has landed.
     pub const NOTICE: Self = Self(4);
+    /// The collectives that guard a group's windows, in which no user's call can take part.
+    pub const FENCE: Self = Self(5);
 
     /// Moves an envelope to this context.
     pub fn envelope(self, envelope: Envelope) -> Envelope {

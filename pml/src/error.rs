@@ -26,14 +26,16 @@ pub enum Error {
     },
     /// No connection could be made.
     #[error("cannot connect to {peer}: {cause}")]
+    #[non_exhaustive]
     Unreachable {
         /// To whom.
         peer: Peer,
         /// Why not.
         cause: Arc<str>,
     },
-    /// The connection broke.
+    /// The connection broke, or was cut.
     #[error("lost {peer}: {cause}")]
+    #[non_exhaustive]
     PeerLost {
         /// To whom.
         peer: Peer,
@@ -125,6 +127,24 @@ pub enum Error {
     /// The system or a device refused something.
     #[error("{0}")]
     System(Arc<str>),
+}
+
+impl Error {
+    /// The peer, if the error is that it is gone or cannot be reached.
+    ///
+    /// One departure gives different errors. What was pending gets [`PeerLost`](Self::PeerLost) or
+    /// [`PeerLeft`](Self::PeerLeft). A client that was never added is then forgotten, so later calls get
+    /// [`UnknownPeer`](Self::UnknownPeer).
+    pub fn gone_peer(&self) -> Option<Peer> {
+        match self {
+            Self::UnknownPeer(peer)
+            | Self::PeerLeft(peer)
+            | Self::PeerLost { peer, .. }
+            | Self::Unreachable { peer, .. } => Some(*peer),
+            Self::OnlyReceived { cause, .. } => cause.gone_peer(),
+            _ => None,
+        }
+    }
 }
 
 impl From<byway_btl::Error> for Error {

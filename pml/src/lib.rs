@@ -13,6 +13,7 @@
 compile_error!("Byway's wire format is that of a 64-bit little-endian host");
 
 mod bml;
+mod clock;
 pub mod collective;
 mod connection;
 mod counters;
@@ -36,6 +37,7 @@ mod simulation;
 mod sync;
 mod thread;
 mod transfer;
+mod unwind;
 mod window;
 
 pub use bml::MAX_RAILS;

@@ -42,7 +42,7 @@ impl fmt::Display for Peer {
 
 impl fmt::Debug for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Peer({}.{})", self.index().0, self.0 >> 32)
+        write!(f, "Peer({}, generation {})", self.index().0, self.0 >> 32)
     }
 }
 

@@ -12,21 +12,10 @@ use std::time::Duration;
 
 use byway_btl::control::{Listen, Secret};
 use byway_btl::verbs::PortOptions;
-pub use tracing::Level as LogLevel;
 
 pub use self::secret::read_secret;
 pub use self::transport::{External, Transport};
-
-/// Why a setting was refused, and what would be valid.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct SettingError(String);
-
-impl SettingError {
-    fn invalid(text: &str, expected: impl std::fmt::Display) -> Self {
-        Self(format!("`{}` is not {expected}", text.escape_debug()))
-    }
-}
+use crate::{LogLevel, SettingError};
 
 /// How an endpoint is set up. [`from_env`](Self::from_env) lets the user decide.
 #[derive(Clone, Debug)]

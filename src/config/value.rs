@@ -117,11 +117,11 @@ pub fn show_listen(listen: Listen) -> String {
 pub fn log_level(text: &str) -> Parsed<Option<LogLevel>> {
     Ok(Some(match text.to_ascii_lowercase().as_str() {
         "off" | "0" | "false" | "no" => return Ok(None),
-        "error" => LogLevel::ERROR,
-        "warn" | "warning" => LogLevel::WARN,
-        "info" | "on" | "1" | "true" | "yes" => LogLevel::INFO,
-        "debug" => LogLevel::DEBUG,
-        "trace" => LogLevel::TRACE,
+        "error" => LogLevel::Error,
+        "warn" | "warning" => LogLevel::Warn,
+        "info" | "on" | "1" | "true" | "yes" => LogLevel::Info,
+        "debug" => LogLevel::Debug,
+        "trace" => LogLevel::Trace,
         _ => {
             return Err(SettingError::invalid(
                 text,
@@ -132,5 +132,5 @@ pub fn log_level(text: &str) -> Parsed<Option<LogLevel>> {
 }
 
 pub fn show_log_level(level: Option<LogLevel>) -> String {
-    level.map_or("off".into(), |level| level.as_str().to_lowercase())
+    level.map_or("off".into(), |level| format!("{level:?}").to_lowercase())
 }

@@ -103,11 +103,11 @@ pub const VARIABLES: &[Variable] = &[
         show: |config| config.verbs.mtu.map(|bytes| bytes.to_string()),
     },
     Variable {
-        name: "BYWAY_VERBS_RETRY_TIMEOUT",
+        name: "BYWAY_VERBS_RETRY_EXPONENT",
         set: |config, text| {
-            value::number_in(text, 1..=31).map(|n| config.verbs.retry_timeout = Some(n))
+            value::number_in(text, 1..=31).map(|n| config.verbs.retry_exponent = Some(n))
         },
-        show: |config| config.verbs.retry_timeout.map(|n| n.to_string()),
+        show: |config| config.verbs.retry_exponent.map(|n| n.to_string()),
     },
     Variable {
         name: "BYWAY_LOG",

@@ -55,9 +55,12 @@ impl Endpoint {
     }
 
     /// The way into the engine, for an adapter that keeps buffers by another interface's rules.
+    ///
+    /// # Safety
+    /// The engine must stay in its place, and only whoever started a request may take its outcome.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn handle(&self) -> &Handle<AnyBtl> {
+    pub unsafe fn handle(&self) -> &Handle<AnyBtl> {
         &self.handle
     }
 
@@ -115,6 +118,12 @@ impl Endpoint {
     /// it too.
     pub fn remove_peer(&self, peer: Peer) -> Result<()> {
         self.handle.remove_peer(peer)
+    }
+
+    /// Cuts a peer off without waiting, and forgets it. Whatever is pending with it fails with
+    /// [`Error::PeerLost`] and gives its buffer back. The peer sees this endpoint as lost.
+    pub fn cut_off(&self, peer: Peer) {
+        self.handle.enter().remove_peer(peer);
     }
 
     /// What the endpoint has done so far, by protocol and by rail.

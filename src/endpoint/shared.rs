@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use crate::{Endpoint, Event, Message, Pattern, Result, Status};
 
-/// An [`Endpoint`] behind a lock. Clones are the same endpoint, and the last one closes it.
+/// An [`Endpoint`] behind a lock. Clones are the same endpoint, and the last one closes it, which
+/// can block for [`Config::close_timeout`](crate::Config::close_timeout).
 ///
 /// The lock is never held while a thread waits, so one thread's receive does not block another's
 /// send.
@@ -37,7 +38,7 @@ impl Deref for SharedEndpoint {
 }
 
 impl SharedEndpoint {
-    /// [`Endpoint::event`], as a future.
+    /// [`Endpoint::event`], as a future. Dropping it loses no event.
     pub async fn event_async(&self) -> Event {
         let visitor = self.handle.visitor();
         poll_fn(|task| visitor.poll_until(task.waker(), |engine| engine.next_event())).await

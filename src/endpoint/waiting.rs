@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::{Endpoint, Event, Result};
 
-/// A view of an endpoint in which every wait has a deadline.
+/// A view of an endpoint in which every blocking call has a deadline. Futures have none.
 ///
 /// At the deadline a call cancels its operation and gives [`Error::TimedOut`](crate::Error). It
 /// returns only when nothing can touch its buffer any more, so a transfer that has begun runs to

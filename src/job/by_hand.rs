@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use byway_btl::control::{ControlError, look_up};
 
-use super::{Deadline, Job, Seat, required, variable};
+use super::Job;
+use super::launch::{Deadline, Seat, required, variable};
 use crate::{
     Address, Config, Endpoint, Envelope, Error, Group, Listen, Peer, Rank, Secret, StartError, Tag,
     Transport,

@@ -1,24 +1,19 @@
 //! Jobs: endpoints that a launcher started together, and that know each other by rank.
 
 mod by_hand;
+mod launch;
 mod pmi;
 mod pmix;
 mod store;
 
 use std::ops::Deref;
-use std::str::FromStr;
-use std::time::{Duration, Instant};
 
-use rustix::process::{PTracer, Pid, set_ptracer};
-
+use self::launch::{Deadline, is_one_of_many_tasks};
 use self::pmi::Pmi;
 #[cfg(feature = "testing")]
 pub use self::pmi::fuzz::pmi_client;
 use self::pmix::Pmix;
 use crate::{Config, Endpoint, Group, Peer, Rank, Result, StartError};
-
-/// The most ranks that a job may have.
-const MAX_SIZE: u32 = 1 << 24;
 
 /// An [`Endpoint`], to which it derefs, that has joined the job that this process belongs to.
 ///
@@ -41,13 +36,6 @@ pub struct Job {
     world: Group,
 }
 
-/// This process's place in its job.
-#[derive(Clone, Copy)]
-struct Seat {
-    rank: u32,
-    size: u32,
-}
-
 impl Job {
     /// Joins, with the settings that the `BYWAY_*` variables give.
     pub fn join() -> Result<Self, StartError> {
@@ -59,7 +47,7 @@ impl Job {
         let by = Deadline::after(config.join_timeout, "BYWAY_JOIN_TIMEOUT");
         if by_hand::is_present() {
             by_hand::join(config, by)
-        } else if pmi::is_present() {
+        } else if pmi::has_socket() || pmi::is_present() && !pmix::is_present() {
             store::join(Pmi::connect(by)?, config, by)
         } else if pmix::is_present() {
             store::join(Pmix::connect(by)?, config, by)
@@ -122,83 +110,5 @@ impl Deref for Job {
 impl std::fmt::Debug for Job {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Job(rank {} of {})", self.rank(), self.size())
-    }
-}
-
-/// Whether this is one of several tasks of a Slurm step, which would each run as a job of one.
-fn is_one_of_many_tasks() -> bool {
-    number("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks: u32| tasks > 1)
-}
-
-/// Under Yama, as on Ubuntu, a process may copy from another only if that one allows it. This
-/// allows the launcher's descendants, which are the local ranks. Without Yama it fails.
-fn trust_descendants_of(launcher: Option<Pid>) {
-    if let Some(launcher) = launcher {
-        let _ = set_ptracer(PTracer::ProcessID(launcher));
-    }
-}
-
-/// When waiting for the launcher or the other ranks ends.
-#[derive(Clone, Copy)]
-struct Deadline {
-    start: Instant,
-    patience: Duration,
-    /// Where the patience comes from.
-    setting: &'static str,
-}
-
-impl Deadline {
-    fn after(patience: Duration, setting: &'static str) -> Self {
-        Self { start: Instant::now(), patience, setting }
-    }
-
-    /// For the launcher to acknowledge that this rank is done.
-    fn farewell() -> Self {
-        Self::after(Duration::from_secs(5), "a fixed limit")
-    }
-
-    fn left(&self) -> Duration {
-        self.patience.saturating_sub(self.start.elapsed())
-    }
-
-    /// The error for something that did not happen in time.
-    fn missed(&self, what: impl std::fmt::Display) -> StartError {
-        StartError::Join(format!("{what} within {:?} ({})", self.patience, self.setting))
-    }
-}
-
-/// A variable's value without the space around it, unless that leaves nothing.
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(value)
-}
-
-fn required(name: &str) -> Result<String, StartError> {
-    variable(name).ok_or_else(|| StartError::Join(format!("{name} is not set")))
-}
-
-fn number<T: FromStr>(name: &str) -> Result<T, StartError> {
-    let value = required(name)?;
-    value.parse().map_err(|_| StartError::Join(format!("{name} is {value:?}, not a whole number")))
-}
-
-impl Seat {
-    fn from_variables(rank_name: &str, size_name: &str) -> Result<Self, StartError> {
-        Self::new((rank_name, number(rank_name)?), (size_name, number(size_name)?))
-    }
-
-    /// Each number comes with what to call it in an error.
-    fn new(
-        (rank_name, rank): (&str, u32),
-        (size_name, size): (&str, u32),
-    ) -> Result<Self, StartError> {
-        let cause = if !(1..=MAX_SIZE).contains(&size) {
-            format!("{size_name} is {size}, and a job has 1 to {MAX_SIZE} ranks")
-        } else if rank >= size {
-            format!("{rank_name} is {rank}, and the ranks of this job are 0 to {}", size - 1)
-        } else {
-            return Ok(Self { rank, size });
-        };
-        Err(StartError::Join(cause))
     }
 }

@@ -4,18 +4,18 @@
 pub mod fuzz;
 
 use std::io::{BufRead, BufReader, ErrorKind, Read};
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::{BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use byway_btl::control::peer_pid;
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 use rustix::net::SendFlags;
 
+use super::launch::{Deadline, Seat, number, trust_descendants_of, variable};
 use super::store::Store;
-use super::{Deadline, Seat, number, trust_descendants_of, variable};
 use crate::StartError;
 
 /// Far longer than any reply to our requests.
@@ -56,6 +56,17 @@ fn failure(cause: impl std::fmt::Display) -> StartError {
     StartError::Join(format!("the launcher {cause}"))
 }
 
+/// Whether `PMI_FD` names a socket that this process inherited. The variable can outlive that, in
+/// whatever a rank or an interactive step starts.
+pub fn has_socket() -> bool {
+    number("PMI_FD").is_ok_and(|fd: RawFd| {
+        let found = std::fs::metadata(format!("/proc/self/fd/{fd}"));
+        found.is_ok_and(|found| found.file_type().is_socket())
+            // SAFETY: the descriptor is open, and is only inspected.
+            && fcntl_getfd(unsafe { BorrowedFd::borrow_raw(fd) }) == Ok(FdFlags::empty())
+    })
+}
+
 /// Takes over the descriptor that `PMI_FD` names.
 fn inherit_socket() -> Result<UnixStream, StartError> {
     static IS_TAKEN: AtomicBool = AtomicBool::new(false);
@@ -66,9 +77,10 @@ fn inherit_socket() -> Result<UnixStream, StartError> {
     if IS_TAKEN.swap(true, Ordering::Relaxed) {
         return Err(StartError::Join("a process can join its launcher's job only once".into()));
     }
-    let is_socket = std::fs::metadata(format!("/proc/self/fd/{fd}"));
-    if !is_socket.is_ok_and(|found| found.file_type().is_socket()) {
-        return Err(StartError::Join(format!("PMI_FD is {fd}, which is not an open socket")));
+    if !has_socket() {
+        return Err(StartError::Join(format!(
+            "PMI_FD is {fd}, which is not an open socket from the launcher"
+        )));
     }
     // SAFETY: the descriptor is open, the launcher gave it to whoever speaks PMI in this process,
     // and we take it only once.

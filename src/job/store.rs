@@ -15,7 +15,8 @@ use std::time::Duration;
 use byway_btl::control::{Host, Incarnation};
 use serde::{Deserialize, Serialize};
 
-use super::{Deadline, Job, Seat};
+use super::Job;
+use super::launch::{Deadline, Seat};
 use crate::{Address, Config, Endpoint, Error, Group, Listen, Rank, StartError};
 
 /// A launcher. Values hold secrets, so no error quotes one. Dropping it leaves the job.

@@ -19,8 +19,8 @@ pub(crate) mod sealed {
     }
 }
 
-/// What a [`Request`](crate::Request) can own and send from: a `Vec`, an `Arc<[T]>`, a
-/// [`Section`] or a [`Registered`](crate::Registered).
+/// What a [`Request`](crate::Request) can own and send from: a `Vec`, a [`Section`], a
+/// [`Registered`](crate::Registered), an `Arc` of any of those, or an `Arc<[T]>`.
 pub trait Buffer: sealed::Read + Send + 'static {}
 
 /// What a [`Request`](crate::Request) can own and receive into: a `Vec`, up to its length, a
@@ -48,6 +48,13 @@ impl<T: Element> sealed::Read for Arc<[T]> {
     #[inline]
     fn source(&self) -> Source<'_> {
         self[..].into()
+    }
+}
+
+impl<B: sealed::Read> sealed::Read for Arc<B> {
+    #[inline]
+    fn source(&self) -> Source<'_> {
+        B::source(self)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Requests as futures. They need no particular runtime: the endpoint's helper thread polls the
 //! transports for as long as a task waits, and wakes it.
 
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -13,7 +14,8 @@ use crate::{Result, Status};
 /// A [`Request`] as a future, which yields the outcome and the buffer.
 ///
 /// It does not borrow the endpoint, so it can be spawned. It is safe to drop: a receive that has
-/// not matched is cancelled, and anything else runs on.
+/// not matched is cancelled, and anything else runs on. It has no deadline, even if its request was
+/// started [`within`](crate::Endpoint::within) one: use the runtime's timeout.
 #[must_use = "dropping a completion cancels a receive"]
 pub struct Completion<B: Buffer> {
     visitor: Visitor<AnyBtl>,
@@ -54,8 +56,9 @@ impl<B: Buffer> Future for Completion<B> {
 impl<B: Buffer> Drop for Completion<B> {
     fn drop(&mut self) {
         if let State::Pending(id) = self.state {
-            let keep = Box::new(self.buffer.take());
-            self.visitor.enter().orphan(id, keep);
+            // Entering can panic, which must not free the buffer.
+            let keep = ManuallyDrop::new(Box::new(self.buffer.take()));
+            self.visitor.enter().orphan(id, ManuallyDrop::into_inner(keep));
         }
     }
 }

@@ -180,8 +180,9 @@ impl<B> Drop for Request<'_, B> {
             && let State::Pending(id) = self.state
             && let Some(Owned { buffer, erase, .. }) = self.buffer.take()
         {
-            let keep = erase(buffer);
-            self.endpoint.handle.enter().orphan(id, keep);
+            // Entering can panic, which must not free the buffer.
+            let keep = ManuallyDrop::new(erase(buffer));
+            self.endpoint.handle.enter().orphan(id, ManuallyDrop::into_inner(keep));
         }
     }
 }

@@ -14,7 +14,7 @@ use byway_verbs::{PortOptions, PortSettings};
 pub use self::any::AnyBtl;
 use crate::{Config, StartError, Transport};
 
-/// A retry timeout of n means this times 2ⁿ.
+/// A retry exponent of n means this times 2ⁿ.
 const RETRY_UNIT: Duration = Duration::from_nanos(4096);
 
 /// The endpoint's link to itself, which is always there.
@@ -60,7 +60,7 @@ fn engine_options(config: &Config) -> PortOptions {
     let ticks = config.silence_timeout.as_nanos().div_ceil(tries * RETRY_UNIT.as_nanos());
     let patient = ticks.next_power_of_two().ilog2().clamp(1, 31);
     let mut options = config.verbs;
-    options.retry_timeout.get_or_insert(patient);
+    options.retry_exponent.get_or_insert(patient);
     options
 }
 

@@ -13,9 +13,6 @@ use byway_pml::KeyId;
 
 use crate::{Element, Endpoint, Error, Group, Rank, RemoteWindow, Result, Rights, Window};
 
-/// The ids of fences' groups have this bit set.
-const PRIVATE_GROUP: u32 = 1 << 31;
-
 /// This member's [`Window`], to which it derefs, and a way into every other member's.
 ///
 /// Dropping it revokes the others' access, so end with a [fence](Endpoint::fence).
@@ -97,8 +94,10 @@ impl Endpoint {
         // A member that has no key still takes part, so that the others learn of it.
         let key = window.memory_at(self).and_then(|_| window.key(.., Rights::all()));
         let own = key.as_ref().map_or(&[][..], |key| key.as_bytes());
+        // Not from a generator that the program can seed, or two windows could share their fences.
+        let nonce = getrandom::u32().map_err(|error| Error::System(error.to_string().into()))?;
         let mut heads = vec![[0_u32; 2]; group.members().len()];
-        self.allgather(group, &[[own.len() as u32, fastrand::u32(..)]], &mut heads)?;
+        self.allgather(group, &[[own.len() as u32, nonce]], &mut heads)?;
         let lengths = || heads.iter().map(|&[len, _]| len as usize);
         if lengths().any(|len| len == 0 || len > usize::from(u16::MAX)) {
             return key.and(Err(Error::BadKey("another member could not make one")));
@@ -107,10 +106,10 @@ impl Endpoint {
         let longest = lengths().max().unwrap_or(1);
         let (mut padded, mut keys) = (own.to_vec(), vec![0; longest * heads.len()]);
         padded.resize(longest, 0);
-        self.allgather(group, &padded, &mut keys)?;
+        let fences = group.for_fences(heads.iter().fold(0, |id, [_, nonce]| id ^ nonce))?;
+        self.allgather(&fences, &padded, &mut keys)?;
         let member = |(key, len): (&[u8], usize)| (key[..len].to_vec(), OnceLock::new());
         let members = keys.chunks(longest).zip(lengths()).map(member).collect();
-        let fences = Group::new(heads[0][1] | PRIVATE_GROUP, group.members().into(), group.rank())?;
         Ok(GroupWindow { members, window, key: key?.id, fences, is_closed: false.into() })
     }
 

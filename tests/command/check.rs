@@ -55,10 +55,10 @@ fn pairs_times_every_pair_on_every_rail() {
     let rails = |ranks| ["sm", "tcp:lo", "verbs:udp/lo"].map(|rail| json!([ranks, rail]));
     assert!(found.eq([[0, 1], [0, 2], [1, 2]].into_iter().flat_map(rails)), "{report:#}");
     let is_timed = |row: &Value| {
-        ["latency_us", "bandwidth_mb_per_s"].iter().all(|&key| row[key].as_f64().unwrap() > 0.0)
+        ["latency_ns", "bandwidth_gb_per_s"].iter().all(|&key| row[key].as_f64().unwrap() > 0.0)
     };
     assert!(rows.iter().all(is_timed), "{report:#}");
-    assert_has(&byway("check --pairs", &[]).expect(0).stdout, &["0 and 1", "MB/s", "passed: 2"]);
+    assert_has(&byway("check --pairs", &[]).expect(0).stdout, &["0 and 1", "GB/s", "passed: 2"]);
     assert_has(&byway("check --pairs -n 1", &[]).stderr, &["at least two ranks"]);
 }
 

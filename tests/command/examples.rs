@@ -51,6 +51,14 @@ fn the_hash_table_loses_nothing_when_ranks_race() {
 }
 
 #[test]
+fn the_tokio_service_gets_every_block_back_from_clients_that_leave_or_are_killed() {
+    for transport in ["sm", "tcp:lo"] {
+        let output = run(&mut command(example("blocks"), &[("BYWAY_BTL", transport)])).expect(0);
+        assert_has(&output.stdout, &["6 clients came and went, and every block is back"]);
+    }
+}
+
+#[test]
 fn the_service_answers_clients_and_again_after_a_restart() {
     let secret = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&secret, "a phrase\n").unwrap();

@@ -56,7 +56,7 @@ fn verbs_is_usable_on_the_engine_with_no_device() {
 fn the_rails_in_force_are_those_listed_and_self() {
     let report = report(&[("BYWAY_BTL", "TCP:lo")]);
     let mut rails: Vec<String> =
-        serde_json::from_value(report["endpoint"]["rails"].clone()).unwrap();
+        serde_json::from_value(report["endpoint"]["transports"].clone()).unwrap();
     rails.sort();
     assert_eq!(rails, ["self", "tcp:lo"]);
 }
@@ -81,7 +81,7 @@ fn settings_show_the_value_in_force_and_whether_it_is_the_default() {
         ("BYWAY_CONNECT_TIMEOUT", json!("30s"), true),
         ("BYWAY_VERBS_MTU", Value::Null, true),
     ] {
-        let expected = json!({ "name": name, "value": value, "is_default": is_default });
+        let expected = json!({ "name": name, "value": value, "default": is_default });
         assert_eq!(named(settings, name), &expected);
     }
 }

@@ -58,7 +58,7 @@ impl Steps {
     fn assert_carried(&self, step: &str, frames: u64) {
         let report = self.outcome(step).expect(0).json();
         println!("{step}: {report}");
-        let counts = ["sent", "verified", "lost", "wrong", "duplicated", "reordered"];
+        let counts = ["sent", "verified", "lost", "wrong", "duplicates", "reordered"];
         assert_eq!(
             counts.map(|it| &report[it]),
             [frames, frames, 0, 0, 0, 0].map(Value::from).each_ref()
@@ -151,7 +151,7 @@ fn virtio_carries_frames_in_both_ring_formats_and_for_a_user_it_is_granted_to() 
     }
     let remedy = format!("byway nic bind {NIC} --user");
     steps.assert_refused("stranger", &["may not open /dev/vfio/", &remedy]);
-    assert_has(steps.listed("stranger-list")["remedy"].as_str().unwrap(), &[&remedy]);
+    assert_has(steps.listed("stranger-list")["problem"].as_str().unwrap(), &[&remedy]);
     steps.assert_refused("stranger-unbind", &["cannot unbind it", "as root"]);
     steps.assert_carried("granted", 300);
     steps.assert_refused("memlock", &["memlock limit of 64 KiB", "ulimit -l"]);
@@ -161,7 +161,7 @@ fn virtio_carries_frames_in_both_ring_formats_and_for_a_user_it_is_granted_to() 
     steps.assert_refused("corrupted", &["came back changed", "--seed 7"]);
     let sharing = "shares its IOMMU group with 0000:00:10.1 (virtio-pci)";
     steps.assert_refused("shared", &[sharing, "bind those to vfio-pci too"]);
-    assert_has(steps.listed("shared-list")["reason"].as_str().unwrap(), &[sharing]);
+    assert_has(steps.listed("shared-list")["problem"].as_str().unwrap(), &[sharing]);
 }
 
 #[test]
@@ -249,7 +249,7 @@ fn the_list_gives_a_remedy_for_each_nic_that_cannot_be_driven() {
     assert_eq!(text.stdout.contains("no PCI NIC"), nics.is_empty(), "{}", text.stdout);
     for nic in nics {
         assert_has(&text.stdout, &[nic["address"].as_str().unwrap()]);
-        assert_eq!(nic["usable"], nic["remedy"].is_null());
+        assert_eq!(nic["usable"], nic["problem"].is_null());
     }
 }
 

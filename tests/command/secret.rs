@@ -13,7 +13,8 @@ fn indiscreet_rank() {
     let job = Job::join().unwrap();
     job.barrier(job.world()).unwrap();
     let endpoint: &Endpoint = &job;
-    let settings = endpoint.handle().enter().settings();
+    // SAFETY: it only reads.
+    let settings = unsafe { endpoint.handle() }.enter().settings();
     let config = Config::from_env().unwrap();
     println!("{job:?} {endpoint:?} {:?} {config:?} {settings:?}", job.address());
     println!("{:?} {:?}", std::env::args(), std::env::vars());

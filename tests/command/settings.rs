@@ -1,6 +1,6 @@
 //! The `BYWAY_*` variables, as the `byway` command meets them, and the log that one turns on.
 
-use byway::{Config, Endpoint, LogLevel, Tag};
+use byway::{Config, Endpoint, Tag};
 
 use crate::{Outcome, assert_has, byway, command, run};
 
@@ -99,7 +99,7 @@ fn the_log_needs_no_subscriber() {
 fn the_programs_own_subscriber_stays() {
     let Outcome { stdout, stderr, .. } =
         logged("the_programs_own_subscriber_stays", "trace", || {
-            tracing_subscriber::fmt().with_max_level(LogLevel::DEBUG).init();
+            tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).init();
             send_a_message();
         });
     assert_has(&stdout, &["is connected by sm"]);

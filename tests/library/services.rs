@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::Arc;
 use std::thread;
 
 use byway::{Config, Endpoint, Error, Event, Peer, Tag, Transport};
@@ -13,6 +14,7 @@ use crate::rig::{Network, assert_fails, config, heap, loopback, serve, with_secr
 on!([sm, tcp]:
     a_server_answers_a_client_that_it_never_added_and_sees_it_come_and_go,
     a_client_reaches_a_restarted_server_at_the_same_port,
+    a_stalled_client_that_is_cut_off_gives_the_buffer_back,
 );
 
 /// A client's whole life: it connects, asks, is answered, and leaves.
@@ -42,6 +44,23 @@ fn a_server_answers_a_client_that_it_never_added_and_sees_it_come_and_go(network
     assert_eq!(server.event(), Ok(Event::Left(guest, Error::PeerLeft(guest))));
     assert_eq!(server.try_event(), None);
     assert_eq!(server.send((guest, Tag(2)), "gone"), Err(Error::UnknownPeer(guest)));
+}
+
+fn a_stalled_client_that_is_cut_off_gives_the_buffer_back(network: Network) {
+    let config = with_secret(network.config);
+    let ((server, service), client) =
+        (serve(&config, "127.0.0.1:0"), Endpoint::open(&config).unwrap());
+    let host = client.connect(&service).unwrap();
+    let Ok(Event::Joined(guest)) = server.event() else { panic!("nobody joined") };
+    let block = Arc::new(vec![7_u8; 4 << 20]);
+    let send = server.start_send((guest, Tag(1)), block.clone());
+    server.cut_off(guest);
+    let error = send.finish().0.unwrap_err();
+    assert_eq!((error.gone_peer(), Arc::strong_count(&block)), (Some(guest), 1));
+    assert_fails(Err::<(), _>(error), &["lost", "cut it off"]);
+    assert_eq!(server.send((guest, Tag(1)), "").unwrap_err().gone_peer(), Some(guest));
+    assert_eq!(client.recv((host, Tag(2)), &mut [0_u8]).unwrap_err().gone_peer(), Some(host));
+    assert_eq!(Error::TimedOut.gone_peer(), None);
 }
 
 fn a_client_reaches_a_restarted_server_at_the_same_port(network: Network) {

@@ -26,12 +26,11 @@ impl End {
     fn new(device: &Device<Ibv>) -> Result<Self> {
         let domain = ProtectionDomain::new(device)?;
         let cq = CompletionQueue::new(device, 2)?;
-        let config = QueuePairConfig {
-            send_completions: &cq,
-            receive_completions: &cq,
-            send: SendCapacity { depth: 1, entries: 1, inline: 0 },
-            receives: Receives::Own(ReceiveCapacity { depth: 1, entries: 1 }),
-        };
+        let config = QueuePairConfig::new(
+            &cq,
+            SendCapacity { depth: 1, entries: 1, inline: 0 },
+            Receives::Own(ReceiveCapacity { depth: 1, entries: 1 }),
+        );
         let qp = QueuePair::new(&domain, &config)?;
         let buffer = MemoryRegion::new(&domain, LEN, Access::REMOTE_WRITE | Access::REMOTE_READ)?;
         Ok(Self { cq, qp, buffer })

@@ -26,12 +26,11 @@ impl End {
         let roce = Roce::on(Box::new(port), ip.parse()?, Progress::Caller)?;
         let device = Device::open(&roce, None, &PortOptions::default())?;
         let (domain, cq) = (ProtectionDomain::new(&device)?, CompletionQueue::new(&device, DEPTH)?);
-        let config = QueuePairConfig {
-            send_completions: &cq,
-            receive_completions: &cq,
-            send: SendCapacity { depth: DEPTH, entries: 1, inline: 8 },
-            receives: Receives::Own(ReceiveCapacity { depth: DEPTH, entries: 1 }),
-        };
+        let config = QueuePairConfig::new(
+            &cq,
+            SendCapacity { depth: DEPTH, entries: 1, inline: 8 },
+            Receives::Own(ReceiveCapacity { depth: DEPTH, entries: 1 }),
+        );
         let qp = QueuePair::new(&domain, &config)?;
         Ok(Self { qp, cq, memory: MemoryRegion::new(&domain, LONG, Access::all())? })
     }

@@ -8,7 +8,8 @@ use std::fmt;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::roce::UDP_PORT;
+use byway_driver::ROCE_PORT;
+
 use crate::{Atomics, Gid, GidKind, Lid, Limits, Mtu, PartitionKey, PortSettings};
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
@@ -138,11 +139,11 @@ impl QpAddress {
             ));
         }
         if let (0, odd) | (odd, 0) = (self.engine_port.get(), peer.engine_port.get())
-            && ![0, UDP_PORT].contains(&odd)
+            && ![0, ROCE_PORT].contains(&odd)
         {
             return Err(format!(
-                "one end listens on UDP port {odd}, since {UDP_PORT} is taken on its host, and the \
-                 other is an RDMA device, which can send only to {UDP_PORT}"
+                "one end listens on UDP port {odd}, since {ROCE_PORT} is taken on its host, and the \
+                 other is an RDMA device, which can send only to {ROCE_PORT}"
             ));
         }
         Ok(Route {

@@ -68,6 +68,7 @@ impl fmt::Display for GidKind {
 
 /// One entry of a port's GID table.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct GidEntry {
     /// Its place in the table.
     pub index: u8,
@@ -76,14 +77,14 @@ pub struct GidEntry {
     /// The protocol.
     pub kind: GidKind,
     /// The network interface that the address belongs to, on RoCE.
-    pub netdev: Option<String>,
+    pub interface: Option<String>,
 }
 
 impl fmt::Display for GidEntry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({} {}", self.index, self.kind, self.gid)?;
-        if let Some(netdev) = &self.netdev {
-            write!(f, " on {netdev}")?;
+        if let Some(interface) = &self.interface {
+            write!(f, " on {interface}")?;
         }
         f.write_str(")")
     }

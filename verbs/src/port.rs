@@ -14,7 +14,7 @@ use crate::{
 
 /// 268 ms a try, so a silent peer is given up after about 2 s. Less mistakes a congested fabric for
 /// a dead one; more makes every lost last packet a long stall.
-const DEFAULT_RETRY_TIMEOUT: u8 = 16;
+const DEFAULT_RETRY_EXPONENT: u8 = 16;
 
 /// Overrides for what is otherwise chosen unaided.
 ///
@@ -38,7 +38,7 @@ pub struct PortOptions {
     pub mtu: Option<u32>,
     /// An unacknowledged packet is sent again after 4.096 µs × 2ⁿ, for n from 1 to 31.
     /// By default 16.
-    pub retry_timeout: Option<u32>,
+    pub retry_exponent: Option<u32>,
 }
 
 /// The port that a device uses, and the values in force on it.
@@ -67,7 +67,7 @@ pub struct PortSettings {
     /// The largest MTU that this end offers. A connection takes the smaller of its two ends'.
     pub mtu: Mtu,
     /// The exponent of [`retry_interval`](Self::retry_interval).
-    pub retry_timeout: u8,
+    pub retry_exponent: u8,
     /// Bytes in the largest message.
     pub max_message: u32,
     /// What is particular to the port, if it is Byway's own RoCE engine.
@@ -81,7 +81,7 @@ impl PortSettings {
 
     /// How long a packet waits for its acknowledgement before it is sent again.
     pub fn retry_interval(&self) -> Duration {
-        Duration::from_nanos(4096 << self.retry_timeout.min(31))
+        Duration::from_nanos(4096 << self.retry_exponent.min(31))
     }
 }
 
@@ -98,7 +98,7 @@ impl DeviceInfo {
         let service_level = self.in_range("service level", options.service_level, 0..=15)?;
         let traffic_class = self.in_range("traffic class", options.traffic_class, 0..=255)?;
         // The field's 0 means no timeout, under which a dead peer would never be noticed.
-        let retry_timeout = self.in_range("retry timeout", options.retry_timeout, 1..=31)?;
+        let retry_exponent = self.in_range("retry exponent", options.retry_exponent, 1..=31)?;
         Ok(PortSettings {
             number: port.number,
             link: port.link,
@@ -113,7 +113,7 @@ impl DeviceInfo {
             service_level: service_level.unwrap_or(0),
             traffic_class: traffic_class.unwrap_or(0),
             mtu: self.choose_mtu(port, options.mtu)?,
-            retry_timeout: retry_timeout.unwrap_or(DEFAULT_RETRY_TIMEOUT),
+            retry_exponent: retry_exponent.unwrap_or(DEFAULT_RETRY_EXPONENT),
             max_message: port.max_message,
             engine: port.engine,
         })

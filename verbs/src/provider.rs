@@ -57,39 +57,52 @@ impl<P: Provider> QpParts<'_, P> {
 ///   with the same exception.
 pub unsafe trait Provider: Sized + 'static {
     /// An open device. Its descriptor is readable while an asynchronous event waits.
+    #[doc(hidden)]
     type Context: AsFd + Send + Sync;
     /// A protection domain.
+    #[doc(hidden)]
     type Pd: Send + Sync;
     /// A registration. It ends by [`deregister`](Self::deregister), not by being dropped.
+    #[doc(hidden)]
     type Mr: Send + Sync;
     /// A completion queue. Its descriptor is readable while a notification waits.
+    #[doc(hidden)]
     type Cq: AsFd + Send;
     /// A shared receive queue.
+    #[doc(hidden)]
     type Srq: Send;
     /// A reliable-connection queue pair.
+    #[doc(hidden)]
     type Qp: Send;
 
     /// The names of the devices present, usable or not.
+    #[doc(hidden)]
     fn devices(&self) -> Result<Vec<String>>;
 
     /// Opens one of [`devices`](Self::devices).
+    #[doc(hidden)]
     fn open(&self, name: &str) -> Result<Self::Context>;
 
     /// The device's limits and ports. The caller finds the inline limit by trial.
+    #[doc(hidden)]
     fn query(context: &Self::Context) -> io::Result<DeviceInfo>;
 
     /// Named counts of the device's own doings, if it keeps any.
+    #[doc(hidden)]
     fn counters(_context: &Self::Context) -> Vec<(&'static str, u64)> {
         Vec::new()
     }
 
     /// The bytes that may be pinned, if they are limited. It explains an `ENOMEM`.
+    #[doc(hidden)]
     fn memlock_limit(context: &Self::Context) -> Option<u64>;
 
     /// Takes and acknowledges the next asynchronous event.
+    #[doc(hidden)]
     fn next_event(context: &Self::Context) -> io::Result<Option<Event>>;
 
     /// Makes a protection domain.
+    #[doc(hidden)]
     fn create_pd(context: &Self::Context) -> io::Result<Self::Pd>;
 
     /// Registers memory, which keys then address by its virtual address.
@@ -98,6 +111,7 @@ pub unsafe trait Provider: Sized + 'static {
     ///
     /// Until the registration ends, the memory must stay valid for what `access` allows, and no
     /// reference may cover a byte while a request writes it.
+    #[doc(hidden)]
     unsafe fn register(
         pd: &Self::Pd,
         memory: NonNull<[u8]>,
@@ -105,45 +119,58 @@ pub unsafe trait Provider: Sized + 'static {
     ) -> io::Result<(Self::Mr, LocalKey, RemoteKey)>;
 
     /// Ends a registration.
+    #[doc(hidden)]
     fn deregister(mr: Self::Mr) -> io::Result<()>;
 
     /// Makes a queue for at least `depth` completions.
+    #[doc(hidden)]
     fn create_cq(context: &Self::Context, depth: u32) -> io::Result<Self::Cq>;
 
     /// Moves completions to the front of `batch`, and counts them.
+    #[doc(hidden)]
     fn poll(cq: &mut Self::Cq, batch: &mut [Completion]) -> io::Result<usize>;
 
     /// Asks for one notification.
+    #[doc(hidden)]
     fn arm(cq: &mut Self::Cq, wake: Wake) -> io::Result<()>;
 
     /// Consumes the notifications that wait, and says whether there were any.
+    #[doc(hidden)]
     fn acknowledge(cq: &mut Self::Cq) -> io::Result<bool>;
 
     /// Makes a shared receive queue of at least this capacity.
+    #[doc(hidden)]
     fn create_srq(pd: &Self::Pd, capacity: ReceiveCapacity) -> io::Result<Self::Srq>;
 
     /// Posts receives to a shared queue, in order.
+    #[doc(hidden)]
     fn post_shared(srq: &mut Self::Srq, requests: &[ReceiveRequest]) -> Result<(), PostError>;
 
     /// Makes a queue pair, and gives its number and the bytes of inline data that it takes. Parts
     /// from another device are an error.
+    #[doc(hidden)]
     fn create_qp(pd: &Self::Pd, parts: &QpParts<'_, Self>)
     -> io::Result<(Self::Qp, QpNumber, u32)>;
 
     /// Puts a new queue pair on a port, after which it takes receives. Its peer will have at most
     /// the remote rights in `access`.
+    #[doc(hidden)]
     fn bind(qp: &mut Self::Qp, port: &PortSettings, access: Access) -> io::Result<()>;
 
     /// Makes a bound queue pair ready to receive and to send. A message that finds no receive
     /// posted is sent again for ever; a lost one, [`PortSettings::RETRIES`] times.
+    #[doc(hidden)]
     fn connect(qp: &mut Self::Qp, port: &PortSettings, route: &Route) -> io::Result<()>;
 
     /// Moves a queue pair to the error state.
+    #[doc(hidden)]
     fn abort(qp: &mut Self::Qp) -> io::Result<()>;
 
     /// Posts requests that fit the queue pair's capacity, in order, with one doorbell.
+    #[doc(hidden)]
     fn post_send(qp: &mut Self::Qp, requests: &[SendRequest]) -> Result<(), PostError>;
 
     /// Posts receives to a queue pair's own queue, in order.
+    #[doc(hidden)]
     fn post_receive(qp: &mut Self::Qp, requests: &[ReceiveRequest]) -> Result<(), PostError>;
 }

@@ -34,6 +34,7 @@ pub enum Receives<'a, P: Provider> {
 }
 
 /// What a queue pair is made from. It keeps these queues alive.
+#[non_exhaustive]
 pub struct QueuePairConfig<'a, P: Provider> {
     /// Where its sends, writes, reads and atomics complete.
     pub send_completions: &'a CompletionQueue<P>,
@@ -43,6 +44,17 @@ pub struct QueuePairConfig<'a, P: Provider> {
     pub send: SendCapacity,
     /// Where its receives come from.
     pub receives: Receives<'a, P>,
+}
+
+impl<'a, P: Provider> QueuePairConfig<'a, P> {
+    /// With one completion queue for both sends and receives.
+    pub fn new(
+        completions: &'a CompletionQueue<P>,
+        send: SendCapacity,
+        receives: Receives<'a, P>,
+    ) -> Self {
+        Self { send_completions: completions, receive_completions: completions, send, receives }
+    }
 }
 
 /// One end of a reliable connection.

@@ -39,7 +39,7 @@ fn a_description_matches_what_opening_puts_in_force() {
     let info = Device::describe(&Ibv, device.name()).unwrap();
     assert_eq!(&info, device.info());
     assert_eq!(&info.settings(&PortOptions::default()).unwrap(), device.port());
-    assert_eq!(device.port().gid.netdev.is_some(), device.port().link == Link::Ethernet);
+    assert_eq!(device.port().gid.interface.is_some(), device.port().link == Link::Ethernet);
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn overridden_settings_carry_traffic() {
     let mut options = PortOptions::default();
     options.mtu = Some(256);
     options.traffic_class = Some(32);
-    options.retry_timeout = Some(18);
+    options.retry_exponent = Some(18);
     let devices = open_with(options);
     assert_eq!(pair(&devices).0.qp.connection().unwrap().mtu.bytes(), 256);
     suite::messages::a_send_fills_the_oldest_receive(&devices);

@@ -5,18 +5,21 @@
 
 mod address;
 mod channel;
+mod error;
 mod fork;
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
 mod handshake;
 mod listener;
+mod lookup;
 mod silence;
 mod switchboard;
 
 pub use address::{Address, AddressError, Host, Incarnation, Secret};
 pub use channel::{Frame, peer_pid};
-pub use handshake::{ControlError, look_up};
+pub use error::ControlError;
 pub use listener::Listen;
+pub use lookup::look_up;
 pub use silence::SILENCE_RANGE;
 pub use switchboard::{Event, Switchboard};
 

@@ -1,6 +1,8 @@
 //! A test bench: two BTLs joined by a link and driven from one thread, with no PML above them.
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
 use crate::*;
@@ -21,13 +23,14 @@ pub struct Record {
     pub down: Vec<(Link, Error)>,
     /// Whether to offer a place for payloads to land in.
     pub offers_landing: bool,
-    landing: Vec<u8>,
+    /// Leaked if the record goes while a BTL may still be filling it.
+    landing: ManuallyDrop<Vec<u8>>,
 }
 
 /// The name by which each end of a bench knows the other.
 pub(crate) const PEER: PeerIndex = PeerIndex(7);
 
-// SAFETY: the landing vector is not touched between `landing` and `landed`, as a bench has one link.
+// SAFETY: the landing vector is neither touched nor freed between `landing` and `landed`.
 unsafe impl Sink for Record {
     fn fragment(&mut self, peer: PeerIndex, header: &[u8], payload: &[u8]) -> Appetite {
         assert_eq!(peer, PEER);
@@ -37,13 +40,13 @@ unsafe impl Sink for Record {
 
     fn landing(&mut self, _: PeerIndex, _: &[u8], len: usize) -> Option<*mut u8> {
         self.offers_landing.then(|| {
-            self.landing = vec![0; len];
+            self.landing = ManuallyDrop::new(vec![0; len]);
             self.landing.as_mut_ptr()
         })
     }
 
     fn landed(&mut self, peer: PeerIndex, header: &[u8], len: usize) {
-        let payload = std::mem::take(&mut self.landing);
+        let payload = std::mem::take(&mut *self.landing);
         assert_eq!(payload.len(), len);
         self.fragment(peer, header, &payload);
     }
@@ -63,6 +66,7 @@ unsafe impl Sink for Record {
 }
 
 /// One end of a bench.
+#[non_exhaustive]
 pub struct End<B> {
     /// The BTL.
     pub btl: B,
@@ -185,6 +189,7 @@ impl<B: Btl> Bench<B> {
     /// once `data` is free again.
     pub fn send(&mut self, header: &[u8], mut data: Source, urgency: Urgency) -> usize {
         let (len, token) = (data.len(), Token(u64::MAX));
+        self.near().record.completions.retain(|&(done, _)| done != token);
         let posted = self.until(|bench| {
             let End { btl, link, .. } = bench.near();
             match btl.sendi(*link, header, &mut data, urgency) {
@@ -204,7 +209,12 @@ impl<B: Btl> Bench<B> {
                 }
             }
         });
-        self.complete(posted, token);
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.complete(posted, token))) {
+            // The data is about to be given back, so the BTL must let go of it.
+            let End { btl, link, .. } = self.near();
+            btl.disconnect(*link);
+            resume_unwind(panic);
+        }
         len - data.len()
     }
 

@@ -77,12 +77,11 @@ impl<P: Provider> Verbs<P> {
             self.device().check_address()?;
             self.doubts_address = false;
         }
-        let config = QueuePairConfig {
-            send_completions: &self.completions,
-            receive_completions: &self.completions,
-            send: self.sizes.send_queue,
-            receives: Receives::Shared(&self.receives.queue),
-        };
+        let config = QueuePairConfig::new(
+            &self.completions,
+            self.sizes.send_queue,
+            Receives::Shared(&self.receives.queue),
+        );
         let qp = QueuePair::new(&self.domain, &config)?;
         let introduction = Introduction {
             address: qp.address(),

@@ -59,7 +59,7 @@ fn an_unreachable_probe_gives_link_down() {
 fn a_probe_that_the_device_never_gives_up_has_a_deadline() {
     let fabric = fabric(rxe, |_| {});
     let mut patient = PortOptions::default();
-    patient.retry_timeout = Some(31);
+    patient.retry_exponent = Some(31);
     let near = Verbs::open(&fabric, Some("fake0"), &patient).unwrap();
     let mut bench = Bench::new(near, open(&fabric, "fake1"), PATH);
     let (_, card) = offer(&mut bench.far().btl, Role::Acceptor);
@@ -114,7 +114,7 @@ fn a_revoked_key_fails_the_link_at_both_ends_with_the_cause() {
     let (local, _) = expose(&mut bench.near().btl, 64, EVERYTHING);
     let End { btl, link, .. } = bench.near();
     // SAFETY: the memory is leaked, and the device checks the key.
-    let _ = unsafe { btl.put(*link, local, Remote { segment: &segment, offset: 0 }, Token(0)) };
+    let _ = unsafe { btl.put(*link, local, Remote::new(&segment, 0), Token(0)) };
     assert!(next_failure(bench.near()).1.contains("wrong or revoked"));
     assert!(next_failure(bench.far()).1.contains("misused a key"));
 }
@@ -133,7 +133,7 @@ fn a_key_that_cannot_be_revoked_takes_down_every_link() {
 fn a_misaligned_atomic_is_refused_and_the_link_survives() {
     let mut bench = bench(&fabric(rxe, |_| {}));
     let (_, segment) = expose(&mut bench.far().btl, 64, EVERYTHING);
-    let (End { btl, link, .. }, at) = (bench.near(), Remote { segment: &segment, offset: 4 });
+    let (End { btl, link, .. }, at) = (bench.near(), Remote::new(&segment, 4));
     // SAFETY: the memory is leaked and registered.
     assert!(unsafe { btl.atomic(*link, Atomic::FetchAdd(1), at, Token(0)) }.is_err());
     bench.send(b"alive", Source::EMPTY, Urgency::Now);
@@ -160,12 +160,11 @@ fn receive_raw(message: &[u8], immediate: Option<u32>, is_sending: bool) -> (usi
     let mut bench = bench(&fabric);
     let device = Device::open(&fabric, Some("fake1"), &PortOptions::default()).unwrap();
     let completions = CompletionQueue::new(&device, 128).unwrap();
-    let config = QueuePairConfig {
-        send_completions: &completions,
-        receive_completions: &completions,
-        send: SendCapacity { depth: 2, entries: 1, inline: 256 },
-        receives: Receives::Own(ReceiveCapacity { depth: 1, entries: 1 }),
-    };
+    let config = QueuePairConfig::new(
+        &completions,
+        SendCapacity { depth: 2, entries: 1, inline: 256 },
+        Receives::Own(ReceiveCapacity { depth: 1, entries: 1 }),
+    );
     let mut qp = QueuePair::new(&ProtectionDomain::new(&device).unwrap(), &config).unwrap();
     let (link, mut card) = offer(&mut bench.near().btl, Role::Acceptor);
     qp.connect(&QpAddress::read_from_prefix(&card.bytes).unwrap().0).unwrap();

@@ -36,7 +36,7 @@ fn the_steady_state_allocates_nothing() {
     let mut bench = bench(&fabric(rxe, |_| {}));
     let (_, segment) = expose(&mut bench.far().btl, 4096, EVERYTHING);
     let (local, _) = expose(&mut bench.near().btl, 4096, EVERYTHING);
-    let (remote, mut tally) = (Remote { segment: &segment, offset: 0 }, Tally(0));
+    let (remote, mut tally) = (Remote::new(&segment, 0), Tally(0));
     let round = |_| {
         let End { btl, link, .. } = bench.near();
         for (len, urgency) in [(8, Urgency::Now), (8, Urgency::Hold), (8192, Urgency::Now)] {
@@ -46,7 +46,7 @@ fn the_steady_state_allocates_nothing() {
         let attempts = unsafe {
             [
                 btl.put(*link, local, remote, Token(0)),
-                btl.get(*link, Local { registration: None, ..local }, remote, Token(0)),
+                btl.get(*link, Local::new(local.memory, None), remote, Token(0)),
                 btl.atomic(*link, Atomic::FetchAdd(1), remote, Token(0)),
                 btl.flush(*link, Token(0)),
             ]

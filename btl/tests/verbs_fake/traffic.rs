@@ -199,7 +199,7 @@ fn a_flush_reads_only_if_a_put_is_unconfirmed() {
     let End { btl, link, .. } = bench.near();
     assert_eq!(btl.flush(*link, Token(1)).unwrap(), Some(Posted::Done));
     // SAFETY: both sides are leaked and registered.
-    let put = unsafe { btl.put(*link, local, Remote { segment: &segment, offset: 0 }, Token(2)) };
+    let put = unsafe { btl.put(*link, local, Remote::new(&segment, 0), Token(2)) };
     assert_eq!(put.unwrap(), Some(Posted::Done));
     for token in [Token(3), Token(4)] {
         assert_eq!(btl.flush(*link, token).unwrap(), Some(Posted::Pending));
@@ -214,7 +214,7 @@ fn reads_past_the_limit_in_flight_are_busy() {
     let mut bench = bench(&fabric(Model::meagre, |_| {}));
     let (_, segment) = expose(&mut bench.far().btl, 64, EVERYTHING);
     let (local, _) = expose(&mut bench.near().btl, 64, EVERYTHING);
-    let (End { btl, link, .. }, remote) = (bench.near(), Remote { segment: &segment, offset: 0 });
+    let (End { btl, link, .. }, remote) = (bench.near(), Remote::new(&segment, 0));
     // SAFETY: both sides are leaked and registered.
     let attempts = [1, 2].map(|token| unsafe { btl.get(*link, local, remote, Token(token)) });
     assert_eq!(attempts.map(Result::unwrap), [Some(Posted::Pending), None]);

@@ -17,7 +17,8 @@ use virtio_bindings::virtio_config::VIRTIO_F_ACCESS_PLATFORM;
 pub use self::binding::Bind;
 pub use self::neighbours::Neighbours;
 use crate::error::During;
-use crate::pci::Address;
+#[doc(inline)]
+pub use crate::pci::Address;
 use crate::vfio::diagnosis::{self, linked_name};
 use crate::{Error, Model, Result};
 

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 
 use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery};
 
-const ROCE_PORT: u16 = 4791;
+use crate::ROCE_PORT;
 const BUFFER_BYTES: usize = 4 << 20;
 
 /// One at RoCEv2's port, or at any other if that is taken.

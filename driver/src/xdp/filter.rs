@@ -10,7 +10,7 @@ use aya_obj::generated::{
     BPF_JNE, BPF_LD, BPF_LDX, BPF_MEM, BPF_MOV, BPF_PSEUDO_MAP_FD, BPF_W, BPF_X, bpf_insn,
 };
 
-const ROCE_PORT: [u8; 2] = 4791u16.to_be_bytes();
+const ROCE_PORT: [u8; 2] = crate::ROCE_PORT.to_be_bytes();
 /// Ethernet, IPv4 and UDP.
 const HEADERS_LEN: i32 = 14 + 20 + 8;
 /// The bytes that make a frame ours: each one's offset, the bits that matter, and their value.

@@ -73,21 +73,27 @@ pub struct Session<'a> {
 
 const COUNTED: [u64; 4] = [FI_READ, FI_WRITE, FI_RECV, FI_SEND];
 
+#[inline(always)]
+fn engine_of(endpoint: &byway::Endpoint) -> Entered<'_, Transports> {
+    // SAFETY: the provider never moves an engine, and every request in it is the provider's own.
+    unsafe { endpoint.handle() }.enter()
+}
+
 impl Endpoint {
     pub fn new(inner: byway::Endpoint, caps: u64, [tx, rx]: [u64; 2]) -> Self {
         // An MPI may insert a peer's address only after that peer has called, sent and gone.
-        inner.handle().enter().keep_guests();
+        engine_of(&inner).keep_guests();
         let side = |flags| Side { flags, ..Side::default() };
         Self { inner, books: Books { caps, tx: side(tx), rx: side(rx), ..Books::default() } }
     }
 
     pub fn engine(&self) -> Entered<'_, Transports> {
-        self.inner.handle().enter()
+        engine_of(&self.inner)
     }
 
     #[inline(always)]
     pub fn enter<T>(&mut self, sinks: &mut Sinks, work: impl FnOnce(&mut Session) -> T) -> T {
-        let engine = &mut *self.inner.handle().enter();
+        let engine = &mut *engine_of(&self.inner);
         work(&mut Session { engine, books: &mut self.books, sinks })
     }
 

@@ -44,6 +44,15 @@ CASE(only_what_is_asked_for_and_implemented_is_offered) {
     EQ(fi_getinfo(API, "127.0.0.1", "1", 0, hints(), &found), -FI_ENODATA);
 }
 
+CASE(directed_receives_and_a_tag_format_are_given_as_asked) {
+    struct fi_info *wanted = hints(), *found;
+    wanted->caps = FI_SEND | FI_RECV;
+    wanted->ep_attr->mem_tag_format = 0x30ff;
+    OK(fi_getinfo(API, NULL, NULL, 1ULL << 35, wanted, &found));
+    EQ(found->caps & (FI_TAGGED | FI_DIRECTED_RECV), FI_TAGGED);
+    EQ(found->ep_attr->mem_tag_format, 0x30ff);
+}
+
 CASE(one_sided_access_is_a_default_only_if_the_registration_mode_allows_it) {
     struct fi_info *wanted = hints(), *found;
     wanted->domain_attr->mr_mode = 0;
@@ -178,6 +187,7 @@ CASE(waits_end_at_their_time_or_a_signal) {
 
     struct fid_eq *events;
     OK(fi_eq_open(a.fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &events, NULL));
+    OK(fi_domain_bind(a.domain, &events->fid, 0));
     EQ(fi_eq_sread(events, &(uint32_t){0}, &entry, sizeof entry, 5, 0), -FI_EAGAIN);
     OK(fi_close(&events->fid));
 }

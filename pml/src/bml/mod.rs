@@ -4,6 +4,7 @@
 //! lanes are those of the most exclusive class that reaches it, quickest first. Eager traffic takes
 //! the first, and large transfers are striped over all. Less exclusive networks stand by.
 
+mod control;
 mod copies;
 mod grant;
 mod identity;
@@ -14,6 +15,7 @@ mod sequence;
 mod wireup;
 
 use byway_btl::{Attributes, Link, Rdma};
+pub use control::Control;
 #[cfg(test)]
 pub use copies::Bounds;
 pub use copies::{Copies, Store};

@@ -30,7 +30,7 @@ pub fn begin_entry(out: &mut Vec<u8>, RailIndex(rail): RailIndex, offset: usize,
 fn split(list: &[u8]) -> Option<(RailIndex, Remote<'_>, &[u8])> {
     let (head, rest) = Head::read_from_prefix(list).ok()?;
     let (segment, rest) = rest.split_at_checked(head.len.get().into())?;
-    Some((RailIndex(head.rail), Remote { segment, offset: head.offset.get() }, rest))
+    Some((RailIndex(head.rail), Remote::new(segment, head.offset.get()), rest))
 }
 
 /// The start of the buffer, by the owner's rail `wanted`.

@@ -21,8 +21,7 @@ use byway_btl::control::{Frame, Incarnation};
 use byway_btl::{Btl, Card, Contact, Link, Linked, Path, Role};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Lane, MAX_LANES, MAX_RAILS, RailIndex, Rails};
-use crate::engine::Control;
+use super::{Control, Identity, Lane, MAX_LANES, MAX_RAILS, RailIndex, Rails};
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use byway_btl::{Btl, Source, Target};
 
 use super::{Group, Rank, partners};
-use crate::thread::without_unwinding;
-use crate::{Context, Engine, Error, Handle, Mode, Peer, RequestId, Result, Status, Tag};
+use crate::unwind::without_unwinding;
+use crate::{Engine, Error, Handle, Mode, Peer, RequestId, Result, Status, Tag};
 
 /// A tag is the group's id, this bit in a notice, and otherwise the call's number.
 const NOTICE: u32 = 1 << 31;
@@ -83,13 +83,13 @@ impl<'a, B: Btl> Call<'a, B> {
     /// # Safety
     /// The buffer must stay borrowed until the request's outcome is taken.
     unsafe fn post(&self, from: usize, buffer: Target) -> Result<RequestId> {
-        let pattern = Context::COLLECTIVE.pattern(self.member(from, self.number).into());
+        let pattern = self.group.context.pattern(self.member(from, self.number).into());
         // SAFETY: passed on to the caller.
         unsafe { self.handle.enter().receive(pattern, buffer.into_convertor()) }
     }
 
     fn deliver(&self, to: usize, data: Source) -> Result<()> {
-        let envelope = Context::COLLECTIVE.envelope(self.member(to, self.number).into());
+        let envelope = self.group.context.envelope(self.member(to, self.number).into());
         // SAFETY: the data is borrowed until the outcome is taken.
         let id = unsafe { self.handle.enter().send(envelope, data.convertor(), Mode::Blocking)? };
         id.map_or(Ok(()), |id| self.finish(to, id).map(drop))
@@ -140,7 +140,7 @@ impl<'a, B: Btl> Call<'a, B> {
             return None;
         }
         let (teller, tag) = self.member(partner, NOTICE);
-        let notice = engine.probe(Context::COLLECTIVE.pattern((teller, tag).into())).ok()??.data?;
+        let notice = engine.probe(self.group.context.pattern((teller, tag).into())).ok()??.data?;
         let peer = self.group.peer(Rank(notice as u32)).unwrap_or(teller);
         Some(match notice & !u64::from(u32::MAX) {
             LEFT => Error::PeerLeft(peer),
@@ -195,7 +195,7 @@ impl<'a, B: Btl> Call<'a, B> {
         if self.group.failure.set(lasting).is_ok() {
             let mut engine = self.handle.enter();
             for rank in partners(self.rank, self.group.members.len()) {
-                let envelope = Context::COLLECTIVE.envelope(self.member(rank, NOTICE).into());
+                let envelope = self.group.context.envelope(self.member(rank, NOTICE).into());
                 // A partner that cannot be told has lost us, and needs no telling.
                 if let Ok(Some(id)) = engine.inject(envelope.with_data(notice), &[]) {
                     engine.orphan(id, Box::new(()));

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use byway_btl::{Btl, Element, Source, Target};
 
 use self::call::Call;
-use crate::{Error, Handle, Peer, Result};
+use crate::{Context, Error, Handle, Peer, Result};
 
 /// A member's place in a group, from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,6 +31,7 @@ pub struct Group {
     members: Vec<Peer>,
     rank: Rank,
     id: u32,
+    context: Context,
     /// Part of each call's tag, so that what a failed call leaves behind matches no later one.
     calls: AtomicU32,
     /// What every call now gives, since one was left part-way.
@@ -45,9 +46,16 @@ impl Group {
     pub fn new(id: u32, members: Vec<Peer>, rank: Rank) -> Result<Self> {
         u32::try_from(members.len()).map_err(|_| Error::Misuse("the group is too large"))?;
         let (calls, failure, losses_seen) = Default::default();
-        let group = Self { members, rank, id, calls, failure, losses_seen };
+        let group =
+            Self { members, rank, id, context: Context::COLLECTIVE, calls, failure, losses_seen };
         group.peer(rank)?;
         Ok(group)
+    }
+
+    /// The same members, in a group that no user's collective can join in.
+    #[doc(hidden)]
+    pub fn for_fences(&self, id: u32) -> Result<Self> {
+        Ok(Self { context: Context::FENCE, ..Self::new(id, self.members.clone(), self.rank)? })
     }
 
     /// This endpoint's rank.

@@ -12,6 +12,7 @@ use crate::connection::{Connection, Farewell, MAX_OUTSTANDING, Phase};
 use crate::header::Body;
 use crate::peer::{Directory, Whereabouts};
 use crate::request::Awaits;
+use crate::unwind::without_unwinding;
 use crate::{Error, Peer, RequestId, Result};
 
 /// Older events give way when this many are unread.
@@ -292,6 +293,10 @@ impl<B: Btl> Engine<B> {
 
     /// Ends a connection now, and fails whatever depends on it with `error`.
     pub(super) fn disconnect(&mut self, peer: Peer, error: Error) {
+        without_unwinding(|| self.dismantle(peer, error));
+    }
+
+    fn dismantle(&mut self, peer: Peer, error: Error) {
         // What is already over keeps its own outcome.
         self.retire();
         let Some(mut connection) = self.state.peers.take(peer.index()) else { return };
@@ -365,7 +370,10 @@ impl<B: Btl> Engine<B> {
     /// Forgets a peer, and cuts its connection if it still has one.
     pub fn remove_peer(&mut self, peer: Peer) {
         if self.has_connection(peer) {
-            self.disconnect(peer, Error::PeerLeft(peer));
+            self.disconnect(
+                peer,
+                Error::PeerLost { peer, cause: "this endpoint cut it off".into() },
+            );
         }
         self.state.peers.forget(peer);
     }

@@ -5,7 +5,6 @@
 
 mod lifecycle;
 mod retire;
-mod surroundings;
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -19,8 +18,8 @@ use byway_btl::{Armed, Btl, Link};
 use slab::Slab;
 
 pub use self::lifecycle::Event;
-pub use self::surroundings::{Control, now};
-use crate::bml::{Rail, RailIndex, Rails, Store};
+use crate::bml::{Control, Rail, RailIndex, Rails, Store};
+use crate::clock::now;
 use crate::dispatch::Dispatch;
 use crate::error::Violation;
 use crate::inbound::Inbound;
@@ -29,8 +28,8 @@ use crate::message::Line;
 use crate::peer::Peers;
 use crate::pool::Pool;
 use crate::request::{Awaits, Requests};
-use crate::thread::without_unwinding;
 use crate::transfer::Transfer;
+use crate::unwind::without_unwinding;
 use crate::window::{Attachment, Postponed, Windows};
 use crate::{
     Arrival, CREDIT_RANGE, Counters, Error, KeyId, Peer, Protocols, RailCounters, RequestId,

@@ -3,8 +3,9 @@
 
 use byway_btl::{Btl, Convertor};
 
-use super::{Engine, Incident, State, now};
+use super::{Engine, Incident, State};
 use crate::RequestId;
+use crate::clock::now;
 use crate::connection::{Connection, Farewell, Outgoing};
 use crate::header::Body;
 use crate::request::Sequel;

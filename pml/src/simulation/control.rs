@@ -10,8 +10,8 @@ use byway_btl::{Path, Role};
 use zerocopy::IntoBytes;
 
 use super::network::{Network, Shared};
+use crate::bml::Control;
 use crate::bml::WireupMessage;
-use crate::engine::Control;
 
 /// A rank's address, all of whose bytes but the version and the count of candidates are its number.
 pub fn address_of(rank: usize) -> Address {

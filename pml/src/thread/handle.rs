@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use byway_btl::{Btl, Source, Target};
 
+use super::helper;
 use super::station::{Entered, Shared, Visitor};
-use super::{helper, without_unwinding};
+use crate::unwind::without_unwinding;
 use crate::{Engine, Envelope, Error, Mode, Pattern, Peer, RequestId, Result, Status};
 
 /// An engine and its helper thread. Dropping it closes the endpoint.

@@ -17,8 +17,8 @@ use foldhash::HashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::gate::{Gate, Guard};
-use super::without_unwinding;
 use crate::request::Deferred;
+use crate::unwind::without_unwinding;
 use crate::{Engine, Error, RequestId, Result, Status};
 
 pub struct Station<B> {

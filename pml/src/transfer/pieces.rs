@@ -32,7 +32,7 @@ impl Transfer {
             Far::Get(_) | Far::Nowhere => return None,
         };
         let start = find_segment(&self.segments, rail)?;
-        Some((Remote { offset: start.offset.saturating_add(offset as u64), ..start }, room))
+        Some((Remote::new(start.segment, start.offset.saturating_add(offset as u64)), room))
     }
 }
 
@@ -146,10 +146,10 @@ impl<B: Btl> Dispatch<'_, B> {
         let len = len.min(room).min(rdma.max_transfer);
         // SAFETY: the transfer holds its request, and some of its range is left.
         let near = unsafe { request.buffer.slice(transfer.next, len).stretch() };
-        let local = Local {
-            memory: std::ptr::slice_from_raw_parts_mut(near.start, near.len),
-            registration: transfer.grant.on(route.rail).or(request.extras.grant.on(route.rail)),
-        };
+        let local = Local::new(
+            std::ptr::slice_from_raw_parts_mut(near.start, near.len),
+            transfer.grant.on(route.rail).or(request.extras.grant.on(route.rail)),
+        );
         let (btl, token) = (&mut self.rails[route.rail].btl, Holder::Transfer(id).token(lane));
         // SAFETY: the range lies within the request's buffer, which the transfer holds until its
         // operations complete. The peer keeps the segment until we say that we are done.

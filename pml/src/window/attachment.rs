@@ -11,7 +11,7 @@ use super::memory::View;
 use super::site::Scope;
 use super::{Afterwards, KeyId, Memory, Rights};
 use crate::bml::{RailIndex, Standing, find_segment};
-use crate::connection::Connection;
+use crate::connection::{Connection, Farewell};
 use crate::engine::{Engine, State};
 use crate::error::Violation;
 use crate::header::Body;
@@ -264,7 +264,9 @@ impl<B: Btl> Engine<B> {
                 attachment.mapping = Some(Mapping::Own(opening.memory.clone()));
             }
         } else if attachment.control != key::NO_CONTROL {
+            // A goodbye promises the owner that nothing of its is mapped here.
             let connection = self.state.peers.connection(attachment.owner);
+            let connection = connection.filter(|it| it.farewell == Farewell::None);
             for lane in connection.iter().flat_map(|connection| &connection.lanes) {
                 let btl = &mut self.rails[lane.rail].btl;
                 let can_map = btl.attributes().rdma.is_some_and(|rdma| rdma.map);

@@ -117,7 +117,8 @@ impl Memory {
     /// gives back.
     ///
     /// # Safety
-    /// The bytes must stay writable, with no reference to them, while the window can be used.
+    /// Each byte that a key covers, or that is reached locally, must stay valid for that access, with
+    /// no reference to it, while the access can be made. The rest are not touched, and need not exist.
     pub unsafe fn adopt(
         bytes: *mut [u8],
         owner: Box<dyn Any + Send + Sync>,

@@ -48,6 +48,7 @@ impl<T> Op<T> {
 impl<T: Number> Op<T> {
     /// What an element that is `old` becomes.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn apply(self, old: T, operand: T) -> T {
         let bitwise =
             |bits: fn(u64, u64) -> u64| T::from_word(bits(old.to_word(), operand.to_word()));

@@ -24,7 +24,7 @@ const EXAMPLE: [(&str, &str); 16] = [
     ("BYWAY_VERBS_SERVICE_LEVEL", "5"),
     ("BYWAY_VERBS_TRAFFIC_CLASS", "106"),
     ("BYWAY_VERBS_MTU", "1024"),
-    ("BYWAY_VERBS_RETRY_TIMEOUT", "18"),
+    ("BYWAY_VERBS_RETRY_EXPONENT", "18"),
     ("BYWAY_LOG", "debug"),
 ];
 
@@ -37,14 +37,14 @@ fn each_variable_sets_its_own_field() {
     let config = Config::from_pairs(EXAMPLE).unwrap();
     assert_eq!(config.transports, [Transport::Sm, Transport::Verbs(Some("mlx5_0".into()))]);
     assert_eq!(config.listen, Listen::At("[::1]:7000".parse().unwrap()));
-    assert_eq!((config.credit, config.sm_slots, config.log), (96 << 10, 64, Some(LogLevel::DEBUG)));
+    assert_eq!((config.credit, config.sm_slots, config.log), (96 << 10, 64, Some(LogLevel::Debug)));
     let timeouts = [config.connect_timeout, config.close_timeout, config.join_timeout];
     assert_eq!(timeouts, [1, 2, 3].map(Duration::from_secs));
     assert_eq!(config.silence_timeout, Duration::from_secs(4));
     let PortOptions { port, gid_index, partition_key, service_level, .. } = config.verbs;
     assert_eq!([port, gid_index, partition_key, service_level], [2, 3, 0x8004, 5].map(Some));
-    let PortOptions { traffic_class, mtu, retry_timeout, .. } = config.verbs;
-    assert_eq!([traffic_class, mtu, retry_timeout], [106, 1024, 18].map(Some));
+    let PortOptions { traffic_class, mtu, retry_exponent, .. } = config.verbs;
+    assert_eq!([traffic_class, mtu, retry_exponent], [106, 1024, 18].map(Some));
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn a_bad_value_is_named_with_its_variable_and_the_choices() {
         ("BYWAY_VERBS_PARTITION_KEY", "0x8001 to 0xffff", &["0", "0x8000", "0x10001", "ffff"]),
         ("BYWAY_VERBS_SERVICE_LEVEL", "0 to 15", &["16"]),
         ("BYWAY_VERBS_MTU", "256, 512, 1024, 2048, 4096", &["1500", "8192"]),
-        ("BYWAY_VERBS_RETRY_TIMEOUT", "1 to 31", &["0", "32", "5ms"]),
+        ("BYWAY_VERBS_RETRY_EXPONENT", "1 to 31", &["0", "32", "5ms"]),
         ("BYWAY_LOG", "off, error, warn, info, debug, trace", &["loud"]),
     ];
     for (name, choices, values) in cases {

@@ -9,8 +9,8 @@ use std::sync::mpsc;
 use rustix::process::getppid;
 
 use self::library::{EVERY_RANK, Entry, Library, Process};
+use super::launch::{Deadline, Seat, trust_descendants_of, variable};
 use super::store::Store;
-use super::{Deadline, Seat, trust_descendants_of, variable};
 use crate::StartError;
 
 const NO_ANSWER: &str = "the launcher did not answer";

@@ -93,3 +93,9 @@ pub fn assert_fails<T>(outcome: Result<T, impl ToString>, phrases: &[&str]) {
     let message = outcome.err().expect("it should have failed").to_string();
     assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message:?} lacks {phrases:?}");
 }
+
+/// The way into an endpoint's engine, as an adapter has it.
+pub fn handle(endpoint: &byway::Endpoint) -> &byway_pml::Handle<byway::Transports> {
+    // SAFETY: no test moves an engine, or takes an outcome that the safe API waits for.
+    unsafe { endpoint.handle() }
+}

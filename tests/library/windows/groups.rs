@@ -10,6 +10,7 @@ use crate::rig::{MOMENT, Network, assert_fails};
 between_endpoints!(each_computation_sees_the_puts_before_it_and_none_after);
 on!([sm, tcp]:
     mismatched_calls_close_every_members_window,
+    the_fences_of_two_windows_never_meet_however_the_program_seeds_its_generator,
     a_panic_while_computing_closes_every_members_window,
     a_fence_that_times_out_closes_the_window,
     a_second_key_refuses_the_slice_until_it_is_revoked,
@@ -23,6 +24,19 @@ fn assert_closed(end: &Endpoint, windows: &mut GroupWindow) {
     assert_fails(end.window_at(windows, Rank(0)), &["closed for good"]);
     assert_fails(end.fence(windows), &["closed for good"]);
     assert_fails(end.compute(windows, |_: &mut [u8]| ()), &["closed for good"]);
+}
+
+fn the_fences_of_two_windows_never_meet_however_the_program_seeds_its_generator(network: Network) {
+    network.job(2, |end, group| {
+        let mut both = [(); 2].map(|()| {
+            fastrand::seed(1);
+            windows(end, group)
+        });
+        let (own, hasty) = (&mut both[group.rank().0 as usize], end.within(MOMENT));
+        let outcome = hasty.compute(own, |_: &mut [u8]| panic!("it was lent"));
+        assert_eq!(outcome, Err::<(), _>(Error::TimedOut));
+        end.barrier(group).unwrap();
+    });
 }
 
 fn each_computation_sees_the_puts_before_it_and_none_after(network: Network) {

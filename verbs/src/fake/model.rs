@@ -26,7 +26,7 @@ impl Model {
             index,
             gid: ip.into(),
             kind,
-            netdev: Some(format!("eth{n}")),
+            interface: Some(format!("eth{n}")),
         });
         Self::roomy(n, Link::Ethernet, Lid(0), gids.collect())
     }
@@ -37,7 +37,7 @@ impl Model {
             index: 0,
             gid: link_local(n).into(),
             kind: GidKind::InfiniBand,
-            netdev: None,
+            interface: None,
         };
         Self::roomy(n, Link::InfiniBand, Lid(u16::from(n) + 1), vec![gid])
     }

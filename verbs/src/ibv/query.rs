@@ -118,10 +118,15 @@ fn gid(context: &Context, port: u8, index: u8) -> io::Result<Option<GidEntry>> {
     };
     // An unused InfiniBand entry may still hold the subnet's prefix.
     let unused = !gid.is_unicast() || (kind == GidKind::InfiniBand && gid.0[8..] == [0; 8]);
-    Ok((!unused).then(|| GidEntry { index, gid, kind, netdev: netdev(entry.ndev_ifindex) }))
+    Ok((!unused).then(|| GidEntry {
+        index,
+        gid,
+        kind,
+        interface: interface_name(entry.ndev_ifindex),
+    }))
 }
 
-fn netdev(index: u32) -> Option<String> {
+fn interface_name(index: u32) -> Option<String> {
     let mut name = [0u8; libc::IF_NAMESIZE];
     // SAFETY: the buffer has the size that the function requires.
     if index == 0 || unsafe { libc::if_indextoname(index, name.as_mut_ptr().cast()) }.is_null() {

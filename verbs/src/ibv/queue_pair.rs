@@ -115,7 +115,7 @@ impl Qp {
             attr.max_rd_atomic = route.connection.initiator_reads;
             attr.retry_cnt = PortSettings::RETRIES;
             attr.rnr_retry = RNR_RETRIES;
-            attr.timeout = port.retry_timeout;
+            attr.timeout = port.retry_exponent;
         })
     }
 

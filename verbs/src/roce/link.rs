@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use byway_driver::host::Neighbours;
 use byway_driver::udp::Udp;
-use byway_driver::{Frame, Options, PoolMut, Port};
+use byway_driver::{Frame, Options, PoolMut, Port, ROCE_PORT};
 use ipnet::Ipv4Net;
 
 use super::engine::{self, Engine, Host, Outlet, Stack, Time};
 use super::name::{IpSettings, LinkName};
-use super::wire::{OVERHEAD, UDP_PORT};
+use super::wire::OVERHEAD;
 use crate::{
     Atomics, DeviceInfo, Error, GidEntry, GidKind, Lid, Limits, Mtu, PartitionKey, PortInfo,
     PortState, Result,
@@ -70,7 +70,7 @@ impl Link {
             LinkName::Xdp(interface) => {
                 let port = byway_driver::open(&name.to_string(), &options)?;
                 let neighbours = Neighbours::open(interface)?;
-                let link = Self::new(port, neighbours.network(), UDP_PORT, Stack::Kernel)?;
+                let link = Self::new(port, neighbours.network(), ROCE_PORT, Stack::Kernel)?;
                 Self { neighbours: Some(neighbours), interface: Some(interface.clone()), ..link }
             }
             LinkName::Udp(interface) => {
@@ -84,7 +84,7 @@ impl Link {
     }
 
     pub fn on(port: Box<dyn Port>, IpSettings { network, gateway }: IpSettings) -> Result<Self> {
-        Self::new(port, network, UDP_PORT, Stack::Own { gateway })
+        Self::new(port, network, ROCE_PORT, Stack::Own { gateway })
     }
 
     fn new(port: Box<dyn Port>, network: Ipv4Net, udp_port: u16, stack: Stack) -> Result<Self> {
@@ -123,7 +123,7 @@ impl Link {
                 index: 0,
                 gid,
                 kind: GidKind::RoceV2,
-                netdev: self.interface.clone(),
+                interface: self.interface.clone(),
             }],
             partitions: vec![PartitionKey(0xffff)],
             engine: Some(crate::EnginePort { udp_port, prefix: network.prefix_len() }),

@@ -49,7 +49,6 @@ use rustix::event::{PollFd, PollFlags, poll};
 use self::link::Link;
 pub use self::name::{IpSettings, LinkName};
 use self::station::Station;
-pub(crate) use self::wire::UDP_PORT;
 use crate::signal::Signal;
 use crate::{Error, Result};
 

@@ -19,13 +19,14 @@ fn with(change: impl FnOnce(&mut PortOptions)) -> PortOptions {
 }
 
 fn chosen_gid(table: &[(u8, GidKind, &str)]) -> Result<u8> {
-    let entry = |&(index, kind, ip): &(u8, GidKind, &str)| GidEntry {
-        index,
-        gid: ip.parse::<IpAddr>().unwrap().into(),
-        kind,
-        netdev: None,
-    };
     let mut model = Model::roce(0);
+    let template = model.info.ports[0].gids[0].clone();
+    let entry = |&(index, kind, ip): &(u8, GidKind, &str)| {
+        let mut entry = template.clone();
+        (entry.index, entry.gid, entry.kind) = (index, ip.parse::<IpAddr>().unwrap().into(), kind);
+        entry.interface = None;
+        entry
+    };
     model.info.ports[0].gids = table.iter().map(entry).collect();
     Ok(Device::open(&Fabric::new([model]), None, &defaults())?.port().gid.index)
 }
@@ -125,7 +126,7 @@ fn every_override_is_put_in_force() {
     options.service_level = Some(3);
     options.traffic_class = Some(104);
     options.mtu = Some(1024);
-    options.retry_timeout = Some(14);
+    options.retry_exponent = Some(14);
     let port = Model::roce(0).info.settings(&options).unwrap();
     assert_eq!((port.gid.kind, port.service_level, port.traffic_class), (RoceV1, 3, 104));
     assert_eq!((port.mtu.bytes(), port.retry_interval().as_millis()), (1024, 67));
@@ -142,7 +143,7 @@ fn a_bad_override_lists_the_valid_choices() {
         (with(|it| it.traffic_class = Some(256)), "0 to 255"),
         (with(|it| it.mtu = Some(2048)), "256, 512, 1024"),
         (with(|it| it.mtu = Some(1000)), "256, 512, 1024"),
-        (with(|it| it.retry_timeout = Some(0)), "1 to 31"),
+        (with(|it| it.retry_exponent = Some(0)), "1 to 31"),
     ];
     for (options, choices) in cases {
         assert_says(info.settings(&options), &["fake0", choices]);
@@ -173,12 +174,11 @@ fn a_low_memlock_limit_is_named_wherever_it_is_hit() {
     let domain = ProtectionDomain::new(&device).unwrap();
     let cq = CompletionQueue::new(&device, 1).unwrap();
     let large = ReceiveCapacity { depth: 4096, entries: 1 };
-    let config = QueuePairConfig {
-        send_completions: &cq,
-        receive_completions: &cq,
-        send: SendCapacity { depth: 1, entries: 1, inline: 64 },
-        receives: Receives::Own(large),
-    };
+    let config = QueuePairConfig::new(
+        &cq,
+        SendCapacity { depth: 1, entries: 1, inline: 64 },
+        Receives::Own(large),
+    );
     let remedy = ["fake0", "64 KiB", "ulimit -l"];
     assert_says(MemoryRegion::new(&domain, 64 << 10, Access::all()), &remedy);
     assert_says(CompletionQueue::new(&device, 4096), &remedy);

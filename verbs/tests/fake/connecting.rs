@@ -105,7 +105,7 @@ fn a_request_waits_for_its_peer_to_connect() {
 #[test]
 fn a_peer_that_never_connects_exceeds_the_retries() {
     let mut options = PortOptions::default();
-    options.retry_timeout = Some(8);
+    options.retry_exponent = Some(8);
     let device = Device::open(&Fabric::new([Model::roce(0)]), None, &options).unwrap();
     let (mut a, b) = (End::new(&device), End::new(&device));
     a.qp.connect(&b.qp.address()).unwrap();
@@ -115,11 +115,11 @@ fn a_peer_that_never_connects_exceeds_the_retries() {
 #[test]
 fn a_queue_of_another_device_is_refused() {
     let (a, b) = ends(&two(Model::roce).1);
-    let config = QueuePairConfig {
-        send_completions: &a.cq,
-        receive_completions: &b.cq,
-        send: a.qp.capacity(),
-        receives: Receives::Own(ReceiveCapacity { depth: 1, entries: 1 }),
-    };
+    let mut config = QueuePairConfig::new(
+        &a.cq,
+        a.qp.capacity(),
+        Receives::Own(ReceiveCapacity { depth: 1, entries: 1 }),
+    );
+    config.receive_completions = &b.cq;
     assert_says(QueuePair::new(&a.domain, &config), &["fake0", "another device"]);
 }

@@ -41,12 +41,11 @@ pub fn sizes_beyond_the_device_name_its_limit((device, _): &Devices<impl Provide
 
 pub fn the_inline_limit_can_be_had(devices: &Devices<impl Provider, impl Provider>) {
     let (mut a, mut b) = ends(devices);
-    let config = QueuePairConfig {
-        send_completions: &a.cq,
-        receive_completions: &a.cq,
-        send: SendCapacity { depth: 1, entries: 1, inline: u32::MAX },
-        receives: Receives::Own(ReceiveCapacity { depth: 1, entries: 1 }),
-    };
+    let config = QueuePairConfig::new(
+        &a.cq,
+        SendCapacity { depth: 1, entries: 1, inline: u32::MAX },
+        Receives::Own(ReceiveCapacity { depth: 1, entries: 1 }),
+    );
     a.qp = QueuePair::new(&a.domain, &config).unwrap();
     assert_eq!(a.qp.capacity().inline, devices.0.limits().inline);
     connect(&mut a.qp, &mut b.qp);

@@ -47,13 +47,11 @@ pub fn queue_pair<P: Provider>(
     shared: Option<&SharedReceiveQueue<P>>,
 ) -> QueuePair<P> {
     let entries = domain.device().limits().send_entries.min(3);
-    let config = QueuePairConfig {
-        send_completions: cq,
-        receive_completions: cq,
-        send: SendCapacity { depth: DEPTH, entries, inline: 64 },
-        receives: shared
-            .map_or(Receives::Own(ReceiveCapacity { depth: DEPTH, entries }), Receives::Shared),
-    };
+    let config = QueuePairConfig::new(
+        cq,
+        SendCapacity { depth: DEPTH, entries, inline: 64 },
+        shared.map_or(Receives::Own(ReceiveCapacity { depth: DEPTH, entries }), Receives::Shared),
+    );
     QueuePair::new(domain, &config).unwrap()
 }
 

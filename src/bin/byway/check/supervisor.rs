@@ -22,7 +22,8 @@ pub enum News {
 
 /// Runs the check, and fails as soon as it stalls or a rank is lost.
 pub fn supervise(endpoint: Endpoint, world: Group, plan: Plan) -> Result<Report> {
-    let (visitor, members) = (endpoint.handle().visitor(), world.members().to_vec());
+    // SAFETY: the visitor only asks who is connected.
+    let (visitor, members) = (unsafe { endpoint.handle() }.visitor(), world.members().to_vec());
     let find_loss = || {
         let mut engine = visitor.enter();
         members.iter().enumerate().find_map(|(rank, &peer)| match engine.is_connected(peer) {

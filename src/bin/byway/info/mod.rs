@@ -66,7 +66,7 @@ struct Verdict {
 struct Trial {
     #[serde(flatten)]
     verdict: Verdict,
-    rails: Vec<String>,
+    transports: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -88,6 +88,7 @@ struct Setting {
     name: &'static str,
     /// Nothing if the choice is left to Byway.
     value: Option<String>,
+    #[serde(rename = "default")]
     is_default: bool,
 }
 
@@ -96,7 +97,7 @@ impl Report {
         let (verbs, devices) = rdma::survey(&config.verbs);
         let endpoint = Trial::run(config);
         // Byway's own engine needs no device.
-        let is_on_verbs = endpoint.rails.iter().any(|rail| rail.starts_with("verbs"));
+        let is_on_verbs = endpoint.transports.iter().any(|rail| rail.starts_with("verbs"));
         let btls = [
             ("self", Verdict::USABLE),
             ("sm", Verdict::of(&Sm::open(config.sm_slots))),
@@ -136,7 +137,7 @@ impl Trial {
         config.listen = Listen::Host;
         let rails: Result<_, StartError> = Endpoint::open(&config)
             .map(|endpoint| endpoint.counters().rails.into_iter().map(|rail| rail.name).collect());
-        Self { verdict: Verdict::of(&rails), rails: rails.unwrap_or_default() }
+        Self { verdict: Verdict::of(&rails), transports: rails.unwrap_or_default() }
     }
 }
 

@@ -28,7 +28,7 @@ pub struct InForce {
     pub service_level: u8,
     pub traffic_class: u8,
     pub mtu: u32,
-    pub retry_timeout: u8,
+    pub retry_exponent: u8,
     pub retry_interval_us: u64,
 }
 
@@ -98,7 +98,7 @@ impl From<verbs::PortSettings> for InForce {
             service_level: port.service_level,
             traffic_class: port.traffic_class,
             mtu: port.mtu.bytes(),
-            retry_timeout: port.retry_timeout,
+            retry_exponent: port.retry_exponent,
             retry_interval_us: port.retry_interval().as_micros() as u64,
         }
     }
@@ -127,7 +127,7 @@ impl From<&verbs::GidEntry> for Gid {
             index: entry.index,
             kind: entry.kind.to_string(),
             address: entry.gid.to_string(),
-            interface: entry.netdev.clone(),
+            interface: entry.interface.clone(),
         }
     }
 }
@@ -166,11 +166,11 @@ mod tests {
         options.service_level = Some(3);
         options.traffic_class = Some(106);
         options.mtu = Some(512);
-        options.retry_timeout = Some(10);
+        options.retry_exponent = Some(10);
         assert_has(
             &survey([Model::roce(1)], options).1,
             "port 1 GID 2 (RoCEv1 192.0.2.1 on eth1) partition key 0xffff service level 3 \
-             traffic class 106 MTU 512 retry timeout 10 (4.194ms)",
+             traffic class 106 MTU 512 retry exponent 10 (4.194ms)",
         );
     }
 

@@ -31,7 +31,7 @@ impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         writeln!(f, "Byway {}", self.version)?;
         if self.endpoint.verdict.usable {
-            row(f, 1, "rails in force", self.endpoint.rails.join(", "))?;
+            row(f, 1, "rails in force", self.endpoint.transports.join(", "))?;
         } else {
             row(f, 1, "rails in force", &self.endpoint.verdict)?;
         }
@@ -104,7 +104,7 @@ impl Display for InForce {
         row(f, 2, "traffic class", self.traffic_class)?;
         row(f, 2, "MTU", self.mtu)?;
         let interval = Duration::from_micros(self.retry_interval_us);
-        row(f, 2, "retry timeout", format!("{} ({interval:?})", self.retry_timeout))
+        row(f, 2, "retry exponent", format!("{} ({interval:?})", self.retry_exponent))
     }
 }
 

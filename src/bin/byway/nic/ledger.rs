@@ -19,7 +19,7 @@ pub struct Ledger {
     pub sent: u64,
     pub verified: u64,
     pub wrong: u64,
-    duplicated: u64,
+    duplicates: u64,
     reordered: u64,
     foreign: u64,
     /// The number of the first frame that is in flight.
@@ -52,7 +52,7 @@ impl Ledger {
         match verdict {
             Verdict::Intact(number) if number < self.sent && self.sent - number <= HORIZON => {
                 if std::mem::replace(&mut self.is_back[(number % HORIZON) as usize], true) {
-                    self.duplicated += 1;
+                    self.duplicates += 1;
                 } else {
                     self.verified += 1;
                     self.reordered += u64::from(number < self.front);
@@ -78,9 +78,9 @@ impl Tally for Ledger {
 
 impl fmt::Display for Ledger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { sent, verified, wrong, duplicated, reordered, foreign, .. } = self;
+        let Self { sent, verified, wrong, duplicates, reordered, foreign, .. } = self;
         write!(f, "{sent} sent, {verified} verified, {wrong} wrong, ")?;
-        write!(f, "{duplicated} duplicated, {reordered} reordered, {foreign} foreign")
+        write!(f, "{duplicates} duplicates, {reordered} reordered, {foreign} foreign")
     }
 }
 
@@ -95,7 +95,7 @@ mod tests {
         [2, 2, 0, 9].into_iter().for_each(|number| ledger.receive(Verdict::Intact(number)));
         ledger.receive(Verdict::Wrong);
         assert_eq!((ledger.in_flight(), ledger.loss(&Counters::default())), (2, (3, 5)));
-        let summary = "5 sent, 2 verified, 1 wrong, 1 duplicated, 1 reordered, 1 foreign";
+        let summary = "5 sent, 2 verified, 1 wrong, 1 duplicates, 1 reordered, 1 foreign";
         assert_eq!(ledger.to_string(), summary);
     }
 
@@ -106,6 +106,6 @@ mod tests {
         ledger.receive(Verdict::Intact(0));
         ledger.send(HORIZON as usize);
         [0, HORIZON].into_iter().for_each(|number| ledger.receive(Verdict::Intact(number)));
-        assert_eq!((ledger.verified, ledger.duplicated, ledger.foreign), (2, 0, 1));
+        assert_eq!((ledger.verified, ledger.duplicates, ledger.foreign), (2, 0, 1));
     }
 }

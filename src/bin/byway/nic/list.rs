@@ -4,7 +4,7 @@ use std::io::{self, Write, stdout};
 
 use byway_driver::host::{self, Nic};
 use byway_driver::{Error, Model};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 /// The options of `byway nic list`.
 #[derive(clap::Args)]
@@ -23,14 +23,19 @@ struct Row {
     driver: Option<String>,
     iommu_group: Option<u32>,
     usable: bool,
-    #[serde(flatten)]
+    #[serde(rename = "problem")]
     obstacle: Option<Obstacle>,
 }
 
-#[derive(Serialize)]
 struct Obstacle {
     reason: String,
     remedy: String,
+}
+
+impl Serialize for Obstacle {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{}; {}", self.reason, self.remedy))
+    }
 }
 
 impl Row {

@@ -5,7 +5,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use byway_driver::{HEADER_LEN, MAX_MTU, Mac};
+use byway_driver::{HEADER_LEN, MAX_MTU, Mac, ROCE_PORT};
 use fastrand::Rng;
 
 /// From Ethernet's shortest frame, less its checksum, to the longest that any port takes.
@@ -17,7 +17,6 @@ const TAG: Range<usize> = UDP.end..UDP.end + 8;
 const NUMBER: Range<usize> = TAG.end..TAG.end + 8;
 
 const IPV4: u16 = 0x0800;
-const ROCE_PORT: u16 = 4791;
 const SOURCE_PORT: u16 = 49152;
 
 /// What a frame that arrives turns out to be.

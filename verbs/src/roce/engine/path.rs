@@ -42,7 +42,7 @@ impl Path {
     pub fn new(host: &Host, qp: QpNumber, port: &PortSettings, route: &Route) -> Option<Self> {
         let std::net::IpAddr::V4(ip) = route.gid?.ip() else { return None };
         let (next_hop, mac) = host.route(ip)?;
-        let socket = SocketAddrV4::new(ip, route.engine_port.unwrap_or(wire::UDP_PORT));
+        let socket = SocketAddrV4::new(ip, route.engine_port.unwrap_or(byway_driver::ROCE_PORT));
         let to = Place { mac: mac.unwrap_or(Mac([0; 6])), socket };
         Some(Self {
             envelope: Envelope::new(host.place_of(qp), to, port.traffic_class),

@@ -7,10 +7,12 @@ use std::ptr::NonNull;
 use byway_driver::Mac;
 use ipnet::Ipv4Net;
 
+use byway_driver::ROCE_PORT;
+
 use crate::provider::{LocalKey, Psn, Route};
 use crate::roce::engine::{CqId, DomainId, Engine, Host, Outlet, ReceiveQueue, Stack, Time};
 use crate::roce::link::LIMITS;
-use crate::roce::wire::{Place, UDP_PORT};
+use crate::roce::wire::Place;
 use crate::*;
 
 pub const DOMAIN: DomainId = DomainId(0);
@@ -43,7 +45,7 @@ pub struct Node {
 
 /// The `n`th host of 192.0.2.0/24.
 pub fn place(n: u8) -> Place {
-    let socket = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, n), UDP_PORT);
+    let socket = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, n), ROCE_PORT);
     Place { mac: Mac([2, 0, 0, 0, 0, n]), socket }
 }
 
@@ -55,7 +57,7 @@ impl Node {
     pub fn on(stack: Stack, n: u8, memory: usize) -> Self {
         let place = place(n);
         let network = Ipv4Net::new(*place.socket.ip(), 24).unwrap();
-        let mut engine = Engine::new(Host::new(place.mac, network, UDP_PORT, stack), n.into());
+        let mut engine = Engine::new(Host::new(place.mac, network, ROCE_PORT, stack), n.into());
         let memory = NonNull::from(Box::leak(vec![0; memory].into_boxed_slice()));
         // SAFETY: the memory is freed with the engine, and no loan of it outlasts a call to that.
         let keys = unsafe { engine.shared.keys.insert(DOMAIN, memory, Access::all()) }.unwrap();
@@ -106,14 +108,14 @@ impl Node {
             number: 1,
             link: Link::Ethernet,
             lid: Lid(0),
-            gid: GidEntry { index: 0, gid, kind: GidKind::RoceV2, netdev: None },
+            gid: GidEntry { index: 0, gid, kind: GidKind::RoceV2, interface: None },
             global: true,
             partition_key: PartitionKey(0xffff),
             partition_index: 0,
             service_level: 0,
             traffic_class: 0,
             mtu: route.connection.mtu,
-            retry_timeout: 16,
+            retry_exponent: 16,
             max_message: route.connection.max_message,
             engine: None,
         };

@@ -19,8 +19,6 @@ pub use self::verb::{Aeth, Extent, Nak, Part, Request, Response, Syndrome, Updat
 use crate::provider::Psn;
 use crate::{PartitionKey, QpNumber};
 
-/// The UDP port that RoCE devices send to.
-pub const UDP_PORT: u16 = 4791;
 /// The most that a packet's IP length exceeds its path MTU: a write with an immediate value.
 pub const OVERHEAD: usize = 20 + 8 + size_of::<Bth>() + 20 + ICRC;
 

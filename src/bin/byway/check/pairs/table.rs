@@ -59,11 +59,11 @@ impl Table {
             }
         }
         for rows in alike.into_values() {
-            let latency = median(rows.iter().map(|(speed, _)| speed.latency_us));
-            let bandwidth = median(rows.iter().map(|(speed, _)| speed.bandwidth_mb_per_s));
+            let latency = median(rows.iter().map(|(speed, _)| speed.latency_ns));
+            let bandwidth = median(rows.iter().map(|(speed, _)| speed.bandwidth_gb_per_s));
             for (speed, outlier) in rows {
-                *outlier = speed.latency_us > latency * FACTOR
-                    || speed.bandwidth_mb_per_s < bandwidth / FACTOR;
+                *outlier = speed.latency_ns > latency * FACTOR
+                    || speed.bandwidth_gb_per_s < bandwidth / FACTOR;
             }
         }
         Self { passed: pairs.iter().all(|row| row.error.is_none()), pairs }
@@ -80,9 +80,9 @@ impl Table {
         {
             let rail = if ours == theirs { ours.clone() } else { format!("{ours} to {theirs}") };
             write!(out, "{:<12}{rail:<28}", format!("{low} and {high}"))?;
-            if let Some(Speed { latency_us, bandwidth_mb_per_s }) = speed {
+            if let Some(Speed { latency_ns, bandwidth_gb_per_s }) = speed {
                 let note = if *outlier { "  outlier" } else { "" };
-                writeln!(out, "{latency_us:>9.2} µs{bandwidth_mb_per_s:>9.1} MB/s{note}")?;
+                writeln!(out, "{:>9.2} µs{bandwidth_gb_per_s:>9.3} GB/s{note}", latency_ns / 1e3)?;
             }
             error.iter().try_for_each(|error| writeln!(out, " FAILED: {error}"))?;
         }
@@ -109,8 +109,8 @@ mod tests {
             ("tcp", true, 50.0, 100.0, false),
             ("tcp:slow", false, 50.0, 100.0, false),
         ];
-        let rows = cases.map(|(rail, same_host, latency_us, bandwidth_mb_per_s, _)| {
-            Row::new([0, 1], [rail; 2], same_host, Ok(Speed { latency_us, bandwidth_mb_per_s }))
+        let rows = cases.map(|(rail, same_host, latency_ns, bandwidth_gb_per_s, _)| {
+            Row::new([0, 1], [rail; 2], same_host, Ok(Speed { latency_ns, bandwidth_gb_per_s }))
         });
         let table = Table::new(rows.into());
         assert!(table.passed);

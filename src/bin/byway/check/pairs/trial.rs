@@ -21,8 +21,8 @@ const DONE: Tag = Tag(2);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Speed {
-    pub latency_us: f64,
-    pub bandwidth_mb_per_s: f64,
+    pub latency_ns: f64,
+    pub bandwidth_gb_per_s: f64,
 }
 
 /// Plays one end, and then forgets the partner. The leader gets the result.
@@ -55,12 +55,12 @@ fn lead(endpoint: &Endpoint, partner: Peer, bytes: &[u8]) -> Result<Speed> {
             times.push(round_trip(MORE, len)?);
         }
         times.sort();
-        anyhow::Ok(times[times.len() / 2].as_secs_f64() * 1e6)
+        anyhow::Ok(times[times.len() / 2].as_secs_f64() * 1e9)
     };
     endpoint.transports_to(partner)?;
     let (short, long) = (median(SHORT)?, median(LONGEST)?);
     round_trip(DONE, LONGEST)?;
-    Ok(Speed { latency_us: short / 2.0, bandwidth_mb_per_s: LONGEST as f64 / long })
+    Ok(Speed { latency_ns: short / 2.0, bandwidth_gb_per_s: LONGEST as f64 / long })
 }
 
 /// Only the last message is verified, so that the others are timed alone.

@@ -1,13 +1,10 @@
-//! What an engine takes from the world besides its BTLs: the control channels, and the time.
-//!
-//! The simulator stands in for both. Neither is on the fast path.
+//! The control channels, as a trait, so that the simulator can stand in for them.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
 
 use byway_btl::control::{Address, ControlError, Event, Incarnation, Listen, Switchboard};
 
-use crate::bml::WireupMessage;
+use super::WireupMessage;
 
 /// Each method is that of a [`Switchboard`].
 pub trait Control: Send {
@@ -68,13 +65,4 @@ impl Control for Switchboard {
     fn signal(&self) -> BorrowedFd<'_> {
         self.as_fd()
     }
-}
-
-#[inline(always)]
-pub fn now() -> Instant {
-    #[cfg(test)]
-    if let Some(now) = crate::simulation::NOW.get() {
-        return now;
-    }
-    Instant::now()
 }
