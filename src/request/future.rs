@@ -57,7 +57,7 @@ impl<B: Buffer> Drop for Completion<B> {
     fn drop(&mut self) {
         if let State::Pending(id) = self.state {
             // Entering can panic, which must not free the buffer.
-            let keep = ManuallyDrop::new(Box::new(self.buffer.take()));
+            let keep = ManuallyDrop::new(Box::new(self.buffer.take()) as Box<dyn Send>);
             self.visitor.enter().orphan(id, ManuallyDrop::into_inner(keep));
         }
     }

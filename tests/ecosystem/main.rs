@@ -58,7 +58,8 @@ fn srun_with_no_way_to_meet_is_told_its_options() {
 
 #[test]
 fn pmix_is_found_beside_the_stale_variables_of_an_outer_pmi_step() {
-    let (passed, output) = sh(r#""$ECOSYSTEM/openmpi/bin/mpirun" --allow-run-as-root --oversubscribe \
+    let (passed, output) =
+        sh(r#""$ECOSYSTEM/openmpi/bin/mpirun" --allow-run-as-root --oversubscribe \
         --bind-to none -n 2 env PMI_FD=77 PMI_RANK=0 PMI_SIZE=1 "$BYWAY" check --seconds 1"#);
     assert!(passed && output.contains("2 ranks over sm"), "{output}");
 }

@@ -26,7 +26,7 @@ fn die_while_sending(side: &Side) {
     side.recv(side.tag(0), &mut order).unwrap();
     let [len, steps] = order;
     let _send = side.start_send(byway::Envelope::from(side.tag(1)).synchronous(), noise(len));
-    let (mut engine, start) = (handle(&side).enter(), std::time::Instant::now());
+    let (mut engine, start) = (handle(side).enter(), std::time::Instant::now());
     for _ in 0..steps {
         let before = engine.activity();
         while engine.activity() == before && start.elapsed() < 10 * MOMENT {

@@ -76,6 +76,22 @@ pub struct Sm {
     attributes: Attributes,
 }
 
+fn attributes() -> Attributes {
+    let mut rdma = Rdma::new(SmSegment::LEN, 2 << 20);
+    rdma.unregistered_limit = usize::MAX;
+    (rdma.put, rdma.get, rdma.map, rdma.cpu_driven) = (true, true, true, true);
+    let mut attributes = Attributes::new("sm");
+    attributes.eager_limit = EAGER_LIMIT;
+    attributes.max_fragment = MAX_PAYLOAD;
+    attributes.rendezvous_threshold = 128 << 10;
+    attributes.latency = Duration::from_nanos(100);
+    attributes.bandwidth = 20_000_000_000;
+    attributes.exclusivity = 200;
+    attributes.is_network = false;
+    attributes.rdma = Some(rdma);
+    attributes
+}
+
 impl Sm {
     /// Opens the BTL. Connections that this end initiates get rings of `slots` fragments.
     pub fn open(slots: u32) -> Result<Self, Error> {
@@ -84,27 +100,6 @@ impl Sm {
         }
         let (doorbell, doorbell_file) = Doorbell::create()?;
         let has_membarrier = membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok();
-        let attributes = Attributes {
-            kind: "sm",
-            name: "sm".into(),
-            eager_limit: EAGER_LIMIT,
-            max_fragment: MAX_PAYLOAD,
-            rendezvous_threshold: 128 << 10,
-            latency: Duration::from_nanos(100),
-            bandwidth: 20_000_000_000,
-            exclusivity: 200,
-            is_network: false,
-            rdma: Some(Rdma {
-                segment_len: SmSegment::LEN,
-                max_transfer: 2 << 20,
-                unregistered_limit: usize::MAX,
-                put: true,
-                get: true,
-                atomics: false,
-                map: true,
-                cpu_driven: true,
-            }),
-        };
         Ok(Self {
             pairs: Vec::new(),
             watched: Vec::new(),
@@ -116,7 +111,7 @@ impl Sm {
             segments: Slab::new(),
             slots,
             has_membarrier,
-            attributes,
+            attributes: attributes(),
         })
     }
 

@@ -66,7 +66,6 @@ unsafe impl Sink for Record {
 }
 
 /// One end of a bench.
-#[non_exhaustive]
 pub struct End<B> {
     /// The BTL.
     pub btl: B,

@@ -9,7 +9,7 @@ use std::time::UNIX_EPOCH;
 use pcap_file::pcap::{PcapPacket, PcapWriter};
 
 use crate::error::During;
-use crate::{Armed, Counters, Frame, Gathered, Mac, Mapping, Pool, PoolMut, Port, Result};
+use crate::{Armed, Counters, Frame, Gathered, Mac, Mapping, PoolMut, Port, Result};
 
 const WRITE: &str = "write a capture";
 

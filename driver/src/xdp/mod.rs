@@ -27,9 +27,7 @@ use self::transmitter::Transmitter;
 use self::umem::Umem;
 use crate::copying::{Burst, Outbox};
 use crate::error::During;
-use crate::{
-    Armed, Counters, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, PoolMut, Port, Result,
-};
+use crate::{Armed, Counters, Frame, Gathered, HEADER_LEN, Mac, Options, PoolMut, Port, Result};
 
 /// The RoCEv2 traffic of one of the kernel's interfaces.
 #[derive(Debug)]

@@ -41,7 +41,7 @@ impl Rig {
     fn receive(&mut self) -> Result<Vec<Vec<u8>>> {
         let mut frames = Vec::new();
         assert_eq!(self.port.receive(&mut frames, usize::MAX)?, frames.len());
-        let pool = self.port.pool();
+        let mut pool = self.port.pool();
         let copies = frames.iter().map(|frame| pool.bytes(frame).to_vec()).collect();
         frames.into_iter().for_each(|frame| pool.give(frame));
         Ok(copies)

@@ -154,7 +154,7 @@ impl Link {
     }
 
     fn deliver(&mut self, now: Time) {
-        let pool = self.port.pool();
+        let mut pool = self.port.pool();
         for frame in self.arrived.drain(..) {
             self.engine.receive(now, pool.bytes(&frame));
             pool.give(frame);
@@ -179,7 +179,7 @@ impl Link {
             }
             let mut burst = Burst { pool: self.port.pool(), frames: &mut self.leaving };
             self.engine.transmit(now, &mut burst);
-            let pool = burst.pool;
+            let pool = self.port.pool();
             // A switch does not send a frame back where it came from.
             let is_ours = |frame: &Frame| pool.bytes(frame).starts_with(&self.mac);
             if self.leaving.iter().any(is_ours) {

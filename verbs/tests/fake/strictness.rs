@@ -29,7 +29,8 @@ fn send_slots_are_freed_only_by_polling_a_later_completion() {
     let mut chain = SendChain::new();
     (0..SendChain::CAPACITY).for_each(|_| chain.push(0, UNSIGNALLED, put).unwrap());
     assert_eq!(chain.push(0, UNSIGNALLED, put), Err(Refusal::Full));
-    assert_eq!(a.qp.post_chain(&mut chain), Err(PostError { posted: 3, refusal: Refusal::Full }));
+    let refused = a.qp.post_chain(&mut chain).unwrap_err();
+    assert_eq!((refused.posted, refused.refusal), (3, Refusal::Full));
 }
 
 #[test]
@@ -39,7 +40,8 @@ fn a_full_shared_queue_says_how_many_it_took() {
         SharedReceiveQueue::new(&end.domain, ReceiveCapacity { depth: 40, entries: 1 }).unwrap();
     // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
     let posted = unsafe { srq.post(iter::repeat((0, [end.sge(0, 8)]))) };
-    assert_eq!(posted, Err(PostError { posted: 40, refusal: Refusal::Full }));
+    let refused = posted.unwrap_err();
+    assert_eq!((refused.posted, refused.refusal), (40, Refusal::Full));
 }
 
 #[test]

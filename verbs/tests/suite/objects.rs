@@ -22,8 +22,8 @@ pub fn oversized_requests_are_refused_before_the_device(
     chain.push(4, SIGNALLED, write(&many[..1], b.at(0))).unwrap();
     chain.push(5, SIGNALLED, send(&many)).unwrap();
     assert_eq!(chain.push(6, SIGNALLED, send(&many)), Err(Refusal::Full));
-    let refused = PostError { posted: 0, refusal: Refusal::TooManyEntries };
-    assert_eq!(a.qp.post_chain(&mut chain), Err(refused));
+    let refused = a.qp.post_chain(&mut chain).unwrap_err();
+    assert_eq!((refused.posted, refused.refusal), (0, Refusal::TooManyEntries));
     // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
     assert_eq!(unsafe { a.qp.post_receives([(7, many)]) }, Err(refused));
 

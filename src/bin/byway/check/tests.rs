@@ -55,7 +55,7 @@ fn report(outcomes: Vec<Result<Report>>) -> Report {
 }
 
 fn assert_passes(rail: impl Fn(u32) -> Box<dyn DynBtl> + Clone + Send + Sync + 'static) -> Report {
-    let report = report(check(PATIENT, rails));
+    let report = report(check(PATIENT, rail));
     assert!(report.passed && report.totals.bytes_verified > 30_000_000, "{report:#?}");
     report
 }

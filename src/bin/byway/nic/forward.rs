@@ -50,7 +50,7 @@ impl Forwarder {
     /// Moves one burst, and says whether there was anything to move.
     fn step(&mut self) -> Result<bool, Error> {
         let received = self.session.port.receive(&mut self.arrived, BURST - self.leaving.len())?;
-        let pool = self.session.port.pool();
+        let mut pool = self.session.port.pool();
         for mut frame in self.arrived.drain(..) {
             if frame.len() <= self.longest && turn_round(pool.bytes_mut(&mut frame), self.mac) {
                 self.leaving.push(frame);

@@ -78,7 +78,7 @@ impl Generator {
         if !self.leaving.is_empty() || self.ledger.in_flight() + count > self.window {
             return;
         }
-        let pool = self.session.port.pool();
+        let mut pool = self.session.port.pool();
         for number in self.ledger.sent..self.ledger.sent + count {
             let Some(mut frame) = pool.take(self.pattern.len(number)) else { break };
             self.pattern.write(number, pool.bytes_mut(&mut frame));
@@ -90,7 +90,7 @@ impl Generator {
     /// Takes one burst and sends one, and says whether any frame moved.
     fn step(&mut self) -> Result<bool, Error> {
         let received = self.session.port.receive(&mut self.arrived, self.burst as usize)?;
-        let pool = self.session.port.pool();
+        let mut pool = self.session.port.pool();
         for frame in self.arrived.drain(..) {
             self.ledger.receive(self.pattern.judge(pool.bytes(&frame)));
             pool.give(frame);
