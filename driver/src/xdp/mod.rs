@@ -1,7 +1,7 @@
 //! A port on AF_XDP, for any NIC that stays with the kernel.
 //!
 //! A small program takes RoCEv2 over IPv4 from every receive queue, and leaves all else, ARP
-//! included, to the kernel. The port's [`Pool`] is the memory that the kernel receives into and
+//! included, to the kernel. The port's [`Pool`](crate::Pool) is the memory that the kernel receives into and
 //! transmits from.
 
 mod diagnosis;

@@ -138,7 +138,7 @@ impl<B: Btl> Shared<B> {
     }
 }
 
-/// The engine, entered. Leaving it runs what was [`Deferred`].
+/// The engine, entered. Leaving it runs what was `Deferred`.
 pub struct Entered<'a, B: Btl>(ManuallyDrop<Guard<'a, Station<B>>>);
 
 impl<'a, B: Btl> Entered<'a, B> {
