@@ -1,7 +1,7 @@
 //! Byway as a libfabric provider. `docs/mpi.md` is the manual.
 //!
 //! An endpoint here is one of Byway's, and each call starts one of its engine's operations. All of
-//! a domain's objects live in one [`State`](domain::State), and the `fid` that the application holds
+//! a domain's objects live in one `State`, and the `fid` that the application holds
 //! only says where. The files of `calls` and the tables beside each object are the C boundary.
 
 #![allow(clippy::needless_update, reason = "later headers have more fields")]
