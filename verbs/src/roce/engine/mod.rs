@@ -152,8 +152,7 @@ impl Engine {
     /// Takes the answer to one of the [host's questions](Host::questions).
     pub fn learn(&mut self, next_hop: Ipv4Addr, mac: Mac) {
         for qp in self.qps.values_mut() {
-            if let Some(path) = qp.path().filter(|path| path.next_hop == next_hop) {
-                path.resolve(mac);
+            if qp.learn(next_hop, mac) {
                 self.agenda.make_ready(qp);
             }
         }

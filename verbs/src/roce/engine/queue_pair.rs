@@ -1,6 +1,9 @@
 //! A queue pair: a requester and a responder on one path, which fail together.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
+
+use byway_driver::Mac;
 
 use super::host::Host;
 use super::path::{Marks, Outlet, Path, Transmitter};
@@ -69,6 +72,13 @@ impl QueuePair {
     /// Its path, while it takes packets.
     pub fn path(&mut self) -> Option<&mut Path> {
         self.connection.as_mut().filter(|_| !self.has_failed).map(|connection| &mut connection.path)
+    }
+
+    /// Takes a next hop's address, and says whether it is this one's. It counts after a failure
+    /// too, since the NAK that says why may be waiting for it.
+    pub fn learn(&mut self, next_hop: Ipv4Addr, mac: Mac) -> bool {
+        let connection = self.connection.as_mut().filter(|it| it.path.next_hop == next_hop);
+        connection.map(|connection| connection.path.resolve(mac)).is_some()
     }
 
     pub fn deadline(&self) -> Time {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use etherparse::*;
 
-use super::rig::{Node, place, route};
+use super::rig::{Node, join, place, route};
 use crate::roce::engine::{Stack, Time};
 use crate::roce::wire::Packet;
 use crate::{Operation, Payload, QpNumber, SendFlags, Status};
@@ -120,6 +120,22 @@ fn a_peer_that_never_answers_arp_exceeds_the_retries_in_two_seconds() {
     };
     assert_eq!(failure.status(), Status::RetryExceeded);
     assert!((1850..1950).contains(&(now - NOW).as_millis()), "{now:?}");
+}
+
+#[test]
+fn a_refusal_that_precedes_the_answer_to_arp_still_reaches_the_peer() {
+    let (mut near, mut far) = (Node::new(1, 8), Node::new(2, 8));
+    let [qp, _] = join([&mut near, &mut far], 1024, 1, [0, 0]);
+    near.engine.learn(*place(2).socket.ip(), place(2).mac);
+    let write = Operation::Write { data: Payload::Inline(&[b"x"]), to: far.at(8), immediate: None };
+    near.post(NOW, qp, 0, SendFlags::SIGNALLED, write).unwrap();
+    let requests = output(&mut near, NOW).into_iter().filter(|frame| Packet::parse(frame).is_ok());
+    requests.for_each(|frame| far.engine.receive(NOW, &frame));
+    assert!(output(&mut far, NOW).iter().all(|frame| Packet::parse(frame).is_err()));
+
+    far.engine.receive(NOW, &arp(ArpOperation::REPLY, 1, place(1).mac.0, 2));
+    output(&mut far, NOW).iter().for_each(|frame| near.engine.receive(NOW, frame));
+    assert_eq!(near.completion().map(|it| it.status()), Some(Status::RemoteAccess));
 }
 
 #[test]

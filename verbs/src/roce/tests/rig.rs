@@ -4,10 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use byway_driver::Mac;
+use byway_driver::{Mac, ROCE_PORT};
 use ipnet::Ipv4Net;
-
-use byway_driver::ROCE_PORT;
 
 use crate::provider::{LocalKey, Psn, Route};
 use crate::roce::engine::{CqId, DomainId, Engine, Host, Outlet, ReceiveQueue, Stack, Time};
