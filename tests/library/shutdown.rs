@@ -69,7 +69,8 @@ fn use_and_close(network: &Network) {
 /// What the process holds. Private mappings are left out, since the allocator keeps some.
 fn holdings() -> (usize, Vec<String>) {
     let read = |path| std::fs::read_to_string(path).unwrap();
-    let (maps, status) = (read("/proc/self/maps"), read("/proc/self/status"));
+    // The signal mask is this thread's: the harness's own is full while it starts a thread.
+    let (maps, status) = (read("/proc/self/maps"), read("/proc/thread-self/status"));
     let shared = maps.lines().filter(|line| line.split(' ').nth(1).unwrap().ends_with('s'));
     let names = ["Threads", "VmPin", "VmLck", "SigIgn", "SigCgt", "SigBlk"];
     let counts = status.lines().filter(|line| names.iter().any(|name| line.starts_with(name)));
