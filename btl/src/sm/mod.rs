@@ -5,6 +5,7 @@
 //! kernel, or by this CPU if the peer's memory lies in a file, which can also be mapped outright.
 
 mod doorbell;
+mod filler;
 mod mapped;
 mod pair;
 mod ring;
@@ -255,7 +256,7 @@ unsafe impl Btl for Sm {
         let (pair, len) = (Self::pair(&mut self.pairs, link), data.len().min(EAGER_LIMIT));
         pair.outbound.claim_ahead();
         let Some(payload) = pair.outbound.reserve(header.len(), len) else { return Sendi::Busy };
-        data.pack(payload);
+        pair.filler.fill(data, payload);
         if !data.is_empty() {
             return Sendi::Prepared(Self::describe(&mut self.header, header, len));
         }
@@ -268,6 +269,12 @@ unsafe impl Btl for Sm {
     fn alloc(&mut self, link: Link, header: &[u8], len: usize) -> Option<(Descriptor, &mut [u8])> {
         let payload = Self::pair(&mut self.pairs, link).outbound.reserve(header.len(), len)?;
         Some((Self::describe(&mut self.header, header, len), payload))
+    }
+
+    fn prepare_src(&mut self, link: Link, header: &[u8], data: &mut Source) -> Option<Descriptor> {
+        let (pair, len) = (Self::pair(&mut self.pairs, link), data.len().min(MAX_PAYLOAD));
+        pair.filler.fill(data, pair.outbound.reserve(header.len(), len)?);
+        Some(Self::describe(&mut self.header, header, len))
     }
 
     unsafe fn send(&mut self, link: Link, descriptor: Descriptor, _: Token, _: Urgency) -> Posted {

@@ -8,6 +8,7 @@
 use std::os::fd::OwnedFd;
 
 use super::doorbell::Doorbell;
+use super::filler::Filler;
 use super::mapped::Mapped;
 use super::ring::{Consumer, LARGE_BULK, Producer, Ring, SMALL_BULK, Size};
 use super::single_copy::{Neighbour, Turnstile};
@@ -73,6 +74,7 @@ pub struct Pair {
     /// There is no `membarrier` between the two processes.
     pub must_fence: bool,
     pub neighbour: Neighbour,
+    pub filler: Filler,
     pub mapped: Mapped,
     /// The consumer's count at the last look for idle pairs.
     pub swept_at: u32,
@@ -100,6 +102,7 @@ impl Pair {
             peer,
             must_fence,
             neighbour,
+            filler: Filler::default(),
             mapped: Mapped::default(),
             swept_at: 0,
             ours: layout.flags(us),

@@ -22,7 +22,7 @@ pub const MAX_PAYLOAD: usize = 64 << 10;
 pub const SMALL_BULK: u32 = 4 * MAX_PAYLOAD as u32;
 /// More than a core's own cache holds. By the time that a line comes round again it has moved to
 /// the shared cache, from which it is quicker to take than from the other core.
-pub const LARGE_BULK: u32 = 1 << 20;
+pub const LARGE_BULK: u32 = 2 << 20;
 
 /// Enough slots to cover the time that a line takes to cross between distant cores.
 const CLAIM_AHEAD: u32 = 16;
