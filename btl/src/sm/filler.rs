@@ -19,9 +19,8 @@ const ROUND: u32 = 512;
 /// Streaming must win by this much, since the receiver then has to read from memory.
 const MARGIN: f32 = 1.5;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stores {
-    #[default]
     Cached,
     Streamed,
 }
@@ -33,7 +32,6 @@ pub struct Filler {
     turn: u32,
     /// Each way's best in this round, in bytes a second.
     rates: [f32; 2],
-    leader: Stores,
 }
 
 impl Filler {
@@ -52,7 +50,7 @@ impl Filler {
     fn fill_long<'a>(&mut self, mut data: Source<'a>, room: &mut [u8]) -> Source<'a> {
         let trial = self.next_trial();
         let start = trial.map(|_| settled_time());
-        match trial.unwrap_or(self.leader) {
+        match trial.unwrap_or(self.leader()) {
             Stores::Cached => _ = data.pack(room),
             Stores::Streamed => pack_streamed(&mut data, room),
         }
@@ -74,8 +72,11 @@ impl Filler {
 
     fn record(&mut self, stores: Stores, rate: f32) {
         self.rates[stores as usize] = self.rates[stores as usize].max(rate);
+    }
+
+    fn leader(&self) -> Stores {
         let [cached, streamed] = self.rates;
-        self.leader = if streamed > MARGIN * cached { Stores::Streamed } else { Stores::Cached };
+        if streamed > MARGIN * cached { Stores::Streamed } else { Stores::Cached }
     }
 }
 
@@ -144,7 +145,7 @@ mod tests {
             let is_streamed = |_: &u32| {
                 let trial = filler.next_trial();
                 trial.inspect(|&stores| filler.record(stores, rates[stores as usize]));
-                trial.unwrap_or(filler.leader) == Stores::Streamed
+                trial.unwrap_or(filler.leader()) == Stores::Streamed
             };
             (0..ROUND).filter(is_streamed).count() as u32
         };
