@@ -171,6 +171,11 @@ pub fn sm_rings(input: &mut Unstructured) -> Result<usize> {
     Ok(arrived)
 }
 
+/// Two small rails that reach this host, and whose cards carry descriptors.
+pub fn two_rails() -> Vec<impl Btl> {
+    [4, 8].map(|slots| Sm::open(slots).expect("shared memory")).into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

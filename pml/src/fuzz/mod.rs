@@ -11,8 +11,7 @@ mod refusals;
 use std::time::Duration;
 
 use byway_btl::control::Secret;
-use byway_btl::sm::Sm;
-use byway_btl::testing::fuzz::{Relay, Result, Unstructured};
+use byway_btl::testing::fuzz::{Relay, Result, Unstructured, two_rails};
 use byway_btl::{Btl, Convertor};
 
 pub use self::headers::headers;
@@ -34,8 +33,7 @@ fn turn(engine: &mut Engine<impl Btl>) {
 /// The messages by which two engines choose their lanes, and a first message over those.
 pub fn wireup(input: &mut Unstructured) -> Result<usize> {
     let mut received = [0_u8; 5];
-    let rails = || [4, 8].map(|slots| Sm::open(slots).expect("shared memory")).into();
-    let (mut caller, mut callee) = (engine(rails(), 4096), engine(rails(), 4096));
+    let (mut caller, mut callee) = (engine(two_rails(), 4096), engine(two_rails(), 4096));
     let mut relay = Relay::to(callee.address());
     let peer = caller.add_peer(&relay.address());
     let buffer = Convertor::contiguous(received.as_mut_ptr(), received.len());
