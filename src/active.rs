@@ -85,7 +85,7 @@ impl Endpoint {
     /// As [`serve`](Self::serve), but does not wait.
     pub fn try_serve(&self, handlers: &mut Handlers) -> Result<Option<Status>> {
         let call =
-            self.handle.test(|engine| engine.next_call(handlers.limit, &mut handlers.payload));
+            self.handle.test(|engine| engine.next_call(handlers.limit, &mut handlers.payload))?;
         call.map(|call| handlers.run(self, call)).transpose()
     }
 }

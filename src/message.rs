@@ -2,8 +2,7 @@
 
 use std::mem::ManuallyDrop;
 
-use byway_btl::Convertor;
-use byway_pml::Arrival;
+use byway_pml::{Arrival, Entered};
 
 use crate::{BufferMut, Endpoint, Envelope, Pattern, Request, Result, Source, Status, Target};
 
@@ -61,7 +60,7 @@ impl Endpoint {
     /// As [`probe`](Self::probe), but does not wait.
     pub fn try_probe(&self, from: impl Into<Pattern>) -> Result<Option<Status>> {
         let pattern = from.into();
-        self.handle.test(|engine| engine.probe(pattern).transpose()).transpose()
+        self.handle.test(|engine| engine.probe(pattern).transpose())?.transpose()
     }
 
     /// Waits for a message that matches, and sets it aside where no other receive can take it. This
@@ -74,7 +73,7 @@ impl Endpoint {
     /// As [`claim`](Self::claim), but does not wait.
     pub fn try_claim(&self, from: impl Into<Pattern>) -> Result<Option<Message<'_>>> {
         let pattern = from.into();
-        let arrival = self.handle.test(|engine| engine.claim(pattern).transpose()).transpose()?;
+        let arrival = self.handle.test(|engine| engine.claim(pattern).transpose())?.transpose()?;
         Ok(arrival.map(|arrival| Message::new(self, arrival)))
     }
 }
@@ -106,31 +105,29 @@ impl<'e> Message<'e> {
     pub fn recv<'a>(self, buffer: impl Into<Target<'a>>) -> Result<Status> {
         let buffer = buffer.into().into_convertor();
         let (endpoint, arrival) = self.into_parts();
-        let mut engine = endpoint.handle.enter();
+        let mut engine = endpoint.handle.enter()?;
         // SAFETY: the buffer is borrowed until `finish_rare` has taken the outcome.
         let id = unsafe { engine.receive_arrival(arrival, buffer) };
         endpoint.handle.finish_rare(engine, id)
     }
 
-    /// Starts to receive it.
+    /// Starts to receive it. If the request is dropped, the message can be matched again.
     pub fn start_recv<B: BufferMut>(self, mut buffer: B) -> Request<'e, B> {
         let target = buffer.target().into_convertor();
         let (status, (endpoint, arrival)) = (self.status(), self.into_parts());
         // SAFETY: the request keeps the buffer until the outcome is taken.
-        let id = unsafe { endpoint.handle.enter().receive_arrival(arrival, target) };
-        Request::of(endpoint, Ok(Some(id)), status, buffer)
+        let start =
+            |mut engine: Entered<_>| Some(unsafe { engine.receive_arrival(arrival, target) });
+        Request::of(endpoint, endpoint.handle.enter().map(start), status, buffer)
     }
 }
 
 impl Drop for Message<'_> {
     /// The sender gets its credit or its buffer back, as after a truncated receive.
     fn drop(&mut self) {
-        let mut engine = self.endpoint.handle.enter();
-        // SAFETY: the arrival is not used again, and an empty buffer cannot dangle.
-        let id = unsafe {
-            engine.receive_arrival(ManuallyDrop::take(&mut self.arrival), Convertor::EMPTY)
-        };
-        engine.orphan(id, Box::new(()));
+        let Ok(mut engine) = self.endpoint.handle.enter() else { return };
+        // SAFETY: the arrival is not used again.
+        engine.discard(unsafe { ManuallyDrop::take(&mut self.arrival) });
     }
 }
 

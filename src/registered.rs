@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use byway_btl::SharedMemory;
 use byway_pml::Visitor;
+use byway_process::Origin;
 
 use crate::request::sealed;
 use crate::transport::AnyBtl;
@@ -20,11 +21,14 @@ const LINE: usize = 64;
 const SMALLEST_MAPPED: usize = 64 << 10;
 
 /// A pool's memory, which must not outlive it just because a peer has mapped it.
-struct Pages(SharedMemory);
+struct Pages(SharedMemory, Origin);
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        self.0.discard();
+        // A forked child shares the pages with its parent.
+        if self.1.is_here() {
+            self.0.discard();
+        }
     }
 }
 
@@ -46,8 +50,9 @@ unsafe impl<T: Element> Sync for Arena<T> {}
 
 impl<T> Drop for Arena<T> {
     fn drop(&mut self) {
+        let Ok(mut engine) = self.visitor.enter() else { return };
         // SAFETY: an operation borrows or owns its buffer, and every buffer keeps the arena.
-        unsafe { self.visitor.enter().unregister(self.bytes) };
+        unsafe { engine.unregister(self.bytes) };
     }
 }
 
@@ -96,7 +101,8 @@ impl Endpoint {
         idle.extend((0..count).rev().map(|at| bytes.cast::<T>().wrapping_byte_add(at * stride)));
         let file = (stride >= SMALLEST_MAPPED).then_some(file);
         // SAFETY: the fresh mapping holds every buffer, and zeros are elements.
-        unsafe { self.arena((bytes, file), idle, len, Box::new(Pages(memory))) }.map(Pool)
+        unsafe { self.arena((bytes, file), idle, len, Box::new(Pages(memory, Origin::here()))) }
+            .map(Pool)
     }
 
     /// Makes one registered buffer of `len` zeroed elements.
@@ -131,7 +137,7 @@ impl Endpoint {
         _owner: Box<dyn Any + Send + Sync>,
     ) -> Result<Arc<Arena<T>>> {
         // SAFETY: the arena unregisters the bytes before it lets go of them.
-        unsafe { self.handle.enter().register(bytes, file)? };
+        unsafe { self.handle.enter()?.register(bytes, file)? };
         Ok(Arc::new(Arena {
             visitor: self.handle.visitor(),
             bytes,
@@ -145,6 +151,7 @@ impl Endpoint {
 impl<T: Element> Pool<T> {
     /// A buffer, with whatever its last holder left in it, unless all are taken.
     pub fn take(&self) -> Option<Registered<T>> {
+        self.0.visitor.check_origin().ok()?;
         let start = self.0.idle.lock().unwrap_or_else(PoisonError::into_inner).pop()?;
         Some(Registered { arena: self.0.clone(), start })
     }
@@ -152,7 +159,9 @@ impl<T: Element> Pool<T> {
 
 impl<T: Element> Drop for Registered<T> {
     fn drop(&mut self) {
-        self.arena.idle.lock().unwrap_or_else(PoisonError::into_inner).push(self.start);
+        if self.arena.visitor.check_origin().is_ok() {
+            self.arena.idle.lock().unwrap_or_else(PoisonError::into_inner).push(self.start);
+        }
     }
 }
 

@@ -136,14 +136,14 @@ unsafe impl Btl for Own {
     unsafe fn put(&mut self, _: Link, from: Local, to: Remote, _: Token) -> Attempt {
         let len = from.memory.len();
         // SAFETY: the caller vouches for both sides, and the range lies within the segment.
-        unsafe { std::ptr::copy(from.memory.cast(), Self::locate(to, len)?, len) };
+        unsafe { byway_process::racy::copy(from.memory.cast(), Self::locate(to, len)?, len) };
         Ok(Some(Posted::Done))
     }
 
     unsafe fn get(&mut self, _: Link, to: Local, from: Remote, _: Token) -> Attempt {
         let len = to.memory.len();
         // SAFETY: as in `put`.
-        unsafe { std::ptr::copy(Self::locate(from, len)?, to.memory.cast(), len) };
+        unsafe { byway_process::racy::copy(Self::locate(from, len)?, to.memory.cast(), len) };
         Ok(Some(Posted::Done))
     }
 

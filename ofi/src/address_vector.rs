@@ -103,18 +103,18 @@ static OPS: fi_ops_av = fi_ops_av {
     insert: call!(|vector, names, count, indices, flags, context| {
         Errno::BADFLAGS.unless(flags & !(FI_MORE | FI_SYNC_ERR) == 0)?;
         let errors = if flags & FI_SYNC_ERR == 0 { std::ptr::null_mut() } else { context.cast() };
-        Ok(insert(Fid::inner(vector), array(names.cast(), count)?, indices, errors))
+        Ok(insert(Fid::inner(vector)?, array(names.cast(), count)?, indices, errors))
     }),
     remove: call!(|vector, indices, count, flags| {
         Errno::BADFLAGS.unless(flags == 0)?;
-        let (Member { domain, key }, indices) = (Fid::inner(vector), array(indices, count)?);
+        let (Member { domain, key }, indices) = (Fid::inner(vector)?, array(indices, count)?);
         domain.control(|state| {
             indices.iter().map(|&index| state.remove_address(*key, index)).fold(Ok(()), Result::and)
         })?;
         Ok(0)
     }),
     lookup: call!(|vector, index, name, room| {
-        let Member { domain, key } = Fid::inner(vector);
+        let Member { domain, key } = Fid::inner(vector)?;
         let address = domain.control(|state| state.vectors[*key].get(index))?;
         // A short buffer is no error here.
         copy_out(&address.to_bytes(), name, room.as_mut().ok_or(Errno::INVAL)?).or(Ok(0))

@@ -3,6 +3,8 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use byway_process::Origin;
+
 use crate::errno::{Errno, Result};
 use crate::sys::{fi_ops, fid};
 
@@ -129,6 +131,7 @@ pub fn header(class: u32, ops: &'static fi_ops, context: *mut c_void) -> fid {
 #[repr(C)]
 pub struct Object<F, T> {
     face: F,
+    origin: Origin,
     inner: T,
 }
 
@@ -139,26 +142,32 @@ impl<F, T> Object<F, T> {
     /// `out` must be writable.
     pub unsafe fn open(face: F, inner: T, out: *mut *mut F) -> Result<c_int> {
         // SAFETY: passed on to the caller.
-        unsafe { out.write(Box::into_raw(Box::new(Self { face, inner })).cast()) };
+        unsafe {
+            out.write(Box::into_raw(Box::new(Self { face, origin: Origin::here(), inner })).cast())
+        };
         Ok(0)
     }
 
+    /// Fails in a forked child, whose copy of the object shares the parent's connections.
+    ///
     /// # Safety
     /// The pointer must lead to an open object of this type, which stays open for `'a`.
     #[inline(always)]
-    pub unsafe fn inner<'a>(object: *mut impl Sized) -> &'a T {
+    pub unsafe fn inner<'a>(object: *mut impl Sized) -> Result<&'a T> {
+        let object = object.cast::<Self>();
         // SAFETY: passed on to the caller. The application may write the face, so it is left out.
-        unsafe { &(*object.cast::<Self>()).inner }
+        unsafe { Errno::OPBADSTATE.unless((*object).origin.is_here()).map(|()| &(*object).inner) }
     }
 
-    /// Frees an object, unless `release` refuses.
+    /// Frees an object, unless `release` refuses. A forked child leaves its copy alone.
     ///
     /// # Safety
     /// As for [`inner`](Self::inner), and nobody else may be using the object.
     pub unsafe fn close(object: *mut fid, release: impl FnOnce(&T) -> Result<()>) -> Result<c_int> {
         // SAFETY: passed on to the caller; `open` made the box.
         unsafe {
-            release(Self::inner(object))?;
+            let Ok(inner) = Self::inner(object) else { return Ok(0) };
+            release(inner)?;
             drop(Box::from_raw(object.cast::<Self>()));
         }
         Ok(0)

@@ -111,18 +111,27 @@ impl CompletionQueue {
         // SAFETY: passed on to the caller. An error entry starts as a tagged one does.
         unsafe {
             to.cast::<Entry>().write(Entry { flags: entry.flags & !FAILED, ..entry });
-            ((*to).olen, (*to).err, (*to).prov_errno) =
-                (failure.overflow, failure.errno.0, failure.errno.0);
-            let (mut data, mut room) = ((*to).err_data.cast::<c_char>(), (*to).err_data_size);
-            if room == 0 {
-                self.description.resize(MAX_ERROR_DATA, 0);
-                (data, room) = (self.description.as_mut_ptr(), MAX_ERROR_DATA);
-                (*to).err_data = data.cast();
-            }
-            let text = failure.cause.map_or(String::new(), |cause| cause.to_string());
-            let len = copy_text(text.as_bytes(), data, room);
+            ((*to).olen, (*to).err, (*to).prov_errno) = (
+                failure.overflow,
+                failure.errno.0,
+                failure.cause.as_ref().map_or(0, |_| failure.errno.0),
+            );
+            let (room, text) = ((*to).err_data_size, failure.cause.map(|cause| cause.to_string()));
+            let len = match (text, room) {
+                (None, 0) => {
+                    (*to).err_data = std::ptr::null_mut();
+                    0
+                }
+                (None, _) => 0,
+                (Some(text), 0) => {
+                    self.description.resize(MAX_ERROR_DATA, 0);
+                    (*to).err_data = self.description.as_mut_ptr().cast();
+                    copy_text(text.as_bytes(), (*to).err_data.cast(), MAX_ERROR_DATA)
+                }
+                (Some(text), _) => copy_text(text.as_bytes(), (*to).err_data.cast(), room),
+            };
             // A caller that uses its entry again would take a size for a buffer of its own.
-            if (*to).err_data_size != 0 {
+            if room != 0 {
                 (*to).err_data_size = len;
             }
         }
@@ -130,14 +139,20 @@ impl CompletionQueue {
     }
 }
 
-/// `fi_cq_strerror`: an error's data is its description.
+/// `fi_cq_strerror`: an error's data is its description, unless it has none.
 ///
 /// # Safety
-/// `data` must be null or an error's data, and `buffer` null or `room` bytes.
-pub unsafe fn describe(data: *const c_void, buffer: *mut c_char, room: usize) -> *const c_char {
+/// `data` must be null or the data of the error with this `prov_errno`, and `buffer` null or `room`
+/// bytes.
+pub unsafe fn describe(
+    prov_errno: c_int,
+    data: *const c_void,
+    buffer: *mut c_char,
+    room: usize,
+) -> *const c_char {
     // SAFETY: passed on to the caller.
     unsafe {
-        let text = (!data.is_null()).then(|| CStr::from_ptr(data.cast()));
+        let text = (prov_errno != 0 && !data.is_null()).then(|| CStr::from_ptr(data.cast()));
         let text = text.filter(|text| !text.is_empty()).unwrap_or(c"the error number says it all");
         if copy_text(text.to_bytes(), buffer, room) > 0 { buffer } else { text.as_ptr() }
     }
@@ -216,26 +231,26 @@ static FID: fi_ops = fi_ops {
 
 static OPS: fi_ops_cq = fi_ops_cq {
     size: size_of::<fi_ops_cq>(),
-    read: call!(|queue, to, count| read(Fid::inner(queue), to, count)),
+    read: call!(|queue, to, count| read(Fid::inner(queue)?, to, count)),
     readfrom: call!(|queue, to, count, sources| {
-        Ok(without_sources(read(Fid::inner(queue), to, count)?, sources))
+        Ok(without_sources(read(Fid::inner(queue)?, to, count)?, sources))
     }),
     readerr: call!(|queue, to, _flags| {
-        let Member { domain, key } = Fid::inner(queue);
+        let Member { domain, key } = Fid::inner(queue)?;
         domain.data(|state| state.sinks.queues[*key].read_failure(to))
     }),
     sread: call!(|queue, to, count, _condition, timeout| {
-        await_entries(Fid::inner(queue), to, count, timeout)
+        await_entries(Fid::inner(queue)?, to, count, timeout)
     }),
     sreadfrom: call!(|queue, to, count, sources, _condition, timeout| {
-        Ok(without_sources(await_entries(Fid::inner(queue), to, count, timeout)?, sources))
+        Ok(without_sources(await_entries(Fid::inner(queue)?, to, count, timeout)?, sources))
     }),
     signal: call!(|queue| {
-        let Member { domain, key } = Fid::inner(queue);
+        let Member { domain, key } = Fid::inner(queue)?;
         domain.control(|state| state.sinks.queues[*key].signals += 1);
         Ok(0)
     }),
-    strerror: call!(|_queue, _errno, data, buffer, len| Ok(describe(data, buffer, len))),
+    strerror: call!(|_queue, errno, data, buffer, len| Ok(describe(errno, data, buffer, len))),
     ..zeroed()
 };
 

@@ -55,13 +55,13 @@ pub type Fid = Object<fid_cntr, Member>;
 ///
 /// # Safety
 /// As fi_cntr(3) says.
-unsafe fn with<T>(counter: *mut fid_cntr, work: impl FnOnce(&mut Counter) -> T) -> T {
+unsafe fn with<T>(counter: *mut fid_cntr, work: impl FnOnce(&mut Counter) -> T) -> Result<T> {
     // SAFETY: passed on to the caller.
     unsafe {
-        let Member { domain, key } = Fid::inner(counter);
+        let Member { domain, key } = Fid::inner(counter)?;
         domain.data(|state| {
             state.progress(0, |sinks| &sinks.counters[*key].endpoints);
-            work(&mut state.sinks.counters[*key])
+            Ok(work(&mut state.sinks.counters[*key]))
         })
     }
 }
@@ -70,8 +70,7 @@ unsafe fn with<T>(counter: *mut fid_cntr, work: impl FnOnce(&mut Counter) -> T) 
 /// As fi_cntr(3) says.
 unsafe fn change(counter: *mut fid_cntr, change: impl FnOnce(&mut Counter)) -> Result<c_int> {
     // SAFETY: passed on to the caller.
-    unsafe { with(counter, change) };
-    Ok(0)
+    unsafe { with(counter, change) }.map(|()| 0)
 }
 
 static FID: fi_ops = fi_ops {
@@ -85,15 +84,18 @@ static FID: fi_ops = fi_ops {
 
 static OPS: fi_ops_cntr = fi_ops_cntr {
     size: size_of::<fi_ops_cntr>(),
-    read: call!(|counter| Ok(with(counter, |it| it.successes))),
-    readerr: call!(|counter| Ok(with(counter, Counter::report_failures))),
+    read: call!(|counter| with(counter, |it| it.successes)),
+    readerr: call!(|counter| with(counter, Counter::report_failures)),
     add: call!(|counter, n| change(counter, |it| it.successes = it.successes.wrapping_add(n))),
     adderr: call!(|counter, n| change(counter, |it| it.failures = it.failures.wrapping_add(n))),
     set: call!(|counter, n| change(counter, |it| it.successes = n)),
     seterr: call!(|counter, n| change(counter, |it| it.set_failures(n))),
     wait: call!(|counter, threshold, timeout| {
         let mut baseline = None;
-        let look = || with(counter, |it| it.verdict(threshold, &mut baseline));
+        let look = || {
+            with(counter, |it| it.verdict(threshold, &mut baseline))
+                .unwrap_or_else(|it| Some(Err(it)))
+        };
         wait(timeout, look).unwrap_or(Err(Errno::TIMEDOUT))
     }),
     ..zeroed()

@@ -137,7 +137,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     size: size_of::<fi_ops_domain>(),
     av_open: call!(|domain, attributes, out, context| {
         address_vector::open(
-            Fid::inner(domain),
+            Fid::inner(domain)?,
             attributes.as_mut().ok_or(Errno::INVAL)?,
             out,
             context,
@@ -145,17 +145,17 @@ static OPS: fi_ops_domain = fi_ops_domain {
     }),
     cq_open: call!(|domain, attributes, out, context| {
         completion_queue::open(
-            Fid::inner(domain),
+            Fid::inner(domain)?,
             attributes.as_mut().ok_or(Errno::INVAL)?,
             out,
             context,
         )
     }),
     cntr_open: call!(|domain, attributes, out, context| {
-        counter::open(Fid::inner(domain), attributes.as_ref().ok_or(Errno::INVAL)?, out, context)
+        counter::open(Fid::inner(domain)?, attributes.as_ref().ok_or(Errno::INVAL)?, out, context)
     }),
     endpoint: call!(|domain, info, out, context| {
-        calls::endpoint::open(Fid::inner(domain), info.as_ref().ok_or(Errno::INVAL)?, out, context)
+        calls::endpoint::open(Fid::inner(domain)?, info.as_ref().ok_or(Errno::INVAL)?, out, context)
     }),
     query_atomic: call!(|_domain, datatype, op, attributes, flags| {
         calls::atomic::query(datatype, op, flags, attributes.as_mut().ok_or(Errno::INVAL)?)

@@ -21,7 +21,7 @@ static OPS: fi_ops_eq = fi_ops_eq {
     sread: call!(|_queue, _event, _buffer, _len, timeout, _flags| {
         wait(timeout, || None).ok_or(Errno::AGAIN)
     }),
-    strerror: call!(|_queue, _errno, data, buffer, len| Ok(describe(data, buffer, len))),
+    strerror: call!(|_queue, errno, data, buffer, len| Ok(describe(errno, data, buffer, len))),
     write: Unsupported::CALL,
     ..zeroed()
 };

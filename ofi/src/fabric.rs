@@ -21,11 +21,11 @@ static FID: fi_ops = fi_ops {
 static OPS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
     domain: call!(|fabric, info, domain, context| {
-        domain::open(Fid::inner(fabric), info.as_ref().ok_or(Errno::INVAL)?, domain, context)
+        domain::open(Fid::inner(fabric)?, info.as_ref().ok_or(Errno::INVAL)?, domain, context)
     }),
     eq_open: call!(|fabric, attributes, queue, context| {
         let attributes = attributes.as_ref().ok_or(Errno::INVAL)?;
-        event_queue::open(Fid::inner(fabric), attributes, queue, context)
+        event_queue::open(Fid::inner(fabric)?, attributes, queue, context)
     }),
     passive_ep: Unsupported::CALL,
     wait_open: Unsupported::CALL,

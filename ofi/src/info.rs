@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use byway::{Address, MAX_OUTSTANDING};
 
-use crate::boundary::zeroed;
+use crate::boundary::{array, zeroed};
 use crate::errno::{Errno, Result};
 use crate::sys::*;
 use crate::{NAME, version};
@@ -20,6 +20,10 @@ pub const MAX_ACCESSES: usize = 1 << 16;
 pub const MAX_ERROR_DATA: usize = 512;
 /// Stands for the counts that only memory and descriptors limit.
 const PLENTY: usize = 1 << 20;
+
+/// The only source address. An endpoint gets its name as it opens, so this stands for any, as the
+/// port 0 does.
+const ANY_SOURCE: [u8; Address::LEN] = [0; _];
 
 const MESSAGES: u64 = FI_MSG | FI_TAGGED;
 const ONE_SIDED: u64 = FI_RMA | FI_ATOMIC;
@@ -123,7 +127,7 @@ impl Wishes {
     /// Whether everything but the capabilities can be met.
     ///
     /// # Safety
-    /// The names must be null or C strings.
+    /// The names must be null or C strings, and the source address as long as it is said to be.
     unsafe fn are_met(&mut self) -> bool {
         // SAFETY: the field is within the struct.
         let progress = unsafe { *data_progress(&raw mut self.domain) };
@@ -159,7 +163,8 @@ impl Wishes {
             && endpoint.protocol == FI_PROTO_UNSPEC
             && progress != FI_PROGRESS_AUTO
             && info.addr_format == FI_FORMAT_UNSPEC
-            && info.src_addr.is_null()
+            // SAFETY: passed on to the caller.
+&& (info.src_addr.is_null() || unsafe { array(info.src_addr.cast(), info.src_addrlen) } == Ok(&ANY_SOURCE[..]))
             && (info.dest_addr.is_null() || info.dest_addrlen == Address::LEN)
             && is_ours(domain.name)
             && is_ours(fabric.name)
@@ -250,10 +255,15 @@ pub unsafe fn get(
         wishes.grant(caps, info);
         (*info.domain_attr).name = libc::strdup(NAME.as_ptr());
         (*info.fabric_attr).name = libc::strdup(NAME.as_ptr());
+        let duplicate = |address: *const u8| {
+            let copy = libc::malloc(Address::LEN);
+            let len = if copy.is_null() { 0 } else { Address::LEN };
+            copy.copy_from(address.cast(), len);
+            (copy, len)
+        };
+        (info.src_addr, info.src_addrlen) = duplicate(ANY_SOURCE.as_ptr());
         if !wishes.info.dest_addr.is_null() {
-            info.dest_addr = libc::malloc(Address::LEN);
-            info.dest_addrlen = if info.dest_addr.is_null() { 0 } else { Address::LEN };
-            info.dest_addr.copy_from(wishes.info.dest_addr, info.dest_addrlen);
+            (info.dest_addr, info.dest_addrlen) = duplicate(wishes.info.dest_addr.cast());
         }
         found.write(info);
     }

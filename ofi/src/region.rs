@@ -45,7 +45,7 @@ impl Regions {
     }
 }
 
-/// Byway's atomics all write, even those that leave the value as it was.
+/// To libfabric, any atomic but a read is a write.
 fn rights_of(access: u64) -> Rights {
     let mut rights = Rights::empty();
     rights.set(Rights::READ, access & FI_REMOTE_READ != 0);
@@ -154,7 +154,7 @@ unsafe fn register(
     let face = fid_mr { fid: header(FI_CLASS_MR, &FID, context), key, ..zeroed() };
     // SAFETY: passed on to the caller.
     unsafe {
-        let domain = domain::Fid::inner(domain).clone();
+        let domain = domain::Fid::inner(domain)?.clone();
         if let Some(id) = id {
             domain.control(|state| state.open_region(id, start..end, rights_of(access)))?;
         }

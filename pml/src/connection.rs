@@ -11,7 +11,7 @@ use crate::credit::{Allowance, Ledger};
 use crate::failover::Failover;
 use crate::header::{Body, Prefix};
 use crate::matching::Node;
-use crate::message::{Assembly, Race, Rendezvous};
+use crate::message::{Assembly, Hold, Race, Rendezvous};
 use crate::transfer::TransferId;
 use crate::window::Puts;
 use crate::{Context, KeyId, Peer, RequestId};
@@ -27,15 +27,15 @@ pub enum Phase {
     Open,
 }
 
-/// How far an orderly end has come.
+/// How far an orderly end has come; see [`crate::engine::closing`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Farewell {
     None,
     /// We say goodbye once our operations are over.
     Wanted,
-    /// We did, and wait for the peer to hang up.
+    /// We did, and wait for the peer's.
     Said,
-    /// The peer did. We hang up once our BTLs have reported what was in flight.
+    /// The peer did. We answer with our own, unless we have said it.
     Heard,
 }
 
@@ -85,6 +85,8 @@ pub struct Connection {
     pub epoch: u32,
     pub phase: Phase,
     pub farewell: Farewell,
+    /// The sequence number after our goodbye, once that has left.
+    pub goodbye_end: Option<u32>,
     /// The peer has closed the control channel, so it has ended the connection or died.
     pub has_hung_up: bool,
     pub lanes: Vec<Lane>,
@@ -111,6 +113,9 @@ pub struct Connection {
     pub race: Option<Box<Race>>,
     /// The pending requests that have a sequel.
     pub operations: usize,
+    /// The cost of the pending sends that nobody waits for: those dropped, and those injected.
+    pub unattended: usize,
+    pub hold: Hold,
     pub puts: Puts,
     /// The bytes of old values that the peer owes our accumulates, and that we owe its.
     pub fetching: usize,
@@ -136,6 +141,7 @@ impl Connection {
             epoch,
             phase: Phase::Dialing,
             farewell: Farewell::None,
+            goodbye_end: None,
             has_hung_up: false,
             lanes: Vec::new(),
             first: 0,
@@ -150,6 +156,8 @@ impl Connection {
             announced: HashMap::default(),
             race: None,
             operations: 0,
+            unattended: 0,
+            hold: Hold::Nothing,
             puts: Puts::default(),
             fetching: 0,
             owed: 0,
@@ -178,9 +186,16 @@ impl Connection {
         }
     }
 
-    /// Whether the peer has said goodbye, and nothing of ours is left in flight.
+    /// Whether each end has all that the other sent, and nothing of ours is left in flight.
     pub fn is_over(&self) -> bool {
-        self.farewell == Farewell::Heard && self.lanes.iter().all(|lane| lane.in_flight == 0)
+        self.farewell == Farewell::Heard
+            && self.goodbye_end.is_some_and(|end| self.sequence.is_acknowledged(end))
+            && self.lanes.iter().all(|lane| lane.in_flight == 0)
+    }
+
+    /// Whether something that has left may not have reached the peer.
+    pub fn has_unconfirmed(&self) -> bool {
+        !self.sequence.are_messages_acknowledged() || !self.puts.are_flushed()
     }
 
     /// The prefix of the next fragment, but for its kind.
@@ -188,7 +203,7 @@ impl Connection {
     pub fn prefix(&self, context: Context) -> Prefix {
         Prefix {
             kind: 0,
-            context,
+            context: context.0,
             reserved: 0,
             released: self.ledger.total(),
             sequence: self.sequence.next,

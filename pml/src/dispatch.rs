@@ -67,15 +67,13 @@ impl<'a, B: Btl> Dispatch<'a, B> {
         if !self.connection.is_open() {
             return false;
         }
-        if self.connection.farewell == Farewell::Heard {
-            self.finish_completed_transfers();
-            return false;
-        }
         if self.recover().is_err() {
             return true;
         }
-        if self.connection.farewell == Farewell::Said {
-            return false;
+        match self.connection.farewell {
+            Farewell::Heard => return self.answer_goodbye().is_err(),
+            Farewell::Said => return false,
+            Farewell::None | Farewell::Wanted => {}
         }
         let outcome = self.send_all();
         let asked = self.ask_for_ack();
@@ -126,7 +124,7 @@ impl<'a, B: Btl> Dispatch<'a, B> {
         self.send_backlog()?;
         self.run_transfers()?;
         if self.connection.farewell == Farewell::Wanted && self.connection.operations == 0 {
-            self.send_control(Body::Goodbye {})?;
+            self.send_goodbye()?;
             self.connection.farewell = Farewell::Said;
         }
         Ok(())
@@ -240,6 +238,9 @@ impl<'a, B: Btl> Dispatch<'a, B> {
         };
         let (posted, is_inline) = sent.ok_or(Blocked)?;
         self.hold(posted, holder, lane);
+        if let Holder::Transfer(_) = holder {
+            self.connection.sequence.mark_quiet();
+        }
         // SAFETY: both are parts of the caller's data.
         unsafe {
             self.mark_sent(lane, header, whole.slice(0, len));
@@ -281,11 +282,12 @@ impl<'a, B: Btl> Dispatch<'a, B> {
         context: Context,
         payload: &[u8],
     ) -> Result<(), Blocked> {
-        self.check_room(matches!(body, Body::Ack {} | Body::Ask {}))?;
+        self.check_room(matches!(body, Body::Ack {} | Body::Ask {} | Body::Goodbye {}))?;
         let (header, link) = (self.encode(body, context), self.connection.first_link);
         let rail = &mut self.rails[self.connection.first_rail];
         rail.send_copy(link, header.as_bytes(), payload, self.urgency).ok_or(Blocked)?;
         let payload = Source::from(payload).convertor();
+        self.connection.sequence.mark_quiet();
         // SAFETY: the payload is borrowed.
         unsafe { self.mark_sent(self.connection.first, header.as_bytes(), payload) };
         self.spend(0);

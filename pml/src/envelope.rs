@@ -23,23 +23,26 @@ use crate::Peer;
 pub struct Tag(pub u64);
 
 /// A space of messages. No receive in one ever matches a message in another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Context(pub(crate) u8);
 
 impl Context {
     /// Tagged messages.
     pub const USER: Self = Self(0);
-    /// The steps of collectives.
-    pub const COLLECTIVE: Self = Self(1);
+    /// The steps of collectives. No other crate can name it, so none can forge a fence.
+    pub(crate) const COLLECTIVE: Self = Self(1);
     /// Active messages, whose tag names a handler.
     pub const ACTIVE: Self = Self(2);
     /// libfabric's messages that have no tag.
     pub const UNTAGGED: Self = Self(3);
     /// libfabric's word to a window's owner that a write has landed.
     pub const NOTICE: Self = Self(4);
-    /// The collectives that guard a group's windows, in which no user's call can take part.
-    pub const FENCE: Self = Self(5);
+    /// Where a receiver keeps the messages of a peer that it is slowing down. It is never sent.
+    pub(crate) const HELD: Self = Self(5);
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        (0..=Self::HELD.0).map(Self)
+    }
 
     /// Moves an envelope to this context.
     pub fn envelope(self, envelope: Envelope) -> Envelope {

@@ -70,10 +70,13 @@ pub enum Error {
     /// The endpoint has been closed.
     #[error("the endpoint is closed")]
     Closed,
-    /// Too many operations wait for one peer. Nothing was started.
+    /// The endpoint, or what came from it, belongs to a process of which this one is a fork.
+    #[error("the endpoint belongs to the process that forked this one; open another here")]
+    Forked,
+    /// Too many operations wait for one peer, or too many bytes of sends that nobody waits for. Nothing was started.
     #[error(
-        "{MAX_OUTSTANDING} operations already wait for {0}, which is the limit; \
-         it must receive some before more can start"
+        "{MAX_OUTSTANDING} operations, or 1 GiB of dropped sends, already wait for {0}, which is \
+         the limit; it must receive some before more can start"
     )]
     Backlog(Peer),
     /// An active message named a handler that does not exist. It was discarded.

@@ -18,7 +18,7 @@ use std::time::Duration;
 use byway_btl::{Btl, Token, Urgency};
 
 use crate::bml::{Copies, LaneSet, RailIndex, Rails, Standing};
-use crate::connection::{Connection, Farewell};
+use crate::connection::Connection;
 use crate::dispatch::{Blocked, Dispatch, Holder};
 use crate::engine::{Engine, Incident, State};
 use crate::header::{Body, Prefix};
@@ -132,7 +132,7 @@ impl<B: Btl> Engine<B> {
         let cause = format!("{ends}, {cause}");
         let mut others = connection.living();
         others.remove(lane);
-        let can_go_on = !others.is_empty() && connection.farewell != Farewell::Heard;
+        let can_go_on = !others.is_empty();
         let Some(failover) = connection.failover.as_mut().filter(|_| can_go_on) else {
             return self.fail(peer, cause);
         };

@@ -8,7 +8,7 @@ use byway_btl::MAX_HEADER;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::window::{ReductionWords, SiteWords};
-use crate::{Context, KeyId, Peer, RequestId, Status, Tag};
+use crate::{KeyId, Peer, RequestId, Status, Tag};
 
 /// The start of every header.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -16,7 +16,7 @@ use crate::{Context, KeyId, Peer, RequestId, Status, Tag};
 pub struct Prefix {
     pub kind: u8,
     /// Of the message that this fragment opens, if it opens one.
-    pub context: Context,
+    pub context: u8,
     pub reserved: u16,
     /// All the credit that the sender has ever given back, wrapping.
     pub released: u32,

@@ -8,14 +8,14 @@ use byway_btl::{Appetite, Batch, Error, Link, PeerIndex, Sink, Token};
 use zerocopy::FromBytes;
 
 use crate::bml::{Early, RailIndex, Turn};
-use crate::connection::{Connection, Farewell, Outgoing};
+use crate::connection::{Connection, Outgoing};
 use crate::dispatch::Holder;
 use crate::engine::{Incident, State};
 use crate::error::Violation;
 use crate::header::{Body, Eager, Prefix};
 use crate::matching::Posted;
 use crate::request::{Awaits, Requests};
-use crate::{LockKind, RequestId, Status};
+use crate::{Context, LockKind, RequestId, Status};
 
 const GARBLED: Violation = Violation("a header that makes no sense");
 /// Well above what our own operations and the answers to a peer's can queue together.
@@ -47,7 +47,10 @@ impl Inbound<'_> {
             self.state.incidents.push(Incident::Violation(connection.peer, violation));
             connection.sequence.halt();
         }
-        if connection.tidy_copies(&mut self.state.store) || connection.owes_ack() {
+        if connection.tidy_copies(&mut self.state.store)
+            || connection.owes_ack()
+            || connection.is_over()
+        {
             connection.schedule(&mut self.state.agenda);
         }
         self.state.activity += 1;
@@ -84,7 +87,7 @@ fn deliver_at_once(
 ) -> Option<Appetite> {
     let ((prefix, tag, data), source) = (Eager::parse(header)?, connection.peer);
     connection.sequence.is_simply_next(prefix.sequence).then_some(())?;
-    let id = posted.take(prefix.context.pattern((source, tag).into()))?;
+    let id = posted.take(Context(prefix.context).pattern((source, tag).into()))?;
     connection.mark_received(&prefix);
     connection.ledger.release(payload.len());
     requests.deliver(id, Status { source, tag, len: payload.len(), data }, payload);
@@ -239,7 +242,7 @@ impl State {
         if let (Some((prefix, tag, data)), Payload::Here(bytes)) = (Eager::parse(header), payload) {
             connection.mark_received(&prefix);
             let status = Status { source: connection.peer, tag, len: bytes.len(), data };
-            return self.open_eager(connection, prefix.context, status, bytes);
+            return self.open_eager(connection, Context(prefix.context), status, bytes);
         }
         let (prefix, body) = Body::decode(header).ok_or(GARBLED)?;
         connection.mark_received(&prefix);
@@ -265,16 +268,22 @@ impl State {
         };
         match body {
             Body::First { label } => {
-                self.open_eager(connection, prefix.context, label.status(peer), bytes)
+                self.open_eager(connection, Context(prefix.context), label.status(peer), bytes)
             }
             Body::Confirm { label, send } => {
                 connection.unconfirmed = Some(send);
-                self.open_eager(connection, prefix.context, label.status(peer), bytes)
+                self.open_eager(connection, Context(prefix.context), label.status(peer), bytes)
             }
             Body::More {} => self.continue_eager(connection, bytes),
             Body::Announce { label, send, reach } => {
                 let status = label.status(peer);
-                self.announced(connection, prefix.context, status, (send, reach.into()), bytes)
+                self.announced(
+                    connection,
+                    Context(prefix.context),
+                    status,
+                    (send, reach.into()),
+                    bytes,
+                )
             }
             Body::Clear { send, receive, offset, len, base } => self.cleared(
                 connection,
@@ -308,8 +317,7 @@ impl State {
             }
             Body::Lost { .. } => Err(Violation("word that its only link is lost")),
             Body::Goodbye {} => {
-                (connection.farewell, connection.express) = (Farewell::Heard, 0);
-                connection.schedule(&mut self.agenda);
+                self.hear_goodbye(connection);
                 Ok(())
             }
             Body::Attach { request, key, digest } => {

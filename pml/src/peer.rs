@@ -1,6 +1,7 @@
 //! The peers that an endpoint knows. Knowing one costs a slot; a connection is made on first use.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use byway_btl::PeerIndex;
 use byway_btl::control::{Address, Incarnation};
@@ -17,7 +18,11 @@ impl Peer {
     /// In a pattern, any source. No slot has this index.
     pub(crate) const ANY: Self = Self(u64::MAX);
 
-    /// A slot's index in the low half, and the number of its earlier tenants in the high half.
+    /// What a forked child gets in place of a peer. No endpoint knows it.
+    #[doc(hidden)]
+    pub const NOBODY: Self = Self(u32::MAX as u64);
+
+    /// A slot's index in the low half, and in the high half a number that counts its tenants.
     pub(crate) const fn new(index: u32, generation: u32) -> Self {
         Self((generation as u64) << 32 | index as u64)
     }
@@ -68,6 +73,8 @@ pub struct Known {
     /// How the last connection that it answered ended. That stands for its announcements, whose
     /// data no later connection can bring.
     pub ending: Option<Box<Error>>,
+    /// How a connection ended with puts unflushed, until a flush has reported it.
+    pub lost_puts: Option<Box<Error>>,
 }
 
 struct Slot {
@@ -82,15 +89,24 @@ pub struct Peers {
     vacant: Vec<PeerIndex>,
     by_incarnation: HashMap<Incarnation, Peer>,
     pub directory: Option<Directory>,
+    first_generation: u32,
 }
 
 impl Peers {
+    /// A table whose peers are unknown to the process's other tables.
+    pub fn distinct() -> Self {
+        static TABLES: AtomicU32 = AtomicU32::new(0);
+        // Multiples of the golden ratio lie far apart, however many there are.
+        let first_generation = TABLES.fetch_add(1, Ordering::Relaxed).wrapping_mul(0x9e37_79b9);
+        Self { first_generation, ..Self::default() }
+    }
+
     /// The peer of this incarnation, which is made known if it was not.
     pub fn enrol(&mut self, incarnation: Incarnation) -> (Peer, &mut Known) {
         let peer = *self.by_incarnation.entry(incarnation).or_insert_with(|| {
             let vacant = self.vacant.pop().map(|index| self.slots[index.0 as usize].peer);
             vacant.unwrap_or_else(|| {
-                let peer = Peer::new(self.slots.len() as u32, 0);
+                let peer = Peer::new(self.slots.len() as u32, self.first_generation);
                 self.slots.push(Slot { peer, connection: None, known: None });
                 peer
             })
@@ -103,6 +119,7 @@ impl Peers {
                 whereabouts: Whereabouts::Unknown,
                 failure: None,
                 ending: None,
+                lost_puts: None,
             }),
         )
     }
@@ -164,6 +181,10 @@ impl Peers {
     /// Puts a connection in its peer's slot.
     pub fn put(&mut self, connection: Box<Connection>) -> &mut Connection {
         self.slots[connection.peer.index().0 as usize].connection.insert(connection)
+    }
+
+    pub fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.slots.iter_mut().filter_map(|slot| slot.connection.as_deref_mut())
     }
 
     /// Every peer that has a connection.

@@ -9,6 +9,8 @@ const SMALLEST: usize = 32;
 pub struct Pool {
     classes: Vec<Vec<Vec<u8>>>,
     retained: usize,
+    /// The bytes that have gone back to the allocator, which may not have passed them on.
+    pub freed: usize,
 }
 
 impl Pool {
@@ -36,6 +38,8 @@ impl Pool {
             self.retained += vector.capacity();
             vector.clear();
             self.classes[class as usize].push(vector);
+        } else {
+            self.freed += vector.capacity();
         }
     }
 }

@@ -29,6 +29,9 @@ pub struct Config {
     pub secret: Option<Secret>,
     /// The bytes of eager messages that each peer may have waiting here, at most 32 MiB.
     pub credit: u32,
+    /// The bytes of unread messages that are kept for clients who were never added and have left. Past
+    /// it, the oldest are [discarded](crate::Event::Discarded).
+    pub departed_limit: usize,
     /// How long a connection may take to make.
     pub connect_timeout: Duration,
     /// How long closing may wait for peers to take what was sent to them.
@@ -55,6 +58,7 @@ impl Default for Config {
             listen: Listen::Host,
             secret: None,
             credit: 8 << 20,
+            departed_limit: 512 << 20,
             connect_timeout: Duration::from_secs(30),
             close_timeout: Duration::from_secs(30),
             silence_timeout: Duration::from_secs(10),

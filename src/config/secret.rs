@@ -44,9 +44,9 @@ fn phrase_in(bytes: &[u8]) -> Result<String, &'static str> {
     if is_malformed || text.contains('\0') {
         return Err("is not UTF-8 text");
     }
-    let text: String = text.nfkc().collect();
-    let lines: Vec<_> = text.trim().lines().map(str::trim_end).collect();
-    if lines.is_empty() { Err("is empty") } else { Ok(lines.join("\n")) }
+    let text = text.nfkc().collect::<String>().replace("\r\n", "\n");
+    let lines: Vec<_> = text.trim().split(['\n', '\r']).map(str::trim_end).collect();
+    if lines == [""] { Err("is empty") } else { Ok(lines.join("\n")) }
 }
 
 #[cfg(test)]
@@ -62,7 +62,12 @@ mod tests {
     #[test]
     fn the_way_a_file_was_saved_does_not_change_its_secret() {
         let secret = Ok(Secret::from_phrase(b"Open\nsesame"));
-        for text in ["Open\nsesame", "\u{feff}Open\r\nsesame\r\n", "\nOpen \t\nsesame  \n\n"] {
+        for text in [
+            "Open\nsesame",
+            "Open \rsesame\r",
+            "\u{feff}Open\r\nsesame\r\n",
+            "\nOpen \t\nsesame  \n\n",
+        ] {
             assert_eq!(read(text.as_bytes()), secret, "{text:?}");
         }
         let utf16 = "\u{feff}Open\r\nsesame\r\n".encode_utf16().flat_map(u16::to_le_bytes);

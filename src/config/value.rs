@@ -40,6 +40,7 @@ pub fn partition_key(text: &str) -> Parsed<u32> {
 
 pub fn mtu(text: &str) -> Parsed<u32> {
     bytes(text)
+        .and_then(|mtu| u32::try_from(mtu).ok())
         .filter(|bytes| bytes.is_power_of_two() && (256..=4096).contains(bytes))
         .ok_or_else(|| SettingError::invalid(text, "one of: 256, 512, 1024, 2048, 4096"))
 }
@@ -51,14 +52,19 @@ pub fn slots(text: &str) -> Parsed<u32> {
 }
 
 /// These are sizes of memory, so `K`, `KB` and `KiB` all mean 1,024.
-fn bytes(text: &str) -> Option<u32> {
-    let size = || parse_size::Config::new().with_binary().parse_size(text).ok()?.try_into().ok();
-    number(text).or_else(size)
+fn bytes(text: &str) -> Option<u64> {
+    let size = || parse_size::Config::new().with_binary().parse_size(text).ok();
+    number(text).map(u64::from).or_else(size)
+}
+
+pub fn size(text: &str) -> Parsed<u64> {
+    bytes(text).ok_or_else(|| SettingError::invalid(text, "a size, such as 65536, 512K or 2 GiB"))
 }
 
 pub fn credit(text: &str) -> Parsed<u32> {
-    bytes(text).filter(|bytes| CREDIT_RANGE.contains(bytes)).ok_or_else(|| {
-        let most = show_bytes(*CREDIT_RANGE.end());
+    let credit = bytes(text).and_then(|bytes| bytes.try_into().ok());
+    credit.filter(|bytes| CREDIT_RANGE.contains(bytes)).ok_or_else(|| {
+        let most = show_bytes((*CREDIT_RANGE.end()).into());
         SettingError::invalid(
             text,
             format!("a size from 0 to {most}, such as 65536, 512K or 8 MiB"),
@@ -67,10 +73,10 @@ pub fn credit(text: &str) -> Parsed<u32> {
 }
 
 /// In the largest unit that loses nothing.
-pub fn show_bytes(bytes: u32) -> String {
+pub fn show_bytes(bytes: u64) -> String {
     match bytes.trailing_zeros() {
         10..20 => format!("{} KiB", bytes >> 10),
-        20..32 => format!("{} MiB", bytes >> 20),
+        20..64 => format!("{} MiB", bytes >> 20),
         _ => bytes.to_string(),
     }
 }

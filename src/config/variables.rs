@@ -37,7 +37,12 @@ pub const VARIABLES: &[Variable] = &[
     Variable {
         name: "BYWAY_CREDIT",
         set: |config, text| value::credit(text).map(|bytes| config.credit = bytes),
-        show: |config| Some(value::show_bytes(config.credit)),
+        show: |config| Some(value::show_bytes(config.credit.into())),
+    },
+    Variable {
+        name: "BYWAY_DEPARTED_LIMIT",
+        set: |config, text| value::size(text).map(|bytes| config.departed_limit = bytes as usize),
+        show: |config| Some(value::show_bytes(config.departed_limit as u64)),
     },
     Variable {
         name: "BYWAY_CONNECT_TIMEOUT",

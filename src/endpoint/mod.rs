@@ -23,6 +23,7 @@ use crate::{Address, Config, Counters, Error, Listen, Peer, Result, Secret, Star
 /// endpoint, [`share`](Self::share) it. Dropping it [closes](Self::close) it.
 pub struct Endpoint {
     pub(crate) handle: Handle<AnyBtl>,
+    address: Address,
     /// A job's tie to its launcher, which hears that we are done once the handle has closed.
     pub(crate) launcher: Option<Box<dyn Send>>,
 }
@@ -42,16 +43,28 @@ impl Endpoint {
         let mut btls = transport::open_all(config)?;
         btls.push(transport::own());
         let secret = config.secret.map_or_else(Secret::random, Ok).map_err(Error::from)?;
-        let Config { credit, connect_timeout, silence_timeout, .. } = *config;
-        let settings = Settings { secret, incarnation, credit, connect_timeout, silence_timeout };
-        let mut engine = Engine::new(btls, settings)?;
+        let Config { credit, departed_limit, connect_timeout, silence_timeout, .. } = *config;
+        let settings = Settings {
+            secret,
+            incarnation,
+            credit,
+            departed_limit,
+            connect_timeout,
+            silence_timeout,
+        };
+        // SAFETY: only the safe API drives the engine, and that keeps every promise to the peers.
+        let mut engine = unsafe { Engine::new(btls, settings)? };
         engine.listen(config.listen)?;
-        Ok(Self { handle: Handle::start(engine, config.close_timeout)?, launcher: None })
+        let address = engine.address();
+        Ok(Self { handle: Handle::start(engine, config.close_timeout)?, address, launcher: None })
     }
 
     /// Lets other hosts connect to an endpoint that listened only on its own.
-    pub(crate) fn listen(&self, listen: Listen) -> Result<()> {
-        self.handle.enter().listen(listen)
+    pub(crate) fn listen(&mut self, listen: Listen) -> Result<()> {
+        let mut engine = self.handle.enter()?;
+        engine.listen(listen)?;
+        self.address = engine.address();
+        Ok(())
     }
 
     /// The way into the engine, for an adapter that keeps buffers by another interface's rules.
@@ -66,21 +79,21 @@ impl Endpoint {
 
     /// What a peer needs in order to connect. It holds the secret.
     pub fn address(&self) -> Address {
-        self.handle.enter().address()
+        self.address
     }
 
     /// Makes a peer known. Nothing is connected until the peer is first used.
     ///
     /// Adding a known peer gives the same [`Peer`], and lets a failed connection be tried again.
     pub fn add_peer(&self, address: &Address) -> Peer {
-        self.handle.enter().add_peer(address)
+        self.handle.enter().map_or(Peer::NOBODY, |mut engine| engine.add_peer(address))
     }
 
     /// Connects to the endpoint that listens at `host:port`, and has the same
     /// [secret](Config::secret) as this one. A service that has restarted is a new peer.
     pub fn connect(&self, service: &str) -> Result<Peer, StartError> {
         let failure = |cause| StartError::Service { service: service.into(), cause };
-        let Settings { secret, connect_timeout, .. } = self.handle.enter().settings();
+        let Settings { secret, connect_timeout, .. } = self.handle.enter()?.settings();
         let left = self.handle.deadline().map(|at| at.saturating_duration_since(Instant::now()));
         let patience = left.map_or(connect_timeout, |left| left.min(connect_timeout));
         let places = service
@@ -93,7 +106,7 @@ impl Endpoint {
                 Ok(address) => {
                     let peer = self.add_peer(&address);
                     return self.transports_to(peer).map(|_| peer).map_err(|error| {
-                        self.handle.enter().remove_peer(peer);
+                        self.cut_off(peer);
                         failure(error.to_string())
                     });
                 }
@@ -113,25 +126,30 @@ impl Endpoint {
 
     /// Delivers what was sent to a peer, disconnects it and forgets it.
     ///
-    /// If delivery outlasts [`Config::close_timeout`], the result is [`Error::TimedOut`] and the
-    /// peer is removed all the same. `Ok` is no receipt: a connection that breaks meanwhile gives
-    /// it too.
+    /// `Ok` means that it all arrived, or that a call or an event has already told of the peer's loss.
+    /// Its unread messages can still be received. The peer is removed whatever the outcome.
+    ///
+    /// # Errors
+    /// [`Error::TimedOut`] if delivery outlasts [`Config::close_timeout`]. If the peer has gone
+    /// without all that was sent to it, the error that says how it went.
     pub fn remove_peer(&self, peer: Peer) -> Result<()> {
         self.handle.remove_peer(peer)
     }
 
-    /// Cuts a peer off without waiting, and forgets it. Whatever is pending with it fails with
-    /// [`Error::PeerLost`] and gives its buffer back. The peer sees this endpoint as lost.
+    /// Cuts a peer off without waiting, forgets it, and discards its unread messages. Whatever is
+    /// pending with it fails with [`Error::PeerLost`] and gives its buffer back. The peer sees this
+    /// endpoint as lost. It may have left already.
     pub fn cut_off(&self, peer: Peer) {
-        self.handle.enter().remove_peer(peer);
+        self.handle.enter().into_iter().for_each(|mut engine| engine.cut_off(peer));
     }
 
     /// What the endpoint has done so far, by protocol and by rail.
     pub fn counters(&self) -> Counters {
-        self.handle.enter().counters()
+        self.handle.enter().map(|engine| engine.counters()).unwrap_or_default()
     }
 
-    /// Removes every peer as [`remove_peer`](Self::remove_peer) does, and frees everything.
+    /// Removes every peer as [`remove_peer`](Self::remove_peer) does, and frees everything. Dropping
+    /// the endpoint does the same, and logs the error.
     pub fn close(mut self) -> Result<()> {
         self.handle.close()
     }
@@ -139,7 +157,11 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        log::summarise(|| self.counters());
+        match self.handle.enter().map(drop) {
+            Ok(()) => log::summarise(|| self.counters()),
+            // A forked child must not tell the launcher that its parent is done.
+            Err(_) => std::mem::forget(self.launcher.take()),
+        }
     }
 }
 

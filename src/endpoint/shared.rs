@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::{Endpoint, Event, Message, Pattern, Result, Status};
+use crate::{Endpoint, Error, Event, Message, Pattern, Peer, Result, Status};
 
 /// An [`Endpoint`] behind a lock. Clones are the same endpoint, and the last one closes it, which
 /// can block for [`Config::close_timeout`](crate::Config::close_timeout).
@@ -41,10 +41,11 @@ impl SharedEndpoint {
     /// [`Endpoint::event`], as a future. Dropping it loses no event.
     pub async fn event_async(&self) -> Event {
         let visitor = self.handle.visitor();
-        poll_fn(|task| visitor.poll_until(task.waker(), |engine| engine.next_event())).await
+        let event = poll_fn(|task| visitor.poll_until(task.waker(), |engine| engine.next_event()));
+        event.await.unwrap_or_else(|forked| Event::Left(Peer::NOBODY, forked))
     }
 
-    /// [`Endpoint::recv_vec`], as a future. Dropping it before a message has matched loses nothing.
+    /// [`Endpoint::recv_vec`], as a future. Dropping it loses no message.
     pub async fn recv_vec_async(
         &self,
         pattern: impl Into<Pattern>,
@@ -54,9 +55,13 @@ impl SharedEndpoint {
         let claim = poll_fn(|task| {
             visitor.poll_until(task.waker(), |engine| engine.claim(pattern).transpose())
         });
-        let arrival = claim.await?;
-        let buffer = vec![0; arrival.status().len.min(limit)];
-        let receive = Message::new(self, arrival).start_recv(buffer).into_future();
+        let arrival = claim.await??;
+        let status = arrival.status();
+        if status.len > limit {
+            drop(Message::new(self, arrival));
+            return Err(Error::Truncated { status, capacity: limit });
+        }
+        let receive = Message::new(self, arrival).start_recv(vec![0; status.len]).into_future();
         let (outcome, buffer) = receive.await;
         Ok((buffer, outcome?))
     }

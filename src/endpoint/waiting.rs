@@ -51,12 +51,15 @@ impl Endpoint {
     fn timed(&self, deadline: Option<Instant>) -> Timed<'_> {
         // SAFETY: `Timed` borrows this endpoint, gives out only `&Endpoint`, and never drops it.
         let handle = ManuallyDrop::into_inner(unsafe { self.handle.view(deadline) });
-        Timed(ManuallyDrop::new(Self { handle, launcher: None }), PhantomData)
+        Timed(
+            ManuallyDrop::new(Self { handle, address: self.address, launcher: None }),
+            PhantomData,
+        )
     }
 
     /// The oldest unread news of a peer joining or leaving, if there is any.
     pub fn try_event(&self) -> Option<Event> {
-        self.handle.enter().next_event()
+        self.handle.enter().ok()?.next_event()
     }
 
     /// Waits for news of a peer joining or leaving.

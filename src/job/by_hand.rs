@@ -32,7 +32,7 @@ pub fn is_present() -> bool {
 pub fn join(config: &Config, deadline: Deadline) -> Result<Job, StartError> {
     let mut config = config.clone();
     let mut ranks = ByHand::prepare(&mut config, deadline)?;
-    let endpoint = Endpoint::open(&config)?;
+    let mut endpoint = Endpoint::open(&config)?;
     let mut addresses = ranks.exchange(&endpoint.address())?;
     // A port is opened to the outside only if some rank is out there.
     if !addresses.iter().all(|address| address.shares_host_with(&addresses[0])) {
@@ -44,7 +44,7 @@ pub fn join(config: &Config, deadline: Deadline) -> Result<Job, StartError> {
     let members = addresses.iter().map(|address| endpoint.add_peer(address)).collect();
     // Nobody calls before all have added all, which makes each peer's number its rank.
     ranks.disperse()?;
-    Ok(Job { endpoint, world: Group::new(0, members, Rank(ranks.seat.rank))? })
+    Ok(Job { endpoint, world: Group::of_job(members, Rank(ranks.seat.rank))? })
 }
 
 struct ByHand {

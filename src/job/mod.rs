@@ -57,7 +57,7 @@ impl Job {
             Err(StartError::Join(cause.into()))
         } else {
             let endpoint = Endpoint::open(config)?;
-            let world = Group::new(0, vec![endpoint.add_peer(&endpoint.address())], Rank(0))?;
+            let world = Group::of_job(vec![endpoint.add_peer(&endpoint.address())], Rank(0))?;
             Ok(Self { endpoint, world })
         }
     }

@@ -74,7 +74,7 @@ pub fn join(mut store: impl Store, config: &Config, by: Deadline) -> Result<Job,
         fetch_address(&mut *store.lock().unwrap_or_else(PoisonError::into_inner), rank, patience)
     };
     let members =
-        endpoint.handle.enter().add_listed((0..size).map(incarnation), Box::new(directory));
+        endpoint.handle.enter()?.add_listed((0..size).map(incarnation), Box::new(directory));
     {
         // Nobody calls before all have listed all, which makes each peer's number its rank.
         let mut store = store.lock().unwrap_or_else(PoisonError::into_inner);
@@ -82,7 +82,7 @@ pub fn join(mut store: impl Store, config: &Config, by: Deadline) -> Result<Job,
         store.commit();
     }
     endpoint.launcher = Some(Box::new(store));
-    Ok(Job { endpoint, world: Group::new(0, members, Rank(rank))? })
+    Ok(Job { endpoint, world: Group::of_job(members, Rank(rank))? })
 }
 
 fn agree(store: &mut impl Store, by: Deadline) -> Result<Plan, StartError> {

@@ -13,8 +13,8 @@ use crate::{Result, Status};
 
 /// A [`Request`] as a future, which yields the outcome and the buffer.
 ///
-/// It does not borrow the endpoint, so it can be spawned. It is safe to drop: a receive that has
-/// not matched is cancelled, and anything else runs on. It has no deadline, even if its request was
+/// It does not borrow the endpoint, so it can be spawned. It is safe to drop: a receive's
+/// message goes to the next receive that matches, in order, and anything else runs on. It has no deadline, even if its request was
 /// started [`within`](crate::Endpoint::within) one: use the runtime's timeout.
 #[must_use = "dropping a completion cancels a receive"]
 pub struct Completion<B: Buffer> {
@@ -29,7 +29,7 @@ impl<B: Buffer> IntoFuture for Request<'_, B> {
 
     fn into_future(mut self) -> Completion<B> {
         // To await is to wait, and a send that is complete already may be held back in a burst.
-        self.endpoint.handle.enter().end_burst();
+        self.endpoint.handle.enter().into_iter().for_each(|mut engine| engine.end_burst());
         Completion {
             visitor: self.endpoint.handle.visitor(),
             state: std::mem::replace(&mut self.state, State::Unstarted),
@@ -58,7 +58,9 @@ impl<B: Buffer> Drop for Completion<B> {
         if let State::Pending(id) = self.state {
             // Entering can panic, which must not free the buffer.
             let keep = ManuallyDrop::new(Box::new(self.buffer.take()) as Box<dyn Send>);
-            self.visitor.enter().orphan(id, ManuallyDrop::into_inner(keep));
+            if let Ok(mut engine) = self.visitor.enter() {
+                engine.orphan(id, ManuallyDrop::into_inner(keep));
+            }
         }
     }
 }

@@ -25,8 +25,8 @@ use crate::{Endpoint, Envelope, Error, Pattern, Result, Status};
 /// An operation that has been started. The endpoint's `wait` and `test` methods complete it, and
 /// one that owns its buffer can also be awaited.
 ///
-/// Dropping a request that owns its buffer cancels a receive that has not matched, and lets
-/// anything else run on. A [`Scope`]'s requests, whose `B` is `()`, may be dropped freely.
+/// If a receive that owns its buffer is dropped before a wait or a test has found it over, its message
+/// goes to the next receive that matches. Anything else runs on. A [`Scope`]'s requests, whose `B` is `()`, may be dropped freely.
 pub struct Request<'e, B = ()> {
     endpoint: &'e Endpoint,
     state: State,
@@ -141,10 +141,12 @@ impl<'e, B: Buffer> Request<'e, B> {
     /// Waits for the outcome, and gives the buffer back whatever that is.
     pub fn finish(mut self) -> (Result<Status>, B) {
         let handle = &self.endpoint.handle;
-        if let State::Pending(id) = self.state {
-            self.state = State::over(handle.finish_rare(handle.enter(), id));
-        } else {
-            handle.enter().end_burst();
+        match (handle.enter(), &self.state) {
+            (Ok(engine), &State::Pending(id)) => {
+                self.state = State::over(handle.finish_rare(engine, id))
+            }
+            (Ok(mut engine), _) => engine.end_burst(),
+            (Err(forked), _) => self.state = State::over(Err(forked)),
         }
         let outcome = self.state.report().unwrap_or(Err(Error::TimedOut));
         (outcome, self.buffer.take().expect("only `finish` and `into_future` take it").buffer)
@@ -166,8 +168,10 @@ impl<B> Request<'_, B> {
     /// Asks for a send or receive to end without effect. It does if nothing has matched it, and its
     /// outcome is then [`Error::Cancelled`]. Otherwise it completes as usual.
     pub fn cancel(&mut self) {
-        if let State::Pending(id) = self.state {
-            self.endpoint.handle.enter().cancel(id);
+        if let State::Pending(id) = self.state
+            && let Ok(mut engine) = self.endpoint.handle.enter()
+        {
+            engine.cancel(id);
         }
     }
 }
@@ -177,12 +181,29 @@ impl<B> Drop for Request<'_, B> {
     fn drop(&mut self) {
         // The size lets the compiler see that a scope's request has nothing to do here.
         if size_of::<B>() > 0
-            && let State::Pending(id) = self.state
-            && let Some(Owned { buffer, erase, .. }) = self.buffer.take()
+            && let Some(owned) = self.buffer.take()
         {
-            // Entering can panic, which must not free the buffer.
-            let keep = ManuallyDrop::new(erase(buffer));
-            self.endpoint.handle.enter().orphan(id, ManuallyDrop::into_inner(keep));
+            self.abandon(owned);
+        }
+    }
+}
+
+impl<B> Request<'_, B> {
+    fn abandon(&self, Owned { buffer, erase, recipe }: Owned<B>) {
+        match (&self.state, recipe) {
+            (&State::Pending(id), _) => {
+                // Entering can panic, which must not free the buffer.
+                let keep = ManuallyDrop::new(erase(buffer));
+                if let Ok(mut engine) = self.endpoint.handle.enter() {
+                    engine.orphan(id, ManuallyDrop::into_inner(keep));
+                }
+            }
+            (State::Fresh(Err(failure)), Some(Recipe::Send(to))) => {
+                if let Ok(mut engine) = self.endpoint.handle.enter() {
+                    engine.note_unseen_refusal(to.status(0).source, &failure.0);
+                }
+            }
+            _ => {}
         }
     }
 }

@@ -48,7 +48,7 @@ impl<B: Buffer> Request<'_, B> {
         let Some(Owned { buffer, recipe: Some(recipe), .. }) = &mut self.buffer else {
             return Err(Error::Misuse("only a send or a receive can be started again"));
         };
-        let mut engine = self.endpoint.handle.enter();
+        let mut engine = self.endpoint.handle.enter()?;
         self.state = match *recipe {
             Recipe::Send(envelope) => {
                 let data = buffer.source().convertor();
@@ -58,7 +58,8 @@ impl<B: Buffer> Request<'_, B> {
             }
             Recipe::Receive(pattern, target) => {
                 // SAFETY: as above.
-                let started = unsafe { engine.receive(pattern, target(buffer).into_convertor()) };
+                let started =
+                    unsafe { engine.receive_returnably(pattern, target(buffer).into_convertor()) };
                 started.map_or_else(|error| State::over(Err(error)), State::Pending)
             }
         };
@@ -67,7 +68,9 @@ impl<B: Buffer> Request<'_, B> {
 
     #[inline]
     pub(super) fn begun(mut self) -> Self {
-        self.start().expect("a request that was just prepared can start");
+        if let Err(forked) = self.start() {
+            self.state = State::over(Err(forked));
+        }
         self
     }
 }

@@ -8,7 +8,10 @@ use byway_pml::{Engine, Entered, Mode, RequestId};
 
 use super::{Request, State};
 use crate::transport::AnyBtl;
-use crate::{Endpoint, Envelope, Pattern, Result, Source, Status, Target};
+use crate::{Endpoint, Envelope, Error, Pattern, Result, Source, Status, Target};
+
+/// The longest list that is kept for the next scope.
+const MAX_SPARE: usize = 1 << 16;
 
 thread_local! {
     /// The last scope's list, so that the next one allocates nothing.
@@ -35,7 +38,9 @@ impl Endpoint {
     /// Runs `work`, and then waits for every operation that it started.
     ///
     /// The result is `work`'s, or else the first failure that no wait or test has taken. If `work`
-    /// fails or panics, or the deadline passes, what has not matched yet is cancelled.
+    /// fails or panics, or the deadline passes, what has not matched yet is cancelled, and the rest
+    /// run to their end. If the deadline cancels nothing, it is no failure. To learn which receives of a
+    /// failed scope have their messages, wait for or test their requests in `work`.
     ///
     /// ```
     /// # use byway::{Config, Endpoint, Tag};
@@ -74,11 +79,11 @@ impl Endpoint {
     }
 }
 
-/// Waits for the requests that nobody else has taken. It empties the list unless time runs out.
+/// Waits for the requests that nobody else has taken. It empties the list.
 #[inline(never)]
 fn drain(endpoint: &Endpoint, started: &mut Vec<RequestId>) -> Result<()> {
     let (mut left, mut result) = (&started[..], Ok(()));
-    endpoint.handle.wait(|engine| {
+    let waited = endpoint.handle.wait(|engine| {
         while let Some(&id) = left.first() {
             if engine.is_pending(id) {
                 return None;
@@ -93,34 +98,39 @@ fn drain(endpoint: &Endpoint, started: &mut Vec<RequestId>) -> Result<()> {
             left = &left[taken.max(1)..];
         }
         Some(())
-    })?;
+    });
+    if let Err(why) = waited {
+        return result.and(abort(endpoint, started, why));
+    }
     started.clear();
     result
 }
 
+/// Cancels what it can, waits for the rest, and gives the first failure: `why`, for a cancelled one.
+#[cold]
+fn abort(endpoint: &Endpoint, started: &mut Vec<RequestId>, why: Error) -> Result<()> {
+    let mut engine = endpoint.handle.enter().inspect_err(|_| started.clear())?;
+    started.retain(|&id| engine.has_request(id));
+    // Newest first, so that no message is sent whose predecessor was cancelled.
+    started.iter().rev().for_each(|&id| engine.cancel(id));
+    drop(engine);
+    let outcomes = started.drain(..).map(|id| endpoint.handle.abort(id).map(drop));
+    outcomes.fold(Ok(()), Result::and).map_err(|it| if it == Error::Cancelled { why } else { it })
+}
+
 /// Ends whatever is left of a scope's requests.
 struct Leaving<'a>(&'a Endpoint, &'a RefCell<Vec<RequestId>>);
-
-impl Leaving<'_> {
-    #[cold]
-    fn abort(&self, started: &mut Vec<RequestId>) {
-        let handle = &self.0.handle;
-        let mut engine = handle.enter();
-        started.retain(|&id| engine.has_request(id));
-        // Newest first, so that no message is sent whose predecessor was cancelled.
-        started.iter().rev().for_each(|&id| engine.cancel(id));
-        drop(engine);
-        // The scope has failed already, for a reason that these outcomes would only hide.
-        started.drain(..).for_each(|id| _ = handle.abort(id));
-    }
-}
 
 impl Drop for Leaving<'_> {
     #[inline]
     fn drop(&mut self) {
         let mut started = self.1.take();
         if !started.is_empty() {
-            self.abort(&mut started);
+            // The scope has failed already, for a reason that these outcomes would only hide.
+            let _ = abort(self.0, &mut started, Error::Cancelled);
+        }
+        if started.capacity() > MAX_SPARE {
+            return;
         }
         // A thread that is exiting has no next scope.
         let _ = SPARE.try_with(|spare| spare.set(started));
@@ -136,7 +146,7 @@ impl<'scope> Scope<'scope, '_> {
         data: impl Into<Source<'scope>>,
     ) -> Result<Request<'scope>> {
         let (envelope, data) = (to.into(), data.into().convertor());
-        let mut engine = self.endpoint.handle.enter();
+        let mut engine = self.endpoint.handle.enter()?;
         // SAFETY: the data is borrowed until the scope has taken the outcome.
         let started = unsafe { engine.send(envelope, data, Mode::NonBlocking)? };
         Ok(self.adopt(engine, started, envelope.status(data.remaining())))
@@ -166,7 +176,7 @@ impl<'scope> Scope<'scope, '_> {
         landing: Landing<'scope>,
     ) -> Result<Request<'scope>> {
         let pattern = from.into();
-        let mut engine = self.endpoint.handle.enter();
+        let mut engine = self.endpoint.handle.enter()?;
         // SAFETY: the buffer is borrowed, and unreadable, until the scope has taken the outcome.
         let id = unsafe { engine.receive(pattern, landing.0)? };
         Ok(self.track(engine, id))

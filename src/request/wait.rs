@@ -38,8 +38,9 @@ impl Endpoint {
             return Some(Err(error));
         }
         let mut next = 0;
-        self.handle.test(|engine| are_over(requests, &mut next, engine))?;
-        Some(report_all(requests))
+        let tested =
+            self.handle.test(|engine| are_over(requests, &mut next, engine)).transpose()?;
+        Some(tested.and_then(|()| report_all(requests)))
     }
 
     /// Waits for one request that no wait or test has reported yet, and gives its index and its
@@ -64,7 +65,7 @@ impl Endpoint {
     /// As [`wait_any`](Self::wait_any), but gives `None` if it would have to wait.
     pub fn test_any<'e, B>(&self, requests: &mut [Request<'e, B>]) -> Result<Option<Picked>> {
         self.check_own(requests)?;
-        Ok(self.handle.test(|engine| pick(requests, engine)))
+        self.handle.test(|engine| pick(requests, engine))
     }
 
     fn check_own<B>(&self, requests: &[Request<'_, B>]) -> Result<()> {

@@ -58,8 +58,15 @@ impl AnyBtl {
 /// An RDMA card's inline send, compiled for contiguous data and the header of a plain message.
 #[cfg(feature = "ibv")]
 #[inline(never)]
-fn send_inline(verbs: &mut Verbs<Ibv>, link: Link, header: &[u8; 24], payload: &[u8]) -> bool {
-    verbs.send_inline(link, header, &mut payload.into())
+fn send_inline(
+    verbs: &mut Verbs<Ibv>,
+    link: Link,
+    header: &[u8; 24],
+    payload: *const [u8],
+) -> bool {
+    let data = Convertor::contiguous(payload.cast_mut().cast(), payload.len());
+    // SAFETY: the only caller passes the bytes of a source that it borrows.
+    verbs.send_inline(link, header, &mut unsafe { Source::from_convertor(data) })
 }
 
 // SAFETY: every method only forwards to a `Btl`.
@@ -112,8 +119,7 @@ unsafe impl Btl for AnyBtl {
                 if let (Self::Verbs(verbs), Urgency::Now) = (&mut *other, urgency)
                     && let Ok(header) = header.try_into()
                     && let Some(payload) = { *data }.take_in_place(usize::MAX)
-                    // SAFETY: the source borrows these bytes.
-                    && send_inline(verbs, link, header, unsafe { &*payload })
+                    && send_inline(verbs, link, header, payload)
                 {
                     data.take_in_place(usize::MAX);
                     return Sendi::Sent;

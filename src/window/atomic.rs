@@ -80,7 +80,7 @@ impl Endpoint {
             return self.combine_by_nic(id, at, (op, operands), old);
         }
         let old: Option<Convertor> = old.map(Target::into_convertor);
-        let mut engine = self.handle.enter();
+        let mut engine = self.handle.enter()?;
         // SAFETY: both buffers are borrowed until the outcome is taken, and the operands are `T`s.
         let started = unsafe { engine.accumulate(id, at, (op, operands.convertor()), old)? };
         self.finish(engine, started)
@@ -97,7 +97,7 @@ impl Endpoint {
     ) -> Result<T> {
         if !window.has_nic_atomics {
             let id = window.id_at(self)?;
-            if let Some(old) = self.handle.enter().fetch_op_mapped(id, offset, (op, operand))? {
+            if let Some(old) = self.handle.enter()?.fetch_op_mapped(id, offset, (op, operand))? {
                 return Ok(old);
             }
         }
@@ -134,7 +134,7 @@ impl Endpoint {
         (signal, op, operand): (usize, Op<u64>, u64),
     ) -> Result<()> {
         let (id, data) = (window.id_at(self)?, data.into());
-        self.handle.enter().check_accumulate(id, (signal.into(), 8), op, None)?;
+        self.handle.enter()?.check_accumulate(id, (signal.into(), 8), op, None)?;
         if data.len() <= LONGEST_IN_ORDER && !window.has_nic_atomics {
             self.put_by(window, at.into(), data, Route::InOrder)?;
         } else {
@@ -142,7 +142,7 @@ impl Endpoint {
             self.flush(window.owner())?;
         }
         self.accumulate(window, signal, op, &[operand])?;
-        self.handle.enter().nudge(id)
+        self.handle.enter()?.nudge(id)
     }
 }
 
@@ -182,9 +182,9 @@ impl<'scope> Scope<'scope, '_> {
         let id = window.id_at(endpoint)?;
         if window.has_nic_atomics {
             endpoint.combine_by_nic(id, at, (op, operands), old)?;
-            return Ok(self.adopt(endpoint.handle.enter(), None, status));
+            return Ok(self.adopt(endpoint.handle.enter()?, None, status));
         }
-        let (old, mut engine) = (old.map(Target::into_convertor), endpoint.handle.enter());
+        let (old, mut engine) = (old.map(Target::into_convertor), endpoint.handle.enter()?);
         // SAFETY: both buffers are borrowed until the scope has taken the outcome.
         let started = unsafe { engine.accumulate(id, at, (op, operands.convertor()), old)? };
         Ok(self.adopt(engine, started, status))

@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use byway_pml::KeyId;
+use byway_pml::{KeyId, collective};
 
 use crate::{Element, Endpoint, Error, Group, Rank, RemoteWindow, Result, Rights, Window};
 
@@ -72,7 +72,11 @@ impl<B> GroupWindow<B> {
 
     fn agree(&self, endpoint: &Endpoint, fence: Fence) -> Result<()> {
         let mut attached = self.members.iter().filter_map(|(_, remote)| remote.get());
-        let flushed = attached.try_for_each(|remote| endpoint.flush(remote.owner()));
+        let flushed = attached.try_for_each(|remote| {
+            endpoint.flush(remote.owner())?;
+            // The program's own flush may have taken the news that the connection broke.
+            endpoint.handle.enter()?.check_attached(remote.id_at(endpoint)?)
+        });
         // A member whose flush failed still comes, or the others would wait for ever.
         let mut kinds = [if flushed.is_ok() { fence } else { Fence::Unflushed } as u8];
         flushed.and(endpoint.allreduce(&self.fences, &mut kinds, |a, b| a | b))?;
@@ -94,19 +98,17 @@ impl Endpoint {
         // A member that has no key still takes part, so that the others learn of it.
         let key = window.memory_at(self).and_then(|_| window.key(.., Rights::all()));
         let own = key.as_ref().map_or(&[][..], |key| key.as_bytes());
-        // Not from a generator that the program can seed, or two windows could share their fences.
-        let nonce = getrandom::u32().map_err(|error| Error::System(error.to_string().into()))?;
-        let mut heads = vec![[0_u32; 2]; group.members().len()];
-        self.allgather(group, &[[own.len() as u32, nonce]], &mut heads)?;
-        let lengths = || heads.iter().map(|&[len, _]| len as usize);
+        let fences = collective::duplicate(&self.handle, group)?;
+        let mut lengths = vec![0; group.members().len()];
+        self.allgather(&fences, &[own.len()], &mut lengths)?;
+        let lengths = || lengths.iter().copied();
         if lengths().any(|len| len == 0 || len > usize::from(u16::MAX)) {
             return key.and(Err(Error::BadKey("another member could not make one")));
         }
 
         let longest = lengths().max().unwrap_or(1);
-        let (mut padded, mut keys) = (own.to_vec(), vec![0; longest * heads.len()]);
+        let (mut padded, mut keys) = (own.to_vec(), vec![0; longest * lengths().len()]);
         padded.resize(longest, 0);
-        let fences = group.for_fences(heads.iter().fold(0, |id, [_, nonce]| id ^ nonce))?;
         self.allgather(&fences, &padded, &mut keys)?;
         let member = |(key, len): (&[u8], usize)| (key[..len].to_vec(), OnceLock::new());
         let members = keys.chunks(longest).zip(lengths()).map(member).collect();
@@ -146,7 +148,7 @@ impl Endpoint {
         windows.check_usable(self)?;
         windows.meet(self, Fence::BeforeComputing)?;
         let window = &mut windows.window;
-        let engine = self.handle.enter();
+        let engine = self.handle.enter()?;
         let others =
             engine.count_keys_to(&window.memory) - usize::from(engine.has_key(windows.key));
         drop(engine);

@@ -110,26 +110,27 @@ impl Endpoint {
     }
 
     fn window_of<B>(&self, memory: Memory) -> Result<Window<B>> {
-        self.handle.enter().atomic_rail(&memory)?;
+        self.handle.enter()?.atomic_rail(&memory)?;
         Ok(Window { visitor: self.handle.visitor(), memory: memory.into(), buffer: PhantomData })
     }
 
     /// Ends a key, and returns once no peer can use it and all their writes have landed. After a
     /// deadline it can be called again.
     pub fn revoke(&self, key: &Key) -> Result<()> {
-        self.handle.enter().revoke_key(key.id, &key.bytes)?;
+        self.handle.enter()?.revoke_key(key.id, &key.bytes)?;
         self.handle.wait(|engine| (!engine.has_key(key.id)).then_some(()))
     }
 
     /// [Revokes](Self::revoke) every key to a window.
     pub fn revoke_all<B>(&self, window: &Window<B>) -> Result<()> {
         let memory = window.memory_at(self)?;
-        self.handle.enter().revoke_keys_to(memory);
+        self.handle.enter()?.revoke_keys_to(memory);
         self.handle.wait(|engine| (engine.count_keys_to(memory) == 0).then_some(()))
     }
 
     /// Waits until `is_due` accepts the 64-bit word at `offset` of one of this endpoint's windows,
-    /// and returns the word. Only a [`put_signal`](Self::put_signal) is sure to end the wait.
+    /// and returns the word. A [`put_signal`](Self::put_signal) ends the wait at once, and any other
+    /// change within 10 ms. A plain put may be seen half done.
     pub fn wait_signal<B>(
         &self,
         window: &Window<B>,
@@ -140,7 +141,7 @@ impl Endpoint {
         // The test is the user's code, so it runs outside the engine.
         let mut value = watch.read();
         while !is_due(value) {
-            self.handle.wait(|_| watch.has_changed(value).then_some(()))?;
+            self.handle.watch(|| watch.has_changed(value).then_some(()))?;
             value = watch.read();
         }
         Ok(value)
@@ -150,7 +151,12 @@ impl Endpoint {
 impl<B> Window<B> {
     fn memory_at(&self, endpoint: &Endpoint) -> Result<&Memory> {
         let is_ours = endpoint.handle.is_visited_by(&self.visitor);
-        is_ours.then_some(&*self.memory).ok_or(Error::Misuse("the window is another endpoint's"))
+        is_ours.then_some(self.memory()?).ok_or(Error::Misuse("the window is another endpoint's"))
+    }
+
+    /// A forked child is kept from the memory, which it may share with its parent.
+    fn memory(&self) -> Result<&Memory> {
+        self.visitor.check_origin().map(|()| &*self.memory)
     }
 
     /// Its length in bytes.
@@ -178,28 +184,28 @@ impl<B> Window<B> {
     /// On an RDMA device this registers the range, which stays pinned until the key has ended.
     pub fn key(&self, range: impl RangeBounds<usize>, rights: Rights) -> Result<Key> {
         let range = self.range(range)?;
-        let (id, bytes) = self.visitor.enter().open_key(&self.memory, range, rights)?;
+        let (id, bytes) = self.visitor.enter()?.open_key(&self.memory, range, rights)?;
         Ok(Key { id, bytes })
     }
 
     /// Copies bytes out.
     pub fn read<'a>(&self, at: impl Into<Place<'a>>, into: impl Into<Target<'a>>) -> Result<()> {
-        self.memory.read(at.into(), into.into())
+        self.memory()?.read(at.into(), into.into())
     }
 
     /// Copies bytes in.
     pub fn write<'a>(&self, at: impl Into<Place<'a>>, from: impl Into<Source<'a>>) -> Result<()> {
-        self.memory.write(at.into(), from.into())
+        self.memory()?.write(at.into(), from.into())
     }
 
     /// `len` of the window's bytes, to send or put from with no copy.
     pub fn source<'a>(&'a self, at: impl Into<Place<'a>>, len: usize) -> Result<Source<'a>> {
-        self.memory.source(at.into(), len)
+        self.memory()?.source(at.into(), len)
     }
 
     /// As [`Endpoint::fetch_op`], and atomic with respect to peers' calls of that.
     pub fn fetch_op<T: Number>(&self, offset: usize, op: Op<T>, operand: T) -> Result<T> {
-        self.memory.fetch_op(offset, op, operand)
+        self.memory()?.fetch_op(offset, op, operand)
     }
 
     /// The elements in a range of bytes that no key covers.
@@ -213,7 +219,7 @@ impl<B> Window<B> {
     /// ```
     pub fn slice<T: Element>(&mut self, range: impl RangeBounds<usize>) -> Result<&mut [T]> {
         let range = self.range(range)?;
-        if self.visitor.enter().is_exposed(&self.memory, &range) {
+        if self.visitor.enter()?.is_exposed(&self.memory, &range) {
             return Err(Error::Misuse("a key that has not been revoked covers some of that range"));
         }
         // SAFETY: no peer can reach the range, and no key can be made while the slice lives.
@@ -244,7 +250,7 @@ impl<T: Element> Window<Vec<T>> {
 
 impl<B> Drop for Window<B> {
     fn drop(&mut self) {
-        self.visitor.enter().revoke_keys_to(&self.memory);
+        self.visitor.enter().into_iter().for_each(|mut engine| engine.revoke_keys_to(&self.memory));
     }
 }
 

@@ -19,7 +19,7 @@ impl Endpoint {
         mut old: Option<Target>,
     ) -> Result<()> {
         let len = operands.len();
-        self.handle.enter().check_accumulate(id, (at, len), op, old.as_ref().map(Target::len))?;
+        self.handle.enter()?.check_accumulate(id, (at, len), op, old.as_ref().map(Target::len))?;
         (0..len).step_by(size_of::<T>()).try_for_each(|position| {
             let mut operand = T::new_zeroed();
             operands.pack(operand.as_mut_bytes());
@@ -37,7 +37,7 @@ impl Endpoint {
         operand: T,
     ) -> Result<T> {
         let apply = |atomic| {
-            let mut engine = self.handle.enter();
+            let mut engine = self.handle.enter()?;
             let request = engine.nic_atomic(id, offset - offset % WORD, atomic)?;
             Ok(self.handle.finish_rare(engine, request)?.data.unwrap_or_default())
         };

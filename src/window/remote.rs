@@ -49,7 +49,7 @@ impl RemoteWindow {
 
 impl Drop for RemoteWindow {
     fn drop(&mut self) {
-        self.visitor.enter().release_attachment(self.id);
+        self.visitor.enter().into_iter().for_each(|mut engine| engine.release_attachment(self.id));
     }
 }
 
@@ -63,19 +63,19 @@ impl Endpoint {
     /// Opens a window by the bytes of a [`Key`](crate::Key), whose owner must be a peer or this
     /// endpoint. The owner checks the key, without making a call.
     pub fn attach(&self, key: &[u8]) -> Result<RemoteWindow> {
-        let attaching = self.handle.enter().attach(key)?;
+        let attaching = self.handle.enter()?.attach(key)?;
         self.finish_attaching(attaching)
     }
 
     /// As [`attach`](Self::attach), but fetches the key from its owner by its [id](crate::Key::id).
     pub fn attach_by_id(&self, owner: Peer, id: u64) -> Result<RemoteWindow> {
-        let attaching = self.handle.enter().attach_by_id(owner, KeyId(id))?;
+        let attaching = self.handle.enter()?.attach_by_id(owner, KeyId(id))?;
         self.finish_attaching(attaching)
     }
 
     fn finish_attaching(&self, (id, request): (AttachmentId, RequestId)) -> Result<RemoteWindow> {
-        let attached = self.handle.finish_or_orphan(self.handle.enter(), request);
-        let (owner, len, has_nic_atomics) = self.handle.enter().describe_attachment(id);
+        let attached = self.handle.finish_or_orphan(self.handle.enter()?, request);
+        let (owner, len, has_nic_atomics) = self.handle.enter()?.describe_attachment(id);
         let window =
             RemoteWindow { visitor: self.handle.visitor(), id, owner, len, has_nic_atomics };
         attached.map(|_| window)
@@ -109,7 +109,7 @@ impl Endpoint {
         route: Route,
     ) -> Result<()> {
         let id = window.id_at(self)?;
-        let mut engine = self.handle.enter();
+        let mut engine = self.handle.enter()?;
         // SAFETY: the data is borrowed until the outcome is taken.
         let started = unsafe { engine.put(id, at, data.convertor(), route)? };
         self.finish(engine, started)
@@ -124,7 +124,7 @@ impl Endpoint {
         buffer: impl Into<Target<'a>>,
     ) -> Result<()> {
         let (id, at, buffer) = (window.id_at(self)?, at.into(), buffer.into().into_convertor());
-        let mut engine = self.handle.enter();
+        let mut engine = self.handle.enter()?;
         // SAFETY: the buffer is borrowed until the outcome is taken.
         let started = unsafe { engine.get(id, at, buffer)? };
         self.finish(engine, started)
@@ -156,7 +156,7 @@ impl Endpoint {
         if ranges.len() > crate::MAX_OUTSTANDING / 2 {
             return Err(Error::Misuse("a batch can have at most 100,000 operations"));
         }
-        let (id, mut engine) = (window.id_at(self)?, self.handle.enter());
+        let (id, mut engine) = (window.id_at(self)?, self.handle.enter()?);
         ranges.try_for_each(|(at, len)| engine.check_access(id, (at.into(), len), (right, 1)))
     }
 
@@ -170,7 +170,7 @@ impl Endpoint {
     ) -> Request<'_, B> {
         let (at, data) = (at.into(), buffer.source().convertor());
         // SAFETY: the request keeps the buffer until the outcome is taken.
-        let start = |id| unsafe { self.handle.enter().put(id, at, data, Route::Fastest) };
+        let start = |id| unsafe { self.handle.enter()?.put(id, at, data, Route::Fastest) };
         let started = window.id_at(self).and_then(start);
         Request::of(self, started, window.status(data.remaining()), buffer)
     }
@@ -186,7 +186,7 @@ impl Endpoint {
         let (at, into) = (at.into(), buffer.target().into_convertor());
         // SAFETY: the request keeps the buffer until the outcome is taken.
         let started =
-            window.id_at(self).and_then(|id| unsafe { self.handle.enter().get(id, at, into) });
+            window.id_at(self).and_then(|id| unsafe { self.handle.enter()?.get(id, at, into) });
         Request::of(self, started, window.status(into.remaining()), buffer)
     }
 }
@@ -201,7 +201,7 @@ impl<'scope> Scope<'scope, '_> {
         data: impl Into<Source<'scope>>,
     ) -> Result<Request<'scope>> {
         let (id, at, data) = (window.id_at(self.endpoint())?, at.into(), data.into().convertor());
-        let mut engine = self.endpoint().handle.enter();
+        let mut engine = self.endpoint().handle.enter()?;
         // SAFETY: the data is borrowed until the scope has taken the outcome.
         let started = unsafe { engine.put(id, at, data, Route::Fastest)? };
         Ok(self.adopt(engine, started, window.status(data.remaining())))
@@ -217,7 +217,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Result<Request<'scope>> {
         let (id, at) = (window.id_at(self.endpoint())?, at.into());
         let buffer = buffer.into().into_convertor();
-        let mut engine = self.endpoint().handle.enter();
+        let mut engine = self.endpoint().handle.enter()?;
         // SAFETY: the buffer is borrowed until the scope has taken the outcome.
         let started = unsafe { engine.get(id, at, buffer)? };
         Ok(self.adopt(engine, started, window.status(buffer.remaining())))

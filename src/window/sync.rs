@@ -2,34 +2,38 @@
 
 use byway_pml::{AttachmentId, RequestId};
 
-use crate::{Endpoint, LockKind, Peer, RemoteWindow, Result};
+use crate::{Endpoint, Error, LockKind, Peer, RemoteWindow, Result};
 
 impl Endpoint {
     /// Returns when every earlier operation on `peer`'s windows is complete, here and there.
+    ///
+    /// If a connection has ended with some of them in doubt, the next flush fails, even if the peer
+    /// has connected again.
     #[inline(always)]
     pub fn flush(&self, peer: Peer) -> Result<()> {
-        let is_flushed = self.handle.enter().is_flushed(peer);
+        let is_flushed = self.handle.enter()?.is_flushed(peer);
         if is_flushed { Ok(()) } else { self.flush_slowly(peer) }
     }
 
     #[inline(never)]
     fn flush_slowly(&self, peer: Peer) -> Result<()> {
         self.flush_local(peer)?;
-        let started = self.handle.enter().flush(peer)?;
-        started.map_or(Ok(()), |request| self.await_word(request))
+        let started = self.handle.enter()?.flush(peer);
+        let flushed = started.and_then(|it| it.map_or(Ok(()), |request| self.await_word(request)));
+        self.handle.enter()?.take_lost_puts(peer).and(flushed)
     }
 
     /// [Flushes](Self::flush) every peer at once. It also fails if, since the last such call, a
     /// peer has gone with operations unflushed.
     pub fn flush_all(&self) -> Result<()> {
-        let mut engine = self.handle.enter();
+        let mut engine = self.handle.enter()?;
         let started: Vec<_> =
             engine.unflushed_peers().into_iter().map(|it| engine.flush(it)).collect();
         drop(engine);
         // Every request is waited for, whatever became of the others.
         let wait = |started: Result<Option<_>>| started?.map_or(Ok(()), |it| self.await_word(it));
         let flushed = started.into_iter().map(wait).fold(self.flush_local_all(), Result::and);
-        self.handle.enter().take_lost_puts().and(flushed)
+        self.handle.enter()?.take_any_lost_puts().and(flushed)
     }
 
     /// Returns when every earlier operation on `peer`'s windows is done with its buffer. Its
@@ -44,7 +48,7 @@ impl Endpoint {
     }
 
     fn await_accesses(&self, peer: Option<Peer>) -> Result<()> {
-        let mut pending = self.handle.enter().pending_accesses(peer);
+        let mut pending = self.handle.enter()?.pending_accesses(peer);
         self.handle.wait(|engine| {
             while pending.pop_if(|&mut request| !engine.is_pending(request)).is_some() {}
             pending.is_empty().then_some(())
@@ -52,7 +56,7 @@ impl Endpoint {
     }
 
     fn await_word(&self, request: RequestId) -> Result<()> {
-        self.handle.finish_or_orphan(self.handle.enter(), request).map(drop)
+        self.handle.finish_or_orphan(self.handle.enter()?, request).map(drop)
     }
 
     /// Waits for a lock on the whole of the window that `window` is a part of.
@@ -61,11 +65,11 @@ impl Endpoint {
     /// make no call, and takes a lock itself by attaching its own key. A holder that dies lets go.
     pub fn lock<'a>(&'a self, window: &'a RemoteWindow, kind: LockKind) -> Result<WindowLock<'a>> {
         let id = window.id_at(self)?;
-        let claim = self.handle.enter().lock(id, kind)?;
-        let granted = self.await_word(claim).and_then(|()| self.handle.enter().check_attached(id));
+        let claim = self.handle.enter()?.lock(id, kind)?;
+        let granted = self.await_word(claim).and_then(|()| self.handle.enter()?.check_attached(id));
         if let Err(error) = granted {
             // If this cannot start, the connection is gone and the claim with it.
-            let mut engine = self.handle.enter();
+            let mut engine = self.handle.enter()?;
             engine.unlock(id, claim).into_iter().for_each(|it| engine.orphan(it, Box::new(())));
             return Err(error);
         }
@@ -93,14 +97,17 @@ impl WindowLock<'_> {
     fn release(&mut self) -> Result<()> {
         let Some(claim) = self.claim.take() else { return Ok(()) };
         let local = self.endpoint.flush_local(self.owner);
-        let flush = self.endpoint.handle.enter().unlock(self.id, claim)?;
-        local.and(self.endpoint.await_word(flush))
+        let flush = self.endpoint.handle.enter()?.unlock(self.id, claim);
+        let flushed = local.and(flush.and_then(|flush| self.endpoint.await_word(flush)));
+        self.endpoint.handle.enter()?.take_lost_puts(self.owner).and(flushed)
     }
 }
 
 impl Drop for WindowLock<'_> {
     fn drop(&mut self) {
-        if let Err(error) = self.release() {
+        if let Err(error) = self.release()
+            && error != Error::Forked
+        {
             tracing::warn!(%error, "a window's lock was dropped, and its operations may be lost");
         }
     }

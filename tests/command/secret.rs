@@ -14,7 +14,7 @@ fn indiscreet_rank() {
     job.barrier(job.world()).unwrap();
     let endpoint: &Endpoint = &job;
     // SAFETY: it only reads.
-    let settings = unsafe { endpoint.handle() }.enter().settings();
+    let settings = unsafe { endpoint.handle() }.enter().unwrap().settings();
     let config = Config::from_env().unwrap();
     println!("{job:?} {endpoint:?} {:?} {config:?} {settings:?}", job.address());
     println!("{:?} {:?}", std::env::args(), std::env::vars());

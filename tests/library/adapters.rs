@@ -14,7 +14,7 @@ on_every_btl!(
 );
 
 fn inject(side: &Side, bytes: &[u8]) -> byway::Result<()> {
-    let mut engine = handle(side).enter();
+    let mut engine = handle(side).enter().unwrap();
     let started = engine.inject(side.tag(0).into(), bytes)?;
     started.into_iter().for_each(|id| engine.orphan(id, Box::new(())));
     Ok(())
@@ -74,13 +74,13 @@ fn queued_outcomes_come_once_each_in_the_order_of_completion() {
     near.send(near.tag(3), "").unwrap();
     far.probe(far.tag(3)).unwrap();
     let receives = [0, 1, 2, 3].map(|tag| {
-        let mut engine = handle(far).enter();
+        let mut engine = handle(far).enter().unwrap();
         // SAFETY: an empty buffer cannot dangle.
         let id = unsafe { engine.receive(far.tag(tag).into(), Convertor::EMPTY) }.unwrap();
         engine.queue_outcome(id);
         id
     });
-    handle(far).enter().cancel(receives[1]);
+    handle(far).enter().unwrap().cancel(receives[1]);
     [2, 0].into_iter().for_each(|tag| near.send(near.tag(tag), "").unwrap());
     for (n, expected) in
         [(3, Ok(Tag(3))), (1, Err(Error::Cancelled)), (2, Ok(Tag(2))), (0, Ok(Tag(0)))]
@@ -89,14 +89,14 @@ fn queued_outcomes_come_once_each_in_the_order_of_completion() {
         assert_eq!((id, outcome.map(|status| status.tag)), (receives[n], expected));
     }
     near.carry(far, 8);
-    assert_eq!(handle(far).enter().next_finished(), None);
+    assert_eq!(handle(far).enter().unwrap().next_finished(), None);
 }
 
 #[test]
 fn a_kept_guest_can_be_added_and_heard_after_it_has_left() {
     let network = Network::sm();
     let host = network.open(0);
-    handle(&host).enter().keep_guests();
+    handle(&host).enter().unwrap().keep_guests();
     let guest = Side::facing(network.open(1), &host.address());
     let address = guest.address();
     guest.say(8);
@@ -130,13 +130,13 @@ fn a_key_can_be_fetched_by_its_id_until_it_is_revoked(network: Network) {
 fn a_chosen_id_names_one_key_at_a_time() {
     let ([near, far], id) = (&Network::sm().pair(), KeyId(7));
     let memory = Memory::allocate(16, Placement::default(), Atomics::Lock).unwrap().into();
-    let open = |len| handle(far).enter().open_key_as(id, &memory, 0..len, Rights::READ);
+    let open = |len| handle(far).enter().unwrap().open_key_as(id, &memory, 0..len, Rights::READ);
     for len in [8, 16] {
         open(len).unwrap();
         assert_fails(open(4), &["another key has that id"]);
         let remote = near.attach_by_id(near.peer, id.0).unwrap();
         assert_eq!(remote.size(), len);
-        handle(far).enter().revoke(id);
+        handle(far).enter().unwrap().revoke(id);
         handle(far).wait(|engine| (!engine.has_key(id)).then_some(())).unwrap();
     }
 }

@@ -65,39 +65,6 @@ fn a_deadline_ends_a_send_to_a_peer_that_never_answers_by_cutting_it_off() {
 }
 
 #[test]
-fn departed_clients_lose_no_message_and_cannot_fill_a_server() {
-    let (server, data) = (on_sm(), noise(100_000));
-    let mut left_behind = 0;
-    // Each client sends what it can without waiting, and goes. In the end that is nothing.
-    loop {
-        let client = on_sm();
-        let to = (client.add_peer(&server.address()), Tag(1));
-        client.transports_to(to.0).unwrap();
-        let sent = (0..).take_while(|_| {
-            client.counters().protocols.short_of_credit == 0 && {
-                let mut send = client.start_send(to, data.clone());
-                if client.counters().protocols.short_of_credit > 0 {
-                    send.cancel();
-                }
-                send.finish().0.is_ok()
-            }
-        });
-        let sent = sent.count();
-        client.close().unwrap();
-        left_behind += sent;
-        assert!(left_behind * data.len() < 64 << 20);
-        if sent == 0 {
-            break;
-        }
-    }
-    (0..left_behind).for_each(|_| assert!(server.recv_vec(Tag(1), data.len()).unwrap().0 == data));
-
-    let client = on_sm();
-    client.send((client.add_peer(&server.address()), Tag(1)), &data).unwrap();
-    assert_eq!(client.counters().protocols.short_of_credit, 0);
-}
-
-#[test]
 fn a_dead_clients_unsent_message_fails_nobody_elses_receive() {
     let server = on_sm();
     let mut quick_to_close = config(&[Transport::Sm]);

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicU64;
 use foldhash::HashMap;
 
 use crate::provider::LocalKey;
-use crate::{Access, RemoteAddress, RemoteKey, Sge, memory};
+use crate::{Access, RemoteAddress, RemoteKey, Sge};
 
 struct Region<D> {
     domain: D,
@@ -192,7 +192,7 @@ pub(crate) fn transfer<'a, 'b>(
             let len = left.min(room);
             // SAFETY: `len` bytes remain of both the source and the sink.
             unsafe {
-                memory::copy(from.as_ptr(), to.as_ptr(), len);
+                byway_process::racy::copy(from.as_ptr(), to.as_ptr(), len);
                 (from, to) = (from.add(len), to.add(len));
             }
             (left, room) = (left - len, room - len);

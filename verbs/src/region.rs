@@ -8,7 +8,7 @@ use std::fmt;
 use std::mem::{self, MaybeUninit};
 use std::ptr::NonNull;
 
-use crate::memory::{self, Mapping};
+use crate::memory::Mapping;
 use crate::{Atomics, Error, ProtectionDomain, Provider, Refusal, Result};
 
 bitflags::bitflags! {
@@ -230,7 +230,7 @@ impl<P: Provider> MemoryRegion<P> {
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let from = self.locate_copy(offset, into.len())?;
         // SAFETY: the range is in the region, which is readable while it lives.
-        unsafe { memory::copy(from, into.as_mut_ptr(), into.len()) };
+        unsafe { byway_process::racy::copy(from, into.as_mut_ptr(), into.len()) };
         Ok(())
     }
 
@@ -246,7 +246,7 @@ impl<P: Provider> MemoryRegion<P> {
         }
         let to = self.locate_copy(offset, from.len())?;
         // SAFETY: the range is in the region, which is writable.
-        unsafe { memory::copy(from.as_ptr(), to, from.len()) };
+        unsafe { byway_process::racy::copy(from.as_ptr(), to, from.len()) };
         Ok(())
     }
 

@@ -6,6 +6,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use byway_process::Uninherited;
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -16,7 +17,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
 
-use super::fork::Uninherited;
 use super::handshake::Medium;
 use super::silence::Silence;
 use super::{ControlError, PROTOCOL_VERSION};
@@ -63,7 +63,7 @@ impl Frame {
 }
 
 pub struct Channel {
-    socket: Uninherited,
+    socket: Uninherited<Socket>,
     inbox: Vec<u8>,
     descriptors: Vec<OwnedFd>,
     sent_preamble: bool,

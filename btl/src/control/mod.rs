@@ -6,7 +6,7 @@
 mod address;
 mod channel;
 mod error;
-mod fork;
+
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
 mod handshake;

@@ -2,7 +2,10 @@
 //!
 //! Small blocks move several to a vector, so that the packed side, which is usually memory that
 //! another core or a NIC owns, sees few and wide accesses. The same source is compiled for AVX2
-//! and for the baseline, and the CPU picks between them.
+//! and for the baseline, and the CPU picks between them. Either side may be a window, so every access is
+//! [`racy`].
+
+use byway_process::racy::{self, load, store};
 
 use super::long;
 
@@ -13,24 +16,37 @@ use super::long;
 /// As for [`std::ptr::copy`].
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Covers `N..=2 * N` bytes with two moves that may overlap each other.
-    #[inline(always)]
-    unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: `len >= N`, so both moves lie within the caller's ranges.
-        unsafe {
-            let head = from.cast::<[u8; N]>().read();
-            let tail = from.add(len - N).cast::<[u8; N]>().read();
-            to.cast::<[u8; N]>().write(head);
-            to.add(len - N).cast::<[u8; N]>().write(tail);
-        }
-    }
     // SAFETY: every arm touches exactly the `len` bytes that the caller vouches for.
     unsafe {
         match len {
-            8..=16 => both_ends::<8>(from, to, len),
+            8..=16 => {
+                // The two words may overlap each other.
+                let (head, tail) =
+                    (load::<u64, false>(from), load::<u64, false>(from.add(len - 8)));
+                store::<_, false>(to, head);
+                store::<_, false>(to.add(len - 8), tail);
+            }
             0 => {}
-            1..long::SHORTEST => std::ptr::copy(from, to, len),
+            1..long::SHORTEST => racy::copy(from, to, len),
             _ => long::copy(from, to, len),
+        }
+    }
+}
+
+/// Copies `N` values of type `T`, reading them all first.
+///
+/// # Safety
+/// As for [`load`] and [`store`].
+#[inline(always)]
+pub unsafe fn copy_fixed<T: Copy, const N: usize, const AVX: bool>(from: *const u8, to: *mut u8) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let mut values = [load::<T, AVX>(from); N];
+        for (index, value) in values.iter_mut().enumerate().skip(1) {
+            *value = load::<T, AVX>(from.add(index * size_of::<T>()));
+        }
+        for (index, value) in values.into_iter().enumerate() {
+            store::<T, AVX>(to.add(index * size_of::<T>()), value);
         }
     }
 }
@@ -76,68 +92,97 @@ impl Row {
             return unsafe { self.copy_avx2::<PACK>() };
         }
         // SAFETY: the caller vouches for the memory.
-        unsafe { self.copy_portable::<PACK>() }
+        unsafe { self.copy_portable::<PACK, false>() }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
     unsafe fn copy_avx2<const PACK: bool>(self) {
         // SAFETY: as for `copy`.
-        unsafe { self.copy_portable::<PACK>() }
+        unsafe { self.copy_portable::<PACK, true>() }
     }
 
     #[inline(always)]
-    unsafe fn copy_portable<const PACK: bool>(self) {
-        // SAFETY: as for `copy`; each arm's type is as long as the block.
+    unsafe fn copy_portable<const PACK: bool, const AVX: bool>(self) {
+        // SAFETY: as for `copy`; each arm moves as much as the block has.
         unsafe {
             match self.block {
-                1 => self.in_groups::<PACK, u8, 8>(),
-                2 => self.in_groups::<PACK, u16, 8>(),
-                4 => self.in_groups::<PACK, u32, 8>(),
-                8 => self.in_groups::<PACK, u64, 4>(),
-                16 => self.in_groups::<PACK, [u64; 2], 2>(),
-                32 => self.one_by_one::<PACK>(0, 32),
-                64 => self.one_by_one::<PACK>(0, 64),
-                block => self.one_by_one::<PACK>(0, block),
+                1 => self.in_groups::<PACK, AVX, u8, 8>(),
+                2 => self.in_groups::<PACK, AVX, u16, 8>(),
+                4 => self.in_groups::<PACK, AVX, u32, 8>(),
+                8 => self.in_groups::<PACK, AVX, u64, 4>(),
+                16 => self.in_groups::<PACK, AVX, [u64; 2], 2>(),
+                32 => self.one_by_one::<PACK>(
+                    0,
+                    32,
+                    #[inline(always)]
+                    |from, to| copy_fixed::<[u64; 4], 1, AVX>(from, to),
+                ),
+                64 => self.one_by_one::<PACK>(
+                    0,
+                    64,
+                    #[inline(always)]
+                    |from, to| copy_fixed::<[u64; 4], 2, AVX>(from, to),
+                ),
+                block => self.one_by_one::<PACK>(
+                    0,
+                    block,
+                    #[inline(always)]
+                    |from, to| copy(from, to, block),
+                ),
             }
         }
     }
 
     /// Moves `N` blocks of type `T` for each access to the packed side.
     #[inline(always)]
-    unsafe fn in_groups<const PACK: bool, T: Copy, const N: usize>(self) {
+    unsafe fn in_groups<const PACK: bool, const AVX: bool, T: Copy + Default, const N: usize>(
+        self,
+    ) {
         let groups = self.count / N;
         // SAFETY: every index is below `count`, and the accesses need no alignment.
         unsafe {
             for group in 0..groups {
-                let packed = self.packed.cast::<[T; N]>().add(group);
-                let block = |i: usize| self.spread.add((group * N + i) * self.stride).cast::<T>();
+                let packed = self.packed.add(group * size_of::<[T; N]>());
+                let block = |i: usize| self.spread.add((group * N + i) * self.stride);
                 if PACK {
-                    packed.write_unaligned(std::array::from_fn(|i| block(i).read_unaligned()));
+                    let mut values = [T::default(); N];
+                    for (i, value) in values.iter_mut().enumerate() {
+                        *value = load::<T, AVX>(block(i));
+                    }
+                    store::<_, AVX>(packed, values);
                 } else {
-                    for (i, value) in packed.read_unaligned().into_iter().enumerate() {
-                        block(i).write_unaligned(value);
+                    for (i, value) in load::<[T; N], AVX>(packed).into_iter().enumerate() {
+                        store::<_, AVX>(block(i), value);
                     }
                 }
             }
-            self.one_by_one::<PACK>(groups * N, size_of::<T>());
+            self.one_by_one::<PACK>(
+                groups * N,
+                size_of::<T>(),
+                #[inline(always)]
+                |from, to| copy_fixed::<T, 1, AVX>(from, to),
+            );
         }
     }
 
     #[inline(always)]
-    unsafe fn one_by_one<const PACK: bool>(self, first: usize, block: usize) {
+    unsafe fn one_by_one<const PACK: bool>(
+        self,
+        first: usize,
+        block: usize,
+        copy: impl Fn(*const u8, *mut u8),
+    ) {
         for i in first..self.count {
             // SAFETY: `i` is below `count`, and `block` is the row's block length.
-            unsafe {
-                let spread = self.spread.add(i * self.stride);
-                let packed = self.packed.add(i * block);
-                let (from, to) = if PACK { (spread, packed) } else { (packed, spread) };
-                let (from_step, to_step) =
-                    if PACK { (self.stride, block) } else { (block, self.stride) };
-                prefetch::<false>(from.wrapping_add(AHEAD.wrapping_mul(from_step)));
-                prefetch::<true>(to.wrapping_add(AHEAD.wrapping_mul(to_step)));
-                copy(from, to, block);
-            }
+            let (spread, packed) =
+                unsafe { (self.spread.add(i * self.stride), self.packed.add(i * block)) };
+            let (from, to) = if PACK { (spread, packed) } else { (packed, spread) };
+            let (from_step, to_step) =
+                if PACK { (self.stride, block) } else { (block, self.stride) };
+            prefetch::<false>(from.wrapping_add(AHEAD.wrapping_mul(from_step)));
+            prefetch::<true>(to.wrapping_add(AHEAD.wrapping_mul(to_step)));
+            copy(from, to);
         }
     }
 }
@@ -153,7 +198,7 @@ mod tests {
             let mut spread: Vec<u8> = (0..stride * count).map(|i| (i % 251) as u8).collect();
             let expected: Vec<u8> =
                 spread.chunks(stride).flat_map(|chunk| chunk[..block].to_vec()).collect();
-            for kernel in [Row::copy::<true>, Row::copy_portable::<true>] {
+            for kernel in [Row::copy::<true>, Row::copy_portable::<true, false>] {
                 let mut packed = vec![0; block * count];
                 let (spread, to) = (spread.as_mut_ptr(), packed.as_mut_ptr());
                 // SAFETY: both vectors hold `count` blocks.

@@ -19,13 +19,15 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         return unsafe { vectors::copy(from, to, len) };
     }
     // SAFETY: passed on to the caller.
-    unsafe { std::ptr::copy(from, to, len) }
+    unsafe { byway_process::racy::copy(from, to, len) }
 }
 
 #[cfg(target_arch = "x86_64")]
 mod vectors {
     use std::arch::x86_64::{__cpuid, __m256i};
     use std::sync::LazyLock;
+
+    use crate::convertor::kernels::copy_fixed;
 
     /// Past this the C library has better ways, which spare the caches.
     const LONGEST: usize = 512 << 10;
@@ -54,11 +56,7 @@ mod vectors {
     pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         let last = len - size_of::<Step>();
         // SAFETY: no step starts past `last`, and none needs alignment.
-        let step = |at: usize| unsafe {
-            let (from, to) = (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
-            let vectors: Step = std::array::from_fn(|i| from.add(i).read_unaligned());
-            (0..).zip(vectors).for_each(|(i, vector)| to.add(i).write_unaligned(vector));
-        };
+        let step = |at: usize| unsafe { copy_fixed::<__m256i, 4, true>(from.add(at), to.add(at)) };
         let mut at = to.addr().wrapping_neg() % 64;
         if at > 0 {
             step(0);

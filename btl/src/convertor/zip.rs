@@ -1,6 +1,6 @@
 //! Walking two layouts side by side, with no packed copy between them.
 
-use super::kernels::copy;
+use super::kernels::{copy, copy_fixed};
 use super::{Convertor, Shape};
 
 /// Equal blocks at a fixed distance, in each of two layouts.
@@ -37,26 +37,41 @@ impl Blocks {
             return unsafe { self.copy_avx2() };
         }
         // SAFETY: the caller vouches for the memory.
-        unsafe { self.copy_portable() }
+        unsafe { self.copy_portable::<false>() }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
     unsafe fn copy_avx2(self) {
         // SAFETY: passed on to the caller.
-        unsafe { self.copy_portable() }
+        unsafe { self.copy_portable::<true>() }
     }
 
     #[inline(always)]
-    unsafe fn copy_portable(self) {
+    unsafe fn copy_portable<const AVX: bool>(self) {
         // SAFETY: the caller vouches for the blocks, and each arm moves one block's length.
         unsafe {
             match self.len {
-                4 => self.for_each(|from, to| std::ptr::copy(from, to, 4)),
-                8 => self.for_each(|from, to| std::ptr::copy(from, to, 8)),
-                16 => self.for_each(|from, to| std::ptr::copy(from, to, 16)),
-                32 => self.for_each(|from, to| std::ptr::copy(from, to, 32)),
-                64 => self.for_each(|from, to| std::ptr::copy(from, to, 64)),
+                4 => self.for_each(
+                    #[inline(always)]
+                    |from, to| copy_fixed::<u32, 1, AVX>(from, to),
+                ),
+                8 => self.for_each(
+                    #[inline(always)]
+                    |from, to| copy_fixed::<u64, 1, AVX>(from, to),
+                ),
+                16 => self.for_each(
+                    #[inline(always)]
+                    |from, to| copy_fixed::<[u64; 2], 1, AVX>(from, to),
+                ),
+                32 => self.for_each(
+                    #[inline(always)]
+                    |from, to| copy_fixed::<[u64; 4], 1, AVX>(from, to),
+                ),
+                64 => self.for_each(
+                    #[inline(always)]
+                    |from, to| copy_fixed::<[u64; 4], 2, AVX>(from, to),
+                ),
                 len => self.for_each(|from, to| copy(from, to, len)),
             }
         }

@@ -105,7 +105,12 @@ fn pack_streamed(data: &mut Source, room: &mut [u8]) {
         });
         for (i, to) in part.iter_mut().enumerate() {
             // SAFETY: `from` has as many bytes as the part, which nothing touches before the fence.
-            unsafe { _mm_stream_si128(to, from.cast::<__m128i>().add(i).read_unaligned()) };
+            unsafe {
+                _mm_stream_si128(
+                    to,
+                    byway_process::racy::load::<_, false>(from.cast::<__m128i>().add(i).cast()),
+                )
+            };
         }
     }
     // SAFETY: every x86-64 CPU has it. A releasing store alone would not order streamed ones.

@@ -5,10 +5,10 @@
 //! target shut a peer out before it frees memory.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
-use std::{io, ptr};
 
 use rustix::fd::AsFd;
 use rustix::io::Errno;
@@ -130,8 +130,12 @@ impl Neighbour {
         // SAFETY: the caller vouches for both ranges, and the owner waits for us to leave.
         turnstile.pass(|| unsafe {
             match (mapped, direction) {
-                (Some(there), Direction::Read) => ptr::copy(there, local.cast(), local.len()),
-                (Some(there), Direction::Write) => ptr::copy(local.cast(), there, local.len()),
+                (Some(there), Direction::Read) => {
+                    byway_process::racy::copy(there, local.cast(), local.len())
+                }
+                (Some(there), Direction::Write) => {
+                    byway_process::racy::copy(local.cast(), there, local.len())
+                }
                 (None, _) => copy_by_kernel(pid, direction, local, address)
                     .during("copy directly between processes")?,
             }

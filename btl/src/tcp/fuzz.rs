@@ -71,7 +71,8 @@ pub fn tcp_frames(input: &mut Unstructured) -> Result<usize> {
     }
     let (mut peer, ours) = UnixStream::pair().expect("a socket pair");
     ours.set_nonblocking(true).expect("a socket need not block");
-    let (socket, mut shared) = (Socket(ours.into()), Shared::new().expect("an epoll"));
+    let (socket, mut shared) =
+        (Socket::from(socket2::Socket::from(ours)), Shared::new().expect("an epoll"));
     let (mut inbound, mut record) = (Inbound::new(PEER), Record::default());
     record.offers_landing = input.arbitrary()?;
     let (mut rest, mut has_failed) = (&stream[..], false);

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use byway_process::Uninherited;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::net::{RecvFlags, SendFlags};
 use socket2::{Domain, Type};
@@ -18,7 +19,7 @@ const UNSENT_LIMIT: u32 = 256 << 10;
 
 /// A TCP socket. A read or write that would block moves 0 bytes, and the end of the stream is
 /// [`Error::Closed`].
-pub(super) struct Socket(pub socket2::Socket);
+pub(super) struct Socket(Uninherited<socket2::Socket>);
 
 impl Socket {
     /// Listens on a port that the kernel picks, and says which.
@@ -45,7 +46,7 @@ impl Socket {
 
     /// Takes a connection, which inherits the listener's TCP options.
     pub fn accept(&self) -> io::Result<Self> {
-        self.0.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK).map(|(socket, _)| Self(socket))
+        self.0.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK).map(|(socket, _)| socket.into())
     }
 
     fn new(address: SocketAddr) -> io::Result<Self> {
@@ -54,7 +55,7 @@ impl Socket {
         socket.set_tcp_nodelay(true)?;
         // Some sandboxes lack the option, and only the balance between rails suffers.
         let _ = socket.set_tcp_notsent_lowat(UNSENT_LIMIT);
-        Ok(Self(socket))
+        Ok(socket.into())
     }
 
     /// Makes reads end once they have taken what has arrived.
@@ -122,6 +123,12 @@ impl Socket {
             0 => Err(Error::Closed),
             len => usize::try_from(len).or_else(|_| stalled(io::Error::last_os_error())),
         }
+    }
+}
+
+impl From<socket2::Socket> for Socket {
+    fn from(socket: socket2::Socket) -> Self {
+        Self(Uninherited::new(socket))
     }
 }
 

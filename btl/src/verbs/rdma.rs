@@ -16,6 +16,8 @@ use super::Verbs;
 use super::connection::{Connection, State};
 use super::pool::Buffer;
 use super::send_queue::{Sequel, Supplies};
+use super::sizes::INLINE;
+use crate::convertor::copy;
 use crate::*;
 
 /// The base segment and a remote key.
@@ -75,19 +77,23 @@ impl<P: Provider> Verbs<P> {
         if !self.make_way(link) {
             return Ok(None);
         }
-        // SAFETY: the caller keeps the memory readable.
-        let bytes = || unsafe { &*from.memory };
-        let (data, sequel, posted) = if self.links[link.0 as usize].queue.fits_inline(len) {
-            (Payload::Inline(&[bytes()]), None, Posted::Done)
-        } else if let Some(entry) = self.registered(from) {
-            (Payload::Registered(&[entry]), Some(Sequel::Put(token)), Posted::Pending)
-        } else {
-            let Some((buffer, entry)) = self.bounce(len) else { return Ok(None) };
-            // SAFETY: the buffer was free.
-            let place = unsafe { self.supplies.pool.bytes_mut(buffer) };
-            place[..len].copy_from_slice(bytes());
-            (Payload::Registered(&[entry]), Some(Sequel::Free(buffer)), Posted::Done)
-        };
+        // The memory may be a window that others are writing, so it never becomes a slice.
+        // SAFETY: the caller keeps the memory readable, and each place below has room for it.
+        let fill =
+            |place: &mut [u8]| unsafe { copy(from.memory.cast(), place[..len].as_mut_ptr(), len) };
+        let mut short = [0; INLINE];
+        let (data, sequel, posted) =
+            if len <= INLINE && self.links[link.0 as usize].queue.fits_inline(len) {
+                fill(&mut short);
+                (Payload::Inline(&[&short[..len]]), None, Posted::Done)
+            } else if let Some(entry) = self.registered(from) {
+                (Payload::Registered(&[entry]), Some(Sequel::Put(token)), Posted::Pending)
+            } else {
+                let Some((buffer, entry)) = self.bounce(len) else { return Ok(None) };
+                // SAFETY: the buffer was free.
+                fill(unsafe { self.supplies.pool.bytes_mut(buffer) });
+                (Payload::Registered(&[entry]), Some(Sequel::Free(buffer)), Posted::Done)
+            };
         self.supplies.counters.rdma_writes += 1;
         self.post(link, Operation::Write { data, to, immediate: None }, sequel);
         let connection = &mut self.links[link.0 as usize];

@@ -12,6 +12,7 @@ use std::net::{SocketAddrV4, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::{iter, mem, ptr};
 
+use byway_process::Uninherited;
 use ipnet::Ipv4Net;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -34,7 +35,7 @@ const MAX_BURST: usize = 64;
 /// A frame that is anything else, or that the kernel will not send, is lost with no error.
 #[derive(Debug)]
 pub struct Udp {
-    socket: UdpSocket,
+    socket: Uninherited<UdpSocket>,
     signal: Signal,
     interface: Interface,
     name: String,

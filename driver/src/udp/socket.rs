@@ -4,13 +4,14 @@ use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 
+use byway_process::Uninherited;
 use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery};
 
 use crate::ROCE_PORT;
 const BUFFER_BYTES: usize = 4 << 20;
 
 /// One at RoCEv2's port, or at any other if that is taken.
-pub fn bind(address: Ipv4Addr) -> io::Result<UdpSocket> {
+pub fn bind(address: Ipv4Addr) -> io::Result<Uninherited<UdpSocket>> {
     let socket = match UdpSocket::bind((address, ROCE_PORT)) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => UdpSocket::bind((address, 0))?,
         other => other?,
@@ -24,7 +25,7 @@ pub fn bind(address: Ipv4Addr) -> io::Result<UdpSocket> {
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER_BYTES))?;
     sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_BYTES)
         .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BUFFER_BYTES))?;
-    Ok(socket)
+    Ok(Uninherited::new(socket))
 }
 
 /// The datagrams that the kernel has had no room for, or 0 if it will not say.

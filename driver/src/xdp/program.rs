@@ -10,6 +10,7 @@ use aya_obj::generated::{
     XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_map_type,
     bpf_prog_type,
 };
+use byway_process::Uninherited;
 use rustix::io::{Errno, Result};
 
 use super::filter;
@@ -27,7 +28,7 @@ pub enum Hook {
 /// The attached program. It passes a queue's frames to the kernel until that queue has a socket.
 #[derive(Debug)]
 pub struct Program {
-    _link: OwnedFd,
+    _link: Uninherited<OwnedFd>,
     sockets: OwnedFd,
     pub hook: Hook,
 }
@@ -42,7 +43,7 @@ impl Program {
             Err(error) if error != Errno::BUSY => attach(Hook::Generic),
             outcome => outcome,
         }?;
-        Ok(Self { _link: link, sockets, hook })
+        Ok(Self { _link: Uninherited::new(link), sockets, hook })
     }
 
     /// Sends a queue's RoCE frames to the socket that is bound to it.

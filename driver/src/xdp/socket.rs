@@ -5,6 +5,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use byway_process::Uninherited;
 use libc::xdp_desc;
 use rustix::io::{Errno, Result};
 use rustix::net::addr::SocketAddrArg;
@@ -23,11 +24,12 @@ const LINGER: Duration = Duration::from_secs(3);
 
 /// An AF_XDP socket. It is given its rings and then bound.
 #[derive(Debug)]
-pub struct Socket(OwnedFd);
+pub struct Socket(Uninherited<OwnedFd>);
 
 impl Socket {
     pub fn new() -> Result<Self> {
-        socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None).map(Self)
+        socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)
+            .map(|socket| Self(Uninherited::new(socket)))
     }
 
     /// Shares the pool with the kernel, which pins its pages for as long as it may use them.

@@ -13,7 +13,7 @@ use crate::errno::{Errno, Result};
 use crate::info::MAX_ATOMIC;
 use crate::sys::*;
 
-/// The operands of a read, which is an `Or` with them. It is never written.
+/// The operands of a read, which ignores them. They are never written.
 static mut ZEROS: [u8; MAX_ATOMIC] = [0; MAX_ATOMIC];
 
 /// The three families of calls.
@@ -40,14 +40,13 @@ macro_rules! combine {
     };
 }
 
-/// `Bits` is the unsigned integer of `T`'s size, which does whatever needs no arithmetic.
-fn method_for<T: Number, Bits: Number>(op: fi_op, family: Family) -> Option<Method> {
+fn method_for<T: Number>(op: fi_op, family: Family) -> Option<Method> {
     let combine: Combine = match (op, family) {
         (FI_CSWAP, Family::Compare) if T::IS_INTEGER => {
             combine!(|bits| Op::ReplaceIf(T::from_word(bits)))
         }
         (_, Family::Compare) => return None,
-        (FI_ATOMIC_READ, Family::Fetch) => return method_for::<Bits, Bits>(FI_BOR, family),
+        (FI_ATOMIC_READ, Family::Fetch) => combine!(|_| Op::Read),
         (FI_ATOMIC_WRITE, _) => combine!(|_| Op::Replace),
         (FI_MIN, _) => combine!(|_| Op::Min),
         (FI_MAX, _) => combine!(|_| Op::Max),
@@ -68,16 +67,16 @@ fn method_for<T: Number, Bits: Number>(op: fi_op, family: Family) -> Option<Meth
 
 fn method(datatype: fi_datatype, op: fi_op, family: Family) -> Result<Method> {
     let method_for = match datatype {
-        FI_INT8 => method_for::<i8, u8>,
-        FI_UINT8 => method_for::<u8, u8>,
-        FI_INT16 => method_for::<i16, u16>,
-        FI_UINT16 => method_for::<u16, u16>,
-        FI_INT32 => method_for::<i32, u32>,
-        FI_UINT32 => method_for::<u32, u32>,
-        FI_INT64 => method_for::<i64, u64>,
-        FI_UINT64 => method_for::<u64, u64>,
-        FI_FLOAT => method_for::<f32, u32>,
-        FI_DOUBLE => method_for::<f64, u64>,
+        FI_INT8 => method_for::<i8>,
+        FI_UINT8 => method_for::<u8>,
+        FI_INT16 => method_for::<i16>,
+        FI_UINT16 => method_for::<u16>,
+        FI_INT32 => method_for::<i32>,
+        FI_UINT32 => method_for::<u32>,
+        FI_INT64 => method_for::<i64>,
+        FI_UINT64 => method_for::<u64>,
+        FI_FLOAT => method_for::<f32>,
+        FI_DOUBLE => method_for::<f64>,
         _ => return Err(Errno::OPNOTSUPP),
     };
     method_for(op, family).ok_or(Errno::OPNOTSUPP)

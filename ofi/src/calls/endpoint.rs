@@ -16,10 +16,10 @@ pub type Fid = Object<fid_ep, Member>;
 
 /// # Safety
 /// It must be an open endpoint.
-unsafe fn with<T>(endpoint: *mut fid, work: impl FnOnce(&mut Endpoint) -> T) -> T {
+unsafe fn with<T>(endpoint: *mut fid, work: impl FnOnce(&mut Endpoint) -> T) -> Result<T> {
     // SAFETY: passed on to the caller.
-    let Member { domain, key } = unsafe { Fid::inner(endpoint) };
-    domain.control(|state| work(&mut state.endpoints[*key]))
+    let Member { domain, key } = unsafe { Fid::inner(endpoint)? };
+    Ok(domain.control(|state| work(&mut state.endpoints[*key])))
 }
 
 /// # Safety
@@ -28,9 +28,9 @@ unsafe fn bind(endpoint: &Member, to: *mut fid, flags: u64) -> Result<c_int> {
     // SAFETY: passed on to the caller; the class says what the object is.
     let (kind, member) = unsafe {
         match to.as_ref().ok_or(Errno::INVAL)?.fclass as u32 {
-            FI_CLASS_AV => (Resource::AddressVector, address_vector::Fid::inner(to)),
-            FI_CLASS_CQ => (Resource::Queue, completion_queue::Fid::inner(to)),
-            FI_CLASS_CNTR => (Resource::Counter, counter::Fid::inner(to)),
+            FI_CLASS_AV => (Resource::AddressVector, address_vector::Fid::inner(to)?),
+            FI_CLASS_CQ => (Resource::Queue, completion_queue::Fid::inner(to)?),
+            FI_CLASS_CNTR => (Resource::Counter, counter::Fid::inner(to)?),
             FI_CLASS_EQ => return Ok(0),
             _ => return Err(Errno::INVAL),
         }
@@ -68,14 +68,14 @@ static FID: fi_ops = fi_ops {
         domain.close_endpoint(*key);
         Ok(())
     })),
-    bind: call!(|endpoint, to, flags| bind(Fid::inner(endpoint), to, flags)),
+    bind: call!(|endpoint, to, flags| bind(Fid::inner(endpoint)?, to, flags)),
     control: call!(|endpoint, command, argument| {
-        let Member { domain, key } = Fid::inner(endpoint);
+        let Member { domain, key } = Fid::inner(endpoint)?;
         match command as u32 {
             FI_ENABLE => domain.control(|state| state.enable(*key))?,
             command @ (FI_GETOPSFLAG | FI_SETOPSFLAG) => {
                 let flags = argument.cast::<u64>().as_mut().ok_or(Errno::INVAL)?;
-                with(endpoint, |it| default_flags(it, flags, command == FI_SETOPSFLAG))?;
+                with(endpoint, |it| default_flags(it, flags, command == FI_SETOPSFLAG))??;
             }
             _ => return Err(Errno::NOSYS),
         }
@@ -89,13 +89,13 @@ static OPS: fi_ops_ep = fi_ops_ep {
     cancel: call!(|endpoint, context| enter(endpoint.cast(), |it| it.cancel(context.addr()))),
     getopt: call!(|endpoint, level, name, value, room| {
         check_option(level, name)?;
-        let least_room = with(endpoint, |it| it.books.multi.least_room);
+        let least_room = with(endpoint, |it| it.books.multi.least_room)?;
         copy_out(&least_room.to_ne_bytes(), value, room.as_mut().ok_or(Errno::INVAL)?)
     }),
     setopt: call!(|endpoint, level, name, value, len| {
         check_option(level, name)?;
         Errno::INVAL.unless(!value.is_null() && len == size_of::<usize>())?;
-        with(endpoint, |it| it.books.multi.least_room = value.cast::<usize>().read_unaligned());
+        with(endpoint, |it| it.books.multi.least_room = value.cast::<usize>().read_unaligned())?;
         Ok(0)
     }),
     tx_ctx: Unsupported::CALL,
@@ -108,7 +108,7 @@ static OPS: fi_ops_ep = fi_ops_ep {
 static CONNECTIONS: fi_ops_cm = fi_ops_cm {
     size: size_of::<fi_ops_cm>(),
     getname: call!(|endpoint, name, room| {
-        let address = with(endpoint, |it| it.engine().address());
+        let address = with(endpoint, |it| it.engine().address())?;
         copy_out(&address.to_bytes(), name, room.as_mut().ok_or(Errno::INVAL)?)
     }),
     setname: Unsupported::CALL,

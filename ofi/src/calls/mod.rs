@@ -58,7 +58,7 @@ unsafe fn enter(
 ) -> Result<isize> {
     // SAFETY: passed on to the caller.
     unsafe {
-        let Member { domain, key } = endpoint::Fid::inner(endpoint);
+        let Member { domain, key } = endpoint::Fid::inner(endpoint)?;
         domain.data(
             #[inline(always)]
             |State { endpoints, sinks, .. }| endpoints[*key].enter(sinks, work),

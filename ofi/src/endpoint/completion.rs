@@ -11,6 +11,9 @@ use crate::completion_queue::{Entry, Failure};
 use crate::errno::{Errno, Result};
 use crate::sys::*;
 
+/// A table of operations that is longer than this is freed when it falls empty.
+const LARGE: usize = 1 << 16;
+
 /// What the application is told of an operation.
 #[derive(Clone, Copy)]
 pub struct Operation {
@@ -70,6 +73,13 @@ impl Operations {
         self.by_slot[id.slot()].take().expect("a queued request is tracked").1
     }
 
+    #[inline(always)]
+    fn shrink_after_a_peak(&mut self) {
+        if self.by_slot.len() > LARGE && self.count == 0 {
+            self.by_slot = Vec::new();
+        }
+    }
+
     #[cold]
     fn grow(&mut self, slot: usize) -> &mut Option<(RequestId, Purpose)> {
         self.by_slot.resize(slot + 1, None);
@@ -115,6 +125,7 @@ impl Session<'_> {
         }
         if self.books.looked_at != self.engine.activity() {
             self.books.looked_at = self.engine.activity();
+            self.books.operations.shrink_after_a_peak();
             if self.books.usable & FI_REMOTE_WRITE != 0 || self.books.multi.is_holding() {
                 self.look_through_unexpected();
             }

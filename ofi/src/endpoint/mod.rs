@@ -76,7 +76,7 @@ const COUNTED: [u64; 4] = [FI_READ, FI_WRITE, FI_RECV, FI_SEND];
 #[inline(always)]
 fn engine_of(endpoint: &byway::Endpoint) -> Entered<'_, Transports> {
     // SAFETY: the provider never moves an engine, and every request in it is the provider's own.
-    unsafe { endpoint.handle() }.enter()
+    unsafe { endpoint.handle() }.enter().expect("a forked child gets no object")
 }
 
 impl Endpoint {

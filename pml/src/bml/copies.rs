@@ -182,6 +182,10 @@ impl Copies {
         self.searched = self.searched.saturating_sub(count);
     }
 
+    pub fn shrink(&mut self) {
+        self.kept.shrink_to_fit();
+    }
+
     /// Has [`next_on`](Self::next_on) start over.
     pub fn rewind(&mut self) {
         self.searched = 0;

@@ -151,11 +151,6 @@ impl<B: Btl> Rails<B> {
         }
     }
 
-    #[inline(always)]
-    pub fn have_standby(&self) -> bool {
-        !self.standing_by.is_empty()
-    }
-
     /// Calls `visit` on every rail that only stands by.
     pub fn each_standby(&mut self, mut visit: impl FnMut(RailIndex, &mut B)) {
         for &rail in &self.standing_by {

@@ -3,6 +3,8 @@
 //! A fragment that arrives early waits here for its turn. The sender stops when it has too many
 //! [copies](super::Copies), which bounds what a slow lane can make the receiver keep.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 
 use crate::error::Violation;
@@ -55,12 +57,28 @@ pub struct Sequence {
     reported: u32,
     early: HashMap<u32, Early>,
     early_bytes: usize,
+    /// The receiver looks at each of the peer's messages before it matches one.
+    is_screened: bool,
+    /// Nothing is early or screened, in one flag for the fast path.
+    is_simple: bool,
+    /// The numbers of our latest run of fragments that carried no message.
+    quiet: Range<u32>,
 }
 
 impl Default for Sequence {
     fn default() -> Self {
         let (next, acknowledged, expected, reported) = (FIRST, FIRST, FIRST, FIRST);
-        Self { next, acknowledged, expected, reported, early: HashMap::default(), early_bytes: 0 }
+        Self {
+            next,
+            acknowledged,
+            expected,
+            reported,
+            early: HashMap::default(),
+            early_bytes: 0,
+            is_screened: false,
+            is_simple: true,
+            quiet: FIRST..FIRST,
+        }
     }
 }
 
@@ -70,6 +88,29 @@ impl Sequence {
     pub fn mark_sent(&mut self) {
         self.next = self.next.wrapping_add(1);
         self.reported = self.expected;
+    }
+
+    /// Notes that the next fragment is no part of an eager message. The fast path sends only those
+    /// that are, so it need not count them.
+    pub fn mark_quiet(&mut self) {
+        let start = if self.quiet.end == self.next { self.quiet.start } else { self.next };
+        self.quiet = start..self.next.wrapping_add(1);
+    }
+
+    /// Whether the peer has acknowledged every fragment before `end`.
+    pub fn is_acknowledged(&self, end: u32) -> bool {
+        self.acknowledged.wrapping_sub(end).cast_signed() >= 0
+    }
+
+    /// Whether the peer has acknowledged every eager message.
+    pub fn are_messages_acknowledged(&self) -> bool {
+        self.is_acknowledged(if self.quiet.end == self.next { self.quiet.start } else { self.next })
+    }
+
+    /// Keeps the peer's fragments off the fast path, or lets them on it again.
+    pub fn screen(&mut self, is_screened: bool) {
+        self.is_screened = is_screened;
+        self.is_simple = !is_screened && self.early.is_empty();
     }
 
     /// Whether so much is unacknowledged that it is worth a fragment of its own.
@@ -85,7 +126,7 @@ impl Sequence {
     /// Whether `number` is due, and no fragment waits behind it.
     #[inline(always)]
     pub fn is_simply_next(&self, number: u32) -> bool {
-        number == self.expected && self.early.is_empty()
+        number == self.expected && self.is_simple
     }
 
     /// Judges an arrival. On a single lane nothing can overtake, so a gap is a loss.
@@ -106,6 +147,7 @@ impl Sequence {
             return Err(Violation("too much ahead of a missing fragment"));
         }
         self.early.insert(number, fragment);
+        self.is_simple = false;
         Ok(())
     }
 
@@ -117,6 +159,7 @@ impl Sequence {
         }
         let due = self.early.remove(&self.expected)?;
         self.early_bytes -= due.size();
+        self.screen(self.is_screened);
         Some(due)
     }
 

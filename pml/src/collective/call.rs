@@ -4,17 +4,16 @@
 //! wait for it. One that does wait for it fails in turn, so the news reaches everyone that it
 //! affects. A notice comes after its sender's steps, so a call that can still succeed does.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use byway_btl::{Btl, Source, Target};
+use byway_btl::{Btl, Convertor, Source, Target};
 
-use super::{Group, Rank, partners};
+use super::group::NOTICE;
+use super::{Group, Rank, doublings, partners};
 use crate::unwind::without_unwinding;
-use crate::{Engine, Error, Handle, Mode, Peer, RequestId, Result, Status, Tag};
+use crate::{Context, Engine, Envelope, Error, Handle, Mode, Peer, RequestId, Result, Status, Tag};
 
-/// A tag is the group's id, this bit in a notice, and otherwise the call's number.
-const NOTICE: u32 = 1 << 31;
 /// A notice's data is the rank at fault, with one of these.
 const LOST: u64 = 0;
 const LEFT: u64 = 1 << 32;
@@ -25,12 +24,27 @@ const GRACE: Duration = Duration::from_millis(500);
 const OUT_OF_STEP: Error =
     Error::Misuse("a member's collective timed out or failed, so the group is out of step");
 
+const CLASH: Error = Error::Misuse("two threads made collectives on one group at once");
+
+/// Which collective a call is. Each message says so, since the members may disagree.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Barrier,
+    Allgather,
+    Allreduce,
+    Broadcast(Rank),
+}
+
 /// Ranks are taken modulo the group's size.
 pub struct Call<'a, B: Btl> {
     handle: &'a Handle<B>,
     group: &'a Group,
     pub rank: usize,
-    number: u32,
+    key: u64,
+    /// The call's number and kind, which is the data of its messages.
+    signature: u64,
+    /// The call was made by a destructor, while its thread unwound.
+    was_panicking: bool,
 }
 
 /// Why a wait for a step is over.
@@ -42,21 +56,81 @@ enum End {
 }
 
 impl<'a, B: Btl> Call<'a, B> {
-    pub fn new(handle: &'a Handle<B>, group: &'a Group) -> Result<Self> {
+    pub fn new(handle: &'a Handle<B>, group: &'a Group, kind: Kind) -> Result<Self> {
+        handle.enter()?;
         if let Some(failure) = group.failure.get() {
             return Err(failure.clone());
         }
-        let number = group.calls.fetch_add(1, Relaxed) & !NOTICE;
-        Ok(Self { handle, group, rank: group.rank.0 as usize, number })
+        if group.is_in_call.swap(true, Acquire) {
+            return Err(group.failure.get_or_init(|| CLASH).clone());
+        }
+        let mut call = Self {
+            handle,
+            group,
+            rank: group.rank().0 as usize,
+            key: 0,
+            signature: 0,
+            was_panicking: std::thread::panicking(),
+        };
+        match group.key.get() {
+            Some(&key) => call.key = key,
+            None => call.introduce()?,
+        }
+        let kind = match kind {
+            Kind::Barrier => 1,
+            Kind::Allgather => 2,
+            Kind::Allreduce => 3,
+            Kind::Broadcast(root) => root.0.wrapping_add(4),
+        };
+        call.signature = u64::from(group.calls.fetch_add(1, Relaxed)) << 32 | u64::from(kind);
+        Ok(call)
     }
 
-    fn member(&self, rank: usize, number: u32) -> (Peer, Tag) {
-        let tag = Tag(u64::from(self.group.id) << 32 | u64::from(number));
-        (self.group.members[rank % self.group.members.len()], tag)
+    /// Gives the group its key. If the user chose its id, no data is sent until every member has come,
+    /// so one that comes late gets nothing that was meant for an attempt which has been given up.
+    #[cold]
+    fn introduce(&mut self) -> Result<()> {
+        let mut engine = self.handle.reenter();
+        let (key, own) = (engine.next_key(self.group)?, engine.own_rank(self.group));
+        drop(engine);
+        self.key = *self.group.key.get_or_init(|| key);
+        if own != Some(self.group.rank()) {
+            self.rank = own.map_or(self.rank, |own| own.0 as usize);
+            return Err(
+                self.give_up(Error::Misuse("the member at the group's rank is not this endpoint"))
+            );
+        }
+        if self.group.has_chosen_id() {
+            self.meet()?;
+            self.group.settle().map_err(|error| self.give_up(error))?;
+            // Nor is any sent until no member has found a twin.
+            self.meet()?;
+        }
+        Ok(())
+    }
+
+    /// The dissemination barrier.
+    pub fn meet(&self) -> Result<()> {
+        let size = self.group.members().len();
+        doublings(size).try_for_each(|distance| {
+            self.exchange(
+                (self.rank + distance, Source::EMPTY),
+                (self.rank + size - distance, Target::EMPTY),
+            )
+        })
+    }
+
+    fn member(&self, rank: usize) -> Peer {
+        let members = self.group.members();
+        members[rank % members.len()]
+    }
+
+    fn envelope(&self, to: usize, tag: u64, data: u64) -> Envelope {
+        Context::COLLECTIVE.envelope(Envelope::new(self.member(to), Tag(tag)).with_data(data))
     }
 
     pub fn send(&self, to: usize, data: Source) -> Result<()> {
-        self.judge(0, self.deliver(to, data).map(|()| 0))
+        self.deliver(to, data).map_err(|error| self.give_up(error))
     }
 
     pub fn receive(&self, from: usize, buffer: Target) -> Result<()> {
@@ -83,22 +157,22 @@ impl<'a, B: Btl> Call<'a, B> {
     /// # Safety
     /// The buffer must stay borrowed until the request's outcome is taken.
     unsafe fn post(&self, from: usize, buffer: Target) -> Result<RequestId> {
-        let pattern = self.group.context.pattern(self.member(from, self.number).into());
+        let pattern = Context::COLLECTIVE.pattern((self.member(from), Tag(self.key)).into());
         // SAFETY: passed on to the caller.
-        unsafe { self.handle.enter().receive(pattern, buffer.into_convertor()) }
+        unsafe { self.handle.reenter().receive(pattern, buffer.into_convertor()) }
     }
 
     fn deliver(&self, to: usize, data: Source) -> Result<()> {
-        let envelope = self.group.context.envelope(self.member(to, self.number).into());
+        let envelope = self.envelope(to, self.key, self.signature);
         // SAFETY: the data is borrowed until the outcome is taken.
-        let id = unsafe { self.handle.enter().send(envelope, data.convertor(), Mode::Blocking)? };
+        let id = unsafe { self.handle.reenter().send(envelope, data.convertor(), Mode::Blocking)? };
         id.map_or(Ok(()), |id| self.finish(to, id).map(drop))
     }
 
-    /// Takes the outcome of a request that depends on `partner`, and gives the length that it moved.
-    fn finish(&self, partner: usize, id: RequestId) -> Result<usize> {
+    /// Takes the outcome of a request that depends on `partner`.
+    fn finish(&self, partner: usize, id: RequestId) -> Result<Status> {
         let (mut deadline, mut doubt) = (self.handle.deadline(), None);
-        let outcome = without_unwinding(|| {
+        without_unwinding(|| {
             let why = loop {
                 match self.wait(partner, id, deadline, doubt.is_none()) {
                     Some(End::Finished(outcome)) => return outcome,
@@ -111,8 +185,7 @@ impl<'a, B: Btl> Call<'a, B> {
             self.handle
                 .abort(id)
                 .map_err(|error| if error == Error::Cancelled { why } else { error })
-        });
-        outcome.map(|status| status.len)
+        })
     }
 
     fn wait(
@@ -123,7 +196,7 @@ impl<'a, B: Btl> Call<'a, B> {
         heeds_losses: bool,
     ) -> Option<End> {
         let mut seen = None;
-        self.handle.wait_from(self.handle.enter(), deadline, |engine| {
+        self.handle.wait_from(self.handle.reenter(), deadline, |engine| {
             if let Some(outcome) = engine.take(id) {
                 return Some(End::Finished(outcome));
             }
@@ -139,8 +212,9 @@ impl<'a, B: Btl> Call<'a, B> {
         if engine.state.unexpected.is_empty() {
             return None;
         }
-        let (teller, tag) = self.member(partner, NOTICE);
-        let notice = engine.probe(self.group.context.pattern((teller, tag).into())).ok()??.data?;
+        let teller = self.member(partner);
+        let pattern = Context::COLLECTIVE.pattern((teller, Tag(self.key | NOTICE)).into());
+        let notice = engine.probe(pattern).ok()??.data?;
         let peer = self.group.peer(Rank(notice as u32)).unwrap_or(teller);
         Some(match notice & !u64::from(u32::MAX) {
             LEFT => Error::PeerLeft(peer),
@@ -161,28 +235,35 @@ impl<'a, B: Btl> Call<'a, B> {
         if self.group.losses_seen.load(Relaxed) == engine.losses {
             return None;
         }
-        let loss = self.group.members.iter().find_map(|&peer| Self::loss_of(engine, peer));
+        let loss = self.group.members().iter().find_map(|&peer| Self::loss_of(engine, peer));
         if loss.is_none() {
             self.group.losses_seen.store(engine.losses, Relaxed);
         }
         loss
     }
 
-    /// Judges a step, which should have moved `len` bytes.
-    fn judge(&self, len: usize, outcome: Result<usize>) -> Result<()> {
-        match outcome {
-            Ok(moved) if moved == len => Ok(()),
-            Ok(_) | Err(Error::Truncated { .. }) => {
-                Err(Error::Misuse("the members of a group gave a collective different lengths"))
+    /// Judges a receive, which should have brought `len` bytes.
+    fn judge(&self, len: usize, outcome: Result<Status>) -> Result<()> {
+        Err(self.give_up(match outcome {
+            Ok(status) | Err(Error::Truncated { status, .. })
+                if status.data != Some(self.signature) =>
+            {
+                Error::Misuse(
+                    "the members of a group made different collectives, or named different roots",
+                )
             }
-            Err(error) => Err(self.give_up(error)),
-        }
+            Ok(status) if status.len == len => return Ok(()),
+            Ok(_) | Err(Error::Truncated { .. }) => {
+                Error::Misuse("the members of a group gave a collective different lengths")
+            }
+            Err(error) => error,
+        }))
     }
 
     /// Closes the group, and sends the notices.
     #[cold]
     fn give_up(&self, error: Error) -> Error {
-        let rank_of = |peer| u64::from(self.group.rank_of(peer).unwrap_or(self.group.rank).0);
+        let rank_of = |peer| self.group.rank_of(peer).map_or(self.rank as u64, |it| it.0.into());
         let (notice, lasting) = match error {
             Error::PeerLost { peer, .. } | Error::Unreachable { peer, .. } => {
                 (LOST | rank_of(peer), error.clone())
@@ -192,16 +273,37 @@ impl<'a, B: Btl> Call<'a, B> {
             }
             _ => (LATE, OUT_OF_STEP),
         };
+        // A group that is over is no twin of the one that replaces it.
+        let _ = self.group.settle();
         if self.group.failure.set(lasting).is_ok() {
-            let mut engine = self.handle.enter();
-            for rank in partners(self.rank, self.group.members.len()) {
-                let envelope = self.group.context.envelope(self.member(rank, NOTICE).into());
-                // A partner that cannot be told has lost us, and needs no telling.
-                if let Ok(Some(id)) = engine.inject(envelope.with_data(notice), &[]) {
-                    engine.orphan(id, Box::new(()));
-                }
-            }
+            self.tell_partners(notice);
         }
         error
+    }
+
+    fn tell_partners(&self, notice: u64) {
+        let mut engine = self.handle.reenter();
+        for rank in partners(self.rank, self.group.members().len()) {
+            let envelope = self.envelope(rank, self.key | NOTICE, notice);
+            // SAFETY: an empty buffer cannot dangle.
+            let started = unsafe { engine.send(envelope, Convertor::EMPTY, Mode::Blocking) };
+            // A partner that cannot be told has lost us, and needs no telling.
+            if let Ok(Some(id)) = started {
+                engine.orphan(id, Box::new(()));
+            }
+        }
+        engine.bury_group(self.key);
+    }
+}
+
+impl<B: Btl> Drop for Call<'_, B> {
+    fn drop(&mut self) {
+        // The user's reduction may have panicked, or another thread may have broken in.
+        if std::thread::panicking() && !self.was_panicking {
+            self.give_up(OUT_OF_STEP);
+        } else if self.group.failure.get() == Some(&CLASH) {
+            self.tell_partners(LATE);
+        }
+        self.group.is_in_call.store(false, Release);
     }
 }

@@ -17,9 +17,6 @@ use crate::{Error, Peer, RequestId, Result};
 
 /// Older events give way when this many are unread.
 const MAX_EVENTS: usize = 4096;
-/// While departed peers have left this much unread, new guests get no credit. They must then stay
-/// until their messages are taken, so nothing is lost and the endpoint stops growing.
-const MAX_ABANDONED: usize = 32 << 20;
 /// Enough polls to empty any BTL of what a dead peer left, and a bound if it has not died.
 const MAX_FINAL_POLLS: usize = 100_000;
 
@@ -31,6 +28,9 @@ pub enum Event {
     Joined(Peer),
     /// Its connection has ended, for this reason. Its messages that had arrived can still be read.
     Left(Peer, Error),
+    /// The unread messages of this peer, which had left and was never added, have been discarded to
+    /// keep within the limit on such messages.
+    Discarded(Peer),
     /// This many events went unread for too long, and were dropped.
     Missed(u64),
 }
@@ -70,10 +70,15 @@ impl<B: Btl> Engine<B> {
 
     /// The oldest unread event.
     pub fn next_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+        self.events.pop_front().map(|event| match event {
+            Event::Left(peer, why) => {
+                Event::Left(peer, self.state.requests.undelivered.reported(why))
+            }
+            other => other,
+        })
     }
 
-    fn record(&mut self, event: Event) {
+    pub(crate) fn record(&mut self, event: Event) {
         if self.events.len() == MAX_EVENTS {
             let count = |event| if let Event::Missed(count) = event { count } else { 1 };
             let missed = self.events.drain(..2).map(count).sum();
@@ -99,7 +104,7 @@ impl<B: Btl> Engine<B> {
     pub(crate) fn connect(&mut self, peer: Peer) -> Result<&mut Connection> {
         let known = self.state.peers.known(peer)?;
         if let Some(failure) = &known.failure {
-            return Err((**failure).clone());
+            return Err(self.state.requests.undelivered.reported((**failure).clone()));
         }
         if self.state.peers.connection(peer).is_none() {
             let address = self.state.peers.address(peer)?;
@@ -117,23 +122,24 @@ impl<B: Btl> Engine<B> {
     }
 
     /// Makes sure that the peer has a connection that can take one more operation.
-    pub(crate) fn admit(&mut self, peer: Peer) -> Result<()> {
+    pub(crate) fn admit(&mut self, peer: Peer) -> Result<&mut Connection> {
         match self.connect(peer)? {
             connection if connection.farewell != Farewell::None => Err(Error::PeerLeft(peer)),
             connection if connection.operations >= MAX_OUTSTANDING => Err(Error::Backlog(peer)),
-            _ => Ok(()),
+            connection => Ok(connection),
         }
     }
 
     fn add_connection(&mut self, peer: Peer, incarnation: Incarnation) {
         self.epochs = self.epochs.wrapping_add(1);
-        let is_welcome = self.state.abandoned < MAX_ABANDONED || !self.is_guest(peer);
-        let credit = if is_welcome { self.settings.credit } else { 0 };
-        self.state.peers.put(Connection::new(peer, incarnation, self.epochs, credit));
+        let mut connection = Connection::new(peer, incarnation, self.epochs, self.settings.credit);
+        connection.puts.has_lost =
+            self.state.peers.known(peer).is_ok_and(|it| it.lost_puts.is_some());
+        self.state.peers.put(connection);
     }
 
     /// Whether the peer called us, and was never added.
-    fn is_guest(&mut self, peer: Peer) -> bool {
+    pub(crate) fn is_guest(&mut self, peer: Peer) -> bool {
         !self.keeps_guests
             && self.state.peers.known(peer).is_ok_and(|it| it.whereabouts == Whereabouts::Unknown)
     }
@@ -269,7 +275,7 @@ impl<B: Btl> Engine<B> {
         }
     }
 
-    /// Ends a connection that has broken. After a goodbye, that is how it is meant to end.
+    /// Ends a connection that has broken. After the peer's goodbye, that is how it is meant to end.
     pub(crate) fn fail(&mut self, peer: Peer, cause: String) {
         let Some(connection) = self.state.peers.connection(peer) else { return };
         let cause = match &connection.identity {
@@ -277,7 +283,7 @@ impl<B: Btl> Engine<B> {
             None => cause,
         };
         let error = match connection.farewell {
-            Farewell::Said | Farewell::Heard => Error::PeerLeft(peer),
+            Farewell::Heard => Error::PeerLeft(peer),
             _ if connection.is_open() => Error::PeerLost { peer, cause: cause.into() },
             _ => Error::Unreachable { peer, cause: cause.into() },
         };
@@ -313,6 +319,7 @@ impl<B: Btl> Engine<B> {
             (transfer.peer == peer).then(|| transfer.grant.revoke(&mut self.rails)).is_none()
         });
         self.note_lost_puts(&connection, &error);
+        self.note_undelivered(&connection, &error);
         let is_guest = self.is_guest(peer);
         self.state.abandon_messages(&mut connection, is_guest);
         let can_map = |lane: &Lane| self.rails.attributes(lane.rail).rdma.is_some_and(|it| it.map);
@@ -335,9 +342,10 @@ impl<B: Btl> Engine<B> {
         if had_joined {
             self.record(Event::Left(peer, error));
         }
+        self.bound_departed();
     }
 
-    fn fail_requests(&mut self, depends_on: impl Fn(Peer) -> bool, error: &Error) {
+    pub(super) fn fail_requests(&mut self, depends_on: impl Fn(Peer) -> bool, error: &Error) {
         for id in self.state.requests.pending(depends_on) {
             let request = &mut self.state.requests[id];
             if std::mem::replace(&mut request.awaits, Awaits::Nothing) == Awaits::Match {
@@ -349,53 +357,5 @@ impl<B: Btl> Engine<B> {
         }
         self.retire();
         self.state.activity += 1;
-    }
-
-    /// Starts an orderly end: the peer is told once everything sent to it is delivered.
-    pub(crate) fn say_goodbye(&mut self, peer: Peer) {
-        let Some(connection) = self.state.peers.connection(peer) else { return };
-        if matches!(connection.phase, Phase::Dialing) && connection.operations == 0 {
-            self.disconnect(peer, Error::PeerLeft(peer));
-        } else if connection.farewell == Farewell::None {
-            (connection.farewell, connection.express) = (Farewell::Wanted, 0);
-            connection.schedule(&mut self.state.agenda);
-            self.state.unmap_windows_of(peer);
-        }
-    }
-
-    pub(crate) fn has_connection(&mut self, peer: Peer) -> bool {
-        self.state.peers.connection(peer).is_some()
-    }
-
-    /// Forgets a peer, and cuts its connection if it still has one.
-    pub fn remove_peer(&mut self, peer: Peer) {
-        if self.has_connection(peer) {
-            self.disconnect(
-                peer,
-                Error::PeerLost { peer, cause: "this endpoint cut it off".into() },
-            );
-        }
-        self.state.peers.forget(peer);
-    }
-
-    /// Refuses new connections, says goodbye on the others, and returns their peers. It listens on,
-    /// since one of those may need a detour for its control channel.
-    pub(crate) fn begin_closing(&mut self) -> Vec<Peer> {
-        self.is_closing = true;
-        let peers: Vec<Peer> = self.state.peers.connected().collect();
-        peers.iter().for_each(|&peer| self.say_goodbye(peer));
-        peers
-    }
-
-    /// Cuts every connection that is left, fails every request, and ends every key.
-    pub(crate) fn finish_closing(&mut self) {
-        self.switchboard.stop_listening();
-        for peer in self.state.peers.connected().collect::<Vec<_>>() {
-            self.disconnect(peer, Error::Closed);
-        }
-        self.fail_requests(|_| true, &Error::Closed);
-        self.state.abandon_postponed();
-        self.revoke_all_keys();
-        self.deal_with_incidents();
     }
 }

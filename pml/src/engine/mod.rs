@@ -3,8 +3,10 @@
 //! A BTL's poll borrows the BTL, so what arrives can only change [`State`]. Whatever must then be
 //! sent, registered or torn down is noted as a *chore*, and done as soon as the poll returns.
 
+pub(crate) mod closing;
 mod lifecycle;
 mod retire;
+mod shrink;
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -17,9 +19,12 @@ use byway_btl::control::{Address, Incarnation, Listen, SILENCE_RANGE, Secret, Sw
 use byway_btl::{Armed, Btl, Link};
 use slab::Slab;
 
+pub use self::closing::Undelivered;
 pub use self::lifecycle::Event;
+use self::shrink::Lull;
 use crate::bml::{Control, Rail, RailIndex, Rails, Store};
 use crate::clock::now;
+use crate::collective::Groups;
 use crate::dispatch::Dispatch;
 use crate::error::Violation;
 use crate::inbound::Inbound;
@@ -27,7 +32,7 @@ use crate::matching::{Posted, Unexpected};
 use crate::message::Line;
 use crate::peer::Peers;
 use crate::pool::Pool;
-use crate::request::{Awaits, Requests};
+use crate::request::Requests;
 use crate::transfer::Transfer;
 use crate::unwind::without_unwinding;
 use crate::window::{Attachment, Postponed, Windows};
@@ -38,8 +43,8 @@ use crate::{
 
 /// The polls of the near rails between two of everything.
 const SPINS_PER_ROUND: u32 = 128;
-/// How often a busy engine polls the rails that only stand by.
-const GLANCE_INTERVAL: Duration = Duration::from_millis(10);
+/// How often a busy engine does what is not urgent.
+const TICK: Duration = Duration::from_millis(10);
 
 /// What an engine needs to know besides its BTLs.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +55,8 @@ pub struct Settings {
     pub incarnation: Option<Incarnation>,
     /// The bytes of eager messages that each peer may have stored here; see [`CREDIT_RANGE`].
     pub credit: u32,
+    /// The bytes of unread messages that are kept for guests who have left.
+    pub departed_limit: usize,
     /// How long a connection may take to make.
     pub connect_timeout: Duration,
     /// How long a peer's host may be silent: from 4 seconds to a day.
@@ -76,7 +83,7 @@ pub struct State {
     pub requests: Requests,
     pub posted: Posted,
     pub unexpected: Unexpected<Arrival>,
-    /// The cost of the unexpected messages whose connections have ended.
+    /// At least the cost of the unexpected messages from peers that are forgotten.
     pub abandoned: usize,
     pub calls: Vec<Line>,
     pub transfers: Slab<Transfer>,
@@ -106,12 +113,13 @@ pub struct Engine<B> {
     pub(crate) has_unfenced_stores: bool,
     /// Why a peer went away with puts unflushed, until a flush of all peers has reported it.
     pub(crate) lost_puts: Option<Error>,
+    pub(crate) groups: Groups,
     /// How many connections have broken.
     pub(crate) losses: u64,
     spins: u32,
     pub(crate) now: Instant,
-    /// When the rails that stand by are next polled.
-    next_glance: Instant,
+    next_tick: Instant,
+    lull: Lull,
     /// Set by each full poll. The helper thread clears it, to learn whether anyone polls.
     pub(crate) attended: Arc<AtomicBool>,
     switchboard: Box<dyn Control>,
@@ -124,13 +132,19 @@ pub struct Engine<B> {
 
 impl<B: Btl> Engine<B> {
     /// Makes an engine that listens on its own host.
-    pub fn new(btls: Vec<B>, settings: Settings) -> Result<Self> {
+    ///
+    /// # Safety
+    /// Its peers trust it as they do an endpoint. So it must leave their windows alone whenever they
+    /// have been promised that, as between the fences of a group.
+    pub unsafe fn new(btls: Vec<B>, settings: Settings) -> Result<Self> {
         let Settings { secret, incarnation, connect_timeout, silence_timeout, .. } = settings;
         if !SILENCE_RANGE.contains(&silence_timeout) {
             return Err(Error::Misuse("the silence timeout must be from 4 seconds to a day"));
         }
         let switchboard = Switchboard::open(incarnation, secret, connect_timeout, silence_timeout)?;
-        Self::with_control(btls, settings, Box::new(switchboard))
+        let mut engine = Self::with_control(btls, settings, Box::new(switchboard))?;
+        engine.state.peers = Peers::distinct();
+        Ok(engine)
     }
 
     pub(crate) fn with_control(
@@ -147,10 +161,12 @@ impl<B: Btl> Engine<B> {
             is_bursting: false,
             has_unfenced_stores: false,
             lost_puts: None,
+            groups: Groups::default(),
             losses: 0,
             spins: 0,
             now: now(),
-            next_glance: now(),
+            next_tick: now(),
+            lull: Lull::default(),
             attended: Arc::default(),
             switchboard,
             settings,
@@ -206,16 +222,17 @@ impl<B: Btl> Engine<B> {
         if self.state.postponed.retry_at.is_some_and(|at| at <= now) {
             self.state.resume_postponed(now);
         }
-        if self.rails.have_standby() && now >= self.next_glance {
-            self.glance();
+        if now >= self.next_tick {
+            self.tick();
         }
         self.do_chores();
     }
 
-    /// Polls the rails that stand by, which may bring word that the others have failed.
     #[cold]
-    fn glance(&mut self) {
-        self.next_glance = self.now + GLANCE_INTERVAL;
+    fn tick(&mut self) {
+        self.next_tick = self.now + TICK;
+        self.shrink_after_a_peak();
+        // The rails that stand by may bring word that the others have failed.
         let (state, now) = (&mut self.state, self.now);
         let poll = |rail, btl: &mut B| btl.poll(now, &mut Inbound { state, rail });
         without_unwinding(|| self.rails.each_standby(poll));
@@ -295,9 +312,9 @@ impl<B: Btl> Engine<B> {
     /// Prepares to sleep until one of the [`signals`](Self::signals) is readable.
     pub(crate) fn arm(&mut self) -> Armed {
         let before = self.activity();
-        self.next_glance = self.now;
+        self.next_tick = self.now;
         self.progress();
-        let retry_at = self.state.postponed.retry_at;
+        let retry_at = [self.state.postponed.retry_at, self.lull.end()].into_iter().flatten().min();
         let mut armed =
             if self.activity() == before { Armed::Until(retry_at) } else { Armed::Busy };
         // A rail with no link has a descriptor too, which only arming or polling it will clear.
@@ -376,14 +393,5 @@ impl<B: Btl> Engine<B> {
     /// Has `waker` woken when a pending request completes.
     pub(crate) fn watch(&mut self, id: RequestId, waker: Waker) {
         self.state.requests.watch(id, waker);
-    }
-
-    /// Gives up on a request's outcome. `keep`, which may own its buffer, lives as long as it does.
-    /// A receive that has not matched is cancelled, and anything else runs on.
-    pub fn orphan(&mut self, id: RequestId, keep: Box<dyn Send>) {
-        if self.state.requests[id].awaits == Awaits::Match {
-            self.cancel(id);
-        }
-        self.state.requests.orphan(id, keep);
     }
 }

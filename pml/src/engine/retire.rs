@@ -41,8 +41,10 @@ impl<B: Btl> Engine<B> {
         request.extras.grant.revoke(&mut self.rails);
         *copied -= request.extras.copy.len();
         pool.recycle(std::mem::take(&mut request.extras.copy));
+        let (peer, unattended) =
+            (request.status.source, std::mem::take(&mut request.extras.unattended));
         let sequel = std::mem::replace(&mut request.extras.sequel, Sequel::None);
-        if let Some(connection) = peers.connection(request.status.source) {
+        if let Some(connection) = peers.connection(peer) {
             connection.operations -= 1;
             match sequel {
                 Sequel::Finish { send, is_raced } => {
@@ -69,6 +71,7 @@ impl<B: Btl> Engine<B> {
             }
         }
         match sequel {
+            Sequel::Send if unattended > 0 => self.state.relieve(peer, unattended),
             Sequel::Attach(attachment) => self.finish_attaching(attachment),
             Sequel::Access(attachment) => self.state.leave_attachment(attachment),
             Sequel::Serve(key) if self.state.windows.leave(key) => {

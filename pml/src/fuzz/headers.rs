@@ -213,7 +213,7 @@ pub fn headers(input: &mut Unstructured) -> Result<usize> {
     }
     let successes = near.successes + far.successes;
     for mut side in [near, far] {
-        side.engine.remove_peer(side.peer);
+        side.engine.cut_off(side.peer);
         side.turn();
         assert_eq!(side.requests, [], "requests outlive their peer");
     }

@@ -21,8 +21,11 @@ use crate::{Engine, Envelope, Pattern, Settings, Tag};
 fn engine<B: Btl>(btls: Vec<B>, credit: u32) -> Engine<B> {
     let (secret, minute) = (Secret::from_phrase(b"fuzz"), Duration::from_secs(60));
     let (incarnation, connect_timeout, silence_timeout) = (None, minute, minute);
-    let settings = Settings { incarnation, secret, credit, connect_timeout, silence_timeout };
-    Engine::new(btls, settings).expect("an engine")
+    let departed_limit = 1 << 20;
+    let settings =
+        Settings { incarnation, secret, credit, departed_limit, connect_timeout, silence_timeout };
+    // SAFETY: its only peers are the harness's own engines, which lend out no window.
+    unsafe { Engine::new(btls, settings) }.expect("an engine")
 }
 
 fn turn(engine: &mut Engine<impl Btl>) {
@@ -46,7 +49,7 @@ pub fn wireup(input: &mut Unstructured) -> Result<usize> {
         turn(&mut callee);
         relay.serve(input)?;
     }
-    caller.remove_peer(peer);
+    caller.cut_off(peer);
     assert!(send.is_none_or(|send| caller.take(send).is_some()), "the send never ends");
     let has_arrived = matches!(callee.take(receive), Some(Ok(_)));
     assert!(!has_arrived || received == *b"hello");

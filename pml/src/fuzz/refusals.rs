@@ -71,7 +71,7 @@ fn a_closing_engine_answers_calls_until_it_has_closed_but_takes_no_new_peer() {
     callee.begin_closing();
     let error = call(&mut callee);
     assert!(error.contains("it hung up, so it has closed its endpoint"), "{error}");
-    callee.finish_closing();
+    let _ = callee.finish_closing();
     let error = call(&mut callee);
     assert!(error.contains("does not answer"), "{error}");
 }

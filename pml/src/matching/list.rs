@@ -11,7 +11,7 @@ const NIL: u32 = u32::MAX;
 
 struct Entry<T> {
     pattern: Pattern,
-    /// Counts up from entry to entry, and never repeats.
+    /// Counts up with each push, and never repeats.
     number: u64,
     older: u32,
     /// For a vacant entry, the next vacant one.
@@ -25,11 +25,12 @@ pub struct List<T> {
     newest: u32,
     vacant: u32,
     next_number: u64,
+    len: usize,
 }
 
 impl<T> Default for List<T> {
     fn default() -> Self {
-        Self { entries: Vec::new(), oldest: NIL, newest: NIL, vacant: NIL, next_number: 0 }
+        Self { entries: Vec::new(), oldest: NIL, newest: NIL, vacant: NIL, next_number: 0, len: 0 }
     }
 }
 
@@ -50,10 +51,36 @@ impl<T> List<T> {
         let (number, older) = (self.next_number, self.newest);
         *entry = Entry { pattern, number, older, newer: NIL, item: Some(item) };
         self.next_number += 1;
+        self.len += 1;
         self.newest = index;
         *self.entries.get_mut(older as usize).map_or(&mut self.oldest, |older| &mut older.newer) =
             index;
         Node(index)
+    }
+
+    /// Moves the newest entry to just before `next`. The numbers then no longer count up, so any
+    /// index must be made anew.
+    pub fn move_newest_before(&mut self, Node(next): Node) {
+        let moved = self.newest;
+        self.newest = self.entries[moved as usize].older;
+        self.entries[self.newest as usize].newer = NIL;
+        let older = std::mem::replace(&mut self.entries[next as usize].older, moved);
+        *self.entries.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer) = moved;
+        (self.entries[moved as usize].older, self.entries[moved as usize].newer) = (older, next);
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Every entry, oldest first.
+    pub fn nodes(&self) -> impl Iterator<Item = Node> {
+        let node = |index: u32| (index != NIL).then_some(Node(index));
+        std::iter::successors(node(self.oldest), move |it| node(self.entries[it.0 as usize].newer))
+    }
+
+    pub fn set_pattern(&mut self, node: Node, pattern: Pattern) {
+        self.entries[node.0 as usize].pattern = pattern;
     }
 
     #[cold]
@@ -73,6 +100,7 @@ impl<T> List<T> {
         let entry = &mut self.entries[index as usize];
         let item = entry.item.take().expect("a node is removed once");
         let (older, newer) = (entry.older, entry.newer);
+        self.len -= 1;
         entry.newer = std::mem::replace(&mut self.vacant, index);
         *self.entries.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer) = newer;
         *self.entries.get_mut(newer as usize).map_or(&mut self.newest, |it| &mut it.older) = older;

@@ -89,6 +89,13 @@ impl Posted {
         self.remove_at(self.places[receive.slot()] as usize);
     }
 
+    /// Gives back the memory of a peak.
+    pub fn shrink(&mut self) {
+        self.make_room();
+        self.entries.shrink_to_fit();
+        *self = Self { entries: std::mem::take(&mut self.entries), ..Self::default() };
+    }
+
     #[inline(always)]
     fn advance(&mut self) {
         self.front += 1;

@@ -10,6 +10,8 @@ use crate::Pattern;
 
 /// Beyond this many classes in use at once, the others are searched entry by entry.
 const MAX_INDEXES: usize = 8;
+/// A list with room for this many is not worth shrinking.
+const SMALL: usize = 4096;
 
 pub struct Unexpected<T> {
     list: List<T>,
@@ -31,6 +33,40 @@ impl<T> Unexpected<T> {
     /// Adds a message, whose own source, tag and context are `message`'s.
     pub fn push(&mut self, message: Pattern, item: T) -> Node {
         self.list.push(message, item)
+    }
+
+    /// Adds a message ahead of the oldest that `is_later` picks.
+    pub fn insert(&mut self, message: Pattern, item: T, is_later: impl Fn(&T) -> bool) -> Node {
+        let next = self.list.nodes().find(|&node| is_later(self.list.item(node)));
+        let node = self.list.push(message, item);
+        if let Some(next) = next {
+            self.list.move_newest_before(next);
+            self.indexes.clear();
+        }
+        node
+    }
+
+    /// Every message, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (Node, &T)> {
+        self.list.nodes().map(|node| (node, self.list.item(node)))
+    }
+
+    /// Files a message under another pattern. It keeps its place.
+    pub fn refile(&mut self, node: Node, message: Pattern) {
+        self.list.set_pattern(node, message);
+        self.indexes.clear();
+    }
+
+    pub fn is_oversized(&self) -> bool {
+        self.list.capacity() > SMALL.max(8 * self.list.len())
+    }
+
+    /// Gives back the memory of a peak. Every message gets a new node.
+    pub fn shrink(&mut self) {
+        let mut old = std::mem::take(self).list;
+        for node in Vec::from_iter(old.nodes()) {
+            self.list.push(*old.pattern(node), old.remove(node));
+        }
     }
 
     /// The oldest message that `pattern` accepts.

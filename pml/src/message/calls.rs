@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 
 use byway_btl::{Btl, Convertor};
 
-use super::Arrival;
+use super::{Arrival, Hold};
+use crate::engine::State;
 use crate::{Context, Engine, Pattern, Peer, RequestId, Result, Status};
 
 /// More than a sender's outstanding operations and the largest credit allow together.
@@ -47,7 +48,11 @@ impl<B: Btl> Engine<B> {
     }
 
     fn take_whole_call(&mut self, limit: usize, bytes: &mut Vec<u8>) -> Option<Result<Status>> {
-        let at = self.state.calls.iter().position(|line| !self.is_pending(line.first.0))?;
+        let State { calls, peers, requests, .. } = &mut self.state;
+        let at = calls.iter().position(|line| {
+            !requests.is_pending(line.first.0)
+                && peers.connection(line.sender).is_none_or(|it| it.hold == Hold::Nothing)
+        })?;
         let Line { sender, first: (receive, buffer), mut rest } = self.state.calls.remove(at);
         self.state.pool.recycle(std::mem::replace(bytes, buffer));
         if let Some(next) = rest.pop_front() {
@@ -55,6 +60,17 @@ impl<B: Btl> Engine<B> {
             self.state.calls.push(Line { sender, first, rest });
         }
         self.take(receive)
+    }
+
+    /// Discards the calls that have been taken from a sender and not handed out.
+    pub(super) fn discard_calls(&mut self, sender: Peer) {
+        let at = self.state.calls.iter().position(|line| line.sender == sender);
+        if let Some(Line { first: (receive, buffer), rest, .. }) =
+            at.map(|at| self.state.calls.remove(at))
+        {
+            self.state.requests.orphan(receive, Box::new(buffer));
+            rest.into_iter().for_each(|arrival| self.state.discard(arrival));
+        }
     }
 
     fn fetch_call(&mut self, arrival: Arrival, limit: usize) -> (RequestId, Vec<u8>) {

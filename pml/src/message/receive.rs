@@ -4,16 +4,20 @@ use byway_btl::{Btl, Convertor, spill};
 
 use super::Rendezvous;
 use crate::connection::Connection;
-use crate::credit::cost;
+
 use crate::engine::{Engine, State};
 use crate::error::Violation;
 use crate::header::Body;
+use crate::matching::Node;
 use crate::request::Awaits;
 use crate::{Context, Error, Pattern, Peer, RequestId, Result, Status};
 
 /// A message that no receive has taken yet.
 pub struct Arrival {
     pub(super) status: Status,
+    pub(super) context: Context,
+    /// Its number in order of arrival.
+    pub(super) order: u64,
     /// Of the connection that it came by.
     pub(super) epoch: u32,
     pub(super) content: Content,
@@ -22,12 +26,19 @@ pub struct Arrival {
 pub(super) enum Content {
     Eager(Vec<u8>),
     Announced(Rendezvous),
+    /// This receive matched it, and was then dropped.
+    Returned(RequestId),
 }
 
 impl Arrival {
     /// Who sent it, its tag and its length.
     pub fn status(&self) -> Status {
         self.status
+    }
+
+    /// What it is filed under, if its context counts as this one.
+    pub(super) fn key(&self, context: Context) -> Pattern {
+        key(context, &self.status)
     }
 }
 
@@ -63,6 +74,25 @@ impl<B: Btl> Engine<B> {
         Ok(id)
     }
 
+    /// As [`receive`](Self::receive), for a receive that may be [orphaned](Self::orphan). Its message
+    /// then goes to the next that matches.
+    ///
+    /// # Safety
+    /// As for [`receive`](Self::receive).
+    #[inline]
+    pub unsafe fn receive_returnably(
+        &mut self,
+        pattern: Pattern,
+        buffer: Convertor,
+    ) -> Result<RequestId> {
+        // SAFETY: passed on to the caller.
+        let id = unsafe { self.receive(pattern, buffer)? };
+        if self.state.requests[id].awaits == Awaits::Match {
+            self.state.requests.make_returnable(id, pattern.context, None);
+        }
+        Ok(id)
+    }
+
     /// A connection is what reveals a peer's death, so whoever waits for one needs it.
     #[inline(always)]
     fn watch_source(&mut self, source: Peer) -> Result<()> {
@@ -91,14 +121,7 @@ impl<B: Btl> Engine<B> {
     #[inline(never)]
     pub(super) fn take_arrival(&mut self, pattern: Pattern) -> Option<Arrival> {
         let node = self.state.unexpected.find(&pattern)?;
-        let arrival = self.state.unexpected.remove(node);
-        if let Content::Announced(rendezvous) = &arrival.content
-            && let Some(connection) = self.state.peers.connection(arrival.status.source)
-            && connection.epoch == arrival.epoch
-        {
-            connection.announced.remove(&rendezvous.send);
-        }
-        Some(arrival)
+        Some(self.state.remove_arrival(node))
     }
 
     /// Starts to receive a message that this engine gave out.
@@ -107,9 +130,36 @@ impl<B: Btl> Engine<B> {
     /// As for [`receive`](Self::receive).
     #[inline(never)]
     pub unsafe fn receive_arrival(&mut self, arrival: Arrival, buffer: Convertor) -> RequestId {
-        let Arrival { status, epoch, content } = arrival;
-        let State { peers, requests, pool, agenda, abandoned, .. } = &mut self.state;
-        let (id, request) = requests.start(status.source, buffer);
+        let (id, _) = self.state.requests.start(arrival.status.source, buffer);
+        self.state.bind(id, arrival);
+        if !self.state.agenda.is_empty() {
+            self.do_chores();
+        }
+        id
+    }
+
+    /// Gives up a message that this engine gave out. Its sender gets its credit or its buffer back,
+    /// as after a truncated receive.
+    pub fn discard(&mut self, arrival: Arrival) {
+        self.state.discard(arrival);
+        self.do_chores();
+    }
+
+    /// Discards every message that `pattern` accepts.
+    pub(crate) fn discard_all(&mut self, pattern: Pattern) {
+        while let Some(arrival) = self.take_arrival(pattern) {
+            self.state.discard(arrival);
+        }
+        self.do_chores();
+    }
+}
+
+impl State {
+    /// Gives a message to a receive.
+    pub(super) fn bind(&mut self, id: RequestId, arrival: Arrival) {
+        let Arrival { status, context, order, epoch, content } = arrival;
+        let State { peers, requests, pool, agenda, .. } = self;
+        requests.make_returnable(id, context, Some(order));
         match (content, peers.connection(status.source).filter(|it| it.epoch == epoch)) {
             (Content::Eager(bytes), connection) => {
                 requests.deliver(id, status, &bytes);
@@ -117,8 +167,6 @@ impl<B: Btl> Engine<B> {
                 if let Some(connection) = connection {
                     connection.ledger.unstore(status.len);
                     connection.give_back(status.len, agenda);
-                } else {
-                    *abandoned = abandoned.saturating_sub(cost(status.len));
                 }
             }
             (Content::Announced(rendezvous), Some(connection)) => {
@@ -126,42 +174,72 @@ impl<B: Btl> Engine<B> {
                 connection.schedule(agenda);
             }
             (Content::Announced(_), None) => {
-                *abandoned = abandoned.saturating_sub(cost(0));
                 let failure = peers.known(status.source).ok().and_then(|it| it.ending.clone());
-                request.fail(failure.map_or(Error::PeerLeft(status.source), |error| *error));
+                requests[id].accept(status);
+                requests[id].fail(failure.map_or(Error::PeerLeft(status.source), |error| *error));
                 requests.complete(id);
             }
+            (Content::Returned(dropped), _) => requests.inherit(dropped, id),
         }
-        if !agenda.is_empty() {
-            self.do_chores();
-        }
-        id
     }
-}
 
-impl State {
-    /// Accounts for the unexpected messages of a connection that has ended.
-    ///
-    /// An announcement stays, to fail the receive that would have had it, unless it is a guest's
-    /// with no whole message that could take its place.
-    pub fn abandon_messages(&mut self, connection: &mut Connection, is_guest: bool) {
-        if let Some(Assembly::Stored(_, status, _)) = connection.assembly.take() {
-            connection.ledger.unstore(status.len);
+    pub(super) fn discard(&mut self, arrival: Arrival) {
+        if let Content::Returned(dropped) = arrival.content {
+            return self.requests.discard_message(dropped);
         }
-        if is_guest && connection.ledger.stored() == 0 {
-            connection.announced.drain().for_each(|(_, node)| _ = self.unexpected.remove(node));
+        let (id, _) = self.requests.start(arrival.status.source, Convertor::EMPTY);
+        self.bind(id, arrival);
+        self.requests.orphan(id, Box::new(()));
+    }
+
+    /// Takes a message out of matching.
+    pub(super) fn remove_arrival(&mut self, node: Node) -> Arrival {
+        let arrival = self.unexpected.remove(node);
+        if let Content::Announced(rendezvous) = &arrival.content
+            && let Some(connection) = self.peers.connection(arrival.status.source)
+            && connection.epoch == arrival.epoch
+        {
+            connection.announced.remove(&rendezvous.send);
         }
-        self.abandoned += connection.ledger.stored() + connection.announced.len() * cost(0);
+        arrival
+    }
+
+    /// Gives back the memory of a peak of unexpected messages.
+    pub fn shrink_unexpected(&mut self) {
+        self.unexpected.shrink();
+        for (node, arrival) in self.unexpected.iter() {
+            if let Content::Announced(rendezvous) = &arrival.content
+                && let Some(connection) = self.peers.connection(arrival.status.source)
+                && connection.epoch == arrival.epoch
+            {
+                connection.announced.insert(rendezvous.send, node);
+            }
+        }
     }
 
     /// The receive that a new message matches.
-    pub(super) fn match_posted(&mut self, context: Context, status: &Status) -> Option<RequestId> {
-        self.posted.take(key(context, status))
+    pub(super) fn match_posted(
+        &mut self,
+        connection: &Connection,
+        context: Context,
+        status: &Status,
+    ) -> Option<RequestId> {
+        let id = self.posted.take(key(connection.hold.file(context), status))?;
+        self.requests[id].extras.order = self.requests.next_order();
+        Some(id)
     }
 
-    pub(super) fn store(&mut self, context: Context, arrival: Arrival) -> crate::matching::Node {
+    /// Keeps a new message that no receive has matched.
+    pub(super) fn store(
+        &mut self,
+        connection: &Connection,
+        (context, status): (Context, Status),
+        content: Content,
+    ) -> Node {
         self.protocols.unexpected += 1;
-        self.unexpected.push(key(context, &arrival.status), arrival)
+        let (order, epoch) = (self.requests.next_order(), connection.epoch);
+        let arrival = Arrival { status, context, order, epoch, content };
+        self.unexpected.push(arrival.key(connection.hold.file(context)), arrival)
     }
 
     /// Takes the first fragment of an eager message, which may be all of it.
@@ -175,7 +253,7 @@ impl State {
         if connection.assembly.is_some() {
             return Err(Violation("a message inside another"));
         }
-        connection.assembly = Some(match self.match_posted(context, &status) {
+        connection.assembly = Some(match self.match_posted(connection, context, &status) {
             Some(id) => {
                 let request = &mut self.requests[id];
                 request.accept(status);
@@ -221,14 +299,13 @@ impl State {
                 connection.give_back(len, &mut self.agenda);
             }
             Some(Assembly::Stored(context, status, stored)) => {
-                if let Some(id) = self.match_posted(context, &status) {
+                if let Some(id) = self.match_posted(connection, context, &status) {
                     self.requests.deliver(id, status, &stored);
                     self.pool.recycle(stored);
                     connection.ledger.unstore(status.len);
                     connection.give_back(status.len, &mut self.agenda);
                 } else {
-                    let (epoch, content) = (connection.epoch, Content::Eager(stored));
-                    self.store(context, Arrival { status, epoch, content });
+                    self.store(connection, (context, status), Content::Eager(stored));
                 }
             }
         }

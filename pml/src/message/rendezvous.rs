@@ -21,7 +21,7 @@ use std::ops::Range;
 use byway_btl::{Access, Btl};
 
 use super::race::Way;
-use super::receive::{Arrival, Content};
+use super::receive::Content;
 use crate::bml::{LaneSet, MAX_LANES, find_segment, is_segment_list};
 use crate::clock::now;
 use crate::connection::{Connection, MAX_OUTSTANDING, Outgoing};
@@ -110,14 +110,12 @@ impl State {
         }
         let segments = self.pool.copy(segments, segments.len());
         let rendezvous = Rendezvous { send, reach, segments };
-        if let Some(id) = self.match_posted(context, &status) {
+        if let Some(id) = self.match_posted(connection, context, &status) {
             rendezvous.begin(&mut self.requests, connection, id, status);
             connection.schedule(&mut self.agenda);
         } else {
-            let (epoch, content) = (connection.epoch, Content::Announced(rendezvous));
-            connection
-                .announced
-                .insert(send, self.store(context, Arrival { status, epoch, content }));
+            let node = self.store(connection, (context, status), Content::Announced(rendezvous));
+            connection.announced.insert(send, node);
         }
         Ok(())
     }

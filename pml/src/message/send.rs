@@ -2,6 +2,7 @@
 
 use byway_btl::{Btl, Convertor, Descriptor, Posted, Sendi, Source, Urgency, spill};
 
+use super::back_pressure::MAX_UNATTENDED;
 use crate::connection::Outgoing;
 use crate::dispatch::{Blocked, Dispatch, Holder};
 use crate::engine::{Engine, State};
@@ -153,6 +154,7 @@ impl<B: Btl> Engine<B> {
             Ok(Some(id)) if self.is_pending(id) => {
                 self.state.copied += len;
                 self.state.requests[id].extras.copy = copy;
+                self.mark_unattended(id);
             }
             _ => self.state.pool.recycle(copy),
         }
@@ -180,6 +182,7 @@ impl<B: Btl> Engine<B> {
         connection.mark_pending(connection.first, token);
         let (id, request) = requests.start_operation(connection, data, Sequel::Send);
         (request.status, request.holds) = (envelope.status(data.remaining()), 1);
+        request.context = envelope.context;
         Some(id)
     }
 
@@ -191,7 +194,9 @@ impl<B: Btl> Engine<B> {
         if connection.is_some_and(|it| it.is_clear_for(len) && !it.allowance.covers(len)) {
             self.progress();
         }
-        self.admit(peer)?;
+        if self.admit(peer)?.unattended >= MAX_UNATTENDED {
+            return Err(Error::Backlog(peer));
+        }
         let State { peers, requests, agenda, .. } = &mut self.state;
         let connection = peers.connection(peer).ok_or(Error::UnknownPeer(peer))?;
         let (id, request) = requests.start_operation(connection, data, Sequel::Send);
@@ -207,13 +212,18 @@ impl<B: Btl> Engine<B> {
     /// Asks for a send or receive to end without effect. It does if nothing has matched it, and
     /// otherwise runs on; either way its outcome tells. An announced send needs the peer's answer.
     pub fn cancel(&mut self, id: RequestId) {
-        let State { peers, requests, posted, agenda, activity, .. } = &mut self.state;
+        let State { peers, requests, posted, agenda, .. } = &mut self.state;
         if !requests.is_pending(id) {
             return;
         }
         let request = &mut requests[id];
         match (request.awaits, peers.connection(request.status.source)) {
             (Awaits::Match, _) => posted.remove(id),
+            (Awaits::Dropped(dropped), _) => {
+                request.extras.order = 0;
+                requests.set_heir(dropped, None);
+                self.state.put_back(dropped);
+            }
             (Awaits::Turn, Some(connection)) => {
                 let is_it =
                     |item: &Outgoing| matches!(item, Outgoing::Message(queued) if *queued == id);
@@ -226,10 +236,11 @@ impl<B: Btl> Engine<B> {
             }
             _ => return,
         }
+        let request = &mut self.state.requests[id];
         request.awaits = Awaits::Nothing;
         request.fail(Error::Cancelled);
-        requests.settle(id);
-        *activity += 1;
+        self.state.requests.settle(id);
+        self.state.activity += 1;
         self.do_chores();
     }
 }

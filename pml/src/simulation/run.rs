@@ -174,6 +174,7 @@ impl<'a> Run<'a> {
                 secret: Secret::from_phrase(b""),
                 incarnation: None,
                 credit: [0, 16 << 10, 1 << 20, 1 << 20][rng.usize(..4)],
+                departed_limit: 0,
                 connect_timeout: Duration::MAX,
                 silence_timeout: Duration::MAX,
             };
@@ -219,7 +220,7 @@ impl<'a> Run<'a> {
         self.world.graveyard.check();
         for rank in 0..self.world.engines.len() {
             if let Some(engine) = &mut self.world.engines[rank] {
-                engine.finish_closing();
+                let _ = engine.finish_closing();
                 let Engine { rails, state, .. } = engine;
                 assert!(rails.all.iter().all(|rail| rail.btl.registered == 0));
                 let left = [rails.pinned, state.store.used, state.copied, state.transfers.len()];

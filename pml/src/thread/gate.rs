@@ -83,6 +83,13 @@ impl<T> Gate<T> {
         self.guard(false)
     }
 
+    /// Makes every [`try_enter`](Self::try_enter) fail. It is for a forked child, where the thread
+    /// that was inside may not exist.
+    pub fn withdraw_bias(&self) {
+        self.is_biased.store(false, Ordering::Relaxed);
+        self.is_inside.store(false, Ordering::Relaxed);
+    }
+
     /// Enters from any thread.
     pub fn lock(&self) -> Guard<'_, T> {
         self.mutex.lock();

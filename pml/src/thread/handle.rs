@@ -21,7 +21,6 @@ pub struct Handle<B: Btl> {
     /// One thread at a time uses this handle, so it may have the gate's bias.
     pub(super) is_exclusive: bool,
     pub(super) deadline: Option<Instant>,
-    close_timeout: Duration,
     helper: Option<JoinHandle<()>>,
     not_sync: PhantomData<Cell<()>>,
 }
@@ -29,18 +28,25 @@ pub struct Handle<B: Btl> {
 impl<B: Btl + 'static> Handle<B> {
     /// Starts the helper thread. A goodbye may later take up to `close_timeout`.
     pub fn start(engine: Engine<B>, close_timeout: Duration) -> Result<Self> {
-        let shared = Arc::new(Shared::new(engine)?);
+        let shared = Arc::new(Shared::new(engine, close_timeout)?);
+        byway_process::enrol(Arc::downgrade(&shared) as _);
         let helpers = shared.clone();
         let helper = std::thread::Builder::new()
             .name("byway-helper".into())
             .spawn(move || without_unwinding(|| helper::run(&helpers)))
             .map_err(|error| Error::System(format!("cannot start a thread: {error}").into()))?;
-        let (deadline, helper, not_sync) = (None, Some(helper), PhantomData);
-        Ok(Self { shared, is_exclusive: true, deadline, close_timeout, helper, not_sync })
+        let mut handle = Self::visiting(shared);
+        (handle.is_exclusive, handle.helper) = (true, Some(helper));
+        Ok(handle)
     }
 }
 
 impl<B: Btl> Handle<B> {
+    /// A handle that takes the lock for each entry, and closes nothing.
+    pub(super) fn visiting(shared: Arc<Shared<B>>) -> Self {
+        Self { shared, is_exclusive: false, deadline: None, helper: None, not_sync: PhantomData }
+    }
+
     /// Makes every entry take the lock, after which `&self` may be used from many threads at once.
     pub fn share(&mut self) {
         self.is_exclusive = false;
@@ -80,20 +86,33 @@ impl<B: Btl> Handle<B> {
         Arc::ptr_eq(&self.shared, &other.shared)
     }
 
-    /// Enters the engine.
+    /// Enters the engine, which fails only in a forked child.
     #[inline(always)]
-    pub fn enter(&self) -> Entered<'_, B> {
-        // SAFETY: an exclusive handle is not `Sync`, and there is only one.
-        match self.is_exclusive.then(|| unsafe { self.shared.gate.try_enter() }).flatten() {
-            Some(guard) => Entered::new(guard),
-            None => self.enter_slowly(),
+    pub fn enter(&self) -> Result<Entered<'_, B>> {
+        // A child has no bias, so only the slow way has to check.
+        match self.enter_by_bias() {
+            Some(engine) => Ok(engine),
+            None if self.shared.origin.is_here() => Ok(self.enter_slowly()),
+            None => Err(Error::Forked),
         }
+    }
+
+    /// Enters again, within a call that has entered once.
+    #[inline(always)]
+    pub(crate) fn reenter(&self) -> Entered<'_, B> {
+        self.enter_by_bias().unwrap_or_else(|| self.enter_slowly())
+    }
+
+    #[inline(always)]
+    fn enter_by_bias(&self) -> Option<Entered<'_, B>> {
+        // SAFETY: an exclusive handle is not `Sync`, and there is only one.
+        self.is_exclusive.then(|| unsafe { self.shared.gate.try_enter() })?.map(Entered::new)
     }
 
     #[cold]
     fn enter_slowly(&self) -> Entered<'_, B> {
         if self.is_exclusive {
-            // SAFETY: as in `enter`.
+            // SAFETY: as in `enter_by_bias`.
             self.shared.arrive(unsafe { self.shared.gate.enter() })
         } else {
             self.shared.visit()
@@ -122,15 +141,15 @@ impl<B: Btl> Handle<B> {
     #[cold]
     pub fn abort(&self, id: RequestId) -> Result<Status> {
         without_unwinding(|| {
-            let mut engine = self.enter();
+            let mut engine = self.enter()?;
             engine.cancel(id);
             loop {
-                let (pulse, patience) = (engine.pulse_of(id), self.close_timeout);
+                let (pulse, patience) = (engine.pulse_of(id), self.shared.close_timeout);
                 let deadline = Instant::now().checked_add(patience);
                 if let Some(outcome) = self.wait_from(engine, deadline, |engine| engine.take(id)) {
                     return outcome;
                 }
-                engine = self.enter();
+                engine = self.reenter();
                 let is_silent = engine.is_pending(id) && engine.pulse_of(id) == pulse;
                 if let Some((peer, _)) = pulse.filter(|_| is_silent) {
                     engine
@@ -150,7 +169,7 @@ impl<B: Btl> Handle<B> {
     #[inline(never)]
     pub fn finish_or_orphan(&self, engine: Entered<'_, B>, id: RequestId) -> Result<Status> {
         self.wait_from(engine, self.deadline, |engine| engine.take(id)).unwrap_or_else(|| {
-            self.enter().orphan(id, Box::new(()));
+            self.reenter().orphan(id, Box::new(()));
             Err(Error::TimedOut)
         })
     }
@@ -158,7 +177,7 @@ impl<B: Btl> Handle<B> {
     /// Sends a message, and returns when the data is free.
     #[inline(always)]
     pub fn send(&self, envelope: Envelope, data: Source) -> Result<()> {
-        let mut engine = self.enter();
+        let mut engine = self.enter()?;
         // SAFETY: the data is borrowed until the outcome is taken.
         match unsafe { engine.send(envelope, data.convertor(), Mode::Blocking)? } {
             None => Ok(()),
@@ -169,7 +188,7 @@ impl<B: Btl> Handle<B> {
     /// Receives a message.
     #[inline]
     pub fn receive(&self, pattern: Pattern, buffer: Target) -> Result<Status> {
-        let mut engine = self.enter();
+        let mut engine = self.enter()?;
         // SAFETY: the buffer is borrowed until the outcome is taken.
         let id = unsafe { engine.receive(pattern, buffer.into_convertor())? };
         self.finish(engine, id)
@@ -182,9 +201,9 @@ impl<B: Btl> Handle<B> {
         (pattern, buffer): (Pattern, Target),
     ) -> Result<Status> {
         // SAFETY: the buffer is borrowed until the outcome is taken, on either path.
-        let id = unsafe { self.enter().receive(pattern, buffer.into_convertor())? };
+        let id = unsafe { self.enter()?.receive(pattern, buffer.into_convertor())? };
         without_unwinding(|| match self.send(envelope, data) {
-            Ok(()) => self.finish_rare(self.enter(), id),
+            Ok(()) => self.finish_rare(self.reenter(), id),
             Err(error) => Err(match self.abort(id) {
                 Ok(status) | Err(Error::Truncated { status, .. }) => {
                     Error::OnlyReceived { status, cause: error.into() }
@@ -194,47 +213,62 @@ impl<B: Btl> Handle<B> {
         })
     }
 
-    /// Waits for the goodbyes said to `peers`, and says whether all were answered in time.
-    fn await_goodbyes(&self, mut peers: Vec<Peer>) -> bool {
-        let deadline =
-            Instant::now().checked_add(self.close_timeout).into_iter().chain(self.deadline).min();
+    /// Waits for the goodbyes said to `peers`.
+    fn await_goodbyes(&self, mut peers: Vec<Peer>) -> Result<()> {
+        let patience = self.shared.close_timeout;
+        let deadline = Instant::now().checked_add(patience).into_iter().chain(self.deadline).min();
         let all_gone = |engine: &mut Engine<B>| {
             while peers.pop_if(|&mut peer| !engine.has_connection(peer)).is_some() {}
             peers.is_empty().then_some(())
         };
-        self.wait_from(self.enter(), deadline, all_gone).is_some()
+        self.wait_from(self.reenter(), deadline, all_gone).ok_or(Error::TimedOut).inspect_err(
+            |_| {
+                tracing::warn!(
+                    "{} did not take all that was sent to it in time",
+                    peers[peers.len() - 1]
+                );
+            },
+        )
     }
 
-    /// Delivers what was sent to a peer, disconnects it, and forgets it. If delivery takes too long
-    /// the result is [`Error::TimedOut`], and the peer is removed all the same.
+    /// Delivers what was sent to a peer, disconnects it, and forgets it. The peer is removed even if
+    /// that takes too long or the connection breaks.
     pub fn remove_peer(&self, peer: Peer) -> Result<()> {
-        self.enter().state.peers.known(peer)?;
-        self.enter().say_goodbye(peer);
+        let is_known = self.enter()?.state.peers.known(peer).map(drop);
+        self.reenter().say_goodbye(peer);
         let in_time = self.await_goodbyes(vec![peer]);
-        self.enter().remove_peer(peer);
-        in_time.then_some(()).ok_or(Error::TimedOut)
+        let delivered = self.reenter().remove_peer(peer);
+        in_time.and(delivered).and(is_known)
     }
 
     /// Does for every peer what [`remove_peer`](Self::remove_peer) does, and stops the helper.
     pub fn close(&mut self) -> Result<()> {
         let Some(helper) = self.helper.take() else { return Ok(()) };
-        let peers = self.enter().begin_closing();
+        if let Err(forked) = self.shared.check_origin() {
+            // The thread is the parent's, so there is nothing here to join or detach.
+            std::mem::forget(helper);
+            return Err(forked);
+        }
+        let peers = self.reenter().begin_closing();
         let in_time = self.await_goodbyes(peers);
         self.shared.is_stopping.store(true, Ordering::Relaxed);
         self.shared.helper_bell.raise();
-        self.enter().finish_closing();
+        let delivered = self.reenter().finish_closing();
         // A waker on the helper may drop the last handle. The helper cannot fail, as it aborts.
         if helper.thread().id() != std::thread::current().id() {
             let _ = helper.join();
         }
-        in_time.then_some(()).ok_or(Error::TimedOut)
+        delivered.and(in_time)
     }
 }
 
 impl<B: Btl> Drop for Handle<B> {
     fn drop(&mut self) {
-        if self.close().is_err() {
-            tracing::warn!("closed an endpoint before its peers had taken all that it sent");
+        match self.close() {
+            Ok(()) | Err(Error::Forked) => {}
+            Err(error) => {
+                tracing::warn!("dropped an endpoint, and some of what it sent may be lost: {error}")
+            }
         }
     }
 }

@@ -7,6 +7,7 @@
 mod gate;
 mod handle;
 mod helper;
+mod process;
 mod station;
 mod wait;
 

@@ -10,9 +10,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, Wake, Waker};
 use std::thread::ThreadId;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use byway_btl::{Btl, Signal};
+use byway_process::Origin;
 use foldhash::HashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
@@ -76,6 +77,9 @@ pub struct Shared<B> {
     /// Someone depends on the helper to poll, and will not do it themselves.
     pub is_summoned: AtomicBool,
     pub is_stopping: AtomicBool,
+    pub origin: Origin,
+    /// How long a goodbye may take.
+    pub close_timeout: Duration,
 }
 
 fn epoll_of<'a>(fds: impl Iterator<Item = std::os::fd::BorrowedFd<'a>>) -> Result<OwnedFd> {
@@ -89,7 +93,7 @@ fn epoll_of<'a>(fds: impl Iterator<Item = std::os::fd::BorrowedFd<'a>>) -> Resul
 }
 
 impl<B: Btl> Shared<B> {
-    pub fn new(engine: Engine<B>) -> Result<Self> {
+    pub fn new(engine: Engine<B>, close_timeout: Duration) -> Result<Self> {
         let owner_bell = Arc::new(Bell(Signal::new()?));
         Ok(Self {
             rails: epoll_of(engine.signals())?,
@@ -100,6 +104,8 @@ impl<B: Btl> Shared<B> {
             attended: engine.attended.clone(),
             is_summoned: false.into(),
             is_stopping: false.into(),
+            origin: Origin::here(),
+            close_timeout,
             gate: Gate::new(Station {
                 engine,
                 watchers: Vec::new(),
@@ -111,6 +117,11 @@ impl<B: Btl> Shared<B> {
                 reported: HashMap::default(),
             }),
         })
+    }
+
+    /// Fails in a forked child, which must not touch its copy of the engine.
+    pub fn check_origin(&self) -> Result<()> {
+        if self.origin.is_here() { Ok(()) } else { Err(Error::Forked) }
     }
 
     /// Wraps a guard that came through the mutex, for any thread but the helper.
@@ -195,15 +206,20 @@ impl<B: Btl> Drop for Entered<'_, B> {
 pub struct Visitor<B>(pub(super) Arc<Shared<B>>);
 
 impl<B: Btl> Visitor<B> {
+    /// Fails in a forked child, as [`enter`](Self::enter) would.
+    pub fn check_origin(&self) -> Result<()> {
+        self.0.check_origin()
+    }
+
     /// Enters the engine. This takes a lock, and interrupts an owner that has the bias.
-    pub fn enter(&self) -> Entered<'_, B> {
-        self.0.visit()
+    pub fn enter(&self) -> Result<Entered<'_, B>> {
+        self.check_origin().map(|()| self.0.visit())
     }
 
     /// Polls a request for a future.
     pub fn poll(&self, id: RequestId, waker: &Waker) -> Poll<Result<Status>> {
         let waker = waker.clone();
-        let mut engine = self.enter();
+        let mut engine = self.enter()?;
         engine.progress();
         if let Some(outcome) = engine.take(id) {
             return Poll::Ready(outcome);
@@ -218,8 +234,8 @@ impl<B: Btl> Visitor<B> {
         &self,
         waker: &Waker,
         ready: impl FnOnce(&mut Engine<B>) -> Option<T>,
-    ) -> Poll<T> {
-        let mut engine = self.enter();
+    ) -> Poll<Result<T>> {
+        let mut engine = self.enter()?;
         engine.progress();
         ready(&mut engine).map_or_else(
             || {
@@ -227,7 +243,7 @@ impl<B: Btl> Visitor<B> {
                 self.0.summon_helper();
                 Poll::Pending
             },
-            Poll::Ready,
+            |value| Poll::Ready(Ok(value)),
         )
     }
 }

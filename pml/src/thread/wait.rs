@@ -23,6 +23,8 @@ const CROWDED: Duration = Duration::from_micros(5);
 /// One that outlasts [`YIELD`] has met a thread that keeps the CPU for a whole time slice. A
 /// sleeper gets it back sooner, so for this long waits sleep where they would have yielded.
 const SULK: Duration = Duration::from_millis(100);
+/// A nap is a quarter of the lull so far, up to this.
+const LONGEST_NAP: Duration = Duration::from_millis(10);
 const MAX_IDLERS: usize = 1 << 14;
 
 struct Unparker(Thread);
@@ -44,22 +46,39 @@ impl<B: Btl> Handle<B> {
     /// Drives the engine until `ready` yields something, or the handle's deadline passes.
     #[inline]
     pub fn wait<T>(&self, ready: impl FnMut(&mut Engine<B>) -> Option<T>) -> Result<T> {
-        self.wait_from(self.enter(), self.deadline, ready).ok_or(Error::TimedOut)
+        self.wait_from(self.enter()?, self.deadline, ready).ok_or(Error::TimedOut)
+    }
+
+    /// As [`wait`](Self::wait), for something that can come about with no word to the engine, such as
+    /// a store by a NIC or by another process. It sleeps only in naps.
+    pub fn watch<T>(&self, mut ready: impl FnMut() -> Option<T>) -> Result<T> {
+        self.wait_napping::<true, T>(self.enter()?, self.deadline, |_| ready())
+            .ok_or(Error::TimedOut)
     }
 
     /// As [`wait`](Self::wait), but polls at most once.
     #[inline]
-    pub fn test<T>(&self, mut ready: impl FnMut(&mut Engine<B>) -> Option<T>) -> Option<T> {
-        let mut engine = self.enter();
+    pub fn test<T>(&self, mut ready: impl FnMut(&mut Engine<B>) -> Option<T>) -> Result<Option<T>> {
+        let mut engine = self.enter()?;
         engine.end_burst();
-        ready(&mut engine).or_else(|| {
+        Ok(ready(&mut engine).or_else(|| {
             engine.progress();
             ready(&mut engine)
-        })
+        }))
     }
 
     #[inline(always)]
     pub(crate) fn wait_from<'a, T>(
+        &'a self,
+        engine: Entered<'a, B>,
+        deadline: Option<Instant>,
+        ready: impl FnMut(&mut Engine<B>) -> Option<T>,
+    ) -> Option<T> {
+        self.wait_napping::<false, T>(engine, deadline, ready)
+    }
+
+    #[inline(always)]
+    fn wait_napping<'a, const NAPS: bool, T>(
         &'a self,
         mut engine: Entered<'a, B>,
         deadline: Option<Instant>,
@@ -72,7 +91,7 @@ impl<B: Btl> Handle<B> {
                 return Some(value);
             }
             if is_round_over {
-                engine = self.pause(engine, &mut lull, deadline)?;
+                engine = self.pause(engine, &mut lull, deadline, NAPS)?;
                 is_round_over = false;
             } else {
                 is_round_over = engine.spin();
@@ -87,6 +106,7 @@ impl<B: Btl> Handle<B> {
         mut engine: Entered<'a, B>,
         lull: &mut Lull,
         deadline: Option<Instant>,
+        naps: bool,
     ) -> Option<Entered<'a, B>> {
         let (now, activity) = (engine.now, engine.activity());
         if deadline.is_some_and(|deadline| deadline <= now) {
@@ -97,15 +117,16 @@ impl<B: Btl> Handle<B> {
         let station = engine.station();
         let is_sulking = now < station.sulks_until;
         if quiet >= if is_sulking { SPIN } else { YIELD } {
-            return Some(self.sleep(engine, deadline));
+            let nap = naps.then(|| now + LONGEST_NAP.min(quiet / 4));
+            return Some(self.sleep(engine, deadline.into_iter().chain(nap).min()));
         }
         let must_yield = !is_sulking && (quiet >= SPIN || station.is_crowded || !self.is_exclusive);
         drop(engine);
         if !must_yield {
-            return Some(self.enter());
+            return Some(self.reenter());
         }
         std::thread::yield_now();
-        let mut engine = self.enter();
+        let mut engine = self.reenter();
         let (station, away) = (engine.station(), now.elapsed());
         let was_crowded = std::mem::replace(&mut station.is_crowded, away > CROWDED);
         if was_crowded && away > YIELD {
@@ -130,14 +151,14 @@ impl<B: Btl> Handle<B> {
                 Some(at) => std::thread::park_timeout(at.saturating_duration_since(Instant::now())),
                 None => std::thread::park(),
             }
-            return self.enter();
+            return self.reenter();
         }
         self.shared.owner_bell.0.clear();
         let Armed::Until(timer) = engine.arm() else { return engine };
         engine.station().owner_is_asleep = true;
         drop(engine);
         sleep_on([self.descriptor()], timer.into_iter().chain(deadline).min());
-        let mut engine = self.enter();
+        let mut engine = self.reenter();
         engine.station().owner_is_asleep = false;
         engine
     }
@@ -165,18 +186,18 @@ impl<B: Btl> Handle<B> {
 
     /// Waits until something has happened since this thread's last such call.
     pub fn idle(&self) -> Result<()> {
-        let mut engine = self.enter();
+        let mut engine = self.enter()?;
         let reported = *Self::reported(&mut engine);
         let is_news = |engine: &mut Engine<B>| (engine.activity() != reported).then_some(());
         self.wait_from(engine, self.deadline, is_news).ok_or(Error::TimedOut)?;
-        Self::take_news(&mut self.enter());
+        Self::take_news(&mut self.reenter());
         Ok(())
     }
 
     /// Makes the descriptor readable at the next activity. Returns false if there has been some
     /// since the last such call, and then the caller must not sleep.
     pub fn arm(&self) -> bool {
-        let mut engine = self.enter();
+        let Ok(mut engine) = self.enter() else { return false };
         self.shared.owner_bell.0.clear();
         // A BTL's timer is left to the helper, which stands in after a tick.
         let is_armed = engine.arm() != Armed::Busy;

@@ -231,8 +231,10 @@ impl<B: Btl> Engine<B> {
         room: Option<usize>,
     ) -> Result<()> {
         op.check()?;
-        self.check_access(id, (at, len), (Rights::ATOMIC, size_of::<T>()))?;
+        self.check_access(id, (at, len), (op.right(), size_of::<T>()))?;
         if self.state.attachment(id).nic.is_some() {
+            // A NIC reads a word atomically only by an atomic.
+            self.check_access(id, (at, len), (Rights::ATOMIC, size_of::<T>()))?;
             self.check_link_through_nic(id)?;
         }
         match room {
@@ -251,7 +253,7 @@ impl<B: Btl> Engine<B> {
         (op, operand): (Op<T>, T),
     ) -> Result<Option<T>> {
         op.check()?;
-        let need = (Rights::ATOMIC, size_of::<T>());
+        let need = (op.right(), size_of::<T>());
         let Some(view) = self.viewed(id, offset.into(), size_of::<T>(), need)? else {
             return Ok(None);
         };

@@ -25,6 +25,8 @@ pub struct Puts {
     pub some_emulated: bool,
     /// The transfers by RDMA that flush themselves, so that they can be redone if a lane is lost.
     pub held: usize,
+    /// An earlier connection lost some, and no flush has reported that.
+    pub has_lost: bool,
     /// The unlocks that are held back, each with the earlier accesses that have yet to end.
     unlocks: Vec<(RequestId, HashSet<RequestId>)>,
 }
@@ -47,7 +49,7 @@ impl Puts {
     }
 
     #[inline(always)]
-    fn are_flushed(&self) -> bool {
+    pub fn are_flushed(&self) -> bool {
         self.flushed == self.started
     }
 }
@@ -99,7 +101,8 @@ impl<B: Btl> Engine<B> {
     #[inline(always)]
     pub fn is_flushed(&mut self, peer: Peer) -> bool {
         let connection = self.state.peers.connection(peer);
-        let is_flushed = connection.is_some_and(|it| it.operations == 0 && it.puts.are_flushed());
+        let is_flushed = connection
+            .is_some_and(|it| it.operations == 0 && it.puts.are_flushed() && !it.puts.has_lost);
         self.fence_stores();
         is_flushed
     }
@@ -129,14 +132,35 @@ impl<B: Btl> Engine<B> {
         peers
     }
 
+    /// Starts a flush that the peer answers only once it has every earlier fragment too.
+    pub(crate) fn start_round_trip(&mut self, peer: Peer) -> Result<RequestId> {
+        self.operate(peer, |state, connection| {
+            connection.puts.started += 1;
+            connection.puts.some_emulated = true;
+            state.start_flush(connection, Afterwards::Nothing)
+        })
+    }
+
+    /// The error with which a peer went while puts were unflushed, since this last said so.
+    pub fn take_lost_puts(&mut self, peer: Peer) -> Result<()> {
+        self.state.peers.connection(peer).into_iter().for_each(|it| it.puts.has_lost = false);
+        let lost = self.state.peers.known(peer).ok().and_then(|known| known.lost_puts.take());
+        lost.map_or(Ok(()), |why| Err(self.state.requests.undelivered.reported(*why)))
+    }
+
     /// The error of the first peer to have gone with puts unflushed, since this last said so.
-    pub fn take_lost_puts(&mut self) -> Result<()> {
-        self.lost_puts.take().map_or(Ok(()), Err)
+    pub fn take_any_lost_puts(&mut self) -> Result<()> {
+        let Some(why) = self.lost_puts.take() else { return Ok(()) };
+        why.gone_peer().map(|peer| self.take_lost_puts(peer));
+        Err(self.state.requests.undelivered.reported(why))
     }
 
     pub(crate) fn note_lost_puts(&mut self, connection: &Connection, why: &crate::Error) {
         if !connection.puts.are_flushed() {
             self.lost_puts.get_or_insert_with(|| why.clone());
+            if let Ok(known) = self.state.peers.known(connection.peer) {
+                known.lost_puts.get_or_insert_with(|| why.clone().into());
+            }
         }
     }
 
@@ -177,6 +201,10 @@ impl<B: Btl> Engine<B> {
     pub fn unlock(&mut self, id: AttachmentId, request: RequestId) -> Result<RequestId> {
         self.fence_stores();
         let attachment = self.state.attachment(id);
+        // The lock went with the connection, whatever has become of the peer since.
+        if let Some(why) = attachment.ended.as_ref().filter(|why| why.gone_peer().is_some()) {
+            return Err(why.clone());
+        }
         let (owner, then) = (attachment.owner, Afterwards::Unlock(attachment.key, request));
         let accesses = self.pending_accesses(Some(owner));
         self.operate(owner, |state, connection| {

@@ -1,12 +1,13 @@
 //! A window's memory, and a CPU's operations on it: the owner's, or those of a peer that maps it.
 //!
-//! Peers may write it at any time, so it is reached only through raw pointers.
+//! Peers may write it at any time, so it is reached only through raw pointers and racy accesses.
 
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 
 use byway_btl::{Convertor, Placement, SharedMemory, Source, Target};
+use byway_process::racy::{load, store};
 
 use super::control::{Control, Process, insist};
 use super::site::Scope;
@@ -72,10 +73,13 @@ impl View {
     pub unsafe fn try_fetch_op<T: Number>(self, offset: usize, op: Op<T>, operand: T) -> Option<T> {
         // SAFETY: passed on to the caller; any bits are a `T`.
         unsafe {
-            let element = self.base.add(offset).cast::<T>();
+            let element = self.base.add(offset);
             (*self.control).try_locked(self.process, || {
-                let old = element.read_unaligned();
-                element.write_unaligned(op.apply(old, operand));
+                let old = load::<T, false>(element);
+                let new = op.apply(old, operand);
+                if op.must_store(&[old], &[new]) {
+                    store::<T, false>(element, new);
+                }
                 old
             })
         }
@@ -236,9 +240,8 @@ impl Watch<'_> {
 
     /// May see half of a change.
     fn glance(&self) -> u64 {
-        let word = self.memory.view.base.wrapping_add(self.offset).cast::<[u8; 8]>();
         // SAFETY: `watch` checked that the word is within the memory.
-        u64::from_ne_bytes(unsafe { word.read_volatile() })
+        unsafe { load::<u64, false>(self.memory.view.base.add(self.offset)) }
     }
 
     /// The signal's value, after which the data that came before it can be read.

@@ -1,12 +1,13 @@
 //! The operations that combine an origin's numbers with a window's, and their vector loops.
 //!
-//! The window's lock makes them atomic, so the loops use plain loads and stores. The same source is
-//! compiled for AVX2 and for the baseline, and the CPU picks between them.
+//! The window's lock makes them atomic, so the loops need no atomic instruction; a put may still race
+//! with them. The same source is compiled for AVX2 and for the baseline, and the CPU picks between them.
 
 use byway_btl::{Blocks, Convertor, Element};
+use byway_process::racy::{load, store};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Error, Result};
+use crate::{Error, Result, Rights};
 
 /// How an element of a window is combined with the origin's. Integers wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,16 +33,18 @@ pub enum Op<T> {
     Replace,
     /// Takes the origin's if the element has the same bits as this value.
     ReplaceIf(T),
+    /// Leaves the element alone, and stores nothing. A fetching call then reads it atomically.
+    Read,
 }
 
 impl<T> Op<T> {
     /// Every operation, in the order of their codes.
-    fn all(scalar: T) -> [Self; 10]
+    fn all(scalar: T) -> [Self; 11]
     where
         T: Copy,
     {
         use Op::*;
-        [Sum, ScaledSum(scalar), Product, Min, Max, And, Or, Xor, Replace, ReplaceIf(scalar)]
+        [Sum, ScaledSum(scalar), Product, Min, Max, And, Or, Xor, Replace, ReplaceIf(scalar), Read]
     }
 }
 
@@ -63,8 +66,25 @@ impl<T: Number> Op<T> {
             Self::Xor => bitwise(|a, b| a ^ b),
             Self::Replace => operand,
             Self::ReplaceIf(expected) if old.to_word() == expected.to_word() => operand,
-            Self::Min | Self::Max | Self::ReplaceIf(_) => old,
+            Self::Min | Self::Max | Self::ReplaceIf(_) | Self::Read => old,
         }
+    }
+
+    /// Whether an element that has gone from `old` to `new` is written. An operation that only picks
+    /// one of two values stores nothing when it keeps the old.
+    #[inline(always)]
+    pub(super) fn must_store(self, old: &[T], new: &[T]) -> bool {
+        match self {
+            Self::Read => false,
+            Self::Min | Self::Max | Self::ReplaceIf(_) => old.as_bytes() != new.as_bytes(),
+            _ => true,
+        }
+    }
+
+    /// The right that it needs.
+    #[inline(always)]
+    pub(super) fn right(self) -> Rights {
+        if matches!(self, Self::Read) { Rights::READ } else { Rights::ATOMIC }
     }
 
     /// Refuses what makes no sense for the type.
@@ -176,6 +196,11 @@ pub struct ReductionWords {
 }
 
 impl Reduction {
+    /// The right that it needs.
+    pub fn right(self) -> Rights {
+        self.op::<u8>().right()
+    }
+
     pub fn of<T: Number>(op: Op<T>) -> Self {
         let scalar =
             if let Op::ScaledSum(it) | Op::ReplaceIf(it) = op { it } else { T::new_zeroed() };
@@ -211,51 +236,52 @@ unsafe fn combine<T: Number>(op: Op<T>, blocks: Blocks) {
         return unsafe { combine_avx2(op, blocks) };
     }
     // SAFETY: passed on to the caller.
-    unsafe { combine_portably(op, blocks) }
+    unsafe { combine_portably::<T, false>(op, blocks) }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn combine_avx2<T: Number>(op: Op<T>, blocks: Blocks) {
     // SAFETY: passed on to the caller.
-    unsafe { combine_portably(op, blocks) }
+    unsafe { combine_portably::<T, true>(op, blocks) }
 }
 
 /// Names the operation again in each arm, so that each gets a loop of its own.
 #[inline(always)]
-unsafe fn combine_portably<T: Number>(op: Op<T>, blocks: Blocks) {
+unsafe fn combine_portably<T: Number, const AVX: bool>(op: Op<T>, blocks: Blocks) {
     // SAFETY: passed on to the caller.
     unsafe {
         match op {
-            Op::Sum => sweep(Op::<T>::Sum, blocks),
-            Op::ScaledSum(factor) => sweep(Op::ScaledSum(factor), blocks),
-            Op::Product => sweep(Op::<T>::Product, blocks),
-            Op::Min => sweep(Op::<T>::Min, blocks),
-            Op::Max => sweep(Op::<T>::Max, blocks),
-            Op::And => sweep(Op::<T>::And, blocks),
-            Op::Or => sweep(Op::<T>::Or, blocks),
-            Op::Xor => sweep(Op::<T>::Xor, blocks),
-            Op::Replace => sweep(Op::<T>::Replace, blocks),
-            Op::ReplaceIf(expected) => sweep(Op::ReplaceIf(expected), blocks),
+            Op::Sum => sweep::<T, AVX>(Op::<T>::Sum, blocks),
+            Op::ScaledSum(factor) => sweep::<T, AVX>(Op::ScaledSum(factor), blocks),
+            Op::Product => sweep::<T, AVX>(Op::<T>::Product, blocks),
+            Op::Min => sweep::<T, AVX>(Op::<T>::Min, blocks),
+            Op::Max => sweep::<T, AVX>(Op::<T>::Max, blocks),
+            Op::And => sweep::<T, AVX>(Op::<T>::And, blocks),
+            Op::Or => sweep::<T, AVX>(Op::<T>::Or, blocks),
+            Op::Xor => sweep::<T, AVX>(Op::<T>::Xor, blocks),
+            Op::Replace => sweep::<T, AVX>(Op::<T>::Replace, blocks),
+            Op::ReplaceIf(expected) => sweep::<T, AVX>(Op::ReplaceIf(expected), blocks),
+            Op::Read => {}
         }
     }
 }
 
 /// Short blocks get loops of their own, in which the length is a constant.
 #[inline(always)]
-unsafe fn sweep<T: Number>(op: Op<T>, blocks: Blocks) {
+unsafe fn sweep<T: Number, const AVX: bool>(op: Op<T>, blocks: Blocks) {
     // SAFETY: passed on to the caller.
     unsafe {
         match blocks.len {
-            len if len == size_of::<T>() => sweep_blocks(op, blocks, size_of::<T>()),
-            64 => sweep_blocks(op, blocks, 64),
-            len => sweep_blocks(op, blocks, len),
+            len if len == size_of::<T>() => sweep_blocks::<T, AVX>(op, blocks, size_of::<T>()),
+            64 => sweep_blocks::<T, AVX>(op, blocks, 64),
+            len => sweep_blocks::<T, AVX>(op, blocks, len),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn sweep_blocks<T: Number>(op: Op<T>, blocks: Blocks, len: usize) {
+unsafe fn sweep_blocks<T: Number, const AVX: bool>(op: Op<T>, blocks: Blocks, len: usize) {
     let width = size_of::<T::Vector>();
     // SAFETY: each access lies within its block, and needs no alignment.
     blocks.for_each(
@@ -263,11 +289,11 @@ unsafe fn sweep_blocks<T: Number>(op: Op<T>, blocks: Blocks, len: usize) {
         |from, to| unsafe {
             let mut at = 0;
             while at + width <= len {
-                step::<T, T::Vector>(op, from.add(at), to.add(at));
+                step::<T, T::Vector, AVX>(op, from.add(at), to.add(at));
                 at += width;
             }
             while at < len {
-                step::<T, [T; 1]>(op, from.add(at), to.add(at));
+                step::<T, [T; 1], AVX>(op, from.add(at), to.add(at));
                 at += size_of::<T>();
             }
         },
@@ -276,15 +302,21 @@ unsafe fn sweep_blocks<T: Number>(op: Op<T>, blocks: Blocks, len: usize) {
 
 /// Combines one array of elements, `V`.
 #[inline(always)]
-unsafe fn step<T: Number, V: AsMut<[T]> + AsRef<[T]>>(op: Op<T>, from: *const u8, to: *mut u8) {
+unsafe fn step<T: Number, V: AsMut<[T]> + AsRef<[T]> + Copy, const AVX: bool>(
+    op: Op<T>,
+    from: *const u8,
+    to: *mut u8,
+) {
     // SAFETY: the caller vouches for a `V` at each, and any bits are one.
     unsafe {
-        let (operands, mut values) =
-            (from.cast::<V>().read_unaligned(), to.cast::<V>().read_unaligned());
+        let (operands, old) = (load::<V, AVX>(from), load::<V, AVX>(to));
+        let mut values = old;
         for (value, &operand) in values.as_mut().iter_mut().zip(operands.as_ref()) {
             *value = op.apply(*value, operand);
         }
-        to.cast::<V>().write_unaligned(values);
+        if op.must_store(old.as_ref(), values.as_ref()) {
+            store::<V, AVX>(to, values);
+        }
     }
 }
 
@@ -300,7 +332,7 @@ mod tests {
             let old: Vec<i16> = (0..70).map(|i| i % 9 - 5).collect();
             let expected: Vec<_> =
                 old.iter().zip(&operands).map(|(&a, &b)| op.apply(a, b)).collect();
-            for kernel in [combine::<i16>, combine_portably::<i16>] {
+            for kernel in [combine::<i16>, combine_portably::<i16, false>] {
                 let mut values = old.clone();
                 let (from, to) = (operands.as_ptr().cast(), values.as_mut_ptr().cast());
                 // SAFETY: both vectors hold two blocks of 35 elements.

@@ -72,7 +72,7 @@ impl State {
     ) -> Result<(), Violation> {
         let ((site, reduction), len) =
             (site.read().zip(reduction.read()).ok_or(FORBIDDEN)?, bytes.len());
-        let need = (Rights::ATOMIC, reduction.element());
+        let need = (reduction.right(), reduction.element());
         self.windows.resolve(connection.peer, &site, Part { position, len }, need)?;
         if reply.is_some() {
             connection.owed += len;

@@ -4,6 +4,7 @@
 //! The source files are the product's own. This crate stands in for theirs, so that what they take
 //! from `crate::sync` is the model in [`sync`]. Nothing else is rebuilt, and they need no `cfg`.
 
+#[expect(dead_code, reason = "a fork is not modelled")]
 #[path = "../../src/thread/gate.rs"]
 mod gate;
 #[expect(dead_code, reason = "only the rings and the wake-ups are modelled")]

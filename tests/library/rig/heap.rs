@@ -32,7 +32,16 @@ pub fn growth(work: impl FnOnce()) -> Growth {
 
 /// The most bytes that have ever been resident at once.
 pub fn peak_resident() -> usize {
+    status("VmHWM:")
+}
+
+/// The bytes that are resident now.
+pub fn resident() -> usize {
+    status("VmRSS:")
+}
+
+fn status(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
 }

@@ -68,6 +68,11 @@ pub fn apart_until_killed(config: Config, here: impl FnOnce(&Side), there: impl 
     });
 }
 
+/// As [`apart`], where `there` must end by `exit(0)`.
+pub fn apart_until_exit(config: Config, here: impl FnOnce(&Side), there: impl FnOnce(&Side)) {
+    converse(config, &[], (here, there), |mut child| assert!(child.0.wait().unwrap().success()));
+}
+
 fn converse(
     config: Config,
     launcher: &[&str],

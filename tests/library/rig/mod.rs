@@ -5,6 +5,7 @@ pub mod isolation;
 mod network;
 pub mod seccomp;
 mod side;
+mod victim;
 mod watchdog;
 
 use std::time::Duration;
@@ -13,6 +14,7 @@ use byway::{Config, Endpoint, Listen, Secret, Transport};
 
 pub use self::network::{Network, mock, open_on, verbs};
 pub use self::side::Side;
+pub use self::victim::Victim;
 
 /// The deadline of a wait that is meant to time out.
 pub const MOMENT: Duration = Duration::from_millis(20);

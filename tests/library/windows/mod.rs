@@ -8,6 +8,7 @@ mod model;
 mod operations;
 mod ownership;
 mod refusals;
+mod signals;
 mod wire;
 
 use byway::{Element, Endpoint, Key, RemoteWindow, Rights, Window};

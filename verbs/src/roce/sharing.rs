@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
+use byway_process::Origin;
+
 use super::{Handle, LinkName, Progress, Roce};
 use crate::Result;
 
@@ -14,6 +16,7 @@ struct Entry {
     handle: Weak<Handle>,
     /// It outlives the handle for as long as the port takes to close.
     tenancy: Weak<()>,
+    origin: Origin,
 }
 
 static ENGINES: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
@@ -28,7 +31,7 @@ pub fn find_or_open(
     let namespace = std::fs::read_link("/proc/thread-self/ns/net").ok().filter(|_| is_interface);
     let key = (name.clone(), progress, namespace);
     let mut engines = ENGINES.lock().unwrap_or_else(PoisonError::into_inner);
-    engines.retain(|entry| entry.tenancy.strong_count() > 0);
+    engines.retain(|entry| entry.origin.is_here() && entry.tenancy.strong_count() > 0);
     if let Some(entry) = engines.iter().find(|entry| entry.key == key) {
         if let Some(handle) = entry.handle.upgrade() {
             return Ok(Roce(handle));
@@ -42,6 +45,7 @@ pub fn find_or_open(
         key,
         handle: Arc::downgrade(&roce.0),
         tenancy: Arc::downgrade(&roce.0.tenancy),
+        origin: Origin::here(),
     });
     Ok(roce)
 }

@@ -12,6 +12,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use byway_process::Uninherited;
 use foldhash::HashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
@@ -21,7 +22,7 @@ use socket2::Socket;
 
 use super::address::{Host, random};
 use super::channel::{Channel, Frame};
-use super::fork::Uninherited;
+
 use super::handshake::{Greeting, Proof};
 use super::listener::{self, Attempt};
 use super::silence::Silence;
@@ -100,7 +101,7 @@ pub struct Switchboard {
     is_ticking: bool,
     timeout: Duration,
     silence: Silence,
-    listeners: Vec<Uninherited>,
+    listeners: Vec<Uninherited<Socket>>,
     /// A listener may have callers that we have not accepted.
     has_backlog: bool,
     unproven: usize,

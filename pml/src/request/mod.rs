@@ -3,14 +3,20 @@
 //! A request is complete when it awaits nothing and nothing holds it. Until then its buffer belongs
 //! to the engine. A slot is left clean when it is freed, so starting a request writes little.
 
+mod slots;
+mod watcher;
+
 use std::collections::VecDeque;
-use std::task::Waker;
 
 use byway_btl::Convertor;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use self::slots::END;
+pub use self::watcher::Deferred;
+use self::watcher::Watcher;
 use crate::bml::Grant;
 use crate::connection::Connection;
+use crate::engine::Undelivered;
 use crate::envelope::Until;
 use crate::error::Violation;
 use crate::window::Afterwards;
@@ -40,6 +46,8 @@ pub enum Awaits {
     Match,
     /// Its turn in the connection's backlog.
     Turn,
+    /// The end of a dropped receive, whose message it takes over.
+    Dropped(RequestId),
     /// The peer's word that it is over.
     Word,
     /// This many more bytes.
@@ -67,30 +75,6 @@ pub enum Sequel {
     Part { whole: RequestId, next: Option<usize> },
 }
 
-/// Who hears of the completion, if it is neither a caller that asks nor the queue.
-enum Watcher {
-    Task(Waker),
-    /// Nobody: the request frees itself, and what it was given to keep alive.
-    Nobody(Box<dyn Send>),
-}
-
-/// The user's code, which may use the endpoint and so runs only once the engine has been left.
-pub enum Deferred {
-    Wake(Waker),
-    Forget(Waker),
-    Drop(Box<dyn Send>),
-}
-
-impl Deferred {
-    pub fn run(self) {
-        match self {
-            Self::Wake(waker) => waker.wake(),
-            Self::Forget(waker) => drop(waker),
-            Self::Drop(kept) => drop(kept),
-        }
-    }
-}
-
 /// It fills two cache lines, so that thousands of posted receives stay in a core's own cache.
 #[repr(align(64))]
 pub struct Request {
@@ -99,7 +83,7 @@ pub struct Request {
     has_failed: bool,
     /// Once complete, it joins the finished ones.
     is_queued: bool,
-    /// It is queued, or has a watcher.
+    /// It is queued, has a watcher, or must be numbered.
     is_watched: bool,
     pub context: Context,
     pub until: Until,
@@ -127,6 +111,12 @@ pub struct Extras {
     pub grant: Grant,
     /// The buffer itself, if the send was injected.
     pub copy: Vec<u8>,
+    /// What a send has added to its connection's `unattended`.
+    pub unattended: usize,
+    /// The request's own id, if it is a receive whose message goes back when it is dropped.
+    returnable: Option<RequestId>,
+    /// That message's number in order of arrival, or 0 while there is none.
+    pub order: u64,
 }
 
 impl Request {
@@ -142,6 +132,11 @@ impl Request {
         let (status, capacity) = (self.status, self.buffer.remaining());
         self.has_failed = false;
         self.extras.error.take().unwrap_or(Error::Truncated { status, capacity })
+    }
+
+    #[cold]
+    fn report_failure(&mut self, undelivered: &mut Undelivered) -> Error {
+        undelivered.reported(self.take_failure())
     }
 
     /// Takes on a matched message.
@@ -179,11 +174,17 @@ impl Request {
     }
 }
 
-#[derive(Default)]
 pub struct Requests {
     slots: Vec<Request>,
-    /// The slot that last fell vacant, or if none is, the number of slots.
+    /// The slot that last fell vacant, or [`END`].
     vacant: u32,
+    /// No request starts in this slot or a later one. It is at most the number of slots.
+    limit: u32,
+    /// Later than that of any slot which has been freed, so that no id repeats.
+    first_generation: u32,
+    /// The messages that have been given a number.
+    numbered: u64,
+    pub undelivered: Undelivered,
     /// Requests that are over but for their sequel.
     pub retiring: Vec<RequestId>,
     pub deferred: Vec<Deferred>,
@@ -192,14 +193,32 @@ pub struct Requests {
     pub tasks: usize,
 }
 
+impl Default for Requests {
+    fn default() -> Self {
+        let (slots, undelivered, retiring, deferred, finished) = Default::default();
+        let (vacant, limit, first_generation, numbered, tasks) = (END, 0, 0, 0, 0);
+        Self {
+            slots,
+            vacant,
+            limit,
+            first_generation,
+            numbered,
+            undelivered,
+            retiring,
+            deferred,
+            finished,
+            tasks,
+        }
+    }
+}
+
 impl Requests {
     /// Starts a request that depends on `peer`. The caller sets what it awaits.
     #[inline(always)]
     pub fn start(&mut self, peer: Peer, buffer: Convertor) -> (RequestId, &mut Request) {
-        if self.vacant as usize >= self.slots.len() {
-            self.grow();
-        }
-        let request = &mut self.slots[self.vacant as usize];
+        let index = self.next_index();
+        // SAFETY: the index is below the limit, and so below the number of slots.
+        let request = unsafe { self.slots.get_unchecked_mut(index as usize) };
         self.vacant = request.next_vacant;
         request.is_pending = true;
         request.buffer = buffer;
@@ -221,29 +240,19 @@ impl Requests {
         (id, request)
     }
 
-    #[cold]
-    fn grow(&mut self) {
-        let index = self.vacant;
-        self.slots.push(Request {
-            id: RequestId { index, generation: 0 },
-            is_pending: false,
-            context: Context::USER,
-            until: Until::Sent,
-            holds: 0,
-            awaits: Awaits::Nothing,
-            buffer: Convertor::EMPTY,
-            status: Status::plain(Peer::ANY, 0),
-            extras: Box::default(),
-            next_vacant: index.checked_add(1).expect("memory runs out first"),
-            has_failed: false,
-            is_queued: false,
-            is_watched: false,
-        });
+    /// The slot that the next request to start will have.
+    #[inline(always)]
+    pub fn next_index(&mut self) -> u32 {
+        if self.vacant >= self.limit {
+            self.find_vacancy();
+        }
+        self.vacant
     }
 
-    /// The slot that the next request to start will have.
-    pub fn next_index(&self) -> u32 {
-        self.vacant
+    /// The number of a message that arrives now.
+    pub fn next_order(&mut self) -> u64 {
+        self.numbered += 1;
+        self.numbered
     }
 
     /// The request in a slot, as a completion token names it.
@@ -319,71 +328,6 @@ impl Requests {
         }
     }
 
-    #[inline(never)]
-    fn tell_watcher(&mut self, id: RequestId) {
-        let request = &mut self[id];
-        request.is_watched = false;
-        if std::mem::take(&mut request.is_queued) {
-            self.finished.push_back(id);
-        } else {
-            self.release_watcher(id);
-        }
-    }
-
-    #[cold]
-    fn release_watcher(&mut self, id: RequestId) {
-        match self.replace_watcher(id, None) {
-            None => {}
-            Some(Watcher::Task(waker)) => self.deferred.push(Deferred::Wake(waker)),
-            Some(Watcher::Nobody(keep)) => self.discard(id, keep),
-        }
-    }
-
-    /// Frees a complete request that nobody watches.
-    fn discard(&mut self, id: RequestId, keep: Box<dyn Send>) {
-        self.take(id);
-        if size_of_val(&*keep) > 0 {
-            self.deferred.push(Deferred::Drop(keep));
-        }
-    }
-
-    fn replace_watcher(&mut self, id: RequestId, watcher: Option<Watcher>) -> Option<Watcher> {
-        self.tasks += usize::from(matches!(watcher, Some(Watcher::Task(_))));
-        let old = std::mem::replace(&mut self[id].extras.watcher, watcher);
-        self.tasks -= usize::from(matches!(old, Some(Watcher::Task(_))));
-        old
-    }
-
-    /// Has `waker` woken when the pending request completes.
-    pub fn watch(&mut self, id: RequestId, waker: Waker) {
-        self.hand_over(id, Watcher::Task(waker));
-    }
-
-    /// Has a request that nobody watches join the finished ones once it is complete.
-    #[inline(always)]
-    pub fn queue(&mut self, id: RequestId) {
-        match &mut self[id] {
-            request if request.is_pending => (request.is_watched, request.is_queued) = (true, true),
-            _ => self.finished.push_back(id),
-        }
-    }
-
-    fn hand_over(&mut self, id: RequestId, watcher: Watcher) {
-        (self[id].is_watched, self[id].is_queued) = (true, false);
-        if let Some(Watcher::Task(waker)) = self.replace_watcher(id, Some(watcher)) {
-            self.deferred.push(Deferred::Forget(waker));
-        }
-    }
-
-    /// Lets a request free itself, and `keep`, when it completes.
-    pub fn orphan(&mut self, id: RequestId, keep: Box<dyn Send>) {
-        if self.is_pending(id) {
-            self.hand_over(id, Watcher::Nobody(keep));
-        } else {
-            self.discard(id, keep);
-        }
-    }
-
     /// Takes the oldest finished request if it succeeded, with no [`Error`] to carry about.
     #[inline(always)]
     pub fn take_success(&mut self) -> Option<(RequestId, Status)> {
@@ -418,7 +362,10 @@ impl Requests {
         let slot = self.slots.get_mut(id.index as usize);
         let request = slot.filter(|request| !request.is_pending && request.id == id)?;
         request.vacate(&mut self.vacant);
-        Some(if request.has_succeeded() { Ok(request.status) } else { Err(request.take_failure()) })
+        Some(match request.has_succeeded() {
+            true => Ok(request.status),
+            false => Err(request.report_failure(&mut self.undelivered)),
+        })
     }
 }
 

@@ -1,0 +1,51 @@
+//! What an endpoint does when its process forks, or exits without closing it.
+//!
+//! A send is complete once its buffer is free, when its bytes may still be in a queue, a socket or a
+//! NIC that dies with the process. So an exit waits until the peers have them. It says no goodbye:
+//! the peers see a death, as they should after `exit(1)`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Sender, channel};
+use std::time::{Duration, Instant};
+
+use byway_btl::Btl;
+use byway_process::Resident;
+
+use super::Handle;
+use super::station::Shared;
+use crate::Engine;
+
+/// A signal handler may call `exit` while its thread is inside the engine, which is then never free.
+const ENTRY_PATIENCE: Duration = Duration::from_secs(1);
+
+impl<B: Btl + 'static> Resident for Shared<B> {
+    fn forked(&self) {
+        self.gate.withdraw_bias();
+    }
+
+    fn exiting(self: Arc<Self>) -> Box<dyn FnOnce()> {
+        let ((entered, progress), patience) = (channel(), self.close_timeout);
+        if !self.is_stopping.load(Ordering::Relaxed) {
+            // With no thread there is nothing to wait for, as the sender is dropped.
+            let _ = std::thread::Builder::new().spawn(|| deliver(&Handle::visiting(self), entered));
+        }
+        let start = Instant::now();
+        Box::new(move || {
+            if progress.recv_timeout(ENTRY_PATIENCE).is_ok() {
+                // The thread drops its sender when it is done.
+                let _ = progress.recv_timeout(patience.saturating_sub(start.elapsed()));
+            }
+        })
+    }
+}
+
+fn deliver<B: Btl>(handle: &Handle<B>, entered: Sender<()>) {
+    let engine = handle.reenter();
+    let _ = entered.send(());
+    handle.wait_from(engine, None, |engine| (!engine.has_unattended_sends()).then_some(()));
+    let mut engine = handle.reenter();
+    let trips = engine.confirm_deliveries();
+    let are_over = |engine: &mut Engine<B>| trips.iter().all(|&trip| !engine.is_pending(trip));
+    handle.wait_from(engine, None, |engine| are_over(engine).then_some(()));
+}
