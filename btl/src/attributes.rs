@@ -30,6 +30,10 @@ pub struct Attributes {
     pub exclusivity: u8,
     /// Its links can fail while both ends live. Less exclusive networks then stand by for it.
     pub is_network: bool,
+    /// The most [patience](crate::Btl::set_patience) that a link can have, or zero if links fail
+    /// while the peer's process is stopped. If it is short of the silence timeout, the PML keeps
+    /// copies of what it sends, and replaces a link that fails.
+    pub endurance: Duration,
     /// One-sided access, if the BTL has any.
     pub rdma: Option<Rdma>,
 }
@@ -47,6 +51,7 @@ impl Attributes {
             bandwidth: 100_000_000,
             exclusivity: 0,
             is_network: true,
+            endurance: Duration::MAX,
             rdma: None,
         }
     }

@@ -329,8 +329,8 @@ pub unsafe trait Btl: Send {
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error>;
 
     /// Says how long the network may lose all that a link sends before the link is reported down.
-    /// A peer that is merely not reading does not count. A BTL whose own retries end within a few
-    /// seconds may ignore this.
+    /// A peer that is merely not reading does not count. It is called before `connect`, and a BTL
+    /// that cannot wait so long says so in its [`endurance`](Attributes::endurance).
     fn set_patience(&mut self, _link: Link, _patience: Duration) {}
 
     /// Ends a link. On return neither end can touch this process's memory through it, except

@@ -16,6 +16,7 @@ mod error;
 mod memory;
 #[doc(hidden)]
 pub mod own;
+mod retransmission;
 mod segment;
 mod signal;
 #[doc(hidden)]

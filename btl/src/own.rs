@@ -41,6 +41,7 @@ impl Default for Own {
             bandwidth: 30_000_000_000,
             exclusivity: u8::MAX,
             is_network: false,
+            endurance: Duration::MAX,
             rdma: Some(Rdma {
                 segment_len: OwnSegment::LEN,
                 max_transfer: 4 << 20,

@@ -1,12 +1,13 @@
 //! The state of one connected peer.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use byway_btl::control::Incarnation;
 use byway_btl::{Link, Token};
 use foldhash::HashMap;
 
-use crate::bml::{Identity, Lane, RailIndex, Sequence, Store, Wireup};
+use crate::bml::{Epochs, Identity, Lane, RailIndex, Sequence, Store, Terms, Wireup};
 use crate::credit::{Allowance, Ledger};
 use crate::failover::Failover;
 use crate::header::{Body, Prefix};
@@ -94,8 +95,8 @@ pub struct Connection {
     pub first: usize,
     /// There is none if losing a lane would be losing the peer.
     pub failover: Option<Box<Failover>>,
-    /// A bit for each rail of the peer's on which it has disconnected its lane.
-    pub lost_at_peer: u32,
+    /// The latest that the peer has given.
+    pub peer_epochs: Epochs,
     /// The requests that rails are receiving into, in place.
     pub landings: Vec<(RailIndex, RequestId)>,
     /// The lane that took the last piece of a transfer.
@@ -146,7 +147,7 @@ impl Connection {
             lanes: Vec::new(),
             first: 0,
             failover: None,
-            lost_at_peer: 0,
+            peer_epochs: Epochs::default(),
             landings: Vec::new(),
             last_lane: 0,
             backlog: VecDeque::new(),
@@ -167,10 +168,10 @@ impl Connection {
     }
 
     /// Ends the wire-up, which has found lanes. The peer grants `credit`.
-    pub fn open(&mut self, credit: u32) {
+    pub fn open(&mut self, credit: u32, failover: Option<Terms>, silence: Duration) {
         self.phase = Phase::Open;
         self.allowance.open(credit);
-        self.failover = (self.lanes.len() > 1).then(|| Failover::new(self.sequence.next));
+        self.failover = failover.map(|terms| Failover::new(self.sequence.next, terms, silence));
     }
 
     pub fn is_open(&self) -> bool {

@@ -7,6 +7,7 @@
 use byway_btl::MAX_HEADER;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::bml::Epochs;
 use crate::window::{ReductionWords, SiteWords};
 use crate::{KeyId, Peer, RequestId, Status, Tag};
 
@@ -197,9 +198,8 @@ bodies! {
     26 => Found { request: RequestId }
     /// Asks for an acknowledgement, so that copies can be freed.
     27 => Ask {}
-    /// The sender has disconnected its lanes on the rails of its own whose bits are set. This alone
-    /// has no place in the sequence.
-    28 => Lost { rails: u32 }
+    /// The epochs of the sender's lanes. This alone has no place in the sequence.
+    28 => Epochs { epochs: Epochs }
 }
 
 impl Body {

@@ -196,9 +196,9 @@ impl State {
         payload: Payload,
     ) -> Result<(), Violation> {
         let (prefix, _) = Prefix::read_from_prefix(header).map_err(|_| GARBLED)?;
-        let has_one_lane = connection.is_open() && connection.lanes.len() == 1;
-        if !has_one_lane && let Some((_, Body::Lost { rails })) = Body::decode(header) {
-            self.hear_of_loss(connection, prefix, rails);
+        let has_one_lane = connection.is_open() && connection.failover.is_none();
+        if !has_one_lane && let Some((_, Body::Epochs { epochs })) = Body::decode(header) {
+            self.hear_epochs(connection, prefix, epochs);
             return Ok(());
         }
         let turn = connection.sequence.turn_of(prefix.sequence, has_one_lane)?;
@@ -315,7 +315,7 @@ impl State {
                 connection.sequence.make_overdue();
                 Ok(())
             }
-            Body::Lost { .. } => Err(Violation("word that its only link is lost")),
+            Body::Epochs { .. } => Err(Violation("word that its only link is lost")),
             Body::Goodbye {} => {
                 self.hear_goodbye(connection);
                 Ok(())

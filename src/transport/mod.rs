@@ -2,20 +2,14 @@
 
 mod any;
 
-use std::time::Duration;
-
 use byway_btl::own::Own;
 use byway_btl::sm::Sm;
 use byway_btl::tcp::Tcp;
 use byway_btl::verbs::Verbs;
 use byway_verbs::roce::{Progress, Roce};
-use byway_verbs::{PortOptions, PortSettings};
 
 pub use self::any::AnyBtl;
 use crate::{Config, StartError, Transport};
-
-/// A retry exponent of n means this times 2ⁿ.
-const RETRY_UNIT: Duration = Duration::from_nanos(4096);
 
 /// The endpoint's link to itself, which is always there.
 pub fn own() -> AnyBtl {
@@ -46,22 +40,11 @@ fn open(transport: &Transport, config: &Config) -> Result<AnyBtl, byway_btl::Err
         Transport::Verbs(Some(link)) if link.contains('/') => {
             // The endpoint's helper runs the engine while the application does not.
             let roce = Roce::open(&link.parse()?, Progress::Caller)?;
-            Ok(AnyBtl::Roce(Verbs::open(&roce, None, &engine_options(config))?.into()))
+            Ok(AnyBtl::Roce(Verbs::open(&roce, None, &config.verbs)?.into()))
         }
         Transport::Verbs(device) => rdma::open(device.as_deref(), config),
         Transport::External(external) => (external.open)().map(AnyBtl::Boxed),
     }
-}
-
-/// A stopped process's engine acknowledges nothing, as a NIC would. So unless the user has chosen,
-/// a link on the engine bears silence for at least as long as a host may be silent.
-fn engine_options(config: &Config) -> PortOptions {
-    let tries = 1 + u128::from(PortSettings::RETRIES);
-    let ticks = config.silence_timeout.as_nanos().div_ceil(tries * RETRY_UNIT.as_nanos());
-    let patient = ticks.next_power_of_two().ilog2().clamp(1, 31);
-    let mut options = config.verbs;
-    options.retry_exponent.get_or_insert(patient);
-    options
 }
 
 #[cfg(feature = "ibv")]

@@ -1,15 +1,14 @@
 //! Losing a rail under traffic, on the real BTLs. The PML's simulator tries the rarer moments.
 
-use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use byway::{Config, Endpoint, Error, Listen, Op, Rights, Transport};
+use byway::{Endpoint, Op, Rights, Transport};
+use byway_verbs::Event;
 use byway_verbs::fake::{Fabric, Model};
-use rustix::thread::{UnshareFlags, gettid, unshare_unsafe};
 
-use crate::rig::{Side, config, eventually, loopback, noise, open_on, verbs};
-use crate::sandbox::{in_own_network, ip};
+use crate::rig::{Side, assert_fails, config, eventually, loopback, noise, open_on, verbs};
 
+const SILENCE: Duration = Duration::from_secs(4);
 const LENGTHS: [usize; 6] = [8, 300_000, 5000, 3 << 20, 0, 40_000];
 
 fn face([near, far]: [Endpoint; 2]) -> [Side; 2] {
@@ -25,24 +24,33 @@ fn on_fabric(count: u8, more: &[Transport]) -> (Fabric, [Side; 2]) {
     let fabric = Fabric::new((0..2 * count).map(Model::roce));
     let open = |side| {
         let rails = (0..count).map(|rail| verbs(&fabric, 2 * rail + side)).collect();
-        open_on(&config(more), rails)
+        let mut config = config(more);
+        config.silence_timeout = SILENCE;
+        open_on(&config, rails)
     };
     let sides = face([0, 1].map(open));
     (fabric, sides)
 }
 
-/// Fails the queue pair of a side's first rail.
+fn first_device(side: &Side) -> String {
+    side.transports_to(side.peer).unwrap().remove(0).split_off("verbs:".len())
+}
+
+/// Fails a side's first rail for good.
 fn fail_first_rail(fabric: &Fabric, side: &Side) {
-    let name = side.transports_to(side.peer).unwrap().remove(0);
-    assert!(fabric.fail_queue_pair(fabric.queue_pairs(&name["verbs:".len()..])[0]));
+    fabric.raise(&first_device(side), Event::DeviceFailed);
+}
+
+fn fail_link(fabric: &Fabric, device: &str) {
+    assert!(fabric.fail_queue_pair(fabric.queue_pairs(device)[0]));
 }
 
 fn failovers(side: &Side) -> u64 {
     side.counters().rails.iter().map(|rail| rail.failovers).sum()
 }
 
-/// Has messages, puts and accumulates under way when `cut` is called, and checks them all.
-fn cut_under_traffic([near, far]: &[Side; 2], cut: impl FnOnce()) {
+/// Has messages, puts and accumulates under way when `cut` fails some `links`, and checks them all.
+fn cut_under_traffic([near, far]: &[Side; 2], links: u64, cut: impl FnOnce()) {
     let (data, before) = (noise(1 << 20), failovers(near));
     let window = far.window(8 + 2 * data.len()).unwrap();
     let remote = near.attach(window.key(.., Rights::all()).unwrap().as_bytes()).unwrap();
@@ -64,29 +72,60 @@ fn cut_under_traffic([near, far]: &[Side; 2], cut: impl FnOnce()) {
     let mut found = vec![0_u8; window.size()];
     window.read(0, &mut found).unwrap();
     assert!(found == [&2_u64.to_le_bytes()[..], &data, &data].concat());
-    eventually(|| [near, far].map(failovers) == [before + 1; 2]);
+    eventually(|| [near, far].map(failovers) == [before + links; 2]);
 }
 
 #[test]
 fn traffic_moves_from_verbs_to_verbs_and_then_to_the_tcp_that_stood_by() {
     let (fabric, sides @ [near, far]) = &on_fabric(2, &[loopback()]);
-    cut_under_traffic(sides, || fail_first_rail(fabric, near));
+    cut_under_traffic(sides, 1, || fail_first_rail(fabric, near));
     assert_eq!(near.transports_to(near.peer).unwrap().len(), 1);
     assert_eq!(near.rail(0).fragment_bytes, 0, "TCP carried data while it stood by");
 
-    cut_under_traffic(sides, || fail_first_rail(fabric, far));
+    cut_under_traffic(sides, 1, || fail_first_rail(fabric, far));
     assert_eq!(near.transports_to(near.peer).unwrap(), ["tcp:lo"]);
+}
+
+#[test]
+fn a_rail_comes_back_each_time_and_takes_its_traffic_back_from_the_one_that_stood_by() {
+    let (fabric, sides @ [near, far]) = &on_fabric(1, &[loopback()]);
+    for device in ["fake0", "fake1", "fake0"] {
+        cut_under_traffic(sides, 1, || fail_link(fabric, device));
+        let is_back = |side: &Side| side.transports_to(side.peer).unwrap() != ["tcp:lo"];
+        eventually(|| is_back(near) && is_back(far));
+        let by_tcp = near.rail(0).fragment_bytes;
+        near.carry(far, 5000);
+        assert_eq!(near.rail(0).fragment_bytes, by_tcp);
+    }
     assert!(far.protocols().resent + near.protocols().resent > 0);
 }
 
 #[test]
-fn losing_the_last_rail_is_losing_the_peer() {
+fn losing_every_rail_at_once_costs_only_a_pause() {
+    let (fabric, sides) = &on_fabric(2, &[]);
+    cut_under_traffic(sides, 2, || {
+        ["fake0", "fake3"].into_iter().for_each(|it| fail_link(fabric, it))
+    });
+}
+
+#[test]
+fn a_lone_link_waits_for_its_port_to_come_back() {
+    let (fabric, [near, far]) = &on_fabric(1, &[]);
+    fabric.raise("fake0", Event::PortDown(1));
+    std::thread::sleep(SILENCE / 20);
+    near.carry(far, 300_000);
+    assert_eq!((failovers(near), near.rail(0).links), (0, 1));
+}
+
+#[test]
+fn the_peer_is_lost_when_no_rail_has_come_back_within_the_silence_timeout() {
     let (fabric, sides @ [near, _]) = &on_fabric(2, &[]);
-    cut_under_traffic(sides, || fail_first_rail(fabric, near));
+    cut_under_traffic(sides, 1, || fail_first_rail(fabric, near));
+    let start = Instant::now();
     fail_first_rail(fabric, near);
     for side in sides {
-        let outcome = side.recv(side.tag(2), &mut [0_u8]);
-        assert!(matches!(outcome, Err(Error::PeerLost { .. })), "{outcome:?}");
+        assert_fails(side.recv(side.tag(2), &mut [0_u8]), &["lost peer", "no link came back"]);
+        assert!(start.elapsed() > SILENCE);
     }
 }
 
@@ -95,52 +134,4 @@ fn nothing_stands_by_for_shared_memory() {
     let config = config(&[Transport::Sm, loopback()]);
     let [near, _] = &face([(); 2].map(|()| Endpoint::open(&config).unwrap()));
     assert_eq!([0, 1].map(|rail| near.rail(rail).links), [1, 0]);
-}
-
-/// Opens an endpoint on the `n`th host, whose control channel takes the last of three wires.
-fn open_on_host(n: u8) -> Endpoint {
-    for wire in 0..3 {
-        ip(&format!("address add 10.77.{wire}.{n}/24 dev wire{wire}"));
-        ip(&format!("link set wire{wire} up"));
-    }
-    eventually(|| {
-        let interfaces = byway_btl::tcp::interfaces().unwrap();
-        interfaces.iter().filter(|it| it.name.starts_with("wire")).count() == 3
-    });
-    let mut config: Config = config(&[0, 1].map(|n| Transport::Tcp(Some(format!("wire{n}")))));
-    config.listen = Listen::At(format!("10.77.2.{n}:7000").parse().unwrap());
-    config.silence_timeout = Duration::from_secs(4);
-    Endpoint::open(&config).unwrap()
-}
-
-#[test]
-fn tcp_rails_that_are_cut_with_no_word_are_given_up_one_after_the_other() {
-    in_own_network(|| {
-        let (first, (wired, is_wired)) = (gettid().as_raw_pid(), mpsc::channel());
-        let second = std::thread::spawn(move || {
-            // SAFETY: only unsharing the descriptor table is hazardous.
-            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.unwrap();
-            for n in 0..3 {
-                ip(&format!("link add wire{n} type veth peer name wire{n} netns {first}"));
-            }
-            wired.send(()).unwrap();
-            open_on_host(2)
-        });
-        is_wired.recv().unwrap();
-        let sides @ [near, _] = &face([open_on_host(1), second.join().unwrap()]);
-        // The frames still leave, for a card that does not exist.
-        let cut = || {
-            let name = near.transports_to(near.peer).unwrap().remove(0);
-            let n = &name["tcp:wire".len()..];
-            ip(&format!("neighbour replace 10.77.{n}.2 lladdr 02:00:00:00:00:99 dev wire{n}"));
-        };
-        cut_under_traffic(sides, cut);
-        assert!(near.protocols().resent > 0);
-
-        cut();
-        near.send(near.tag(2), &[0_u8]).unwrap();
-        // Either end may be the first to give up, and then it hangs up on the other.
-        let errors = sides.each_ref().map(|side| side.recv(side.tag(3), &mut [0_u8]).unwrap_err());
-        assert!(errors.iter().any(|it| it.to_string().contains("no answer for 4s")), "{errors:?}");
-    });
 }

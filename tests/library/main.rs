@@ -23,6 +23,7 @@ mod layouts;
 mod matching;
 mod memory;
 mod neighbours;
+mod outages;
 mod peaks;
 mod protocols;
 mod rails;

@@ -6,6 +6,7 @@ use byway::{Endpoint, Envelope, Error, Op, Rights, Tag, Transport};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, kill_process, waitid};
 
 use crate::rig::isolation::apart;
+use crate::rig::victim::Victim;
 use crate::rig::{MOMENT, Network, Side, config, loopback, noise};
 
 on!([sm, tcp, udp]:
@@ -78,6 +79,26 @@ fn closing_gives_up_on_a_stopped_peer_at_its_deadline(network: Network) {
         tell_pid(side);
         side.send(side.tag(0), &side.address().to_bytes()).unwrap();
         side.hear(1);
+    });
+}
+
+#[test]
+fn a_peer_on_the_roce_engine_is_kept_however_long_it_is_stopped() {
+    let mut config = Network::udp().config;
+    // Its link fails after a tenth of a second.
+    (config.verbs.retry_exponent, config.silence_timeout) = (Some(12), Duration::from_secs(4));
+    Victim::with(&config, |victim| {
+        let side = Side::facing(Endpoint::open(&config).unwrap(), &victim.address);
+        let remote = side.attach(&victim.key).unwrap();
+        victim.stop();
+        let put = side.start_put(&remote, 0, noise(1 << 20));
+        std::thread::sleep(2 * config.silence_timeout);
+        victim.resume();
+        put.finish().0.unwrap();
+        side.flush(side.peer).unwrap();
+        let mut found = vec![0_u8; 1 << 20];
+        side.get(&remote, 0, &mut found).unwrap();
+        assert!(found == noise(1 << 20) && side.rail(0).failovers > 0);
     });
 }
 

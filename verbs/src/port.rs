@@ -15,6 +15,8 @@ use crate::{
 /// 268 ms a try, so a silent peer is given up after about 2 s. Less mistakes a congested fabric for
 /// a dead one; more makes every lost last packet a long stall.
 const DEFAULT_RETRY_EXPONENT: u8 = 16;
+/// 4.3 s a try, the longest stall for a lost packet that patience is worth.
+const MAX_PATIENT_EXPONENT: u8 = 20;
 
 /// Overrides for what is otherwise chosen unaided.
 ///
@@ -37,7 +39,7 @@ pub struct PortOptions {
     /// The MTU in bytes. By default the port's.
     pub mtu: Option<u32>,
     /// An unacknowledged packet is sent again after 4.096 µs × 2ⁿ, for n from 1 to 31.
-    /// By default 16.
+    /// By default 16, or up to 20 for a [patient](crate::QueuePair::set_patience) queue pair.
     pub retry_exponent: Option<u32>,
 }
 
@@ -68,6 +70,8 @@ pub struct PortSettings {
     pub mtu: Mtu,
     /// The exponent of [`retry_interval`](Self::retry_interval).
     pub retry_exponent: u8,
+    /// The most that a patient queue pair may raise that to.
+    pub max_retry_exponent: u8,
     /// Bytes in the largest message.
     pub max_message: u32,
     /// What is particular to the port, if it is Byway's own RoCE engine.
@@ -82,6 +86,26 @@ impl PortSettings {
     /// How long a packet waits for its acknowledgement before it is sent again.
     pub fn retry_interval(&self) -> Duration {
         Duration::from_nanos(4096 << self.retry_exponent.min(31))
+    }
+
+    /// The longest outage that a queue pair can outlast. Byway's own engine promises none, as it
+    /// answers nothing while its process is stopped.
+    pub fn endurance(&self) -> Duration {
+        self.engine.map_or(self.with_patience(Duration::MAX).last_try(), |_| Duration::ZERO)
+    }
+
+    /// How long after a packet's first try its last is made.
+    fn last_try(&self) -> Duration {
+        self.retry_interval() * Self::RETRIES.into()
+    }
+
+    /// These settings, with retries that go on for `patience` if they may.
+    pub(crate) fn with_patience(&self, patience: Duration) -> Self {
+        let mut port = self.clone();
+        while port.last_try() < patience && port.retry_exponent < port.max_retry_exponent {
+            port.retry_exponent += 1;
+        }
+        port
     }
 }
 
@@ -114,6 +138,7 @@ impl DeviceInfo {
             traffic_class: traffic_class.unwrap_or(0),
             mtu: self.choose_mtu(port, options.mtu)?,
             retry_exponent: retry_exponent.unwrap_or(DEFAULT_RETRY_EXPONENT),
+            max_retry_exponent: retry_exponent.unwrap_or(MAX_PATIENT_EXPONENT),
             max_message: port.max_message,
             engine: port.engine,
         })

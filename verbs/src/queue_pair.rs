@@ -3,6 +3,7 @@
 //! A queue pair takes receives from the moment it exists, so buffers can be in place before the
 //! peer learns its address.
 
+use std::time::Duration;
 use std::{fmt, io};
 
 use crate::provider::QpParts;
@@ -66,6 +67,7 @@ pub struct QueuePair<P: Provider> {
     /// `None` with a shared receive queue.
     receive: Option<ReceiveCapacity>,
     connection: Option<Connection>,
+    patience: Duration,
     address: QpAddress,
     device: Device<P>,
 }
@@ -111,6 +113,7 @@ impl<P: Provider> QueuePair<P> {
             send: SendCapacity { inline: granted.min(parts.send.inline), ..parts.send },
             receive,
             connection: None,
+            patience: Duration::ZERO,
             address: QpAddress::new(number, device.port(), limits),
             device: device.clone(),
         })
@@ -139,6 +142,12 @@ impl<P: Provider> QueuePair<P> {
         self.connection
     }
 
+    /// Has [`connect`](Self::connect) lengthen the retry interval until the retries outlast
+    /// `patience`, within the port's [limit](crate::PortSettings::max_retry_exponent).
+    pub fn set_patience(&mut self, patience: Duration) {
+        self.patience = patience;
+    }
+
     /// Connects to the queue pair at `peer`. Whatever is sent before the peer has done the same is
     /// lost, and sent again only after a [retry interval](crate::PortSettings::retry_interval).
     ///
@@ -147,7 +156,7 @@ impl<P: Provider> QueuePair<P> {
     /// If the address is malformed or cannot be reached from this port, or the queue pair is
     /// already connected or aborted.
     pub fn connect(&mut self, peer: &QpAddress) -> Result<Connection> {
-        let (device, port) = (&self.device, self.device.port());
+        let (device, port) = (&self.device, &self.device.port().with_patience(self.patience));
         let refuse = |reason| Error::Peer { device: device.name().into(), reason };
         if self.connection.is_some() {
             return Err(refuse(format!("queue pair {} is already connected", self.number())));

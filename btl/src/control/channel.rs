@@ -123,7 +123,8 @@ impl Channel {
         match sendmsg(&self.socket, &[IoSlice::new(&bytes)], &mut ancillary, SendFlags::NOSIGNAL) {
             Ok(sent) if sent == bytes.len() => Ok(()),
             Ok(_) => Err(io::Error::from(Errno::NOBUFS).into()),
-            Err(Errno::PIPE | Errno::CONNRESET) => Err(ControlError::HungUp),
+            Err(Errno::PIPE) => Err(ControlError::HungUp),
+            Err(Errno::CONNRESET) => Err(ControlError::Reset),
             Err(errno) => Err(io::Error::from(errno).into()),
         }
     }

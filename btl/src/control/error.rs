@@ -60,3 +60,12 @@ pub enum ControlError {
     #[error("the control channel failed: {0}")]
     Socket(#[from] io::Error),
 }
+
+impl ControlError {
+    /// Whether a call failed because a network is down, so that it may get through later.
+    pub(super) fn is_outage(&self) -> bool {
+        use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
+        matches!(self, Self::NoAnswer { cause, .. }
+            if matches!(cause.kind(), HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut))
+    }
+}

@@ -24,4 +24,4 @@ pub use silence::SILENCE_RANGE;
 pub use switchboard::{Event, Switchboard};
 
 /// The version of everything that crosses the wire. Endpoints that differ refuse each other.
-pub const PROTOCOL_VERSION: u8 = 1;
+pub const PROTOCOL_VERSION: u8 = 2;

@@ -1,14 +1,17 @@
 //! Noticing that a host has fallen silent.
 //!
 //! The kernels at both ends of a TCP channel probe each other. So an idle process is never woken,
-//! and one that is busy or stopped still answers. The time allowed has two parts: the probes' own,
-//! and then a chance to find another way to the peer, in case only one network has failed.
+//! and one that is busy or stopped still answers. A line lasts until it has had no answer for the
+//! whole time allowed. A short detour follows, in case only one network has failed or it is back.
 
 use std::io;
 use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use socket2::{Socket, TcpKeepalive};
+
+use crate::retransmission;
 
 /// The silences that can be asked for. The kernel times its probes in whole seconds.
 pub const SILENCE_RANGE: RangeInclusive<Duration> =
@@ -21,17 +24,29 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Silence(pub Duration);
 
 impl Silence {
-    /// Has the kernel fail the socket after three fifths of the time.
-    pub fn watch(self, socket: &Socket) -> io::Result<()> {
-        let fifths = |count: u64| Duration::from_secs((self.0.as_secs() * count / 5).max(1));
-        let probes = TcpKeepalive::new().with_time(fifths(1)).with_interval(PROBE_INTERVAL);
-        socket.set_tcp_keepalive(&probes)?;
-        // This overrides the count of probes (tcp(7)), and is looked at only when one is due.
-        socket.set_tcp_user_timeout(Some(fifths(3) - PROBE_INTERVAL / 2))
+    /// How long a line is idle before it is probed.
+    fn idle(self) -> Duration {
+        Duration::from_secs(self.0.as_secs() / 10).max(PROBE_INTERVAL)
     }
 
-    /// How long another way may then take to find. The two ends may start up to a fifth apart.
+    /// Has the kernel fail the socket when it has been idle and unanswered for the whole time.
+    pub fn watch(self, socket: &Socket) -> io::Result<()> {
+        let probes = TcpKeepalive::new().with_time(self.idle()).with_interval(PROBE_INTERVAL);
+        socket.set_tcp_keepalive(&probes)?;
+        retransmission::bound_back_off(socket, self.0);
+        // This overrides the count of probes (tcp(7)), and is looked at only when one is due.
+        socket.set_tcp_user_timeout(Some(self.0 - PROBE_INTERVAL / 2))
+    }
+
+    /// Whether a line with bytes to deliver has had its time. The kernel would count from when they
+    /// were written, however long the host had been silent by then.
+    pub fn has_run_out(self, socket: impl AsFd) -> bool {
+        retransmission::retrying(socket).is_some_and(|retrying| retrying.unanswered >= self.0)
+    }
+
+    /// How long another way may then take to find. The last answer may have come an idle time before
+    /// the outage began, and a call that is under way repeats itself only once a second.
     pub fn detour(self) -> Duration {
-        self.0 / 3
+        self.idle() + PROBE_INTERVAL * 3 / 2
     }
 }

@@ -243,7 +243,8 @@ impl Links {
     }
 
     fn begin_stream(&mut self, link: Link, socket: Socket) {
-        let Entry { peer, state, .. } = &mut self.entries[link.0 as usize];
+        let Entry { peer, state, patience } = &mut self.entries[link.0 as usize];
+        retransmission::bound_back_off(&socket, *patience);
         *state = State::Open(Box::new(Stream::new(socket, link, *peer)));
         self.open.push(link);
     }

@@ -58,6 +58,7 @@ impl Tcp {
             bandwidth: 1_250_000_000,
             exclusivity: 50,
             is_network: true,
+            endurance: watch::ENDURANCE,
             rdma: None,
         };
         let (links, next_look) = (Links::new(&shared.epoll)?, Instant::now());

@@ -4,7 +4,6 @@ use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
 
 use byway_process::Uninherited;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -62,26 +61,6 @@ impl Socket {
     pub fn shut_down(&self) {
         // It fails only if the connection is gone, and then they end already.
         let _ = self.0.shutdown(std::net::Shutdown::Both);
-    }
-
-    /// Whether the kernel has bytes that the peer has not acknowledged, sent or not.
-    pub fn has_unacknowledged(&self) -> bool {
-        let mut len: libc::c_int = 0;
-        // SAFETY: this request writes one `int`. Failure leaves it zero.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::TIOCOUTQ, &raw mut len) };
-        len > 0
-    }
-
-    /// If a retransmission or a probe awaits its answer, the time since the last answer of any kind.
-    pub fn unanswered_for(&self) -> Option<Duration> {
-        // SAFETY: the struct is all integers.
-        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-        let mut len = size_of_val(&info) as libc::socklen_t;
-        let (fd, out) = (self.0.as_raw_fd(), &raw mut info);
-        // SAFETY: the kernel writes at most `len` bytes. Failure leaves them zero.
-        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, out.cast(), &mut len) };
-        let is_retrying = info.tcpi_retransmits > 0 || info.tcpi_probes > 0;
-        is_retrying.then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
     }
 
     #[inline]

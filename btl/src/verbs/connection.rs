@@ -25,6 +25,9 @@ pub(super) const PROBE_PATIENCE: Duration = Duration::from_secs(8);
 /// queue. Soft-RoCE may never say so.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(5);
 
+/// A port that goes down takes longer than this to train its link again.
+const BRIEFEST_PORT_OUTAGE: Duration = Duration::from_secs(2);
+
 /// The bytes of a card.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -68,6 +71,8 @@ pub(super) struct Connection<P: Provider> {
     pub(super) last_flush: u64,
     /// Whether the device has said that it will take no more receive buffers.
     pub(super) is_drained: bool,
+    /// Whether it is patient enough to wait for its port to come back.
+    pub(super) outlasts_port: bool,
 }
 
 impl<P: Provider> Verbs<P> {
@@ -103,6 +108,7 @@ impl<P: Provider> Verbs<P> {
             last_put: 0,
             last_flush: 0,
             is_drained: false,
+            outlasts_port: false,
         });
         self.due.reserve(self.links.len());
         Ok((link, Card { bytes: introduction.as_bytes().into(), descriptors: Vec::new() }))
@@ -185,6 +191,11 @@ impl<P: Provider> Verbs<P> {
 }
 
 impl<P: Provider> Connection<P> {
+    pub(super) fn set_patience(&mut self, patience: Duration) {
+        self.queue.qp.set_patience(patience);
+        self.outlasts_port = patience > BRIEFEST_PORT_OUTAGE;
+    }
+
     pub(super) fn abort(&mut self) {
         // It fails only with the whole device, which then moves no more bytes either.
         if let Err(error) = self.queue.qp.abort() {

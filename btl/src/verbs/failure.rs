@@ -10,7 +10,7 @@ use std::time::Instant;
 use byway_verbs::{Completion, Event, Provider, Refusal, Status};
 
 use super::Verbs;
-use super::connection::{PROBE_PATIENCE, State};
+use super::connection::{Connection, PROBE_PATIENCE, State};
 use crate::{Error, Link, Sink};
 
 impl From<byway_verbs::Error> for Error {
@@ -71,8 +71,9 @@ impl<P: Provider> Verbs<P> {
         self.fail(link, error);
     }
 
-    fn fail_every_link(&mut self, cause: &str) {
-        let links: Vec<_> = self.numbers.links.values().copied().collect();
+    fn fail_links(&mut self, cause: &str, is_spared: fn(&Connection<P>) -> bool) {
+        let failing = self.links.iter().filter(|(_, connection)| !is_spared(connection));
+        let links: Vec<_> = failing.map(|(link, _)| Link(link as u32)).collect();
         for link in links {
             self.fail(link, Error::Device(cause.into()));
         }
@@ -84,7 +85,7 @@ impl<P: Provider> Verbs<P> {
         if self.fatal.is_none() {
             tracing::error!(%error, "giving up an RDMA device");
             let cause = error.to_string();
-            self.fail_every_link(&cause);
+            self.fail_links(&cause, |_| false);
             self.fatal = Some(cause);
             self.ignore_device();
         }
@@ -116,7 +117,7 @@ impl<P: Provider> Verbs<P> {
             }
             Event::PortDown(down) if down == port => {
                 let error = explain("a cable, a switch or the network interface is down");
-                return self.fail_every_link(&error.to_string());
+                return self.fail_links(&error.to_string(), |link| link.outlasts_port);
             }
             Event::AddressChanged(changed) if changed == port => return self.doubts_address = true,
             Event::CompletionQueueOverrun

@@ -30,7 +30,7 @@ mod sender;
 mod sizes;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 #[cfg(feature = "ibv")]
 pub use byway_verbs::ibv::Ibv;
@@ -181,6 +181,10 @@ unsafe impl<P: Provider> Btl for Verbs<P> {
 
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {
         self.join_link(link, &card)
+    }
+
+    fn set_patience(&mut self, link: Link, patience: Duration) {
+        self.links[link.0 as usize].set_patience(patience);
     }
 
     fn disconnect(&mut self, link: Link) {

@@ -87,6 +87,7 @@ impl Sizes {
             bandwidth: 12_500_000_000,
             exclusivity: 150,
             is_network: true,
+            endurance: device.port().endurance(),
             rdma: Some(Rdma {
                 segment_len: VerbsSegment::LEN,
                 max_transfer: MAX_TRANSFER.min(max_message),

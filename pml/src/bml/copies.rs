@@ -7,7 +7,6 @@ use std::collections::VecDeque;
 
 use byway_btl::{Convertor, spill};
 
-use super::LaneSet;
 use crate::pool::Pool;
 
 /// The memory that copies may take, in bytes. Each bound can be passed by one fragment.
@@ -37,6 +36,9 @@ pub struct Store {
 
 /// The longest fragment that is kept in the queue itself. It makes an entry one cache line.
 const SHORT: usize = 54;
+
+/// In place of a lane: the link that carried the fragment is lost.
+const STRANDED: u8 = u8::MAX;
 
 /// A header and then its payload.
 enum Bytes {
@@ -72,7 +74,7 @@ impl Bytes {
 pub struct Kept {
     bytes: Bytes,
     header_len: u8,
-    /// The lane that carried it last.
+    /// The lane that carried it last, or [`STRANDED`].
     pub lane: u8,
 }
 
@@ -93,7 +95,7 @@ pub struct Copies {
     size: usize,
     /// How many of the oldest must be acknowledged before we ask again.
     asked: usize,
-    /// How many of the oldest are known not to be on a lost lane.
+    /// How many of the oldest are known not to be stranded.
     searched: usize,
 }
 
@@ -186,15 +188,22 @@ impl Copies {
         self.kept.shrink_to_fit();
     }
 
-    /// Has [`next_on`](Self::next_on) start over.
-    pub fn rewind(&mut self) {
+    /// The sequence number of the oldest copy, if there is any.
+    pub fn oldest(&self) -> Option<u32> {
+        self.kept.front().map(|_| self.first)
+    }
+
+    /// Marks what `lane` has carried as needing to be sent again.
+    pub fn strand(&mut self, lane: usize) {
+        let carried = self.kept.iter_mut().filter(|kept| usize::from(kept.lane) == lane);
+        carried.for_each(|kept| kept.lane = STRANDED);
         self.searched = 0;
     }
 
-    /// The oldest copy whose lane is one of `lanes`.
-    pub fn next_on(&mut self, lanes: LaneSet) -> Option<&mut Kept> {
-        let is_elsewhere = |kept: &&Kept| !lanes.contains(kept.lane.into());
-        self.searched += self.kept.range(self.searched..).take_while(is_elsewhere).count();
+    /// The oldest stranded copy.
+    pub fn next_stranded(&mut self) -> Option<&mut Kept> {
+        let is_on_its_way = |kept: &&Kept| kept.lane != STRANDED;
+        self.searched += self.kept.range(self.searched..).take_while(is_on_its_way).count();
         self.kept.get_mut(self.searched)
     }
 }
@@ -218,10 +227,9 @@ mod tests {
             // SAFETY: the payload is borrowed.
             unsafe { copies.keep(&mut store, 0, header, Source::from(payload).convertor()) };
         }
-        let mut lanes = LaneSet::default();
-        lanes.insert(0);
+        copies.strand(0);
         for fragment in fragments {
-            assert_eq!(copies.next_on(lanes).unwrap().header_and_payload(), fragment);
+            assert_eq!(copies.next_stranded().unwrap().header_and_payload(), fragment);
             let (used, next) = (store.used, copies.first.wrapping_add(1));
             copies.trim(&mut store, next.wrapping_sub(5));
             assert_eq!(store.used, used, "old news freed a copy");

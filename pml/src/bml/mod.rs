@@ -27,7 +27,7 @@ pub use registry::Registry;
 pub use segments::begin_entry;
 pub use segments::{find_segment, is_segment_list};
 pub use sequence::{Early, Sequence, Turn};
-pub use wireup::{Message as WireupMessage, Progress, Wireup, Wiring};
+pub use wireup::{Message as WireupMessage, Progress, Terms, Wireup, Wiring};
 
 /// The most BTLs that an endpoint may have.
 pub const MAX_RAILS: usize = 32;
@@ -36,6 +36,9 @@ pub const MAX_RAILS: usize = 32;
 pub const MAX_LANES: usize = 4;
 
 const _: () = assert!(MAX_LANES * segments::MAX_ENTRY <= byway_btl::MIN_EAGER_LIMIT);
+
+/// The epoch of each of a connection's lanes, by its number; see [`crate::failover`].
+pub type Epochs = [u32; MAX_LANES];
 
 /// The place of a rail among its endpoint's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -47,6 +50,8 @@ pub enum Standing {
     Active,
     /// It carries nothing until every more exclusive lane is lost.
     Standby,
+    /// It was lost, and a new link is being tried.
+    Trial,
     /// Its link is disconnected.
     Lost,
 }
@@ -57,6 +62,9 @@ pub struct Lane {
     pub rail: RailIndex,
     /// The rail at the peer's end, by which the peer labels its segments.
     pub remote_rail: RailIndex,
+    /// What both ends call it. Each has its lanes in an order of its own.
+    pub number: u8,
+    pub epoch: u32,
     pub link: Link,
     pub standing: Standing,
     /// These two are the least of any of the peer's lanes, so a fragment can be sent again on any.
@@ -69,10 +77,25 @@ pub struct Lane {
 }
 
 impl Lane {
-    fn new(rail: RailIndex, remote_rail: RailIndex, link: Link, declared: &Attributes) -> Self {
-        let &Attributes { eager_limit, max_fragment, rdma, .. } = declared;
-        let standing = Standing::Active;
-        Self { rail, remote_rail, link, standing, eager_limit, max_fragment, rdma, in_flight: 0 }
+    /// A lane that has no link yet.
+    fn new(rail: RailIndex, remote_rail: RailIndex, declared: &Attributes) -> Self {
+        Self {
+            rail,
+            remote_rail,
+            number: 0,
+            epoch: 1,
+            link: Link(0),
+            standing: Standing::Lost,
+            eager_limit: declared.eager_limit,
+            max_fragment: declared.max_fragment,
+            rdma: None,
+            in_flight: 0,
+        }
+    }
+
+    /// Whether it is active or stands by.
+    pub fn is_living(&self) -> bool {
+        matches!(self.standing, Standing::Active | Standing::Standby)
     }
 }
 

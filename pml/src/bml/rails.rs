@@ -7,11 +7,10 @@
 use std::time::Duration;
 
 use byway_btl::{
-    Attributes, Btl, Card, Contact, Error, Link, MIN_EAGER_LIMIT, Posted, Sendi, Source, Token,
-    Urgency,
+    Attributes, Btl, Card, Error, Link, MIN_EAGER_LIMIT, Posted, Sendi, Source, Token, Urgency,
 };
 
-use super::{Lane, MAX_RAILS, RailIndex, Registry, Standing};
+use super::{Lane, MAX_RAILS, RailIndex, Registry, Standing, Terms};
 use crate::RailCounters;
 
 /// A rail is near if its latency is within this factor of the best.
@@ -20,7 +19,7 @@ const NEAR: u32 = 8;
 pub struct Rail<B> {
     pub btl: B,
     pub counters: RailCounters,
-    /// Its links that are active or on trial, and those that stand by.
+    /// Its links that are active, and those that stand by or are on trial.
     links: usize,
     standbys: usize,
 }
@@ -158,26 +157,36 @@ impl<B: Btl> Rails<B> {
         }
     }
 
-    pub fn offer(&mut self, rail: RailIndex, contact: Contact) -> Result<(Link, Card), Error> {
-        let offer = self[rail].btl.offer(contact)?;
-        self[rail].links += 1;
-        self.rank();
-        Ok(offer)
+    /// Gives a lane that has no link this end of a new one.
+    pub fn offer(&mut self, lane: &mut Lane, terms: Terms, new: Standing) -> Result<Card, Error> {
+        let btl = &mut self[lane.rail].btl;
+        let (link, card) = btl.offer(terms.contact)?;
+        btl.set_patience(link, terms.patience);
+        lane.link = link;
+        self.set_standing(lane, new);
+        Ok(card)
     }
 
+    /// Ends a lane's link if it has one, and takes it to its next even epoch.
     pub fn disconnect(&mut self, lane: &mut Lane) {
         if lane.standing != Standing::Lost {
             self[lane.rail].btl.disconnect(lane.link);
             self.set_standing(lane, Standing::Lost);
         }
+        lane.epoch = (lane.epoch | 1).wrapping_add(1);
     }
 
     pub fn set_standing(&mut self, lane: &mut Lane, new: Standing) {
         let (old, rail) = (std::mem::replace(&mut lane.standing, new), &mut self[lane.rail]);
         if old != new {
-            let recount = |count, it| count + usize::from(new == it) - usize::from(old == it);
-            rail.links = recount(rail.links, Standing::Active);
-            rail.standbys = recount(rail.standbys, Standing::Standby);
+            for (standing, change) in [(old, -1), (new, 1)] {
+                let count = match standing {
+                    Standing::Active => &mut rail.links,
+                    Standing::Standby | Standing::Trial => &mut rail.standbys,
+                    Standing::Lost => continue,
+                };
+                *count = count.wrapping_add_signed(change);
+            }
             lane.rdma = rail.btl.attributes().rdma.filter(|_| new == Standing::Active);
             self.rank();
         }

@@ -3,12 +3,16 @@
 //! However it ends, its links are disconnected before any request that used them is failed, so a
 //! buffer comes back only when nothing can still write it.
 
+use std::time::Instant;
+
 use byway_btl::control::{self, Address, Incarnation};
 use byway_btl::{Btl, Contact, Link, Path, Role};
 
 use super::{Engine, Incident};
 use crate::bml::{Lane, Progress, RailIndex, Standing, Wireup, Wiring};
+use crate::clock::now;
 use crate::connection::{Connection, Farewell, MAX_OUTSTANDING, Phase};
+use crate::failover::Outages;
 use crate::header::Body;
 use crate::peer::{Directory, Whereabouts};
 use crate::request::Awaits;
@@ -150,9 +154,8 @@ impl<B: Btl> Engine<B> {
             self.state.activity += 1;
             match (event, self.state.peers.find(incarnation)) {
                 (control::Event::Established(role, path), _) => self.greet(incarnation, role, path),
-                (control::Event::Message(frame), Some(peer)) => {
-                    self.wire(peer, |wireup, wiring| wireup.hear(wiring, frame));
-                }
+                (control::Event::Message(frame), Some(peer)) => self.hear(peer, frame),
+                (control::Event::Rerouted(path), Some(peer)) => self.reroute(peer, path),
                 (control::Event::Ended(error), Some(peer)) => {
                     self.state
                         .peers
@@ -166,6 +169,32 @@ impl<B: Btl> Engine<B> {
             }
         }
         self.do_chores();
+    }
+
+    fn hear(&mut self, peer: Peer, frame: control::Frame) {
+        if !self.state.peers.connection(peer).is_some_and(|it| it.is_open()) {
+            self.wire(peer, |wireup, wiring| wireup.hear(wiring, frame));
+        } else if let Err(cause) = without_unwinding(|| self.hear_of_links(peer, frame)) {
+            self.fail(peer, cause);
+        }
+    }
+
+    /// Has the connections reviewed no later than `at`.
+    pub(crate) fn review_at(&mut self, at: Option<Instant>) {
+        self.next_review = self.next_review.into_iter().chain(at).min();
+    }
+
+    /// Lets each connection that lacks a link try for one.
+    pub(super) fn review_connections(&mut self) {
+        for peer in self.state.peers.connected().collect::<Vec<_>>() {
+            let Some(connection) = self.state.peers.connection(peer) else { continue };
+            match connection.phase {
+                Phase::Dialing => {}
+                Phase::Wiring(_) => self.wire(peer, |wireup, wiring| wireup.resume(wiring)),
+                Phase::Open => self.review_outages(peer),
+            }
+        }
+        self.state.activity += 1;
     }
 
     /// Takes in what a peer sent before it went.
@@ -215,6 +244,7 @@ impl<B: Btl> Engine<B> {
         let Phase::Wiring(wireup) = &mut connection.phase else {
             return self.fail(peer, "it sent a control message out of turn".into());
         };
+        let silence = self.settings.silence_timeout;
         let mut wiring = Wiring {
             rails: &mut self.rails,
             switchboard: &mut *self.switchboard,
@@ -222,16 +252,18 @@ impl<B: Btl> Engine<B> {
             lanes: &mut connection.lanes,
             identity: &mut connection.identity,
             credit: connection.ledger.window(),
+            silence,
         };
         match step(wireup, &mut wiring) {
             Ok(Progress::Waiting) => {}
-            Ok(Progress::Done { credit }) => {
+            Ok(Progress::Paused) => self.review_at(Some(now() + Outages::urgent_wait(silence))),
+            Ok(Progress::Done { credit, failover }) => {
+                let reasons = wireup.reasons();
                 self.switchboard.settle(connection.incarnation);
-                connection.open(credit);
-                connection.arrange_lanes(&mut self.rails, self.settings.silence_timeout);
+                connection.open(credit, failover, silence);
+                self.start_lanes(peer, &reasons);
                 let rails = self.rails_to(peer).join(", ");
                 tracing::debug!("{peer} is connected by {rails}, the most exclusive that reach it");
-                self.heed_losses(peer);
             }
             Err(cause) => self.fail(peer, cause),
         }
@@ -245,7 +277,7 @@ impl<B: Btl> Engine<B> {
                 Incident::Link(peer, rail, link, error) => {
                     self.link_changed(peer, rail, link, error)
                 }
-                Incident::LanesLost(peer) => self.heed_losses(peer),
+                Incident::Epochs(peer) => self.heed_epochs(peer),
                 Incident::KeyIdle(key) => self.end_key_if_idle(key),
                 Incident::Answer(peer, request) => {
                     if let Some(connection) = self.state.peers.connection(peer) {
@@ -265,19 +297,28 @@ impl<B: Btl> Engine<B> {
     ) {
         let Some(connection) = self.state.peers.connection(peer) else { return };
         let failure = error.map(|error| error.to_string());
-        if matches!(&connection.phase, Phase::Wiring(wireup) if wireup.is_trying(rail, link)) {
-            self.wire(peer, |wireup, wiring| wireup.probed(wiring, failure));
-        } else if let Some(cause) = failure {
-            let is_it = |lane: &Lane| lane.rail == rail && lane.standing != Standing::Lost;
-            if let Some(lane) = connection.lanes.iter().position(is_it) {
-                self.lose_lane(peer, lane, cause);
-            }
+        if let Phase::Wiring(_) = connection.phase {
+            return self
+                .wire(peer, |wireup, wiring| wireup.link_changed(wiring, (rail, link), failure));
+        }
+        let is_it = |it: &Lane| (it.rail, it.link) == (rail, link) && it.standing != Standing::Lost;
+        let Some(lane) = connection.lanes.iter().position(is_it) else { return };
+        match failure {
+            Some(cause) => self.lose_lane(peer, lane, cause),
+            None if connection.lanes[lane].standing == Standing::Trial => self.restore(peer, lane),
+            None => {}
         }
     }
 
     /// Ends a connection that has broken. After the peer's goodbye, that is how it is meant to end.
     pub(crate) fn fail(&mut self, peer: Peer, cause: String) {
         let Some(connection) = self.state.peers.connection(peer) else { return };
+        let cause = match &connection.phase {
+            Phase::Wiring(wireup) if !wireup.reasons().is_empty() => {
+                format!("{cause} ({})", wireup.reasons())
+            }
+            _ => cause,
+        };
         let cause = match &connection.identity {
             Some(identity) => format!("{cause} [{identity}]"),
             None => cause,

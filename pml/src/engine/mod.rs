@@ -68,8 +68,8 @@ pub enum Incident {
     Violation(Peer, Violation),
     /// A link came up, or went down for this reason.
     Link(Peer, RailIndex, Link, Option<byway_btl::Error>),
-    /// The peer has given up lanes.
-    LanesLost(Peer),
+    /// The epochs of the peer's lanes have moved on.
+    Epochs(Peer),
     /// A revoked key may have lost its last user.
     KeyIdle(KeyId),
     /// A peer's request for a lock is to be answered.
@@ -119,10 +119,12 @@ pub struct Engine<B> {
     spins: u32,
     pub(crate) now: Instant,
     next_tick: Instant,
+    /// When some connection next has a link to try.
+    next_review: Option<Instant>,
     lull: Lull,
     /// Set by each full poll. The helper thread clears it, to learn whether anyone polls.
     pub(crate) attended: Arc<AtomicBool>,
-    switchboard: Box<dyn Control>,
+    pub(crate) switchboard: Box<dyn Control>,
     settings: Settings,
     epochs: u32,
     events: VecDeque<Event>,
@@ -166,6 +168,7 @@ impl<B: Btl> Engine<B> {
             spins: 0,
             now: now(),
             next_tick: now(),
+            next_review: None,
             lull: Lull::default(),
             attended: Arc::default(),
             switchboard,
@@ -236,6 +239,9 @@ impl<B: Btl> Engine<B> {
         let (state, now) = (&mut self.state, self.now);
         let poll = |rail, btl: &mut B| btl.poll(now, &mut Inbound { state, rail });
         without_unwinding(|| self.rails.each_standby(poll));
+        if self.next_review.take_if(|at| *at <= now).is_some() {
+            without_unwinding(|| self.review_connections());
+        }
     }
 
     /// One turn of a busy wait: a poll of the near rails. Now and then it is a whole
@@ -314,7 +320,8 @@ impl<B: Btl> Engine<B> {
         let before = self.activity();
         self.next_tick = self.now;
         self.progress();
-        let retry_at = [self.state.postponed.retry_at, self.lull.end()].into_iter().flatten().min();
+        let timers = [self.state.postponed.retry_at, self.lull.end(), self.next_review];
+        let retry_at = timers.into_iter().flatten().min();
         let mut armed =
             if self.activity() == before { Armed::Until(retry_at) } else { Armed::Busy };
         // A rail with no link has a descriptor too, which only arming or polling it will clear.

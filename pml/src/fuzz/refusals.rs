@@ -37,8 +37,10 @@ fn refusal_of(pairs: &[(u8, u8)]) -> String {
         if let Some((peer, control::Event::Established(role, path))) = caller.poll() {
             for &(from, to) in pairs {
                 let (_, card) = rail.offer(Contact::new(PeerIndex(0), role, path)).unwrap();
-                let (from, to, card) = (RailIndex(from), RailIndex(to), card.bytes);
-                caller.send(peer, &WireupMessage::Offer { from, to, card }, &[]).unwrap();
+                let (pair, card) = ((RailIndex(from), RailIndex(to)), card.bytes);
+                caller
+                    .send(peer, &WireupMessage::Offer { pair, is_alone: false, card }, &[])
+                    .unwrap();
                 caller.send(peer, &WireupMessage::Keep, &[]).unwrap();
             }
         }

@@ -1,4 +1,4 @@
-//! Simulated control channels, which are slow at random but never cut.
+//! Simulated control channels, which are slow at random, and lose messages when they are rerouted.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -43,6 +43,17 @@ impl Network {
 
     pub fn has_control_event(&self, rank: usize) -> bool {
         self.desks[rank].events.front().is_some_and(|&(due, ..)| due <= self.tick)
+    }
+
+    pub fn reroute(&mut self, a: usize, b: usize) {
+        for (from, to) in [(a, b), (b, a)] {
+            let events = &mut self.desks[to].events;
+            let before = events.len();
+            events
+                .retain(|(_, about, event)| *about != from || !matches!(event, Event::Message(_)));
+            self.tally.add("fault: control message lost", (before - events.len()) as u64);
+            self.tell(from, to, Event::Rerouted(Path::Unix { pid: None }));
+        }
     }
 
     fn hang_up(&mut self, from: usize, to: usize) {

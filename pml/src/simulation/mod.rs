@@ -2,7 +2,7 @@
 //!
 //! A seed chooses the ranks, their rails, the traffic, every delay and every fault. A model checks
 //! that each operation ends, with the right bytes exactly once, or else with an error for which a
-//! dead peer or the loss of every rail is to blame.
+//! dead peer or the lasting loss of every rail is to blame.
 //!
 //! `SIMULATION_SEEDS=17` repeats one seed, and `SIMULATION_SEEDS=0..1000000` runs more.
 
@@ -48,7 +48,9 @@ impl Tally {
 /// Every fault, protocol and way of recovering. A run of many seeds must reach each.
 const EXPECTED: &[&str] = &[
     "fault: busy link",
+    "fault: control message lost",
     "fault: cut one way",
+    "fault: cut during the wire-up",
     "fault: cut before the wire-up",
     "fault: cut during a failover",
     "fault: cut that is reported",
@@ -73,13 +75,16 @@ const EXPECTED: &[&str] = &[
     "recovery: atomic in doubt, and applied",
     "recovery: atomic in doubt, and not applied",
     "recovery: copies at their bound",
+    "recovery: cut waited out",
     "recovery: duplicate dropped",
     "recovery: failed with a dead peer",
     "recovery: failed with the last rail",
     "recovery: failover",
     "recovery: fragment resent",
+    "recovery: rail came back and carried",
     "recovery: standby took over",
     "recovery: transfer redone",
+    "recovery: waiting with no rail",
     "verified: accumulate",
     "verified: atomic",
     "verified: get",

@@ -6,6 +6,7 @@
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::time::Duration;
 
 use byway_btl::{Access, Atomic, PeerIndex, Token};
 use fastrand::Rng;
@@ -15,6 +16,10 @@ use super::control::Desk;
 
 pub const MAX_RANKS: usize = 4;
 pub const MAX_RAILS: usize = 3;
+/// Longer than all of a run's pauses and passing cuts together.
+pub const SILENCE: Duration = Duration::from_millis(1200);
+/// The end of a cut that has none.
+pub const FOR_GOOD: u64 = u64::MAX;
 
 #[derive(Clone)]
 pub struct Shared(Rc<RefCell<Network>>);
@@ -78,6 +83,8 @@ pub struct End {
     pub medium: Medium,
     pub far: Option<usize>,
     pub is_open: bool,
+    /// It waits out any cut that is not for good.
+    pub is_patient: bool,
     pub queued: VecDeque<(Packet, Loan)>,
     /// On the way to the far end, each with the tick of its arrival.
     pub flying: VecDeque<(u64, Packet)>,
@@ -133,9 +140,13 @@ impl Network {
         }
     }
 
-    fn is_cut(&self, near: usize, far: usize) -> bool {
+    fn cut_until(&self, near: usize, far: usize) -> u64 {
         let (near, far) = (&self.ends[near], &self.ends[far]);
-        self.cuts[near.rank][far.rank][near.rail] > self.tick
+        self.cuts[near.rank][far.rank][near.rail]
+    }
+
+    fn is_cut(&self, near: usize, far: usize) -> bool {
+        self.cut_until(near, far) > self.tick
     }
 
     fn launch(&mut self, from: usize, packet: Packet) {
@@ -167,6 +178,10 @@ impl Network {
             return self.tally.add("fault: put lost after its local completion", puts as u64);
         }
         if self.is_cut(near, far) || !self.ends[far].is_open {
+            let will_pass = self.ends[far].is_open && self.cut_until(near, far) != FOR_GOOD;
+            if will_pass && self.ends[near].is_patient {
+                return self.tally.add("recovery: cut waited out", 1);
+            }
             // Whoever waits for a packet to be answered gives up in the end.
             for index in 0..self.ends[near].flying.len() {
                 let is_answer = matches!(self.ends[near].flying[index].1, Packet::Answer(_));

@@ -8,7 +8,7 @@ use byway_btl::*;
 use fastrand::Rng;
 use zerocopy::IntoBytes;
 
-use super::network::{Answer, End, Loan, Medium, Network, Packet, Shared, Spot};
+use super::network::{Answer, End, Loan, Medium, Network, Packet, SILENCE, Shared, Spot};
 
 type Key = [u8; 8];
 
@@ -35,6 +35,7 @@ impl Design {
         attributes.rendezvous_threshold = 3 * eager_limit;
         attributes.latency = Duration::from_micros(rng.u64(1..20));
         attributes.exclusivity = if rng.u8(..4) == 0 { 1 } else { 2 };
+        attributes.endurance = if rng.bool() { Duration::MAX } else { Duration::ZERO };
         attributes.rdma = (rng.u8(..4) > 0).then_some(rdma);
         let (delay, depth) = (1 << rng.u8(..4), 2 << rng.u8(..4));
         let medium = Medium { delay, depth, tells_of_closing: rng.bool() };
@@ -174,6 +175,7 @@ unsafe impl Btl for Rail {
             medium: self.design.medium,
             far: None,
             is_open: true,
+            is_patient: false,
             queued: VecDeque::new(),
             flying: VecDeque::new(),
             arrived: VecDeque::new(),
@@ -181,11 +183,11 @@ unsafe impl Btl for Rail {
             fails_at: None,
         });
         self.links.push(link);
-        Ok((Link(link as u32), Card { bytes: vec![link as u8], descriptors: Vec::new() }))
+        Ok((Link(link as u32), Card { bytes: link.to_le_bytes().into(), descriptors: Vec::new() }))
     }
 
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {
-        let (near, far) = (link.0 as usize, usize::from(card.bytes[0]));
+        let (near, far) = (link.0 as usize, usize::from_le_bytes(card.bytes.try_into().unwrap()));
         self.network.get().ends[near].far = Some(far);
         // The initiator offers first.
         if near > far {
@@ -193,6 +195,11 @@ unsafe impl Btl for Rail {
         }
         self.queue(link, Packet::Probe, None);
         Ok(Linked::Probing)
+    }
+
+    fn set_patience(&mut self, link: Link, patience: Duration) {
+        self.network.get().ends[link.0 as usize].is_patient =
+            patience.min(self.design.attributes.endurance) >= SILENCE;
     }
 
     fn disconnect(&mut self, link: Link) {

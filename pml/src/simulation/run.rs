@@ -8,11 +8,11 @@ use fastrand::Rng;
 use super::buffer::Graveyard;
 use super::control::{Calls, address_of};
 use super::messages::Stream;
-use super::network::{End, MAX_RAILS, MAX_RANKS, Shared};
+use super::network::{End, FOR_GOOD, MAX_RAILS, MAX_RANKS, SILENCE, Shared};
 use super::rail::{Design, Rail};
 use super::windows::{Client, Memories, Owner};
 use super::{NOW, Tally};
-use crate::bml::{Bounds, Standing};
+use crate::bml::{Bounds, Lane, Standing};
 use crate::connection::Connection;
 use crate::{Engine, Error, Peer, Settings};
 
@@ -32,8 +32,9 @@ pub struct World {
     pub engines: Vec<Option<Engine<Rail>>>,
     pub graveyard: Graveyard,
     rails: usize,
-    /// For each pair, the lower rank first, a bit for each rail that has been cut.
-    cuts: [[u8; MAX_RANKS]; MAX_RANKS],
+    /// For each pair, the lower rank first, a bit for each rail that has been cut for good.
+    /// There is nothing for a pair that has had no cut at all.
+    cuts: [[Option<u8>; MAX_RANKS]; MAX_RANKS],
 }
 
 /// Every engine adds the ranks in order.
@@ -47,14 +48,14 @@ impl World {
     }
 
     pub fn has_cut(&self, a: usize, b: usize) -> bool {
-        self.cuts[a.min(b)][a.max(b)] != 0
+        self.cuts[a.min(b)][a.max(b)].is_some()
     }
 
     /// Whether two ranks have a reason to lose each other.
     pub fn may_be_parted(&self, a: usize, b: usize) -> bool {
         self.engines[a].is_none()
             || self.engines[b].is_none()
-            || self.cuts[a.min(b)][a.max(b)].count_ones() as usize >= self.rails
+            || self.cuts[a.min(b)][a.max(b)].unwrap_or(0).count_ones() as usize >= self.rails
     }
 
     /// Checks that an operation of `rank` had a reason to fail, and that its error names `other`.
@@ -84,41 +85,53 @@ impl World {
         self.rng.choice(packets).map(|end| (end.rank, end.peer.0 as usize, end.rail))
     }
 
-    /// Cuts a rail between two ranks: for good, or for long enough that they give it up.
+    /// Cuts a rail between two ranks: for good, or for a while, which excuses no error.
     fn cut(&mut self, a: usize, b: usize, rail: usize) {
         let states = [(a, b), (b, a)].map(|(rank, other)| {
             let connection = self.connection(rank, other)?;
             let is_recovering = connection.failover.as_ref().is_some_and(|it| it.is_recovering);
             Some((connection.is_open(), is_recovering))
         });
-        let cuts = &mut self.cuts[a.min(b)][a.max(b)];
-        *cuts |= 1 << rail;
         let mut network = self.network.get();
         match states {
             [None, None] => network.tally.add("fault: cut before the wire-up", 1),
             [Some((true, near)), Some((true, far))] => {
                 network.tally.add("fault: cut during a failover", (near || far).into());
             }
-            // A lane that fails before its connection is open takes the connection with it.
-            _ => *cuts = u8::MAX,
+            _ => network.tally.add("fault: cut during the wire-up", 1),
         }
         let is_closing = |rank: usize| self.engines[rank].as_ref().is_some_and(|it| it.is_closing);
         network.tally.add("fault: cut during a goodbye", (is_closing(a) || is_closing(b)).into());
 
-        let is_for_good = states == [None, None] || self.rng.bool();
-        let until = if is_for_good { u64::MAX } else { network.tick + self.rng.u64(1..40) };
+        let is_for_good = self.rng.u8(..3) == 0;
+        let until = if is_for_good { FOR_GOOD } else { network.tick + self.rng.u64(1..40) };
+        *self.cuts[a.min(b)][a.max(b)].get_or_insert(0) |= u8::from(is_for_good) << rail;
         network.cuts[a][b][rail] = until;
         match self.rng.u8(..4) {
             0 => network.tally.add("fault: cut one way", 1),
             _ => network.cuts[b][a][rail] = until,
         }
         let is_it = |end: &End| (end.rank, end.rail, end.peer.0) == (a, rail, b as u32);
-        match network.ends.iter().position(|end| is_it(end) && end.far.is_some()) {
+        let may_fail =
+            |end: &End| end.is_open && end.far.is_some() && (is_for_good || !end.is_patient);
+        match network.ends.iter().position(|end| is_it(end) && may_fail(end)) {
             Some(end) if self.rng.bool() => {
                 network.tally.add("fault: cut that is reported", 1);
                 network.doom(end);
             }
             _ => network.tally.add("fault: cut that is silent", 1),
+        }
+    }
+
+    /// Reroutes the control channel of each connection that is open at both ends.
+    fn reroute(&mut self) {
+        let ranks = self.engines.len();
+        for (a, b) in (0..ranks).flat_map(|a| (0..a).map(move |b| (a, b))) {
+            let mut is_open =
+                |rank, other| self.connection(rank, other).is_some_and(|it| it.is_open());
+            if is_open(a, b) && is_open(b, a) {
+                self.network.get().reroute(a, b);
+            }
         }
     }
 
@@ -176,7 +189,7 @@ impl<'a> Run<'a> {
                 credit: [0, 16 << 10, 1 << 20, 1 << 20][rng.usize(..4)],
                 departed_limit: 0,
                 connect_timeout: Duration::MAX,
-                silence_timeout: Duration::MAX,
+                silence_timeout: SILENCE,
             };
             let calls = Box::new(Calls { rank, network: network.clone() });
             let btls = designs.iter().cloned().enumerate().map(rail).collect();
@@ -209,6 +222,9 @@ impl<'a> Run<'a> {
             self.world.network.get().step();
             if self.faults.0 > 0 && self.faults.1 <= tick {
                 self.strike(tick);
+            }
+            if self.world.rng.u8(..) == 0 {
+                self.world.reroute();
             }
             for rank in 0..self.world.engines.len() {
                 if self.paused_until[rank] <= tick && self.world.rng.u8(..4) > 0 {
@@ -290,6 +306,13 @@ impl<'a> Run<'a> {
             let Some(failover) = &connection.failover else { continue };
             if !failover.copies.has_room(&state.store) {
                 tally.add("recovery: copies at their bound", 1);
+            }
+            let is_back = |lane: &&Lane| lane.standing == Standing::Active && lane.epoch > 1;
+            if connection.lanes.iter().filter(is_back).any(|lane| lane.in_flight > 0) {
+                tally.add("recovery: rail came back and carried", 1);
+            }
+            if !connection.lanes.iter().any(Lane::is_living) {
+                tally.add("recovery: waiting with no rail", 1);
             }
             let class = |lane: usize| rails.attributes(connection.lanes[lane].rail).exclusivity;
             if connection.lanes[0].standing == Standing::Lost && class(connection.first) < class(0)

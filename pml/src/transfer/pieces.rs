@@ -38,12 +38,22 @@ impl Transfer {
 
 impl<B: Btl> Dispatch<'_, B> {
     /// Starts the next piece on a lane that has room, trying the one longest unused first.
-    pub(super) fn start_piece(&mut self, id: TransferId, lanes: LaneSet) -> Result<(), Blocked> {
+    pub(super) fn start_piece(
+        &mut self,
+        id: TransferId,
+        mut lanes: LaneSet,
+    ) -> Result<(), Blocked> {
         if self.is_spent() {
             return Err(Blocked);
         }
         let &mut Transfer { ref range, next, motion, .. } = self.transfer(id);
-        let (mut len, mut depth) = (range.end - next, DEPTH_ALONE);
+        let (range, mut depth) = (range.clone(), DEPTH_ALONE);
+        let mut len = range.end - next;
+        // Lanes may have gone or come back since the plan, and only RDMA is tied to its own.
+        if !matches!(motion, Motion::Get | Motion::Put) {
+            let active = LaneSet::of(&self.connection.lanes, |_| true);
+            lanes = if lanes.is_several() { active } else { active.first() };
+        }
         if lanes.is_several() {
             len = len.min((range.len() / PIECES).clamp(SMALLEST_PIECE, LARGEST_PIECE));
             depth = DEPTH_STRIPED;
@@ -168,6 +178,7 @@ impl<B: Btl> Dispatch<'_, B> {
         let (request, holder) = (transfer.request, Holder::Transfer(id));
         let lane = LaneSet::of(lanes, |lane| lane.remote_rail == rail).iter().next();
         let failure = match lane.zip(transfer.far_end(rail)) {
+            None if self.connection.expects_back(rail) => return Err(Blocked),
             None => NOT_THROUGH_NIC,
             Some((lane, (at, _))) => {
                 let btl = &mut self.rails[lanes[lane].rail].btl;

@@ -8,7 +8,6 @@
 use byway_btl::Btl;
 
 use super::{Motion, TransferId};
-use crate::bml::LaneSet;
 use crate::connection::Connection;
 use crate::dispatch::Dispatch;
 use crate::engine::State;
@@ -23,7 +22,6 @@ pub enum Attempt {
 impl State {
     /// Takes a lost lane out of every plan.
     pub fn spoil_transfers(&mut self, connection: &Connection, lost: usize) {
-        let first = LaneSet::of(&connection.lanes, |_| true).first();
         for (_, transfer) in self.transfers.iter_mut().filter(|(_, it)| it.peer == connection.peer)
         {
             transfer.unflushed.remove(lost);
@@ -32,9 +30,11 @@ impl State {
             };
             lanes.remove(lost);
             if let Motion::Get | Motion::Put = transfer.motion {
+                // Its RDMA may be what breaks the links, so a third attempt is made in fragments.
+                if transfer.attempt == Attempt::Again {
+                    transfer.segments.clear();
+                }
                 (transfer.attempt, transfer.next) = (Attempt::Spoiled, transfer.range.end);
-            } else if lanes.is_empty() {
-                *lanes = first;
             }
         }
     }

@@ -287,7 +287,7 @@ impl<B: Btl> Engine<B> {
         let &mut Attachment { owner, nic, .. } = self.state.attachment(id);
         let mut lanes = self.state.peers.connection(owner).into_iter().flat_map(|it| &it.lanes);
         lanes
-            .any(|lane| lane.standing == Standing::Active && Some(lane.remote_rail) == nic)
+            .any(|lane| lane.standing != Standing::Standby && Some(lane.remote_rail) == nic)
             .then_some(())
             .ok_or(NOT_THROUGH_NIC)
     }

@@ -9,10 +9,11 @@ use super::*;
 use crate::{Listen, LogLevel, PortOptions, Transport};
 
 /// Every variable but the secret's, each with a value that is not its default, as it is shown.
-const EXAMPLE: [(&str, &str); 16] = [
+const EXAMPLE: [(&str, &str); 17] = [
     ("BYWAY_BTL", "sm,verbs:mlx5_0"),
     ("BYWAY_LISTEN", "[::1]:7000"),
     ("BYWAY_CREDIT", "96 KiB"),
+    ("BYWAY_DEPARTED_LIMIT", "3 MiB"),
     ("BYWAY_CONNECT_TIMEOUT", "1s"),
     ("BYWAY_CLOSE_TIMEOUT", "2s"),
     ("BYWAY_SILENCE_TIMEOUT", "4s"),
@@ -38,6 +39,7 @@ fn each_variable_sets_its_own_field() {
     assert_eq!(config.transports, [Transport::Sm, Transport::Verbs(Some("mlx5_0".into()))]);
     assert_eq!(config.listen, Listen::At("[::1]:7000".parse().unwrap()));
     assert_eq!((config.credit, config.sm_slots, config.log), (96 << 10, 64, Some(LogLevel::Debug)));
+    assert_eq!(config.departed_limit, 3 << 20);
     let timeouts = [config.connect_timeout, config.close_timeout, config.join_timeout];
     assert_eq!(timeouts, [1, 2, 3].map(Duration::from_secs));
     assert_eq!(config.silence_timeout, Duration::from_secs(4));

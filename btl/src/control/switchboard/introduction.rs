@@ -28,7 +28,7 @@ impl Switchboard {
                 }
                 Verdict::Welcome(_) | Verdict::WrongSecret => Err(ControlError::WrongSecret),
                 Verdict::Forgotten => Err(ControlError::HungUp),
-                // The call stays, with no line, until the peer's own arrives.
+                // The peer's own call is on its way, or it has yet to see the end of an old one.
                 Verdict::Crossed => {
                     self.keep_only(callee, None);
                     Ok(())
@@ -113,9 +113,11 @@ impl Switchboard {
         let call = self.calls.get_mut(&peer).expect("a kept line has a call");
         call.crosses_network = matches!(path, Path::Ip { .. });
         call.callee.take_if(|_| role == Role::Acceptor);
+        (call.loss, call.outage, call.rings_until) = (None, None, None);
         if call.is_settled {
             tracing::info!(?path, "a control channel has found another way");
-            (call.deadline, call.loss) = (None, None);
+            call.deadline = None;
+            self.events.push_back((peer, Event::Rerouted(path)));
         } else {
             self.events.push_back((peer, Event::Established(role, path)));
         }

@@ -3,10 +3,10 @@
 //! There is at most one *call* per peer. A call that we make rings a *line* to every candidate
 //! address, and keeps the first on which the right endpoint answers.
 //!
-//! A settled call may lose its line to one network's failure, while its rails use another. Whoever
-//! made the call then rings again for a *detour*, and the call ends only if there is none.
+//! While a network is down, the end that makes a call keeps ringing: see [`outage`].
 
 mod introduction;
+mod outage;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -24,7 +24,7 @@ use super::address::{Host, random};
 use super::channel::{Channel, Frame};
 
 use super::handshake::{Greeting, Proof};
-use super::listener::{self, Attempt};
+use super::listener;
 use super::silence::Silence;
 use super::{Address, ControlError, Incarnation, Listen, Secret};
 use crate::error::{During, Error};
@@ -51,6 +51,8 @@ pub enum Event {
     Established(Role, Path),
     /// The peer sent a message.
     Message(Frame),
+    /// A settled call has a new line. Messages that were sent on the old one may have been lost.
+    Rerouted(Path),
     /// The call could not be made, or is over.
     Ended(ControlError),
 }
@@ -88,8 +90,14 @@ struct Call {
     callee: Option<Address>,
     is_settled: bool,
     crosses_network: bool,
-    /// How it lost its line, while it needs a detour.
+    /// Why it has no line, while it waits for a network to come back.
     loss: Option<ControlError>,
+    /// Until when it rings again whenever it has no line.
+    rings_until: Option<Instant>,
+    /// An address failed for want of a network, the last time that it rang.
+    outage: Option<ControlError>,
+    /// Its line may have bytes that the peer's kernel has not acknowledged.
+    is_sending: bool,
 }
 
 /// An endpoint's listeners and calls.
@@ -164,21 +172,15 @@ impl Switchboard {
         if self.calls.contains_key(&callee.incarnation()) {
             return Ok(());
         }
-        let (lines, deadline) = (self.ring(callee)?, Some(self.deadline()));
-        let call = Call { lines, deadline, callee: Some(*callee), ..Call::default() };
+        let (deadline, rings_until) = (self.deadline(), Instant::now() + self.silence.0);
+        let call = Call {
+            deadline: Some(deadline),
+            rings_until: Some(rings_until),
+            callee: Some(*callee),
+            ..Call::default()
+        };
         self.calls.insert(callee.incarnation(), call);
-        Ok(())
-    }
-
-    fn ring(&mut self, callee: &Address) -> Result<Vec<usize>, ControlError> {
-        let (mut lines, mut failure) = (Vec::new(), ControlError::NotListening);
-        for attempt in listener::dial(&self.address, callee) {
-            let line = attempt.and_then(|Attempt { socket, place }| {
-                self.add_line(socket, Stage::Ringing { callee: *callee, place })
-            });
-            line.map_or_else(|error| failure = error, |line| lines.push(line));
-        }
-        if lines.is_empty() { Err(failure) } else { Ok(lines) }
+        self.ring(callee).inspect_err(|_| _ = self.calls.remove(&callee.incarnation()))
     }
 
     /// Sends a message on an established call.
@@ -188,9 +190,24 @@ impl Switchboard {
         message: &impl Serialize,
         descriptors: &[OwnedFd],
     ) -> Result<(), ControlError> {
-        let call = self.calls.get(&peer).filter(|call| call.loss.is_none());
-        let line = call.and_then(|call| call.lines.first());
-        self.lines[*line.ok_or(ControlError::HungUp)?].channel.send(message, descriptors)
+        let call = self.calls.get_mut(&peer).filter(|call| call.loss.is_none());
+        let call = call.ok_or(ControlError::HungUp)?;
+        let line = *call.lines.first().ok_or(ControlError::HungUp)?;
+        let may_detour = call.may_detour();
+        call.is_sending = may_detour;
+        let sent = self.lines[line].channel.send(message, descriptors);
+        if !may_detour {
+            return sent;
+        }
+        self.set_ticking(true);
+        match sent {
+            // The socket reports its failure only once, so no read would learn of it.
+            Err(error @ (ControlError::Socket(_) | ControlError::Reset)) => {
+                self.fail(line, error);
+                Ok(())
+            }
+            sent => sent,
+        }
     }
 
     /// Lifts a call's deadline.
@@ -280,15 +297,20 @@ impl Switchboard {
         for line in silent {
             self.remove_line(line);
         }
-        let pending = self.calls.iter().filter_map(|(&peer, call)| Some((peer, call.deadline?)));
-        let (late, waiting): (Vec<_>, Vec<_>) = pending.partition(|&(_, deadline)| deadline <= now);
-        for (peer, _) in late {
+        for peer in self.calls_where(|call| call.deadline.is_some_and(|deadline| deadline <= now)) {
             let loss = self.calls.get_mut(&peer).and_then(|call| call.loss.take());
             let error = loss.unwrap_or(ControlError::TimedOut(self.timeout));
             self.hang_up(peer);
             self.events.push_back((peer, Event::Ended(error)));
         }
-        self.set_ticking(!waiting.is_empty() || self.unproven > 0 || self.has_backlog);
+        self.ring_again();
+        self.watch_senders();
+        let is_waiting = self.calls.values().any(|call| call.deadline.is_some() || call.is_sending);
+        self.set_ticking(is_waiting || self.unproven > 0 || self.has_backlog);
+    }
+
+    fn calls_where(&self, is_wanted: impl Fn(&Call) -> bool) -> Vec<Incarnation> {
+        self.calls.iter().filter(|(_, call)| is_wanted(call)).map(|(&peer, _)| peer).collect()
     }
 
     fn accept(&mut self) {
@@ -343,33 +365,12 @@ impl Switchboard {
         };
         let Some(call) = self.calls.get_mut(&peer) else { return };
         call.lines.retain(|&line| line != index);
-        if !call.lines.is_empty() {
-            return;
+        let error = call.note_outage(error);
+        if call.lines.is_empty()
+            && let Err(error) = self.carry_on(peer, error)
+        {
+            self.end(peer, error);
         }
-        let may_detour = call.is_settled && call.crosses_network;
-        match (call.loss.take(), error) {
-            (None, ControlError::Socket(_)) if may_detour => {
-                self.seek_detour(peer, ControlError::Silent(self.silence.0));
-            }
-            // A kernel that has given up on the line resets it.
-            (None, ControlError::Reset) if may_detour => {
-                self.seek_detour(peer, ControlError::Reset)
-            }
-            (Some(error), _) | (None, error) => self.end(peer, error),
-        }
-    }
-
-    /// Gives a call that has lost its line some time to get another.
-    fn seek_detour(&mut self, peer: Incarnation, loss: ControlError) {
-        let callee = self.calls[&peer].callee;
-        let Ok(lines) = callee.map_or(Ok(Vec::new()), |callee| self.ring(&callee)) else {
-            return self.end(peer, loss);
-        };
-        self.set_ticking(true);
-        let deadline = Some(Instant::now() + self.silence.detour());
-        self.calls.entry(peer).and_modify(|call| {
-            (call.lines, call.deadline, call.loss) = (lines, deadline, Some(loss));
-        });
     }
 
     /// Ends a call that has no line.

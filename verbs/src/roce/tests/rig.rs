@@ -114,6 +114,7 @@ impl Node {
             traffic_class: 0,
             mtu: route.connection.mtu,
             retry_exponent: 16,
+            max_retry_exponent: 16,
             max_message: route.connection.max_message,
             engine: None,
         };
