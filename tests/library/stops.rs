@@ -5,8 +5,8 @@ use std::time::Duration;
 use byway::{Endpoint, Envelope, Error, Op, Rights, Tag, Transport};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, kill_process, waitid};
 
+use crate::rig::Victim;
 use crate::rig::isolation::apart;
-use crate::rig::victim::Victim;
 use crate::rig::{MOMENT, Network, Side, config, loopback, noise};
 
 on!([sm, tcp, udp]:
