@@ -31,7 +31,7 @@ async fn serve(endpoint: &SharedEndpoint, blocks: &[Arc<[u64]>]) -> Result<()> {
     while gone < CLIENTS || !streams.is_empty() {
         // Each of these futures sleeps while it waits, and loses nothing if another wins.
         tokio::select! {
-            // A message that nobody receives outlasts its sender, so take them all.
+            // A message that nobody receives would take up room, so take them all.
             request = endpoint.recv_vec_async(Pattern::ANY, 0) => match request {
                 Ok((_, Status { tag: SUBSCRIBE, source, .. })) => {
                     streams.spawn(stream(endpoint.clone(), source, blocks.to_vec()));

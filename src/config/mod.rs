@@ -36,7 +36,8 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// How long closing may wait for peers to take what was sent to them.
     pub close_timeout: Duration,
-    /// A peer whose host falls silent is lost within this time: from 4 seconds to a day.
+    /// The longest outage that a connection outlasts: from 4 seconds to a day. A peer whose host
+    /// falls silent is lost soon after.
     pub silence_timeout: Duration,
     /// How long joining a job may wait for the other ranks.
     pub join_timeout: Duration,

@@ -70,7 +70,8 @@ fn no_receive_matches_a_collective(network: Network) {
 
 #[test]
 fn members_that_disagree_on_a_length_are_told_so() {
-    Network::sm().job(2, |endpoint, group| {
+    Network::sm().job(2, |endpoint, world| {
+        let group = &byway::Group::new(1, world.members().into(), world.rank()).unwrap();
         let mut data = vec![0_u8; 1 + group.rank().0 as usize];
         assert_fails(endpoint.allreduce(group, &mut data, u8::max), &["different lengths"]);
     });

@@ -52,10 +52,10 @@ fn groups_with_one_id_on_two_threads_never_mix(network: Network) {
 fn one_id_serves_groups_one_after_another_and_with_other_members(network: Network) {
     network.job(3, |end, world| {
         let (rank, size) = (world.rank(), u64::from(world.size()));
-        let pair = (rank.0 < 2).then(|| Group::new(0, world.members()[..2].into(), rank).unwrap());
+        let pair = (rank.0 < 2).then(|| Group::new(7, world.members()[..2].into(), rank).unwrap());
         let mut kept = Vec::new();
         for value in 1..4 {
-            assert_eq!(sum(end, kept.push_mut(like(world, 0)), value), Ok(size * value));
+            assert_eq!(sum(end, kept.push_mut(like(world, 7)), value), Ok(size * value));
             pair.iter().for_each(|pair| assert_eq!(sum(end, pair, value), Ok(2 * value)));
         }
         kept.iter().for_each(|group| assert_eq!(sum(end, group, 1), Ok(size)));

@@ -167,6 +167,39 @@ CASE(a_peer_that_closes_delivers_what_it_injected_even_to_one_that_has_yet_to_kn
     OK(strcmp(word, "last"));
 }
 
+CASE(sends_that_completed_before_any_connection_survive_an_exit_with_nothing_closed) {
+    a = open_side((struct wish){0});
+    pid_t child = fork();
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        b = open_side((struct wish){0});
+        EQ(fi_av_insert(b.av, a.name, 1, &b.peer, 0, NULL), 1);
+        for (int n = 0; n < 100; n++) OK(fi_tinject(b.ep, &n, sizeof n, b.peer, 0));
+        exit(0);
+    }
+    int status, found;
+    TRUE(waitpid(child, &status, 0) == child && status == 0);
+    for (int n = 0; n < 100; n++) {
+        OK(fi_trecv(a.ep, &found, sizeof found, NULL, FI_ADDR_UNSPEC, 0, 0, CONTEXT(1)));
+        success(&a, 1, TRECV);
+        EQ(found, n);
+    }
+}
+
+CASE(a_forked_child_can_close_what_it_inherited_and_can_use_none_of_it) {
+    pair((struct wish){0});
+    settle(&a, &b);
+    pid_t child = fork();
+    if (child == 0) {
+        EQ(fi_tinject(a.ep, "", 0, a.peer, 0), -FI_EOPBADSTATE);
+        close_side(&a), close_side(&b);
+        exit(0);
+    }
+    int status;
+    TRUE(waitpid(child, &status, 0) == child && status == 0);
+    settle(&a, &b), silence(&b);
+}
+
 CASE(receives_from_a_peer_that_has_closed_wait_to_be_cancelled) {
     pair((struct wish){0});
     settle(&a, &b);

@@ -126,6 +126,15 @@ CASE(a_long_message_is_cut_and_says_by_how_much) {
     }
 }
 
+CASE(an_error_that_has_no_text_leaves_the_callers_room_for_it_alone) {
+    pair((struct wish){0});
+    char room[] = "untouched";
+    struct fi_cq_err_entry error = {.err_data = room, .err_data_size = sizeof room};
+    OK(trecvmsg(&b, NULL, 0, 1, 1, FI_PEEK));
+    EQ(fi_cq_readerr(b.cq, &error, 0), 1);
+    TRUE(error.err == FI_ENOMSG && error.err_data_size == 0 && strcmp(room, "untouched") == 0);
+}
+
 CASE(messages_can_be_peeked_at_claimed_and_discarded) {
     pair((struct wish){0});
     for (size_t len = 10; len <= LONG; len *= 100000) {

@@ -28,6 +28,7 @@ CASE(only_what_is_asked_for_and_implemented_is_offered) {
     EQ(found->caps, FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_RECV | FI_READ |
                         FI_WRITE | REMOTE | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_LOCAL_COMM |
                         FI_REMOTE_COMM);
+    TRUE(found->src_addr && found->src_addrlen == NAME_LEN);
     /* A result serves as hints. */
     OK(fi_getinfo(API, NULL, NULL, 0, found, &found));
 

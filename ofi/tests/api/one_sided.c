@@ -96,6 +96,19 @@ CASE(a_region_is_open_through_every_endpoint_of_its_domain) {
     OK(fi_close(&late->fid) | fi_close(&region->fid));
 }
 
+CASE(an_atomic_read_stores_nothing) {
+    pair((struct wish){0});
+    /* A store to it would be a segmentation fault. */
+    static const uint64_t constant = 77;
+    uint64_t found = 0;
+    struct fid_mr *region = expose(&b, (void *)&constant, 8, FI_REMOTE_READ, 1);
+    OK(fi_fetch_atomic(a.ep, NULL, 1, NULL, &found, NULL, a.peer, 0, 1, FI_UINT64, FI_ATOMIC_READ,
+                       NULL));
+    success(&a, 0, FETCH);
+    EQ(found, 77);
+    OK(fi_close(&region->fid));
+}
+
 /* Combines {6, 3} into {5, 12}, and then reads the result. */
 #define COMBINE(type, datatype, op, first, second)                                                 \
     do {                                                                                           \
