@@ -27,7 +27,8 @@ impl Drop for Pages {
     fn drop(&mut self) {
         // A forked child shares the pages with its parent.
         if self.1.is_here() {
-            self.0.discard();
+            // SAFETY: the pool and all of its buffers are gone, and peers only ever copy.
+            unsafe { self.0.discard() };
         }
     }
 }

@@ -117,10 +117,13 @@ impl SharedMemory {
     }
 
     /// Gives the pages back to the system, whoever else has them mapped. All then read as zeros.
+    ///
+    /// # Safety
+    /// There must be no reference to the bytes, by any mapping of them.
     #[doc(hidden)]
-    pub fn discard(&mut self) {
+    pub unsafe fn discard(&mut self) {
         let advice = rustix::mm::Advice::LinuxRemove;
-        // SAFETY: the range is ours, and nobody may rely on its bytes, which others can write.
+        // SAFETY: the range is ours, and the caller says that nobody relies on its bytes.
         let outcome = unsafe { rustix::mm::madvise(self.base.as_ptr().cast(), self.len, advice) };
         if let Err(error) = outcome {
             tracing::debug!(%error, "cannot discard shared memory");

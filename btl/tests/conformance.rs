@@ -10,7 +10,9 @@ fn this_process() -> Path {
 }
 
 fn sm(slots: u32) -> Bench<Sm> {
-    Bench::new(Sm::open(slots).unwrap(), Sm::open(slots).unwrap(), this_process())
+    // SAFETY: a bench gives each card to the other end alone.
+    let open = || unsafe { Sm::open(slots) }.unwrap();
+    Bench::new(open(), open(), this_process())
 }
 
 fn mock<const KEY: usize>(quirks: Quirks) -> Bench<Mock<KEY>> {

@@ -14,9 +14,16 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// Something that must act when its process forks or exits.
-pub trait Resident: Send + Sync {
-    /// Called in the child, whose copy is never dropped. It may only be async-signal-safe.
-    fn forked(&self);
+///
+/// # Safety
+/// [`forked`](Self::forked) must be async-signal-safe, and leave alone all memory that the child
+/// shares with its parent.
+pub unsafe trait Resident: Send + Sync {
+    /// Called in the child, whose copy is never dropped.
+    ///
+    /// # Safety
+    /// The caller must be the only thread of a child that has just been forked.
+    unsafe fn forked(&self);
 
     /// Starts what must be done before the process ends, and returns a wait for that.
     fn exiting(self: Arc<Self>) -> Box<dyn FnOnce()>;
@@ -66,7 +73,8 @@ extern "C" fn in_child() {
     // Nothing is freed, since only async-signal-safe calls may be made here.
     let inherited = std::mem::ManuallyDrop::new(std::mem::take(&mut *registry));
     for resident in inherited.residents.iter().filter_map(Weak::upgrade) {
-        resident.forked();
+        // SAFETY: this is the child's handler.
+        unsafe { resident.forked() };
         std::mem::forget(resident);
     }
     let Ok(blank) = eventfd(0, EventfdFlags::CLOEXEC) else { return };

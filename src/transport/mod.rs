@@ -35,7 +35,8 @@ pub fn open_all(config: &Config) -> Result<Vec<AnyBtl>, StartError> {
 
 fn open(transport: &Transport, config: &Config) -> Result<AnyBtl, byway_btl::Error> {
     match transport {
-        Transport::Sm => Sm::open(config.sm_slots).map(AnyBtl::Sm),
+        // SAFETY: an engine gives each card to its peer alone.
+        Transport::Sm => unsafe { Sm::open(config.sm_slots) }.map(AnyBtl::Sm),
         Transport::Tcp(interface) => Ok(AnyBtl::Tcp(Tcp::open(interface.as_deref())?.into())),
         Transport::Verbs(Some(link)) if link.contains('/') => {
             // The endpoint's helper runs the engine while the application does not.

@@ -142,3 +142,13 @@ fn memory_comes_back_after_a_peak_of_receives_while_one_is_still_posted() {
         });
     });
 }
+
+#[test]
+fn a_logger_that_panics_as_a_send_is_dropped_cannot_free_its_buffer() {
+    crate::rig::isolation::alone_until_aborted(|| {
+        let [near, _far] = &Network::sm().pair();
+        let send = near.start_send(near.tag(1), vec![0_u8; 65 << 20]);
+        let logger = tracing_subscriber::fmt().with_writer(|| -> std::io::Sink { panic!() });
+        tracing::subscriber::with_default(logger.finish(), || drop(send));
+    });
+}

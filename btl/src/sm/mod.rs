@@ -4,6 +4,7 @@
 //! are parked, and a peer that uses one rings the doorbell. Put and get are single copies: by the
 //! kernel, or by this CPU if the peer's memory lies in a file, which can also be mapped outright.
 
+mod canary;
 mod doorbell;
 mod filler;
 mod mapped;
@@ -16,9 +17,10 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 use slab::Slab;
-use zerocopy::little_endian::U32;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use self::canary::Canary;
 use self::doorbell::Doorbell;
 use self::pair::{Layout, Pair};
 use self::ring::{LARGE_BULK, MAX_PAYLOAD, SMALL_BULK, Size};
@@ -49,6 +51,7 @@ struct Introduction {
     bulk: U32,
     has_membarrier: u8,
     sees_your_process: u8,
+    canary: U64,
 }
 
 /// A link that has been offered and not yet connected.
@@ -69,6 +72,7 @@ pub struct Sm {
     header: [u8; MAX_HEADER],
     doorbell: Doorbell,
     doorbell_file: OwnedFd,
+    canary: Canary,
     /// An entry for every link, which holds its offer until it connects.
     offers: Slab<Option<Offer>>,
     segments: Slab<SmSegment>,
@@ -95,7 +99,11 @@ fn attributes() -> Attributes {
 
 impl Sm {
     /// Opens the BTL. Connections that this end initiates get rings of `slots` fragments.
-    pub fn open(slots: u32) -> Result<Self, Error> {
+    ///
+    /// # Safety
+    /// A card's descriptors open memory that the BTL lends out. So they must reach nothing but one
+    /// call of `connect`, at the other end of the link.
+    pub unsafe fn open(slots: u32) -> Result<Self, Error> {
         if !is_valid_ring(slots) {
             return Err(Error::Unsupported("a ring of that size"));
         }
@@ -108,6 +116,7 @@ impl Sm {
             header: [0; MAX_HEADER],
             doorbell,
             doorbell_file,
+            canary: Canary::new()?,
             offers: Slab::new(),
             segments: Slab::new(),
             slots,
@@ -218,6 +227,7 @@ unsafe impl Btl for Sm {
             bulk: bulk.into(),
             has_membarrier: self.has_membarrier.into(),
             sees_your_process: pid.is_some().into(),
+            canary: self.canary.address().into(),
         };
         let link = self.offers.insert(Some(Offer { peer: contact.peer, pid, layout }));
         self.pairs.resize_with(self.pairs.len().max(link + 1), || None);
@@ -237,7 +247,8 @@ unsafe impl Btl for Sm {
                 Layout::open(next()?, Size { slots: theirs.slots.get(), bulk: theirs.bulk.get() })?
             }
         };
-        let neighbour = Neighbour::new(offer.pid, theirs.sees_your_process != 0);
+        let neighbour =
+            Neighbour::new(offer.pid, theirs.sees_your_process != 0, theirs.canary.get());
         let must_fence = !self.has_membarrier || theirs.has_membarrier == 0;
         self.pairs[link.0 as usize] =
             Some(Pair::new(offer.peer, layout, doorbell, neighbour, must_fence));

@@ -78,7 +78,7 @@ pub enum Direction {
 /// # Safety
 /// As for [`Neighbour::copy`].
 unsafe fn copy_by_kernel(
-    pid: Pid,
+    (pid, canary): (Pid, u64),
     way: Direction,
     local: *mut [u8],
     address: u64,
@@ -87,12 +87,14 @@ unsafe fn copy_by_kernel(
         Direction::Read => libc::process_vm_readv,
         Direction::Write => libc::process_vm_writev,
     };
-    let here = libc::iovec { iov_base: local.cast(), iov_len: local.len() };
-    let there = libc::iovec { iov_base: address as *mut _, iov_len: local.len() };
-    // SAFETY: passed on to the caller.
-    match unsafe { call(pid.as_raw_pid(), &here, 1, &there, 1, 0) } {
+    let part = |at: *mut u8, iov_len| libc::iovec { iov_base: at.cast(), iov_len };
+    let mut scratch = 0;
+    let here = [part(&raw mut scratch, 1), part(local.cast(), local.len())];
+    let there = [part(canary as *mut u8, 1), part(address as *mut u8, local.len())];
+    // SAFETY: the peer's canary is there to be overwritten, and the caller vouches for the rest.
+    match unsafe { call(pid.as_raw_pid(), here.as_ptr(), 2, there.as_ptr(), 2, 0) } {
         -1 => Err(io::Error::last_os_error()),
-        moved if moved as usize == local.len() => Ok(()),
+        moved if moved as usize == 1 + local.len() => Ok(()),
         _ => Err(Errno::FAULT.into()),
     }
 }
@@ -102,15 +104,17 @@ pub struct Neighbour {
     pid: Option<Pid>,
     /// The peer can see our process.
     may_copy: bool,
+    /// The address of its [canary](super::canary).
+    canary: u64,
 }
 
 impl Neighbour {
     /// A peer that cannot see our process could not wait for our copies, so we make none.
-    pub fn new(pid: Option<Pid>, sees_us: bool) -> Self {
+    pub fn new(pid: Option<Pid>, sees_us: bool, canary: u64) -> Self {
         if pid.is_none() || !sees_us {
             tracing::debug!("the peer is in another PID namespace, so sm will copy twice");
         }
-        Self { pid, may_copy: sees_us }
+        Self { pid, may_copy: sees_us, canary }
     }
 
     /// Copies between `local` and the peer's `address`, which we may have `mapped` at one of ours.
@@ -136,7 +140,7 @@ impl Neighbour {
                 (Some(there), Direction::Write) => {
                     byway_process::racy::copy(local.cast(), there, local.len())
                 }
-                (None, _) => copy_by_kernel(pid, direction, local, address)
+                (None, _) => copy_by_kernel((pid, self.canary), direction, local, address)
                     .during("copy directly between processes")?,
             }
             Ok(())
@@ -182,5 +186,25 @@ impl Neighbour {
         let file = File::options().read(true).write(true).open(path);
         let file = file.during("open a peer's shared memory")?;
         SharedMemory::map(&file, check(file.metadata())?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sm::canary::Canary;
+
+    #[test]
+    fn a_copy_moves_nothing_once_the_program_that_made_the_canary_is_gone() {
+        let (canary, mut there) = (Canary::new().unwrap(), [0_u8; 4]);
+        let (us, address) = ((rustix::process::getpid(), canary.address()), &raw mut there as u64);
+        // SAFETY: both arrays outlive the call.
+        let write = |mut bytes: [u8; 4]| unsafe {
+            copy_by_kernel(us, Direction::Write, &raw mut bytes, address).is_ok()
+        };
+        assert!(write([1; 4]));
+        drop(canary);
+        assert!(!write([2; 4]));
+        assert_eq!(*std::hint::black_box(&there), [1; 4]);
     }
 }

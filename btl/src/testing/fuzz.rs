@@ -134,7 +134,8 @@ fn link_by_cards<B: Btl>(input: &mut Unstructured, near: B, far: B) -> Result<us
 }
 
 fn sm() -> Sm {
-    Sm::open(4).expect("shared memory")
+    // SAFETY: the harness passes each card's descriptors to one other end at most.
+    unsafe { Sm::open(4) }.expect("shared memory")
 }
 
 /// The cards of `sm`.
@@ -172,8 +173,12 @@ pub fn sm_rings(input: &mut Unstructured) -> Result<usize> {
 }
 
 /// Two small rails that reach this host, and whose cards carry descriptors.
-pub fn two_rails() -> Vec<impl Btl> {
-    [4, 8].map(|slots| Sm::open(slots).expect("shared memory")).into()
+///
+/// # Safety
+/// As for [`Sm::open`].
+pub unsafe fn two_rails() -> Vec<impl Btl> {
+    // SAFETY: passed on to the caller.
+    [4, 8].map(|slots| unsafe { Sm::open(slots) }.expect("shared memory")).into()
 }
 
 #[cfg(test)]

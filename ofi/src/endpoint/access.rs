@@ -293,7 +293,7 @@ impl Session<'_> {
         while let Ok(Some(notice)) = self.engine.claim(Context::NOTICE.pattern(Pattern::ANY)) {
             let entry = Operation { context: 0, flags }.entry_for(notice.status());
             self.announce(Entry { len: entry.tag as usize, tag: 0, ..entry }, None);
-            self.discard(notice);
+            self.engine.discard(notice);
         }
     }
 }

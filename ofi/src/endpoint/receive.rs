@@ -81,7 +81,7 @@ impl Session<'_> {
             let arrival = self.books.claims.remove(&receive.context).ok_or(Errno::INVAL)?;
             if discards {
                 self.announce(operation.entry_for(arrival.status()), None);
-                self.discard(arrival);
+                self.engine.discard(arrival);
             } else {
                 // SAFETY: passed on to the caller.
                 let id = unsafe { self.engine.receive_arrival(arrival, buffer) };
@@ -104,16 +104,10 @@ impl Session<'_> {
             && let Ok(Some(arrival)) = self.engine.claim(pattern)
         {
             match discards {
-                true => self.discard(arrival),
+                true => self.engine.discard(arrival),
                 false => _ = self.books.claims.insert(receive.context, arrival),
             }
         }
         Ok(())
-    }
-
-    pub(super) fn discard(&mut self, arrival: Arrival) {
-        // SAFETY: an empty buffer cannot dangle.
-        let id = unsafe { self.engine.receive_arrival(arrival, Convertor::EMPTY) };
-        self.engine.orphan(id, Box::new(()));
     }
 }

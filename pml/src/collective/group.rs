@@ -16,6 +16,8 @@ use crate::{Context, Engine, Error, Pattern, Peer, Result, Tag};
 
 /// The bit of a tag that marks a notice. The other bits are the group's key.
 pub const NOTICE: u64 = 1;
+/// The bit of a key that is made of nonces, so that no choice of id can lead to one.
+const FROM_NONCES: u64 = 2;
 /// The failed groups whose late messages are still looked for.
 const MAX_FAILED: usize = 64;
 
@@ -76,7 +78,8 @@ impl Newcomer {
 
 fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
     let hash = blake3::hash(Vec::from_iter(words).as_bytes());
-    u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])) & !NOTICE
+    u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
+        & !(NOTICE | FROM_NONCES)
 }
 
 impl Group {
@@ -108,7 +111,7 @@ impl Group {
 
     /// The same members, under a key that is made of a nonce from each.
     pub(super) fn with_key_from(&self, nonces: &[u64]) -> Self {
-        let key = digest(nonces.iter().copied()).into();
+        let key = (digest(nonces.iter().copied()) | FROM_NONCES).into();
         Self { key, ..Self::unchecked(self.members.clone(), self.rank) }
     }
 

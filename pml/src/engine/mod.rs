@@ -255,9 +255,14 @@ impl<B: Btl> Engine<B> {
             return true;
         }
         let (state, now) = (&mut self.state, self.now);
-        self.rails.each_near(
+        without_unwinding(
             #[inline(always)]
-            |rail, btl| btl.poll(now, &mut Inbound { state, rail }),
+            || {
+                self.rails.each_near(
+                    #[inline(always)]
+                    |rail, btl| btl.poll(now, &mut Inbound { state, rail }),
+                )
+            },
         );
         if state.agenda.len() | state.requests.retiring.len() | state.incidents.len() != 0 {
             self.do_chores();
@@ -269,7 +274,7 @@ impl<B: Btl> Engine<B> {
     #[inline(always)]
     pub fn end_burst(&mut self) {
         if std::mem::take(&mut self.is_bursting) {
-            self.rails.each_linked(|_, btl| btl.push());
+            without_unwinding(|| self.rails.each_linked(|_, btl| btl.push()));
         }
     }
 
@@ -327,13 +332,13 @@ impl<B: Btl> Engine<B> {
         // A rail with no link has a descriptor too, which only arming or polling it will clear.
         for (rail, Rail { btl, .. }) in (0..).map(RailIndex).zip(&mut self.rails.all) {
             let Armed::Until(earliest) = armed else { break };
-            armed = match btl.arm() {
+            armed = without_unwinding(|| match btl.arm() {
                 Armed::Until(timer) => Armed::Until(timer.into_iter().chain(earliest).min()),
                 Armed::Busy => {
                     btl.poll(self.now, &mut Inbound { state: &mut self.state, rail });
                     Armed::Busy
                 }
-            };
+            });
         }
         armed
     }

@@ -36,7 +36,8 @@ fn turn(engine: &mut Engine<impl Btl>) {
 /// The messages by which two engines choose their lanes, and a first message over those.
 pub fn wireup(input: &mut Unstructured) -> Result<usize> {
     let mut received = [0_u8; 5];
-    let (mut caller, mut callee) = (engine(two_rails(), 4096), engine(two_rails(), 4096));
+    // SAFETY: an engine gives each card to its peer alone.
+    let [mut caller, mut callee] = [(); 2].map(|()| engine(unsafe { two_rails() }, 4096));
     let mut relay = Relay::to(callee.address());
     let peer = caller.add_peer(&relay.address());
     let buffer = Convertor::contiguous(received.as_mut_ptr(), received.len());

@@ -9,12 +9,21 @@ use byway_btl::Btl;
 use super::receive::{Arrival, Content};
 use crate::RequestId;
 use crate::engine::{Engine, State};
-use crate::request::Awaits;
+use crate::request::{Awaits, Deferred};
+use crate::unwind::without_unwinding;
 
 impl<B: Btl> Engine<B> {
     /// Gives up on a request's outcome. `keep`, which may own its buffer, lives as long as that is in
     /// use. A receive ends without effect, and anything else runs on.
     pub fn orphan(&mut self, id: RequestId, keep: Box<dyn Send>) {
+        without_unwinding(|| self.let_go(id, keep));
+    }
+
+    fn let_go(&mut self, id: RequestId, keep: Box<dyn Send>) {
+        // Ids repeat after 2³² uses of a slot, so a scope may have taken this outcome for its own.
+        if !self.has_request(id) {
+            return self.state.requests.deferred.push(Deferred::Drop(keep));
+        }
         if let Awaits::Match | Awaits::Dropped(_) = self.state.requests[id].awaits {
             self.cancel(id);
         }

@@ -9,6 +9,7 @@ use crate::engine::{Engine, State};
 use crate::envelope::Until;
 use crate::header::{Body, Eager, Label};
 use crate::request::{Awaits, Sequel};
+use crate::unwind::without_unwinding;
 use crate::{Context, Envelope, Error, RequestId, Result};
 
 /// The most that injected sends may keep in copies.
@@ -35,8 +36,11 @@ impl<B: Btl> Engine<B> {
         data: Convertor,
         mode: Mode,
     ) -> Result<Option<RequestId>> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.start_send::<false, false>(envelope, data, mode) }
+        without_unwinding(
+            #[inline(always)]
+            // SAFETY: passed on to the caller.
+            || unsafe { self.start_send::<false, false>(envelope, data, mode) },
+        )
     }
 
     /// Starts a send that keeps no hold on `bytes`, which are copied if they cannot go at once. With

@@ -102,6 +102,10 @@ impl Requests {
     }
 
     fn hand_over(&mut self, id: RequestId, watcher: Watcher) {
+        // Only an id that has come round again finds a buffer here. Neither is known to be free.
+        if let Some(Watcher::Nobody(_) | Watcher::Successor { .. }) = self[id].extras.watcher {
+            return std::mem::forget(watcher);
+        }
         (self[id].is_watched, self[id].is_queued) = (true, false);
         if let Some(Watcher::Task(waker)) = self.replace_watcher(id, Some(watcher)) {
             self.deferred.push(Deferred::Forget(waker));

@@ -85,7 +85,10 @@ impl<T> Gate<T> {
 
     /// Makes every [`try_enter`](Self::try_enter) fail. It is for a forked child, where the thread
     /// that was inside may not exist.
-    pub fn withdraw_bias(&self) {
+    ///
+    /// # Safety
+    /// No thread may be inside, or else none may enter again.
+    pub unsafe fn withdraw_bias(&self) {
         self.is_biased.store(false, Ordering::Relaxed);
         self.is_inside.store(false, Ordering::Relaxed);
     }

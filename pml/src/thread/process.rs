@@ -19,9 +19,11 @@ use crate::Engine;
 /// A signal handler may call `exit` while its thread is inside the engine, which is then never free.
 const ENTRY_PATIENCE: Duration = Duration::from_secs(1);
 
-impl<B: Btl + 'static> Resident for Shared<B> {
-    fn forked(&self) {
-        self.gate.withdraw_bias();
+// SAFETY: `forked` makes two stores, to the child's own copy of the gate.
+unsafe impl<B: Btl + 'static> Resident for Shared<B> {
+    unsafe fn forked(&self) {
+        // SAFETY: the child has no other thread, and every way in now gives `Error::Forked`.
+        unsafe { self.gate.withdraw_bias() };
     }
 
     fn exiting(self: Arc<Self>) -> Box<dyn FnOnce()> {

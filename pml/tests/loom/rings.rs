@@ -56,7 +56,8 @@ struct End {
 
 fn pair() -> [End; 2] {
     let offer = |role| {
-        let mut sm = Sm::open(SLOTS as u32).unwrap();
+        // SAFETY: its card goes to the other end alone.
+        let mut sm = unsafe { Sm::open(SLOTS as u32) }.unwrap();
         let contact = Contact::new(PeerIndex(0), role, Path::Unix { pid: None });
         let (link, card) = sm.offer(contact).unwrap();
         ((sm, link), card)

@@ -51,6 +51,15 @@ pub fn alone_under(launcher: &[&str], test: impl FnOnce()) {
     }
 }
 
+/// Runs `test` in a process of its own, which it must abort.
+pub fn alone_until_aborted(test: impl FnOnce()) {
+    if std::env::var_os(ERRAND).is_some() {
+        return test();
+    }
+    let status = Rerun::spawn(&["prlimit", "--core=0"], "alone").0.wait().unwrap();
+    assert_eq!(status.signal(), Some(libc::SIGABRT));
+}
+
 /// Runs `here` in this process and `there` in a new one, on two sides that are connected.
 pub fn apart(
     config: Config,

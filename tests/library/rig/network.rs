@@ -67,7 +67,8 @@ impl Network {
     }
 
     pub fn sm() -> Self {
-        Self::built_in(&[Transport::Sm], Sm::open(DEFAULT_SLOTS).unwrap())
+        // SAFETY: it makes no card.
+        Self::built_in(&[Transport::Sm], unsafe { Sm::open(DEFAULT_SLOTS) }.unwrap())
     }
 
     pub fn two_slot_rings() -> Self {

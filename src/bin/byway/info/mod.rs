@@ -100,7 +100,8 @@ impl Report {
         let is_on_verbs = endpoint.transports.iter().any(|rail| rail.starts_with("verbs"));
         let btls = [
             ("self", Verdict::USABLE),
-            ("sm", Verdict::of(&Sm::open(config.sm_slots))),
+            // SAFETY: it makes no card.
+            ("sm", Verdict::of(&unsafe { Sm::open(config.sm_slots) })),
             ("tcp", Verdict::of(&Tcp::open(None))),
             ("verbs", if is_on_verbs { Verdict::USABLE } else { verbs }),
         ];

@@ -1,0 +1,48 @@
+//! A page at a random address, by which a peer's copy makes sure that it has reached this program.
+//!
+//! The kernel's cross-memory copy names a process by its id. After an `exec`, or a death and a reuse of
+//! the id, that is another program, with other things at the same addresses. So each copy touches the
+//! canary first, in the same system call, and the kernel stops there if nothing is mapped.
+
+use std::ffi::c_void;
+
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+
+use crate::error::{During, Error};
+
+/// The addresses from 2⁴⁰ to 2⁴⁶, of which a program maps next to none.
+const LOWEST: u64 = 1 << 40;
+const SPAN: u64 = (1 << 46) - LOWEST;
+
+/// Its address.
+pub struct Canary(usize);
+
+impl Canary {
+    pub fn new() -> Result<Self, Error> {
+        let random = getrandom::u64().map_err(std::io::Error::from).during("get random bytes")?;
+        let hint = std::ptr::without_provenance_mut((LOWEST + random % SPAN) as usize & !0xffff);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the address is only a hint, so this replaces nothing.
+        let page = unsafe { mmap_anonymous(hint, 1, access, MapFlags::PRIVATE) };
+        let canary = Self(page.during("map a page")?.addr());
+        // SAFETY: the page is ours, and nothing here reads it.
+        unsafe { madvise(canary.page(), 1, Advice::LinuxDontFork) }
+            .during("keep a page from forks")?;
+        Ok(canary)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.0 as u64
+    }
+
+    fn page(&self) -> *mut c_void {
+        std::ptr::without_provenance_mut(self.0)
+    }
+}
+
+impl Drop for Canary {
+    fn drop(&mut self) {
+        // SAFETY: the page is ours, and a peer's copy that misses it only fails.
+        let _ = unsafe { munmap(self.page(), 1) };
+    }
+}
