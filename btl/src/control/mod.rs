@@ -15,6 +15,7 @@ mod lookup;
 mod silence;
 mod switchboard;
 
+pub(crate) use address::random;
 pub use address::{Address, AddressError, Host, Incarnation, Secret};
 pub use channel::{Frame, peer_pid};
 pub use error::ControlError;

@@ -8,6 +8,7 @@ use std::ffi::c_void;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
+use crate::control::random;
 use crate::error::{During, Error};
 
 /// The addresses from 2⁴⁰ to 2⁴⁶, of which a program maps next to none.
@@ -19,7 +20,7 @@ pub struct Canary(usize);
 
 impl Canary {
     pub fn new() -> Result<Self, Error> {
-        let random = getrandom::u64().map_err(std::io::Error::from).during("get random bytes")?;
+        let random = u64::from_le_bytes(random()?);
         let hint = std::ptr::without_provenance_mut((LOWEST + random % SPAN) as usize & !0xffff);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the address is only a hint, so this replaces nothing.

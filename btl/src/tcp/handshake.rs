@@ -13,6 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::interface::Address;
 use super::socket::{Epoll, Socket};
+use crate::control::random;
 use crate::error::During;
 use crate::{Card, Error, Link};
 
@@ -36,11 +37,7 @@ struct Greeting {
 
 impl Ticket {
     pub fn new(link: Link) -> Result<Self, Error> {
-        let mut secret = [0; 16];
-        getrandom::fill(&mut secret)
-            .map_err(std::io::Error::other)
-            .during("draw a random token")?;
-        Ok(Self { link: link.0, secret: u128::from_le_bytes(secret) })
+        Ok(Self { link: link.0, secret: u128::from_le_bytes(random()?) })
     }
 
     /// Writes the ticket to a new socket. `false` means that it is not connected yet.

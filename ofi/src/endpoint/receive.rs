@@ -2,7 +2,7 @@
 
 use byway::{Error, Pattern, Tag};
 use byway_btl::Convertor;
-use byway_pml::{Arrival, Context};
+use byway_pml::Context;
 
 use super::Session;
 use super::completion::{Operation, Purpose};
