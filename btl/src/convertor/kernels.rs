@@ -20,11 +20,12 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         match len {
             8..=16 => {
+                let head = load::<u64, false>(from);
                 // The two words may overlap each other.
-                let (head, tail) =
-                    (load::<u64, false>(from), load::<u64, false>(from.add(len - 8)));
+                if len > 8 {
+                    store::<_, false>(to.add(len - 8), load::<u64, false>(from.add(len - 8)));
+                }
                 store::<_, false>(to, head);
-                store::<_, false>(to.add(len - 8), tail);
             }
             0 => {}
             1..long::SHORTEST => racy::copy(from, to, len),

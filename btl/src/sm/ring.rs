@@ -9,7 +9,7 @@
 
 use std::slice::from_raw_parts;
 
-use crate::convertor::{copy, prefetch};
+use crate::convertor::prefetch;
 use crate::sync::{AtomicU64, Ordering};
 use crate::{Appetite, Batch, Error, MAX_HEADER, PeerIndex, Sink};
 
@@ -204,7 +204,7 @@ impl Producer {
     pub unsafe fn publish(&mut self, header: &[u8], len: usize) {
         let Place { header: room, next, .. } = self.ring.place(self.head, header.len(), len);
         // SAFETY: the place is the one that was reserved.
-        unsafe { copy(header.as_ptr(), room, header.len()) };
+        unsafe { room.copy_from_nonoverlapping(header.as_ptr(), header.len()) };
         let word = u64::from(next.slot) << 32 | (header.len() as u64) << 24 | len as u64;
         let at = std::mem::replace(&mut self.head, next);
         self.ring.word(at).store(word, Ordering::Release);

@@ -14,7 +14,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::interface::Address;
 use super::socket::{Epoll, Socket};
 use crate::control::random;
-use crate::error::During;
 use crate::{Card, Error, Link};
 
 /// How long either end waits for the other's ticket.

@@ -7,7 +7,6 @@ use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::MAX_HEADER;
-use crate::convertor::copy;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -30,8 +29,7 @@ pub(super) fn write<'a>(room: &'a mut [u8], header: &[u8]) -> &'a mut [u8] {
     let lengths =
         Prefix { header: U16::new(header.len() as u16), payload: U16::new(payload.len() as u16) };
     prefix.copy_from_slice(lengths.as_bytes());
-    // SAFETY: `place` is exclusive, and as long as `header`.
-    unsafe { copy(header.as_ptr(), place.as_mut_ptr(), header.len()) };
+    place.copy_from_slice(header);
     payload
 }
 

@@ -18,7 +18,7 @@ mod sync;
 
 use byway_btl::*;
 
-use self::surroundings::{Signal, convertor, error};
+use self::surroundings::{Signal, control, convertor, error};
 
 /// Checks `test` in every execution with at most this many preemptions.
 fn check(preemptions: usize, has_membarrier: bool, test: fn()) {

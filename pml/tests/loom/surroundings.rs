@@ -37,9 +37,13 @@ impl AsFd for Signal {
 }
 
 pub mod convertor {
-    pub use std::ptr::copy_nonoverlapping as copy;
-
     pub fn prefetch<const TO_WRITE: bool>(_: *const u8) {}
+}
+
+pub mod control {
+    pub fn random<const N: usize>() -> Result<[u8; N], crate::Error> {
+        Ok(std::array::from_fn(|_| fastrand::u8(..)))
+    }
 }
 
 pub mod error {
