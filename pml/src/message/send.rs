@@ -36,11 +36,8 @@ impl<B: Btl> Engine<B> {
         data: Convertor,
         mode: Mode,
     ) -> Result<Option<RequestId>> {
-        without_unwinding(
-            #[inline(always)]
-            // SAFETY: passed on to the caller.
-            || unsafe { self.start_send::<false, false>(envelope, data, mode) },
-        )
+        // SAFETY: passed on to the caller.
+        unsafe { self.start_send::<false, false>(envelope, data, mode) }
     }
 
     /// Starts a send that keeps no hold on `bytes`, which are copied if they cannot go at once. With
@@ -180,7 +177,8 @@ impl<B: Btl> Engine<B> {
         let token = Holder::Request(requests.next_index()).token(connection.first);
         let btl = &mut self.rails[connection.first_rail].btl;
         // SAFETY: the descriptor is the BTL's latest. If it is pending, the request holds the data.
-        if unsafe { btl.send(connection.first_link, descriptor, token, urgency) } == Posted::Done {
+        let send = || unsafe { btl.send(connection.first_link, descriptor, token, urgency) };
+        if without_unwinding(send) == Posted::Done {
             return None;
         }
         connection.mark_pending(connection.first, token);
