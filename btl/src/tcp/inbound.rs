@@ -95,7 +95,9 @@ impl Inbound {
                 return Ok(0);
             }
             shared.counters.reads += 1;
-            kept.copy_from_slice(&self.head[..self.head_len]);
+            if !kept.is_empty() {
+                kept.copy_from_slice(&self.head[..self.head_len]);
+            }
             return Ok(self.head_len + read);
         };
         // SAFETY: the missing part is in the body's buffer, or the sink keeps it writable.
@@ -142,7 +144,9 @@ impl Inbound {
             }
             bytes = rest;
         }
-        self.head[..bytes.len()].copy_from_slice(bytes);
+        if !bytes.is_empty() {
+            self.head[..bytes.len()].copy_from_slice(bytes);
+        }
         self.head_len = bytes.len();
         Ok(())
     }

@@ -37,7 +37,7 @@ impl<P: Provider> Verbs<P> {
     #[inline(always)]
     fn post_staged(&mut self, link: Link, size: usize) -> bool {
         let connection = &mut self.links[link.0 as usize];
-        if !connection.held.is_empty() || !connection.queue.fits_inline(size) {
+        if !connection.queue.fits_inline(size) || !connection.held.is_empty() {
             return false;
         }
         if !connection.can_send(&self.supplies) {
