@@ -21,6 +21,12 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
 }
 
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn is<T: 'static, U: 'static>() -> bool {
+    std::any::TypeId::of::<T>() == std::any::TypeId::of::<U>()
+}
+
 /// Runs `$instruction` with the type that a register of `T`'s size holds, if there is one.
 #[cfg(target_arch = "x86_64")]
 macro_rules! by_size {
@@ -28,6 +34,9 @@ macro_rules! by_size {
         match size_of::<T>() {
             1 => $instruction!(u8, reg_byte, "mov", "{value}"),
             2 => $instruction!(u16, reg, "mov", "{value:x}"),
+            // A float that went through an integer register would take twice as long to add to.
+            4 if is::<T, [f32; 1]>() && AVX => $instruction!(f32, xmm_reg, "vmovss", "{value}"),
+            8 if is::<T, [f64; 1]>() && AVX => $instruction!(f64, xmm_reg, "vmovsd", "{value}"),
             4 => $instruction!(u32, reg, "mov", "{value:e}"),
             8 => $instruction!(u64, reg, "mov", "{value}"),
             16 if AVX => $instruction!(std::arch::x86_64::__m128i, xmm_reg, "vmovdqu", "{value}"),
@@ -42,7 +51,7 @@ macro_rules! by_size {
 /// # Safety
 /// The bytes must be readable, and any bytes must be a `T`. With `AVX`, the CPU must have it.
 #[inline(always)]
-pub unsafe fn load<T: Copy, const AVX: bool>(from: *const u8) -> T {
+pub unsafe fn load<T: Copy + 'static, const AVX: bool>(from: *const u8) -> T {
     // SAFETY: each way reads exactly one `T`, for which the caller vouches.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -78,7 +87,7 @@ pub unsafe fn load<T: Copy, const AVX: bool>(from: *const u8) -> T {
 /// # Safety
 /// The bytes must be writable, and `T` must have no padding. With `AVX`, the CPU must have it.
 #[inline(always)]
-pub unsafe fn store<T: Copy, const AVX: bool>(to: *mut u8, value: T) {
+pub unsafe fn store<T: Copy + 'static, const AVX: bool>(to: *mut u8, value: T) {
     // SAFETY: each way writes exactly one `T`, for which the caller vouches.
     unsafe {
         #[cfg(target_arch = "x86_64")]

@@ -39,7 +39,10 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// # Safety
 /// As for [`load`] and [`store`].
 #[inline(always)]
-pub unsafe fn copy_fixed<T: Copy, const N: usize, const AVX: bool>(from: *const u8, to: *mut u8) {
+pub unsafe fn copy_fixed<T: Copy + 'static, const N: usize, const AVX: bool>(
+    from: *const u8,
+    to: *mut u8,
+) {
     // SAFETY: passed on to the caller.
     unsafe {
         let mut values = [load::<T, AVX>(from); N];
@@ -137,7 +140,12 @@ impl Row {
 
     /// Moves `N` blocks of type `T` for each access to the packed side.
     #[inline(always)]
-    unsafe fn in_groups<const PACK: bool, const AVX: bool, T: Copy + Default, const N: usize>(
+    unsafe fn in_groups<
+        const PACK: bool,
+        const AVX: bool,
+        T: Copy + Default + 'static,
+        const N: usize,
+    >(
         self,
     ) {
         let groups = self.count / N;

@@ -30,6 +30,26 @@ impl Blocks {
         }
     }
 
+    /// The same, unrolled by hand, since the compiler leaves a loop of [`racy`](byway_process::racy)
+    /// accesses as it is.
+    #[inline(always)]
+    pub fn for_each_short(mut self, mut visit: impl FnMut(*const u8, *mut u8)) {
+        macro_rules! next {
+            () => {
+                visit(self.from, self.to);
+                self.from = self.from.wrapping_add(self.from_stride);
+                self.to = self.to.wrapping_add(self.to_stride);
+            };
+        }
+        for _ in 0..self.count / 4 {
+            next!();
+            next!();
+            next!();
+            next!();
+        }
+        Self { count: self.count % 4, ..self }.for_each(visit);
+    }
+
     unsafe fn copy(self) {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
@@ -52,15 +72,15 @@ impl Blocks {
         // SAFETY: the caller vouches for the blocks, and each arm moves one block's length.
         unsafe {
             match self.len {
-                4 => self.for_each(
+                4 => self.for_each_short(
                     #[inline(always)]
                     |from, to| copy_fixed::<u32, 1, AVX>(from, to),
                 ),
-                8 => self.for_each(
+                8 => self.for_each_short(
                     #[inline(always)]
                     |from, to| copy_fixed::<u64, 1, AVX>(from, to),
                 ),
-                16 => self.for_each(
+                16 => self.for_each_short(
                     #[inline(always)]
                     |from, to| copy_fixed::<[u64; 2], 1, AVX>(from, to),
                 ),

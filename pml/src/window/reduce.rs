@@ -103,11 +103,11 @@ impl<T: Number> Op<T> {
 pub trait Number: Element + PartialOrd + sealed::Arithmetic {}
 
 mod sealed {
-    pub trait Arithmetic: Sized {
+    pub trait Arithmetic: Sized + 'static {
         const KIND: super::Kind;
         const IS_INTEGER: bool;
         /// As many as fill a vector register.
-        type Vector: AsMut<[Self]> + AsRef<[Self]> + Copy;
+        type Vector: AsMut<[Self]> + AsRef<[Self]> + Copy + 'static;
 
         fn plus(self, other: Self) -> Self;
         fn times(self, other: Self) -> Self;
@@ -273,7 +273,10 @@ unsafe fn sweep<T: Number, const AVX: bool>(op: Op<T>, blocks: Blocks) {
     // SAFETY: passed on to the caller.
     unsafe {
         match blocks.len {
-            len if len == size_of::<T>() => sweep_blocks::<T, AVX>(op, blocks, size_of::<T>()),
+            len if len == size_of::<T>() => blocks.for_each_short(
+                #[inline(always)]
+                |from, to| step::<T, [T; 1], AVX>(op, from, to),
+            ),
             64 => sweep_blocks::<T, AVX>(op, blocks, 64),
             len => sweep_blocks::<T, AVX>(op, blocks, len),
         }
@@ -302,7 +305,7 @@ unsafe fn sweep_blocks<T: Number, const AVX: bool>(op: Op<T>, blocks: Blocks, le
 
 /// Combines one array of elements, `V`.
 #[inline(always)]
-unsafe fn step<T: Number, V: AsMut<[T]> + AsRef<[T]> + Copy, const AVX: bool>(
+unsafe fn step<T: Number, V: AsMut<[T]> + AsRef<[T]> + Copy + 'static, const AVX: bool>(
     op: Op<T>,
     from: *const u8,
     to: *mut u8,
