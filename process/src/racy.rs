@@ -21,6 +21,41 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
 }
 
+/// Where an access goes. The compiler cannot fold an addition into one of these instructions, so a
+/// tight loop gives the base and the offset apart.
+pub trait Place: Copy {
+    /// The base, and the offset from it if there is one.
+    fn parts(self) -> (*mut u8, Option<usize>);
+
+    /// Their sum.
+    #[inline(always)]
+    fn address(self) -> *mut u8 {
+        let (base, offset) = self.parts();
+        base.wrapping_add(offset.unwrap_or(0))
+    }
+}
+
+impl Place for *const u8 {
+    #[inline(always)]
+    fn parts(self) -> (*mut u8, Option<usize>) {
+        (self.cast_mut(), None)
+    }
+}
+
+impl Place for *mut u8 {
+    #[inline(always)]
+    fn parts(self) -> (*mut u8, Option<usize>) {
+        (self, None)
+    }
+}
+
+impl<P: Place> Place for (P, usize) {
+    #[inline(always)]
+    fn parts(self) -> (*mut u8, Option<usize>) {
+        (self.0.address(), Some(self.1))
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn is<T: 'static, U: 'static>() -> bool {
@@ -51,7 +86,8 @@ macro_rules! by_size {
 /// # Safety
 /// The bytes must be readable, and any bytes must be a `T`. With `AVX`, the CPU must have it.
 #[inline(always)]
-pub unsafe fn load<T: Copy + 'static, const AVX: bool>(from: *const u8) -> T {
+pub unsafe fn load<T: Copy + 'static, const AVX: bool>(place: impl Place) -> T {
+    let from = place.address();
     // SAFETY: each way reads exactly one `T`, for which the caller vouches.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -59,12 +95,21 @@ pub unsafe fn load<T: Copy + 'static, const AVX: bool>(from: *const u8) -> T {
             macro_rules! load {
                 ($type:ty, $class:ident, $name:literal, $value:literal) => {{
                     let value: $type;
-                    std::arch::asm!(
-                        concat!($name, " ", $value, ", [{from}]"),
-                        value = lateout($class) value,
-                        from = in(reg) from,
-                        options(nostack, readonly, preserves_flags),
-                    );
+                    match place.parts() {
+                        (base, None) => std::arch::asm!(
+                            concat!($name, " ", $value, ", [{base}]"),
+                            value = lateout($class) value,
+                            base = in(reg) base,
+                            options(nostack, readonly, preserves_flags),
+                        ),
+                        (base, Some(offset)) => std::arch::asm!(
+                            concat!($name, " ", $value, ", [{base} + {offset}]"),
+                            value = lateout($class) value,
+                            base = in(reg) base,
+                            offset = in(reg) offset,
+                            options(nostack, readonly, preserves_flags),
+                        ),
+                    }
                     return std::mem::transmute_copy(&value);
                 }};
             }
@@ -87,19 +132,29 @@ pub unsafe fn load<T: Copy + 'static, const AVX: bool>(from: *const u8) -> T {
 /// # Safety
 /// The bytes must be writable, and `T` must have no padding. With `AVX`, the CPU must have it.
 #[inline(always)]
-pub unsafe fn store<T: Copy + 'static, const AVX: bool>(to: *mut u8, value: T) {
+pub unsafe fn store<T: Copy + 'static, const AVX: bool>(place: impl Place, value: T) {
+    let to = place.address();
     // SAFETY: each way writes exactly one `T`, for which the caller vouches.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         {
             macro_rules! store {
                 ($type:ty, $class:ident, $name:literal, $value:literal) => {
-                    return std::arch::asm!(
-                        concat!($name, " [{to}], ", $value),
-                        value = in($class) std::mem::transmute_copy::<T, $type>(&value),
-                        to = in(reg) to,
-                        options(nostack, preserves_flags),
-                    )
+                    return match place.parts() {
+                        (base, None) => std::arch::asm!(
+                            concat!($name, " [{base}], ", $value),
+                            value = in($class) std::mem::transmute_copy::<T, $type>(&value),
+                            base = in(reg) base,
+                            options(nostack, preserves_flags),
+                        ),
+                        (base, Some(offset)) => std::arch::asm!(
+                            concat!($name, " [{base} + {offset}], ", $value),
+                            value = in($class) std::mem::transmute_copy::<T, $type>(&value),
+                            base = in(reg) base,
+                            offset = in(reg) offset,
+                            options(nostack, preserves_flags),
+                        ),
+                    }
                 };
             }
             by_size!(store);

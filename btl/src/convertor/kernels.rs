@@ -153,7 +153,8 @@ impl Row {
         unsafe {
             for group in 0..groups {
                 let packed = self.packed.add(group * size_of::<[T; N]>());
-                let block = |i: usize| self.spread.add((group * N + i) * self.stride);
+                let first = self.spread.add(group * N * self.stride);
+                let block = |i: usize| (first, i * self.stride);
                 if PACK {
                     let mut values = [T::default(); N];
                     for (i, value) in values.iter_mut().enumerate() {

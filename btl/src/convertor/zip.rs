@@ -1,5 +1,7 @@
 //! Walking two layouts side by side, with no packed copy between them.
 
+use byway_process::racy::{load, store};
+
 use super::kernels::{copy, copy_fixed};
 use super::{Convertor, Shape};
 
@@ -30,24 +32,22 @@ impl Blocks {
         }
     }
 
-    /// The same, unrolled by hand, since the compiler leaves a loop of [`racy`](byway_process::racy)
-    /// accesses as it is.
+    /// The same, with each block as a [`Place`](byway_process::racy::Place). It is unrolled by hand,
+    /// since the compiler leaves a loop of racy accesses as it is.
     #[inline(always)]
-    pub fn for_each_short(mut self, mut visit: impl FnMut(*const u8, *mut u8)) {
-        macro_rules! next {
-            () => {
-                visit(self.from, self.to);
-                self.from = self.from.wrapping_add(self.from_stride);
-                self.to = self.to.wrapping_add(self.to_stride);
-            };
-        }
+    pub fn for_each_short(mut self, mut visit: impl FnMut((*const u8, usize), (*mut u8, usize))) {
+        let Self { from_stride, to_stride, .. } = self;
+        let offset = usize::wrapping_mul;
         for _ in 0..self.count / 4 {
-            next!();
-            next!();
-            next!();
-            next!();
+            for n in 0..4 {
+                visit((self.from, offset(n, from_stride)), (self.to, offset(n, to_stride)));
+            }
+            self.from = self.from.wrapping_add(offset(4, from_stride));
+            self.to = self.to.wrapping_add(offset(4, to_stride));
         }
-        Self { count: self.count % 4, ..self }.for_each(visit);
+        for n in 0..self.count % 4 {
+            visit((self.from, n * from_stride), (self.to, n * to_stride));
+        }
     }
 
     unsafe fn copy(self) {
@@ -74,15 +74,15 @@ impl Blocks {
             match self.len {
                 4 => self.for_each_short(
                     #[inline(always)]
-                    |from, to| copy_fixed::<u32, 1, AVX>(from, to),
+                    |from, to| store::<u32, AVX>(to, load::<_, AVX>(from)),
                 ),
                 8 => self.for_each_short(
                     #[inline(always)]
-                    |from, to| copy_fixed::<u64, 1, AVX>(from, to),
+                    |from, to| store::<u64, AVX>(to, load::<_, AVX>(from)),
                 ),
                 16 => self.for_each_short(
                     #[inline(always)]
-                    |from, to| copy_fixed::<[u64; 2], 1, AVX>(from, to),
+                    |from, to| store::<[u64; 2], AVX>(to, load::<_, AVX>(from)),
                 ),
                 32 => self.for_each(
                     #[inline(always)]

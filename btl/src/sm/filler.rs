@@ -108,7 +108,9 @@ fn pack_streamed(data: &mut Source, room: &mut [u8]) {
             unsafe {
                 _mm_stream_si128(
                     to,
-                    byway_process::racy::load::<_, false>(from.cast::<__m128i>().add(i).cast()),
+                    byway_process::racy::load::<_, false>(
+                        from.cast::<__m128i>().add(i).cast::<u8>(),
+                    ),
                 )
             };
         }

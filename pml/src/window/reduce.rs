@@ -4,7 +4,7 @@
 //! with them. The same source is compiled for AVX2 and for the baseline, and the CPU picks between them.
 
 use byway_btl::{Blocks, Convertor, Element};
-use byway_process::racy::{load, store};
+use byway_process::racy::{Place, load, store};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Error, Result, Rights};
@@ -307,8 +307,8 @@ unsafe fn sweep_blocks<T: Number, const AVX: bool>(op: Op<T>, blocks: Blocks, le
 #[inline(always)]
 unsafe fn step<T: Number, V: AsMut<[T]> + AsRef<[T]> + Copy + 'static, const AVX: bool>(
     op: Op<T>,
-    from: *const u8,
-    to: *mut u8,
+    from: impl Place,
+    to: impl Place,
 ) {
     // SAFETY: the caller vouches for a `V` at each, and any bits are one.
     unsafe {
