@@ -4,10 +4,10 @@
 //! asks turns it on for all. Every line carries the process id, since ranks share a terminal.
 
 use std::fmt;
-use std::io::{self, Write};
 use std::sync::Once;
 use std::time::Instant;
 
+use byway_process::Stderr;
 use serde_json::{Value, json};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -51,12 +51,10 @@ pub fn start(level: Option<LogLevel>) {
     let Some(level) = level else { return };
     STARTED.call_once(|| {
         let lines = tracing_subscriber::fmt::layer()
-            .with_writer(io::stderr)
+            .with_writer(|| Stderr)
             // Any other crate in the program can turn on the feature that makes colour the default.
             .with_ansi(false)
-            .with_timer(Stamp(Instant::now()))
-            // It would complain of a closed stderr on stderr, and panic.
-            .log_internal_errors(false);
+            .with_timer(Stamp(Instant::now()));
         // A target is a prefix, so this one covers all of Byway's crates.
         let ours = Targets::new().with_target("byway", level.threshold());
         let subscriber = tracing_subscriber::registry().with(lines).with(ours);
@@ -69,8 +67,7 @@ pub fn start(level: Option<LogLevel>) {
 /// be the program's and filter them out.
 pub fn summarise(counters: impl FnOnce() -> Counters) {
     if STARTED.is_completed() {
-        // One write, so that the summaries of ranks do not interleave.
-        let _ = io::stderr().write_all(summary(&counters()).as_bytes());
+        Stderr::print(summary(&counters()));
     }
 }
 

@@ -94,13 +94,13 @@ impl Endpoint {
         let (stride, size) = stride
             .and_then(|stride| Some((stride, stride.checked_mul(count.max(1))?)))
             .ok_or(Error::Misuse("the pool is larger than an address space"))?;
-        let (memory, file) = SharedMemory::create_in("byway-pool", size, place)?;
+        let (memory, file) = SharedMemory::allocate("byway-pool", size, place)?;
         let bytes = memory.as_ptr();
         let mut idle = Vec::new();
         idle.try_reserve_exact(count)
             .map_err(|_| Error::Misuse("the pool has too many buffers"))?;
         idle.extend((0..count).rev().map(|at| bytes.cast::<T>().wrapping_byte_add(at * stride)));
-        let file = (stride >= SMALLEST_MAPPED).then_some(file);
+        let file = file.filter(|_| stride >= SMALLEST_MAPPED);
         // SAFETY: the fresh mapping holds every buffer, and zeros are elements.
         unsafe { self.arena((bytes, file), idle, len, Box::new(Pages(memory, Origin::here()))) }
             .map(Pool)

@@ -1,16 +1,27 @@
 //! What can go wrong below the PML.
 
 use std::io;
+use std::net::SocketAddr;
+
+use byway_process::explained;
 
 /// Why a BTL could not do something.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A system call failed.
-    #[error("cannot {action}: {cause}")]
+    #[error("cannot {action}: {}", explained(cause))]
     System {
         /// What was attempted, as a verb phrase.
         action: &'static str,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// A port cannot be opened.
+    #[error("cannot listen on {at}: {}", explained(cause))]
+    Listen {
+        /// Where.
+        at: SocketAddr,
         /// What the system said.
         cause: io::Error,
     },

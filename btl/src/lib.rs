@@ -13,10 +13,11 @@ mod contract;
 pub mod control;
 mod convertor;
 mod error;
+#[doc(hidden)]
+pub mod ip;
 mod memory;
 #[doc(hidden)]
 pub mod own;
-mod retransmission;
 mod segment;
 mod signal;
 #[doc(hidden)]

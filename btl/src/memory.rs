@@ -2,17 +2,22 @@
 //!
 //! The file is sealed against shrinking, so no peer can make an access to it fault.
 
+use std::ffi::c_void;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
+use byway_process::descriptor;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use rustix::process::{Resource, getrlimit};
 
 use crate::error::{During, Error};
 
 /// The most NUMA nodes that Linux can have.
 const MAX_NODES: usize = 1024;
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Which physical memory to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,19 +58,35 @@ impl SharedMemory {
 
     /// As [`create`](Self::create), but in the given place. Huge pages round the length up.
     pub fn create_in(name: &str, len: usize, place: Placement) -> Result<(Self, OwnedFd), Error> {
-        let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        flags.set(MemfdFlags::HUGETLB, place.huge_pages);
-        let file = rustix::fs::memfd_create(name, flags).during("create shared memory")?;
-        let page = fstat(&file).during("inspect shared memory")?.st_blksize as usize;
-        let unit = if place.huge_pages { page } else { 1 };
-        let len = len.checked_next_multiple_of(unit).unwrap_or(usize::MAX);
-        ftruncate(&file, len as u64).during("size shared memory")?;
-        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
-            .during("seal shared memory")?;
-        let memory = Self::map(&file, len).map_err(|error| match error {
+        let (file, len) = make_file(name, len, place)?;
+        Ok((Self::place(&file, len, place)?, file))
+    }
+
+    /// The same, except that the memory has no file if none can be made. Peers then cannot map it.
+    #[doc(hidden)]
+    pub fn allocate(
+        name: &str,
+        len: usize,
+        place: Placement,
+    ) -> Result<(Self, Option<OwnedFd>), Error> {
+        let why = match make_file(name, len, place) {
+            Ok((file, len)) => return Ok((Self::place(&file, len, place)?, Some(file))),
+            Err(error) if place.huge_pages => return Err(error),
+            Err(error) => error,
+        };
+        // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
+        let base = unsafe { mmap_anonymous(ptr::null_mut(), len, ACCESS, MapFlags::SHARED) };
+        let memory = Self::mapped(base, len)?;
+        place.numa_node.map_or(Ok(()), |node| memory.bind(node))?;
+        tracing::warn!("peers on this host cannot map {len} bytes, and will copy them: {why}");
+        Ok((memory, None))
+    }
+
+    fn place(file: &OwnedFd, len: usize, place: Placement) -> Result<Self, Error> {
+        let memory = Self::map(file, len).map_err(|error| match error {
             Error::System { cause, .. } if place.huge_pages => Error::Unreachable(format!(
                 "cannot get {} huge pages: {cause}; reserve more with `sysctl vm.nr_hugepages`",
-                len / page
+                fstat(file).map_or(0, |status| len / status.st_blksize as usize)
             )),
             other => other,
         })?;
@@ -74,7 +95,7 @@ impl SharedMemory {
             // The reserve does not know nodes, so a later first touch could get SIGBUS.
             memory.populate().during("get that many huge pages on that NUMA node")?;
         }
-        Ok((memory, file))
+        Ok(memory)
     }
 
     /// Maps the first `len` bytes of a file that [`create`](Self::create) made.
@@ -84,10 +105,12 @@ impl SharedMemory {
         if !sealed || (size as u64) < len as u64 {
             return Err(Error::Malformed("shared memory that is too short, or could shrink"));
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
-        let base = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }
-            .during("map shared memory")?;
+        Self::mapped(unsafe { mmap(ptr::null_mut(), len, ACCESS, MapFlags::SHARED, file, 0) }, len)
+    }
+
+    fn mapped(base: rustix::io::Result<*mut c_void>, len: usize) -> Result<Self, Error> {
+        let base = base.during("map shared memory")?;
         Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not choose address 0"), len })
     }
 
@@ -135,6 +158,24 @@ impl SharedMemory {
     pub fn as_ptr(&self) -> *mut [u8] {
         ptr::slice_from_raw_parts_mut(self.base.as_ptr(), self.len)
     }
+}
+
+/// A sealed file of at least `len` bytes, and its length.
+fn make_file(name: &str, len: usize, place: Placement) -> Result<(OwnedFd, usize), Error> {
+    let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    flags.set(MemfdFlags::HUGETLB, place.huge_pages);
+    let file =
+        descriptor(|| rustix::fs::memfd_create(name, flags)).during("create shared memory")?;
+    let page = fstat(&file).during("inspect shared memory")?.st_blksize as usize;
+    let unit = if place.huge_pages { page } else { 1 };
+    let len = len.checked_next_multiple_of(unit).unwrap_or(usize::MAX);
+    // Past the limit, the kernel would also send SIGXFSZ.
+    let fits = getrlimit(Resource::Fsize).current.is_none_or(|limit| len as u64 <= limit);
+    let sized = if fits { ftruncate(&file, len as u64) } else { Err(Errno::FBIG) };
+    sized.during("size shared memory")?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+        .during("seal shared memory")?;
+    Ok((file, len))
 }
 
 impl Drop for SharedMemory {

@@ -115,7 +115,7 @@ fn relay<S: Read + Write>(
     onward: fn(&Switchboard) -> S,
 ) -> ((Event, Option<Event>), Vec<u8>, Vec<u8>) {
     let [mut caller, mut callee] = [(); 2].map(|()| board(PATIENCE));
-    callee.listen(Listen::At((Ipv4Addr::LOCALHOST, 0).into())).unwrap();
+    callee.listen(Listen::At((Ipv4Addr::LOCALHOST, 0).into()), &Reach::default()).unwrap();
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut address = callee.address().to_bytes();
     address[PORT].copy_from_slice(&listener.local_addr().unwrap().port().to_le_bytes());
@@ -162,7 +162,9 @@ fn a_greeting_that_comes_a_byte_at_a_time_does_not_put_off_the_deadline() {
             client.write_all(byte)
         })
     });
-    let answer = look_up(at, Secret::random().unwrap(), Duration::from_millis(200));
+    let answer = Service::parse(&at.to_string())
+        .unwrap()
+        .look_up(Secret::random().unwrap(), Duration::from_millis(200));
     assert!(matches!(answer, Err(ControlError::TimedOut(_))), "{answer:?}");
     assert!(server.join().unwrap().is_err(), "the client waited for the whole frame");
 }

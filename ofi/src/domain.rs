@@ -177,9 +177,12 @@ pub unsafe fn open(
     context: *mut c_void,
 ) -> Result<c_int> {
     let mut config = Config::from_env().map_err(|error| Errno::INVAL.explained(error))?;
-    // Nothing says whether the job spans hosts, so unless the user does, it may.
+    // Unless the user, the program or its launcher says otherwise, the job may span hosts.
     let is_chosen = std::env::var("BYWAY_LISTEN").is_ok_and(|place| !place.trim().is_empty());
-    if !is_chosen && info.caps & (FI_LOCAL_COMM | FI_REMOTE_COMM) != FI_LOCAL_COMM {
+    if !is_chosen
+        && info.caps & (FI_LOCAL_COMM | FI_REMOTE_COMM) != FI_LOCAL_COMM
+        && !crate::launcher::has_one_host()
+    {
         config.listen = Listen::Any;
     }
     // SAFETY: the caller vouches for the attributes.

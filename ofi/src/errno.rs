@@ -61,9 +61,8 @@ impl Errno {
 
     /// Prints the cause of a failure to set up, since the number alone cannot name it.
     pub fn explained(self, cause: impl std::fmt::Display) -> Self {
-        use std::io::Write;
         // There is nowhere left to report a failure to.
-        let _ = std::io::stderr().write_all(format!("byway: {cause}\n").as_bytes());
+        byway_process::Stderr::print(format!("byway: {cause}\n"));
         self
     }
 }

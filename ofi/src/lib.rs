@@ -19,6 +19,7 @@ mod errno;
 mod event_queue;
 mod fabric;
 mod info;
+mod launcher;
 mod region;
 
 #[allow(warnings, missing_docs, unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks)]

@@ -1,9 +1,13 @@
 //! What every layer of Byway needs in order to live in a process that is not its own: one that may
-//! fork or exit at any moment, and whose memory other threads, processes and devices write.
+//! fork, exit, block signals or close its streams at any moment, and whose memory others write.
 //!
 //! **This crate is Byway's inside, and may change in any release.**
 
+mod descriptors;
 mod lifetime;
 pub mod racy;
+mod signals;
 
+pub use descriptors::{Plugged, descriptor, explained, is_out_of_descriptors};
 pub use lifetime::{Origin, Resident, Uninherited, enrol};
+pub use signals::{Stderr, spawn, unblock};

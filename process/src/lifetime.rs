@@ -13,6 +13,8 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::descriptors::Plugs;
+
 /// Something that must act when its process forks or exits.
 ///
 /// # Safety
@@ -30,7 +32,8 @@ pub unsafe trait Resident: Send + Sync {
 }
 
 #[derive(Default)]
-struct Registry {
+pub(crate) struct Registry {
+    pub plugs: Plugs,
     descriptors: BTreeSet<RawFd>,
     residents: Vec<Weak<dyn Resident>>,
 }
@@ -43,13 +46,16 @@ thread_local! {
     static FORKING: Cell<Option<MutexGuard<'static, Registry>>> = const { Cell::new(None) };
 }
 
-fn registry() -> MutexGuard<'static, Registry> {
-    static REGISTRY: Mutex<Registry> =
-        Mutex::new(Registry { descriptors: BTreeSet::new(), residents: Vec::new() });
+pub(crate) fn registry() -> MutexGuard<'static, Registry> {
+    static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+        plugs: Plugs::NONE,
+        descriptors: BTreeSet::new(),
+        residents: Vec::new(),
+    });
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn install_handlers() {
+pub(crate) fn install_handlers() {
     static INSTALLED: Once = Once::new();
     // SAFETY: the handlers cannot unwind, and the child's neither allocates nor waits.
     INSTALLED.call_once(|| unsafe {

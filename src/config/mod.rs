@@ -8,6 +8,7 @@ mod transport;
 mod value;
 mod variables;
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use byway_btl::control::{Listen, Secret};
@@ -25,6 +26,8 @@ pub struct Config {
     pub transports: Vec<Transport>,
     /// Who can connect.
     pub listen: Listen,
+    /// The TCP ports that Byway may choose to listen on, as a firewall allows. With none, any.
+    pub ports: Option<RangeInclusive<u16>>,
     /// What peers must know to connect. With none, it is random and travels in the address.
     pub secret: Option<Secret>,
     /// The bytes of eager messages that each peer may have waiting here, at most 32 MiB.
@@ -46,6 +49,7 @@ pub struct Config {
     /// Overrides for RDMA ports.
     pub verbs: PortOptions,
     /// Prints diagnostics down to this level on stderr, and each endpoint's counters as it closes.
+    /// With none, `BYWAY_LOG` decides, however the settings were made.
     ///
     /// The first endpoint to ask turns this on for the whole process. A `tracing` subscriber that
     /// the program has installed by then stays, and gets the diagnostics instead.
@@ -57,6 +61,7 @@ impl Default for Config {
         Self {
             transports: Vec::new(),
             listen: Listen::Host,
+            ports: None,
             secret: None,
             credit: 8 << 20,
             departed_limit: 512 << 20,

@@ -113,6 +113,18 @@ pub fn listen(text: &str) -> Parsed<Listen> {
     }
 }
 
+/// A range of ports, with the separator of Slurm or firewalld, or that of iptables.
+pub fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
+    let (first, last) = text.split_once(['-', '–', ':']).unwrap_or((text, text));
+    match [first, last].map(|port| port.trim().parse()) {
+        [Ok(first @ 1..), Ok(last)] if first <= last => Ok(first..=last),
+        _ => Err(SettingError::invalid(
+            text,
+            "a range of ports from 1 to 65535, such as 40000-40099",
+        )),
+    }
+}
+
 pub fn show_listen(listen: Listen) -> String {
     match listen {
         Listen::At(at) => at.to_string(),

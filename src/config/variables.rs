@@ -30,6 +30,11 @@ pub const VARIABLES: &[Variable] = &[
         show: |config| Some(value::show_listen(config.listen)),
     },
     Variable {
+        name: "BYWAY_PORTS",
+        set: |config, text| value::ports(text).map(|ports| config.ports = Some(ports)),
+        show: |config| config.ports.as_ref().map(|it| format!("{}-{}", it.start(), it.end())),
+    },
+    Variable {
         name: "BYWAY_SECRET_FILE",
         set: |config, path| read_secret(path).map(|secret| config.secret = Some(secret)),
         show: |config| config.secret.map(|_| "(set)".into()),

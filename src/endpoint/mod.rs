@@ -6,11 +6,11 @@ mod collective;
 mod shared;
 mod waiting;
 
-use std::net::ToSocketAddrs;
 use std::time::Instant;
 
-use byway_btl::control::{Incarnation, look_up};
+use byway_btl::control::{Incarnation, Reach, Service};
 use byway_pml::{Engine, Handle, Settings};
+use byway_process::Plugged;
 
 pub use self::shared::SharedEndpoint;
 pub use self::waiting::Timed;
@@ -39,7 +39,8 @@ impl Endpoint {
         config: &Config,
         incarnation: Option<Incarnation>,
     ) -> Result<Self, StartError> {
-        log::start(config.log);
+        let _plugged = Plugged::streams();
+        log::start(config.log_level()?);
         let mut btls = transport::open_all(config)?;
         btls.push(transport::own());
         let secret = config.secret.map_or_else(Secret::random, Ok).map_err(Error::from)?;
@@ -54,15 +55,15 @@ impl Endpoint {
         };
         // SAFETY: only the safe API drives the engine, and that keeps every promise to the peers.
         let mut engine = unsafe { Engine::new(btls, settings)? };
-        engine.listen(config.listen)?;
+        engine.listen(config.listen, &Reach { ports: config.ports.clone(), ..Reach::default() })?;
         let address = engine.address();
         Ok(Self { handle: Handle::start(engine, config.close_timeout)?, address, launcher: None })
     }
 
     /// Lets other hosts connect to an endpoint that listened only on its own.
-    pub(crate) fn listen(&mut self, listen: Listen) -> Result<()> {
+    pub(crate) fn listen(&mut self, listen: Listen, reach: &Reach) -> Result<()> {
         let mut engine = self.handle.enter()?;
-        engine.listen(listen)?;
+        engine.listen(listen, reach)?;
         self.address = engine.address();
         Ok(())
     }
@@ -96,24 +97,15 @@ impl Endpoint {
         let Settings { secret, connect_timeout, .. } = self.handle.enter()?.settings();
         let left = self.handle.deadline().map(|at| at.saturating_duration_since(Instant::now()));
         let patience = left.map_or(connect_timeout, |left| left.min(connect_timeout));
-        let places = service
-            .trim()
-            .to_socket_addrs()
-            .map_err(|error| failure(format!("{error}; a service is named as host:port")))?;
-        let mut causes = Vec::new();
-        for place in places {
-            match look_up(place, secret, patience) {
-                Ok(address) => {
-                    let peer = self.add_peer(&address);
-                    return self.transports_to(peer).map(|_| peer).map_err(|error| {
-                        self.cut_off(peer);
-                        failure(error.to_string())
-                    });
-                }
-                Err(error) => causes.push(error.to_string()),
-            }
-        }
-        Err(failure(causes.join("; ")))
+        let named = Service::parse(service)
+            .ok_or_else(|| failure("a service is named as host:port".into()))?;
+        let address =
+            named.look_up(secret, patience).map_err(|error| failure(error.to_string()))?;
+        let peer = self.add_peer(&address);
+        self.transports_to(peer).map(|_| peer).map_err(|error| {
+            self.cut_off(peer);
+            failure(error.to_string())
+        })
     }
 
     /// The transports that carry a peer's traffic, quickest first. This connects if need be.

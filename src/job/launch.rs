@@ -1,11 +1,15 @@
 //! What every way of joining has in common: the launcher's variables, a seat, and a deadline.
 
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
+use byway_btl::control::Reach;
+use byway_btl::sleep_on;
 use rustix::process::{PTracer, Pid, set_ptracer};
 
-use crate::StartError;
+use crate::{Config, Endpoint, Listen, StartError};
 
 /// The most ranks that a job may have.
 pub const MAX_SIZE: u32 = 1 << 24;
@@ -21,6 +25,23 @@ pub fn trust_descendants_of(launcher: Option<Pid>) {
     if let Some(launcher) = launcher {
         let _ = set_ptracer(PTracer::ProcessID(launcher));
     }
+}
+
+/// If a job spans hosts, this host's addresses that are known to lead to the others.
+pub type Outside = Option<Vec<IpAddr>>;
+
+/// Has a rank's endpoint listen as `config` says. Unasked, it opens a port only if some rank is outside.
+pub fn listen(
+    endpoint: &mut Endpoint,
+    config: &Config,
+    outside: Outside,
+) -> Result<(), StartError> {
+    let listen = match config.listen {
+        Listen::Host if outside.is_some() => Listen::Any,
+        chosen => chosen,
+    };
+    let reach = Reach { ports: config.ports.clone(), preferred: outside.unwrap_or_default() };
+    Ok(endpoint.listen(listen, &reach)?)
 }
 
 /// When waiting for the launcher or the other ranks ends.
@@ -46,9 +67,30 @@ impl Deadline {
         self.patience.saturating_sub(self.start.elapsed())
     }
 
+    /// This deadline, or one `patience` from now if that is sooner.
+    pub fn or_within(self, patience: Duration) -> Self {
+        Self::after(self.left().min(patience), self.setting)
+    }
+
+    /// Waits until `source` is readable, and says whether that was in time.
+    pub fn await_input(&self, source: BorrowedFd) -> bool {
+        loop {
+            let left = self.left();
+            let [is_ready] = sleep_on([source], Instant::now().checked_add(left));
+            if is_ready || left.is_zero() {
+                return is_ready;
+            }
+        }
+    }
+
     /// The error for something that did not happen in time.
     pub fn missed(&self, what: impl std::fmt::Display) -> StartError {
-        StartError::Join(format!("{what} within {:?} ({})", self.patience, self.setting))
+        StartError::Join(self.shortfall(what))
+    }
+
+    /// Its text.
+    pub fn shortfall(&self, what: impl std::fmt::Display) -> String {
+        format!("{what} within {:?} ({})", self.patience, self.setting)
     }
 }
 

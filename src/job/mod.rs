@@ -44,6 +44,7 @@ impl Job {
 
     /// Joins, and returns once every rank has. Nothing is connected until it is first used.
     pub fn join_with(config: &Config) -> Result<Self, StartError> {
+        let _plugged = byway_process::Plugged::streams();
         let by = Deadline::after(config.join_timeout, "BYWAY_JOIN_TIMEOUT");
         if by_hand::is_present() {
             by_hand::join(config, by)

@@ -3,23 +3,22 @@
 #[cfg(any(test, feature = "testing"))]
 pub mod fuzz;
 
-use std::io::{BufRead, BufReader, ErrorKind, Read};
-use std::os::fd::{BorrowedFd, FromRawFd, RawFd};
-use std::os::unix::fs::FileTypeExt;
+use std::io::{BufRead, BufReader, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use byway_btl::control::peer_pid;
 use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 use rustix::net::SendFlags;
+use rustix::net::sockopt::socket_type;
 
 use super::launch::{Deadline, Seat, number, trust_descendants_of, variable};
 use super::store::Store;
 use crate::StartError;
 
 /// Far longer than any reply to our requests.
-const MAX_LINE: u64 = 4096;
+const MAX_LINE: usize = 4096;
 
 pub fn is_present() -> bool {
     ["PMI_FD", "PMI_PORT"].iter().any(|name| variable(name).is_some())
@@ -60,10 +59,11 @@ fn failure(cause: impl std::fmt::Display) -> StartError {
 /// whatever a rank or an interactive step starts.
 pub fn has_socket() -> bool {
     number("PMI_FD").is_ok_and(|fd: RawFd| {
-        let found = std::fs::metadata(format!("/proc/self/fd/{fd}"));
-        found.is_ok_and(|found| found.file_type().is_socket())
-            // SAFETY: the descriptor is open, and is only inspected.
-            && fcntl_getfd(unsafe { BorrowedFd::borrow_raw(fd) }) == Ok(FdFlags::empty())
+        fd >= 0 && {
+            // SAFETY: the number is only inspected, and if it is not open that fails.
+            let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+            fcntl_getfd(fd) == Ok(FdFlags::empty()) && socket_type(fd).is_ok()
+        }
     })
 }
 
@@ -141,14 +141,24 @@ impl Pmi {
 
     fn ask(&mut self, request: &str, by: Deadline) -> std::io::Result<Reply> {
         let socket = self.socket.get_ref();
-        socket.set_read_timeout(Some(by.left().max(Duration::from_millis(1))))?;
         // Requests are short and go one at a time, so the socket takes each whole.
         rustix::net::send(socket, format!("cmd={request}\n").as_bytes(), SendFlags::NOSIGNAL)?;
-        let mut line = String::new();
-        match (&mut self.socket).take(MAX_LINE).read_line(&mut line)? {
-            0 => Err(std::io::Error::other("it closed the connection")),
-            _ => Ok(Reply(line)),
+        let mut line = Vec::new();
+        while !line.ends_with(b"\n") && line.len() < MAX_LINE {
+            // A timeout on the socket would start again at each signal, and a profiler's never stop.
+            if self.socket.buffer().is_empty() && !by.await_input(self.socket.get_ref().as_fd()) {
+                return Err(ErrorKind::WouldBlock.into());
+            }
+            let mut arrived = self.socket.fill_buf()?;
+            match arrived.read_until(b'\n', &mut line)? {
+                0 if line.is_empty() => {
+                    return Err(std::io::Error::other("it closed the connection"));
+                }
+                0 => break,
+                len => self.socket.consume(len),
+            }
         }
+        Ok(Reply(String::from_utf8_lossy(&line).into()))
     }
 
     fn key(&self, rank: u32, key: &str) -> String {

@@ -5,18 +5,20 @@
 //!
 //! | Step | Each rank puts | And after the fence gets |
 //! |---|---|---|
-//! | `seat` | Its host, and a ticket | Its own seat. Rank 0 gets hosts until two differ |
-//! | `plan` | Rank 0 only: the seed, and whether the job spans hosts | The plan |
+//! | `seat` | A beacon's name, and its IP addresses | Its own seat. Rank 0 gets seats until it cannot see one's beacon |
+//! | `plan` | Rank 0 only: the seed, and if the job spans hosts, the addresses of two | The plan |
 //! | `address` | Its address | Nothing |
 
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use byway_btl::control::{Host, Incarnation};
+use byway_btl::control::{Beacon, Incarnation};
+use byway_btl::ip;
 use serde::{Deserialize, Serialize};
 
 use super::Job;
-use super::launch::{Deadline, Seat};
+use super::launch::{Deadline, Seat, listen};
 use crate::{Address, Config, Endpoint, Error, Group, Listen, Rank, StartError};
 
 /// A launcher. Values hold secrets, so no error quotes one. Dropping it leaves the job.
@@ -41,29 +43,30 @@ pub trait Store: Send + 'static {
     fn commit(&mut self);
 }
 
+/// Twice this many must fit one of a launcher's values.
+const MAX_ADDRESSES: usize = 10;
+
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Claim {
-    host: Host,
-    /// Tells apart two processes that believe themselves the same rank.
-    ticket: u64,
+    /// It also tells apart two processes that believe themselves the same rank.
+    beacon: Incarnation,
+    addresses: Vec<IpAddr>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Plan {
     seed: [u8; 32],
-    spans_hosts: bool,
+    /// If the job spans hosts, the addresses of two of them. Each rank is away from at least one.
+    landmarks: Option<Vec<IpAddr>>,
 }
 
 pub fn join(mut store: impl Store, config: &Config, by: Deadline) -> Result<Job, StartError> {
     let Seat { rank, size } = store.seat();
     let plan = agree(&mut store, by)?;
-    let mut config = config.clone();
-    // A port is opened to the outside only if some rank is out there.
-    if plan.spans_hosts && config.listen == Listen::Host {
-        config.listen = Listen::Any;
-    }
     let incarnation = |rank| Incarnation::derive(&plan.seed, rank);
-    let mut endpoint = Endpoint::open_as(&config, Some(incarnation(rank)))?;
+    let inward = Config { listen: Listen::Host, ..config.clone() };
+    let mut endpoint = Endpoint::open_as(&inward, Some(incarnation(rank)))?;
+    listen(&mut endpoint, config, plan.landmarks.as_deref().map(ip::sources_towards))?;
     store.put("address", &endpoint.address().to_bytes(), by)?;
 
     let store = Arc::new(Mutex::new(store));
@@ -87,21 +90,26 @@ pub fn join(mut store: impl Store, config: &Config, by: Deadline) -> Result<Job,
 
 fn agree(store: &mut impl Store, by: Deadline) -> Result<Plan, StartError> {
     let Seat { rank, size } = store.seat();
-    let claim = Claim { host: Host::this().map_err(Error::from)?, ticket: fastrand::u64(..) };
+    let (beacon, mut addresses) = (Beacon::new().map_err(Error::from)?, ip::own_addresses(&[]));
+    addresses.truncate(MAX_ADDRESSES);
+    let claim = Claim { beacon: beacon.name(), addresses };
     write(store, "seat", &claim, by)?;
     store.fence(by)?;
     if read::<Claim>(store, rank, "seat", by)? != claim {
         return Err(StartError::Join(format!("two processes have rank {rank}")));
     }
     if rank == 0 {
-        let mut plan = Plan { seed: [0; 32], spans_hosts: false };
+        let mut plan = Plan { seed: [0; 32], landmarks: None };
         getrandom::fill(&mut plan.seed).map_err(|error| StartError::Join(error.to_string()))?;
         // Launchers fill one host after another, so the last rank usually settles it.
         let mut others = (1..size).rev();
-        while !plan.spans_hosts
+        while plan.landmarks.is_none()
             && let Some(other) = others.next()
         {
-            plan.spans_hosts = read::<Claim>(store, other, "seat", by)?.host != claim.host;
+            let theirs: Claim = read(store, other, "seat", by)?;
+            if !Beacon::is_visible(theirs.beacon) {
+                plan.landmarks = Some([&claim.addresses[..], &theirs.addresses].concat());
+            }
         }
         write(store, "plan", &plan, by)?;
     }

@@ -37,7 +37,9 @@ fn open(transport: &Transport, config: &Config) -> Result<AnyBtl, byway_btl::Err
     match transport {
         // SAFETY: an engine gives each card to its peer alone.
         Transport::Sm => unsafe { Sm::open(config.sm_slots) }.map(AnyBtl::Sm),
-        Transport::Tcp(interface) => Ok(AnyBtl::Tcp(Tcp::open(interface.as_deref())?.into())),
+        Transport::Tcp(interface) => {
+            Ok(AnyBtl::Tcp(Tcp::open_within(interface.as_deref(), config.ports.clone())?.into()))
+        }
         Transport::Verbs(Some(link)) if link.contains('/') => {
             // The endpoint's helper runs the engine while the application does not.
             let roce = Roce::open(&link.parse()?, Progress::Caller)?;
@@ -87,7 +89,9 @@ mod rdma {
         static WARNED: Once = Once::new();
         WARNED.call_once(|| {
             for reason in reasons {
-                eprintln!("byway: passing over an RDMA device: {reason}");
+                byway_process::Stderr::print(format!(
+                    "byway: passing over an RDMA device: {reason}\n"
+                ));
             }
         });
     }

@@ -1,12 +1,15 @@
 //! Joining a job by hand, and what goes wrong with launchers.
 
 use std::io::Write;
-use std::net::{Shutdown, TcpListener};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Child;
+use std::thread::{sleep, spawn};
+use std::time::Duration;
 
 use byway::{Job, Rank, Tag};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{BYWAY, assert_has, byway, command, finish, own_program, run, start};
 
@@ -63,6 +66,94 @@ fn the_wrong_job_key_keeps_a_rank_out_and_harms_nobody() {
     assert_has(&stranger.stderr, &["the secret is wrong"]);
     finish(rank(&at, "1", "2", &[])).expect(0);
     finish(first).expect(0);
+}
+
+/// Long enough for a rank that has just been started to have made a call.
+const A_WHILE: Duration = Duration::from_millis(700);
+
+fn assert_all_pass(ranks: impl IntoIterator<Item = Child>) {
+    let outputs = ranks.into_iter().map(|rank| finish(rank).expect(0).stdout);
+    assert_has(&outputs.collect::<String>(), &["passed"]);
+}
+
+#[test]
+fn a_rank_waits_for_a_proxy_that_has_nothing_behind_it_yet() {
+    let (behind, proxy) = (root(7), TcpListener::bind("127.0.7.7:0").unwrap());
+    let second = rank(&proxy.local_addr().unwrap().to_string(), "1", "2", &[]);
+    let mut callers = proxy.incoming().map(Result::unwrap);
+    drop(callers.next());
+    callers.next().unwrap().write_all(b"HTTP/1.1 503 Service Unavailable\r\n\r\n").unwrap();
+    let _never_answered = callers.next();
+    let first = rank(&behind, "0", "2", &[]);
+    // A rank on the root's own host needs the proxy only to learn who that is.
+    let (mut caller, mut callee) =
+        callers.find_map(|caller| Some((caller, TcpStream::connect(&behind).ok()?))).unwrap();
+    spawn(move || std::io::copy(&mut callee, &mut caller));
+    assert_all_pass([first, second]);
+}
+
+#[test]
+fn the_root_waits_for_its_port_and_ignores_scanners() {
+    let earlier_job = TcpListener::bind("127.0.7.8:0").unwrap();
+    let at = earlier_job.local_addr().unwrap().to_string();
+    let late = finish(rank(&at, "0", "2", &[("BYWAY_JOIN_TIMEOUT", "200ms")])).expect(1);
+    assert_has(&late.stderr, &["rank 0's port", "in use"]);
+    let first = rank(&at, "0", "2", &[]);
+    sleep(A_WHILE);
+    drop(earlier_job);
+    let connect = || std::iter::repeat_with(|| TcpStream::connect(&at)).flatten().next().unwrap();
+    let _scanners = [&b""[..], b"BYW", b"GET / HTTP/1.1\r\n\r\n"].map(|bytes| {
+        [connect(), connect()].map(|mut it| it.write_all(bytes).map(|()| it)).into_iter().next()
+    });
+    assert_all_pass([first, rank(&at, "1", "2", &[])]);
+}
+
+#[test]
+fn any_rank_may_be_restarted_before_all_have_arrived() {
+    let at = root(9);
+    let mut ranks = ["0", "1"].map(|number| rank(&at, number, "3", &[]));
+    for (number, restarted) in ["0", "1"].into_iter().zip(&mut ranks) {
+        sleep(A_WHILE);
+        kill_process(Pid::from_child(restarted), Signal::TERM).unwrap();
+        restarted.wait().unwrap();
+        *restarted = rank(&at, number, "3", &[]);
+    }
+    assert_all_pass(ranks.into_iter().chain([rank(&at, "2", "3", &[])]));
+}
+
+#[test]
+fn a_rank_that_cannot_start_is_named_at_the_others_with_its_cause() {
+    for faulty in ["0", "2"] {
+        let at = root(10);
+        let program = |number| {
+            let btl = if number == faulty { "tcp:nonesuch0" } else { "" };
+            (number, rank(&at, number, "3", &[("BYWAY_BTL", btl)]))
+        };
+        for (number, child) in ["0", "1", "2"].map(program) {
+            let who =
+                if number == faulty { "".into() } else { format!("rank {faulty} cannot start") };
+            assert_has(&finish(child).expect(1).stderr, &[&who, "`nonesuch0` does not exist"]);
+        }
+    }
+}
+
+#[test]
+fn a_root_that_waited_in_vain_names_the_caller_that_it_turned_away() {
+    let at = root(11);
+    let first = rank(&at, "0", "2", &[("BYWAY_JOIN_TIMEOUT", "3")]);
+    finish(rank(&at, "1", "2", &[("BYWAY_JOB_KEY", "another")])).expect(1);
+    assert_has(&finish(first).expect(1).stderr, &["rank 1 did not arrive", "secret was wrong"]);
+}
+
+#[test]
+fn more_ranks_join_by_hand_than_one_message_has_addresses_for() {
+    let (at, words) = (root(12), own_program("job::one_call"));
+    let start = |number: u32| {
+        let seat = [("BYWAY_RANK", &*number.to_string()), ("BYWAY_SIZE", "130")];
+        let mut rank = command(&words[0], &[("BYWAY_ROOT", &at), ("BYWAY_JOB_KEY", "key")]);
+        rank.envs(seat).args(&words[1..]).spawn().unwrap()
+    };
+    Vec::from_iter((0..130).map(start)).into_iter().for_each(|rank| _ = finish(rank).expect(0));
 }
 
 #[test]

@@ -3,11 +3,13 @@
 use std::process::Command;
 use std::sync::mpsc;
 
-use byway::{Endpoint, Listen, Transport};
+use byway::{Endpoint, Listen, Rights, Transport};
 use rustix::thread::{UnshareFlags, gettid, unshare_unsafe};
 
 use crate::rig::isolation::{alone, alone_under, apart};
-use crate::rig::{Network, Side, config, eventually, loopback, noise, seccomp};
+use crate::rig::{
+    MOMENT, Network, Side, assert_fails, config, eventually, loopback, noise, seccomp,
+};
 
 const SINGLE_COPY: [libc::c_long; 2] = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
 const LONG: usize = 8 << 20;
@@ -64,6 +66,69 @@ fn the_default_transports_do_without_shared_memory_where_it_is_denied() {
     in_own_network(|| {
         seccomp::deny(&[libc::SYS_memfd_create]);
         assert_eq!(talk([(); 2].map(|()| Endpoint::open(&config(&[])).unwrap())), ["tcp"]);
+    });
+}
+
+#[test]
+fn windows_and_pools_do_without_shared_memory_where_it_is_denied() {
+    alone(|| {
+        let [near, far] = &Network::sm().pair();
+        seccomp::deny(&[libc::SYS_memfd_create]);
+        let (window, mut buffer) = (far.window(LONG).unwrap(), near.allocate(LONG).unwrap());
+        buffer.copy_from_slice(&noise(LONG));
+        let remote = near.attach(window.key(.., Rights::all()).unwrap().as_bytes()).unwrap();
+        near.put(&remote, 0, &buffer[..]).and(near.flush(near.peer)).unwrap();
+        buffer.fill(0);
+        window.read(0, &mut buffer[..]).unwrap();
+        assert!(buffer[..] == noise(LONG));
+    });
+}
+
+#[test]
+fn an_endpoint_opens_where_netlink_and_ipv6_are_denied_and_advertises_its_default_route() {
+    in_own_network(|| {
+        ip("link add wire up type veth peer name other");
+        ip("link set other up");
+        ip("address add 10.77.0.1/24 dev wire");
+        ip("route add default via 10.77.0.9");
+        [libc::AF_NETLINK, libc::AF_INET6].into_iter().for_each(seccomp::deny_family);
+        let mut config = config(&[]);
+        config.listen = Listen::Any;
+        let ends = [(); 2].map(|()| Endpoint::open(&config).unwrap());
+        let advertised =
+            Vec::from_iter(ends[0].address().candidates().map(|it| it.ip().to_string()));
+        assert_eq!(advertised, ["10.77.0.1"]);
+        assert_eq!(talk(ends), ["sm"]);
+    });
+}
+
+#[test]
+fn whichever_descriptor_a_peer_lacks_for_a_connection_the_caller_hears_of_the_limit() {
+    let caller = |side: &Side| {
+        let mut address = [0_u8; byway::Address::LEN];
+        side.recv(side.tag(0), &mut address).unwrap();
+        let mut outcomes = Vec::new();
+        while outcomes.last().is_none_or(Result::is_err) {
+            side.send(side.tag(1), &[outcomes.len()]).unwrap();
+            side.hear(1);
+            let fresh = Endpoint::open(&config(&[])).unwrap();
+            let peer = fresh.add_peer(&byway::Address::from_bytes(&address).unwrap());
+            outcomes.push(fresh.transports_to(peer));
+        }
+        side.send(side.tag(1), &[usize::MAX]).unwrap();
+        assert!(outcomes.pop().is_some() && !outcomes.is_empty());
+        outcomes.into_iter().for_each(|outcome| assert_fails(outcome, &["`ulimit -n`"]));
+    };
+    apart(config(&[]), &["prlimit", "--nofile=100"], caller, |side| {
+        side.send(side.tag(0), &side.address().to_bytes()).unwrap();
+        let (mut hoard, mut spare) = (Vec::new(), [0_usize]);
+        while side.recv(side.tag(1), &mut spare).is_ok() && spare != [usize::MAX] {
+            // The last attempt's descriptors have yet to be closed.
+            std::thread::sleep(5 * MOMENT);
+            hoard.extend(std::iter::from_fn(|| std::fs::File::open("/").ok()));
+            hoard.truncate(hoard.len() - spare[0]);
+            side.say(1);
+        }
     });
 }
 

@@ -43,20 +43,26 @@ impl Incarnation {
     }
 }
 
-/// Names a kernel and a network namespace: the reach of an abstract Unix socket.
+/// Names a kernel and a network namespace: the reach of an abstract Unix socket. It is only a hint,
+/// since hosts that were restored from one snapshot have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Host(u64);
 
 impl Host {
+    /// That of a process which has no `/proc`. It may be any host.
+    const UNKNOWN: Self = Self(0);
+
     /// The calling thread's.
-    pub fn this() -> Result<Self, Error> {
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").during("read the boot id")?;
-        let namespace = std::fs::metadata("/proc/thread-self/ns/net");
-        let namespace = namespace.during("identify the network namespace")?.ino();
+    pub fn this() -> Self {
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+        let (Ok(boot), Ok(namespace)) = (boot, std::fs::metadata("/proc/thread-self/ns/net"))
+        else {
+            return Self::UNKNOWN;
+        };
         let mut hash = [0; 8];
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&boot).update(&namespace.to_le_bytes()).finalize_xof().fill(&mut hash);
-        Ok(Self(u64::from_le_bytes(hash)))
+        hasher.update(&boot).update(&namespace.ino().to_le_bytes()).finalize_xof().fill(&mut hash);
+        Self(u64::from_le_bytes(hash))
     }
 }
 
@@ -136,15 +142,19 @@ impl Address {
         })
     }
 
-    /// Keeps as many of `ips` as fit: seven IPv4 addresses, or three and one IPv6 address.
+    /// Keeps the first of `ips` that fit: seven IPv4 addresses, or three and one IPv6 address.
     pub(super) fn listening_on(mut self, port: u16, ips: &[IpAddr]) -> Self {
-        let v6 = ips.iter().find_map(|ip| if let IpAddr::V6(ip) = ip { Some(ip) } else { None });
-        let v6: &[u8] = &v6.map_or(Vec::new(), |ip| ip.octets().into());
-        let v4 = ips.iter().filter_map(|ip| if let IpAddr::V4(ip) = ip { Some(ip) } else { None });
-        let v4: Vec<u8> = v4.flat_map(|ip| ip.octets()).take(CANDIDATE_BYTES - v6.len()).collect();
+        let (mut v4, mut v6) = (Vec::new(), Vec::new());
+        for ip in ips {
+            match (ip, CANDIDATE_BYTES - v4.len() - v6.len()) {
+                (IpAddr::V4(ip), 4..) => v4.extend(ip.octets()),
+                (IpAddr::V6(ip), 16..) => v6.extend(ip.octets()),
+                _ => {}
+            }
+        }
         self.0.port = port.into();
         self.0.counts = (v4.len() / 4 + v6.len()) as u8;
-        self.0.candidates[..v4.len() + v6.len()].copy_from_slice(&[&v4, v6].concat());
+        self.0.candidates[..v4.len() + v6.len()].copy_from_slice(&[&v4[..], &v6].concat());
         self
     }
 
@@ -174,10 +184,10 @@ impl Address {
         Self(Fields { secret, ..self.0 })
     }
 
-    /// Whether the two endpoints share a kernel and a network namespace.
+    /// Whether the two endpoints may share a kernel and a network namespace.
     #[doc(hidden)]
     pub fn shares_host_with(&self, other: &Self) -> bool {
-        self.host() == other.host()
+        self.host() == other.host() || [self.host(), other.host()].contains(&Host::UNKNOWN)
     }
 
     /// Which endpoint this is.
@@ -197,6 +207,11 @@ impl Address {
 
     fn candidate_bytes(&self) -> (usize, usize) {
         (usize::from(self.0.counts & 0xf) * 4, usize::from(self.0.counts & 0xf0))
+    }
+
+    /// Whether it has opened a port, which it may have no address for.
+    pub(super) fn has_port(&self) -> bool {
+        self.0.port != 0
     }
 
     pub(super) fn host(&self) -> Host {

@@ -4,9 +4,10 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use byway_process::Uninherited;
+use byway_process::{Plugged, Uninherited};
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -28,6 +29,8 @@ const MAGIC: &[u8] = b"BYWAY\0";
 const FRAME_HEAD: usize = 3;
 const MAX_FRAME: usize = 8 << 10;
 const MAX_DESCRIPTORS: usize = 4;
+/// In place of a frame: the sender has run out of descriptors, and is hanging up.
+const EXCUSE: [u8; FRAME_HEAD] = [0, 0, u8::MAX];
 
 /// The process at the other end of a Unix socket, unless it is outside our PID namespace. The kernel
 /// then gives 0, which rustix's wrapper cannot represent.
@@ -113,10 +116,7 @@ impl Channel {
         if !fits || body.len() > MAX_FRAME {
             return Err(io::Error::from(Errno::MSGSIZE).into());
         }
-        let mut bytes = Vec::new();
-        if !std::mem::replace(&mut self.sent_preamble, true) {
-            bytes = [MAGIC, &[PROTOCOL_VERSION]].concat();
-        }
+        let mut bytes = self.take_preamble();
         bytes.extend((body.len() as u16).to_le_bytes());
         bytes.push(fds.len() as u8);
         bytes.extend(body);
@@ -127,6 +127,30 @@ impl Channel {
             Err(Errno::CONNRESET) => Err(ControlError::Reset),
             Err(errno) => Err(io::Error::from(errno).into()),
         }
+    }
+
+    fn take_preamble(&mut self) -> Vec<u8> {
+        match std::mem::replace(&mut self.sent_preamble, true) {
+            true => Vec::new(),
+            false => [MAGIC, &[PROTOCOL_VERSION]].concat(),
+        }
+    }
+
+    /// Tells the other end that we are about to hang up for want of descriptors.
+    pub fn excuse(&mut self) {
+        let bytes = [&self.take_preamble()[..], &EXCUSE].concat();
+        // It will see the hang-up in any case.
+        let _ = rustix::net::send(&self.socket, &bytes, SendFlags::NOSIGNAL);
+    }
+
+    /// Whether the call has got through to the other end's kernel.
+    pub fn is_connected(&self) -> bool {
+        self.socket.peer_addr().is_ok()
+    }
+
+    /// The other end of a TCP channel.
+    pub fn remote(&self) -> io::Result<SocketAddr> {
+        self.socket.peer_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported.into())
     }
 
     /// The next frame, or `None` if the socket would block.
@@ -151,6 +175,9 @@ impl Channel {
             };
             self.read_preamble = true;
         }
+        if self.inbox.starts_with(&EXCUSE) {
+            return Err(ControlError::OutOfDescriptors);
+        }
         let Some(&[low, high, count]) = self.inbox.first_chunk() else { return Ok(None) };
         let (len, count) = (usize::from(u16::from_le_bytes([low, high])), usize::from(count));
         // Descriptors arrive with their frame's first byte.
@@ -168,6 +195,7 @@ impl Channel {
         let mut bytes = [0; 512];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let plugged = Plugged::streams();
         let slices = &mut [IoSliceMut::new(&mut bytes)];
         let read = match recvmsg(&self.socket, slices, &mut ancillary, RecvFlags::CMSG_CLOEXEC) {
             Ok(read) if read.bytes > 0 => read,
@@ -179,11 +207,14 @@ impl Channel {
         };
         for message in ancillary.drain() {
             if let RecvAncillaryMessage::ScmRights(fds) = message {
-                self.descriptors.extend(fds);
+                for descriptor in fds {
+                    self.descriptors.push(plugged.lift(descriptor)?);
+                }
             }
         }
         if read.flags.contains(ReturnFlags::CTRUNC) {
             // The kernel drops the descriptors that we have no room for.
+            self.excuse();
             return Err(io::Error::from(Errno::MFILE).into());
         }
         if self.descriptors.len() > if self.is_proven { 2 * MAX_DESCRIPTORS } else { 0 } {

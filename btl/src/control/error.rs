@@ -3,6 +3,8 @@
 use std::io;
 use std::time::Duration;
 
+use byway_process::explained;
+
 use super::PROTOCOL_VERSION;
 
 /// Why a control channel could not be made, or ended.
@@ -28,8 +30,31 @@ pub enum ControlError {
     #[error("another endpoint answered, so the one addressed has closed or restarted")]
     Stranger,
     /// The address has no IP address, and is not of this host.
-    #[error("it is on another host, and listens only on its own")]
+    #[error("it is on another host, and listens only on its own; set BYWAY_LISTEN=any for it")]
     NotListening,
+    /// The address has a port, and no IP address.
+    #[error("it is on another host, where it found no IP address; give it one in BYWAY_LISTEN")]
+    NoAddress,
+    /// The peer could not take the call.
+    #[error("it has run out of file descriptors; raise `ulimit -n` for it")]
+    OutOfDescriptors,
+    /// The name service has no address for a service's host.
+    #[error("the name {name} does not resolve: {cause}")]
+    Unresolved {
+        /// The host.
+        name: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// Each of several addresses failed in its own way.
+    #[error("{0}")]
+    Several(String),
+    /// Some address could not be reached at all, and none answered.
+    #[error(
+        "{0} (likely cause: its host is down; or a firewall is in the way, whose open ports \
+         belong in BYWAY_PORTS; or it gives the wrong addresses, and needs BYWAY_LISTEN)"
+    )]
+    Unreached(Box<Self>),
     /// A message made no sense.
     #[error("it sent a garbled control message")]
     Garbled,
@@ -49,7 +74,7 @@ pub enum ControlError {
     #[error("it did not connect within {0:?}")]
     TimedOut(Duration),
     /// No socket of the peer's could be reached.
-    #[error("{place} does not answer: {cause}")]
+    #[error("{place} does not answer: {}", explained(cause))]
     NoAnswer {
         /// What was dialled.
         place: String,
@@ -57,15 +82,43 @@ pub enum ControlError {
         cause: io::Error,
     },
     /// A socket failed.
-    #[error("the control channel failed: {0}")]
+    #[error("the control channel failed: {}", explained(.0))]
     Socket(#[from] io::Error),
 }
 
 impl ControlError {
-    /// Whether a call failed because a network is down, so that it may get through later.
+    /// Whether a call failed for a reason that may pass: a network is down, or a backlog is full.
     pub(super) fn is_outage(&self) -> bool {
-        use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
-        matches!(self, Self::NoAnswer { cause, .. }
-            if matches!(cause.kind(), HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut))
+        use io::ErrorKind::{
+            HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut, WouldBlock,
+        };
+        matches!(self, Self::NoAnswer { cause, .. } if matches!(
+            cause.kind(),
+            HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut | WouldBlock
+        ))
+    }
+
+    /// The error of a call to `place` that has had no greeting yet.
+    pub(super) fn at(self, place: String) -> Self {
+        if let Self::Socket(cause) = self { Self::NoAnswer { place, cause } } else { self }
+    }
+
+    pub(super) fn silence_at(place: String) -> Self {
+        Self::NoAnswer { place, cause: io::ErrorKind::TimedOut.into() }
+    }
+
+    /// One error for a call that failed at every address. What an endpoint itself said comes first.
+    pub(super) fn of_all(mut failures: Vec<Self>) -> Self {
+        let is_said = |it: &Self| matches!(it, Self::Version { .. } | Self::OutOfDescriptors);
+        if let Some(said) = failures.iter().position(is_said) {
+            return failures.swap_remove(said);
+        }
+        let is_unreached = failures.iter().any(Self::is_outage);
+        let all = match &failures[..] {
+            [] => Self::Several("this host has no interface that leads to it".into()),
+            [_] => failures.remove(0),
+            _ => Self::Several(Vec::from_iter(failures.iter().map(Self::to_string)).join("; ")),
+        };
+        if is_unreached { Self::Unreached(all.into()) } else { all }
     }
 }

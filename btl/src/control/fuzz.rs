@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 fn new_address() -> Address {
     let incarnation = Incarnation(u64::from_le_bytes(random().expect("random bytes")));
-    thread_local!(static HOST: Host = Host::this().expect("this host"));
+    thread_local!(static HOST: Host = Host::this());
     Address::new(HOST.with(|&host| host), incarnation, SECRET)
 }
 

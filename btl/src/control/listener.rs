@@ -1,15 +1,13 @@
 //! The sockets that an endpoint listens on, and how another endpoint dials them.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, Socket};
 
 use super::{Address, ControlError, Incarnation};
 use crate::error::{During, Error};
-
-/// The kernel lowers this to `net.core.somaxconn`.
-const BACKLOG: i32 = 1 << 16;
+use crate::ip::{self, Ports};
 
 /// Who can reach an endpoint. Its own host always can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,57 +21,80 @@ pub enum Listen {
     At(SocketAddr),
 }
 
+/// What is known of how other hosts can get to a listener.
+#[derive(Clone, Debug, Default)]
+pub struct Reach {
+    /// The ports that the firewall lets through.
+    pub ports: Ports,
+    /// This host's addresses that are known to lead to the others, which are advertised first.
+    pub preferred: Vec<IpAddr>,
+}
+
 /// An abstract name, so that nothing is left in the file system.
 fn unix_name(incarnation: Incarnation) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0byway/{:016x}", incarnation.0))
 }
 
-fn socket(domain: Domain) -> io::Result<Socket> {
-    Socket::new(domain, Type::STREAM.nonblocking(), None)
-}
-
-fn bind(at: &SockAddr) -> io::Result<Socket> {
-    let socket = socket(at.domain())?;
-    // A service that restarts must get its port back at once.
-    socket.set_reuse_address(true)?;
-    if at.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(at)?;
-    socket.listen(BACKLOG)?;
-    Ok(socket)
-}
-
 pub fn listen_on_host(incarnation: Incarnation) -> Result<Socket, Error> {
-    unix_name(incarnation).and_then(|name| bind(&name)).during("listen on a Unix socket")
+    unix_name(incarnation).and_then(|name| ip::bind(&name)).during("listen on a Unix socket")
+}
+
+fn dial_on_host(incarnation: Incarnation) -> io::Result<Socket> {
+    let socket = ip::socket(Domain::UNIX)?;
+    socket.connect(&unix_name(incarnation)?).map(|()| socket)
+}
+
+/// A mark that only processes on the same host can see. Unlike a [`Host`](super::Host), it is proof.
+pub struct Beacon {
+    name: Incarnation,
+    _socket: Socket,
+}
+
+impl Beacon {
+    /// Puts one up, until it is dropped.
+    pub fn new() -> Result<Self, Error> {
+        let name = Incarnation(u64::from_le_bytes(super::random()?));
+        Ok(Self { name, _socket: listen_on_host(name)? })
+    }
+
+    /// What tells it from all others.
+    pub fn name(&self) -> Incarnation {
+        self.name
+    }
+
+    /// Whether the beacon of this name is on our host.
+    pub fn is_visible(name: Incarnation) -> bool {
+        dial_on_host(name).is_ok()
+    }
 }
 
 /// Opens the TCP listener if one is wanted, and adds it to `address`.
-pub fn listen_on_network(listen: Listen, address: &mut Address) -> Result<Option<Socket>, Error> {
-    let mut ips = outside_addresses().during("list the network interfaces")?;
-    let at = match listen {
+pub fn listen_on_network(
+    listen: Listen,
+    reach: &Reach,
+    address: &mut Address,
+) -> Result<Option<Socket>, Error> {
+    let mut at = match listen {
         Listen::Host => return Ok(None),
-        Listen::Any if ips.iter().any(IpAddr::is_ipv6) => (Ipv6Addr::UNSPECIFIED, 0).into(),
-        Listen::Any => (Ipv4Addr::UNSPECIFIED, 0).into(),
-        Listen::At(at) => at,
+        Listen::Any => (Ipv6Addr::UNSPECIFIED, 0).into(),
+        Listen::At(at) => ip::on_link_of(at.ip(), at),
     };
-    let explain = |cause| Error::Unreachable(format!("cannot listen on {at}: {cause}"));
-    let socket = bind(&at.into()).map_err(explain)?;
-    let port = socket.local_addr().map_err(explain)?.as_socket().map_or(0, |bound| bound.port());
+    let mut opened = ip::listen(at, &reach.ports);
+    // IPv6's wildcard covers IPv4 too, unless the kernel or a sandbox has no IPv6.
+    if at.ip() == Ipv6Addr::UNSPECIFIED
+        && matches!(&opened, Err(Error::Listen { cause, .. }) if cause.kind() != ErrorKind::AddrInUse)
+    {
+        at = (Ipv4Addr::UNSPECIFIED, at.port()).into();
+        opened = ip::listen(at, &reach.ports);
+    }
+    let (socket, port) = opened?;
+    let mut ips = vec![at.ip()];
     if at.ip().is_unspecified() {
+        ips = ip::own_addresses(&reach.preferred);
         ips.retain(|ip| ip.is_ipv4() || at.is_ipv6());
-    } else {
-        ips = vec![at.ip()];
     }
     *address = address.listening_on(port, &ips);
     Ok(Some(socket))
-}
-
-/// The addresses that another host might reach.
-fn outside_addresses() -> io::Result<Vec<IpAddr>> {
-    let mut interfaces = if_addrs::get_if_addrs()?;
-    interfaces.retain(|found| found.is_oper_up() && !found.is_loopback() && !found.is_link_local());
-    Ok(interfaces.iter().map(if_addrs::Interface::ip).collect())
 }
 
 /// A connection under way.
@@ -82,24 +103,33 @@ pub struct Attempt {
     pub place: String,
 }
 
+fn attempt(place: String, started: io::Result<Socket>) -> Result<Attempt, ControlError> {
+    match started {
+        Ok(socket) => Ok(Attempt { socket, place }),
+        Err(cause) => Err(ControlError::NoAnswer { place, cause }),
+    }
+}
+
+/// Starts a connection to each of `places`.
+pub fn dial_each(places: impl Iterator<Item = SocketAddr>) -> Vec<Result<Attempt, ControlError>> {
+    let dial = |at: SocketAddr| attempt(at.to_string(), ip::dial(None, at, Some(ip::SAFE_SEGMENT)));
+    places.flat_map(ip::on_each_link).map(dial).collect()
+}
+
 /// Starts a connection to each place where `callee` may be. Only the handshake can tell which of
 /// them is right, since hosts often share addresses on their container bridges.
 pub fn dial(own: &Address, callee: &Address) -> Vec<Result<Attempt, ControlError>> {
-    let attempt = |place: String, at: io::Result<SockAddr>| {
-        let started = at.and_then(|at| {
-            let socket = socket(at.domain())?;
-            match socket.connect(&at) {
-                Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-                _ => Ok(socket),
-            }
-        });
-        match started {
-            Ok(socket) => Ok(Attempt { socket, place }),
-            Err(cause) => Err(ControlError::NoAnswer { place, cause }),
-        }
-    };
+    let has_candidates = callee.candidates().next().is_some();
     if own.shares_host_with(callee) {
-        return vec![attempt("its Unix socket".into(), unix_name(callee.incarnation()))];
+        let started = dial_on_host(callee.incarnation());
+        let is_absent = started.as_ref().is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused);
+        if !is_absent || !has_candidates {
+            return vec![attempt("its Unix socket".into(), started)];
+        }
     }
-    callee.candidates().map(|at| attempt(at.to_string(), Ok(at.into()))).collect()
+    match (has_candidates, callee.has_port()) {
+        (true, _) => dial_each(callee.candidates()),
+        (false, true) => vec![Err(ControlError::NoAddress)],
+        (false, false) => vec![Err(ControlError::NotListening)],
+    }
 }

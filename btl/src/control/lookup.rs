@@ -1,38 +1,85 @@
 //! Learning a service's address from its `host:port`.
 
-use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use socket2::{Domain, Socket, Type};
+use byway_process::Plugged;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::channel::Channel;
 use super::handshake::Greeting;
+use super::listener::{Attempt, dial_each};
 use super::{Address, ControlError, Secret};
-use crate::sleep_on;
 
-/// Asks whatever listens at `at` who it is, and makes an address of that and `secret`.
-/// The answer is believed only when a connection to that address has been authenticated.
-pub fn look_up(
-    at: SocketAddr,
-    secret: Secret,
-    patience: Duration,
-) -> Result<Address, ControlError> {
-    let patience = patience.max(Duration::from_millis(1));
-    let deadline = Instant::now() + patience;
-    let socket = Socket::new(Domain::for_address(at), Type::STREAM, None)?;
-    let connected = socket.connect_timeout(&at.into(), patience);
-    connected.map_err(|cause| ControlError::NoAnswer { place: at.to_string(), cause })?;
-    socket.set_nonblocking(true)?;
-    let mut channel = Channel::new(socket);
-    // One deadline for all reads, which an answer that comes a byte at a time cannot put off.
-    let frame = loop {
-        match channel.receive()? {
-            Some(frame) => break frame,
-            None if Instant::now() >= deadline => return Err(ControlError::TimedOut(patience)),
-            None => _ = sleep_on([channel.as_fd()], Some(deadline)),
+/// A host and a port, as a user names them.
+#[derive(Clone, Debug)]
+pub struct Service {
+    /// A name, or an IP address with no brackets.
+    pub host: String,
+    /// It is not 0.
+    pub port: u16,
+}
+
+impl Service {
+    /// Reads `host:port` or `[IPv6 address]:port`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (host, port) = text.trim().rsplit_once(':')?;
+        let host = host.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(host);
+        let port = port.parse().ok().filter(|&port| port != 0)?;
+        let is_name = |it: char| it.is_alphanumeric() || "-._:%".contains(it);
+        (!host.is_empty() && host.chars().all(is_name)).then(|| Self { host: host.into(), port })
+    }
+
+    /// All of the host's addresses, as the name service gives them now.
+    pub fn resolve(&self) -> Result<Vec<SocketAddr>, ControlError> {
+        let _plugged = Plugged::streams();
+        let places = (&*self.host, self.port).to_socket_addrs().map(Vec::from_iter);
+        places.map_err(|cause| ControlError::Unresolved { name: self.host.clone(), cause })
+    }
+
+    /// Asks at all of its addresses at once, and makes an address of the first answer and `secret`.
+    /// That is believed only when a connection to it has been authenticated.
+    pub fn look_up(&self, secret: Secret, patience: Duration) -> Result<Address, ControlError> {
+        let (mut calls, mut failures) = (Vec::new(), Vec::new());
+        for attempt in dial_each(self.resolve()?.into_iter()) {
+            match attempt {
+                Ok(Attempt { socket, place }) => calls.push((Channel::new(socket), place)),
+                Err(error) => failures.push(error),
+            }
         }
-    };
-    let Greeting { host, incarnation, .. } = frame.decode()?;
-    Ok(Address::new(host, incarnation, secret).listening_on(at.port(), &[at.ip()]))
+        // One deadline for all reads, which an answer that comes a byte at a time cannot put off.
+        let start = Instant::now();
+        while !calls.is_empty() && start.elapsed() <= patience {
+            await_any(
+                calls.iter().map(|(channel, _)| channel),
+                patience.saturating_sub(start.elapsed()),
+            );
+            for (mut channel, place) in std::mem::take(&mut calls) {
+                match greeter(&mut channel, secret) {
+                    Ok(Some(address)) => return Ok(address),
+                    Ok(None) => calls.push((channel, place)),
+                    Err(error) => failures.push(error.at(place)),
+                }
+            }
+        }
+        let late = |(channel, place): (Channel, _)| match channel.is_connected() {
+            true => ControlError::TimedOut(patience),
+            false => ControlError::silence_at(place),
+        };
+        failures.extend(calls.into_iter().map(late));
+        Err(ControlError::of_all(failures))
+    }
+}
+
+fn await_any<'a>(channels: impl Iterator<Item = &'a Channel>, patience: Duration) {
+    let mut fds = Vec::from_iter(channels.map(|channel| PollFd::new(channel, PollFlags::IN)));
+    // An interruption is just an early return.
+    let _ = poll(&mut fds, Timespec::try_from(patience).ok().as_ref());
+}
+
+/// The address of whoever has greeted us on a channel, once it has.
+fn greeter(channel: &mut Channel, secret: Secret) -> Result<Option<Address>, ControlError> {
+    let Some(frame) = channel.receive()? else { return Ok(None) };
+    let (Greeting { host, incarnation, .. }, at) = (frame.decode()?, channel.remote()?);
+    Ok(Some(Address::new(host, incarnation, secret).listening_on(at.port(), &[at.ip()])))
 }

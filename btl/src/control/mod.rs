@@ -19,8 +19,8 @@ pub(crate) use address::random;
 pub use address::{Address, AddressError, Host, Incarnation, Secret};
 pub use channel::{Frame, peer_pid};
 pub use error::ControlError;
-pub use listener::Listen;
-pub use lookup::look_up;
+pub use listener::{Beacon, Listen, Reach};
+pub use lookup::Service;
 pub use silence::SILENCE_RANGE;
 pub use switchboard::{Event, Switchboard};
 

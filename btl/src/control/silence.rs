@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use socket2::{Socket, TcpKeepalive};
 
-use crate::retransmission;
+use crate::ip::retransmission;
 
 /// The silences that can be asked for. The kernel times its probes in whole seconds.
 pub const SILENCE_RANGE: RangeInclusive<Duration> =

@@ -26,7 +26,9 @@ impl Doorbell {
 
     /// The descriptors from which a peer [`open`](Self::open)s this doorbell.
     pub fn share(&self, file: &OwnedFd) -> Result<Vec<OwnedFd>, Error> {
-        let copy = |fd: BorrowedFd| fd.try_clone_to_owned().during("duplicate a descriptor");
+        let copy = |fd: BorrowedFd| {
+            byway_process::descriptor(|| fd.try_clone_to_owned()).during("duplicate a descriptor")
+        };
         Ok(vec![copy(file.as_fd())?, copy(self.signal.as_fd())?])
     }
 

@@ -215,10 +215,15 @@ unsafe impl Btl for Sm {
             _ => None,
         };
         let mut descriptors = self.doorbell.share(&self.doorbell_file)?;
-        let bulk = if self.offers.len() < LARGE_RINGS { LARGE_BULK } else { SMALL_BULK };
+        let mut bulk = if self.offers.len() < LARGE_RINGS { LARGE_BULK } else { SMALL_BULK };
         let mut layout = None;
         if contact.role == Role::Initiator {
-            let (rings, file) = Layout::create(Size { slots: self.slots, bulk })?;
+            let create = |bulk| Layout::create(Size { slots: self.slots, bulk });
+            // A limit on the size of files or of the address space may still allow the small rings.
+            let (rings, file) = create(bulk).or_else(|_| {
+                bulk = SMALL_BULK;
+                create(bulk)
+            })?;
             layout = Some(rings);
             descriptors.push(file);
         }

@@ -183,7 +183,7 @@ impl Neighbour {
         // Checked before opening as well, since to open some other file could have effects.
         let path = format!("/proc/{}/fd/{}", pid.as_raw_pid(), key.fd);
         check(fs::metadata(&path))?;
-        let file = File::options().read(true).write(true).open(path);
+        let file = byway_process::descriptor(|| File::options().read(true).write(true).open(path));
         let file = file.during("open a peer's shared memory")?;
         SharedMemory::map(&file, check(file.metadata())?)
     }

@@ -2,10 +2,13 @@
 //!
 //! Each end's card carries a ticket, which only the other end learns. The initiator dials and
 //! presents the acceptor's ticket, and the acceptor answers with the initiator's. Frames follow.
+//!
+//! The initiator pads its ticket to fill a jumbo frame, so a path that drops those is found at once.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use byway_process::explained;
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U32, U128};
@@ -14,10 +17,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::interface::Address;
 use super::socket::{Epoll, Socket};
 use crate::control::random;
+use crate::ip::retransmission::has_unacknowledged;
 use crate::{Card, Error, Link};
 
 /// How long either end waits for the other's ticket.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The bit of a presented ticket's link that says that padding follows, and how much that is.
+const PADDED: u32 = 1 << 31;
+const PADDING: usize = 9000;
 
 /// The right to become one link's connection.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,14 +47,13 @@ impl Ticket {
         Ok(Self { link: link.0, secret: u128::from_le_bytes(random()?) })
     }
 
-    /// Writes the ticket to a new socket. `false` means that it is not connected yet.
-    pub fn present(self, socket: &Socket) -> Result<bool, Error> {
-        let greeting = Greeting { link: self.link.into(), secret: self.secret.into() };
-        match socket.write(greeting.as_bytes())? {
-            0 => Ok(false),
-            len if len == size_of::<Greeting>() => Ok(true),
-            _ => Err(Error::Unreachable("a new TCP socket has no room to send".into())),
-        }
+    fn greeting(self, flags: u32) -> Greeting {
+        Greeting { link: (self.link | flags).into(), secret: self.secret.into() }
+    }
+
+    /// Writes the ticket to a socket that has just been accepted, and says whether that took it.
+    pub fn answer(self, socket: &Socket) -> bool {
+        socket.write(self.greeting(0).as_bytes()).is_ok_and(|len| len == size_of::<Greeting>())
     }
 }
 
@@ -83,11 +90,19 @@ impl Stranger {
         Self { socket, greeting: Greeting::default(), heard: 0 }
     }
 
-    /// Reads the ticket, and nothing past it.
+    /// Reads the ticket and its padding, and nothing past them.
     pub fn ticket(&mut self) -> Result<Option<Ticket>, Error> {
-        self.heard += self.socket.read(&mut self.greeting.as_mut_bytes()[self.heard..])?;
-        let ticket = Ticket { link: self.greeting.link.get(), secret: self.greeting.secret.get() };
-        Ok((self.heard == size_of::<Greeting>()).then_some(ticket))
+        const LEN: usize = size_of::<Greeting>();
+        if self.heard < LEN {
+            self.heard += self.socket.read(&mut self.greeting.as_mut_bytes()[self.heard..])?;
+        }
+        let link = self.greeting.link.get();
+        let whole = LEN + if link & PADDED == 0 { 0 } else { PADDING };
+        if (LEN..whole).contains(&self.heard) {
+            self.heard += self.socket.read(&mut vec![0; whole - self.heard])?;
+        }
+        let ticket = Ticket { link: link & !PADDED, secret: self.greeting.secret.get() };
+        Ok((self.heard == whole).then_some(ticket))
     }
 }
 
@@ -96,22 +111,23 @@ pub(super) struct Probe {
     pub callee: Stranger,
     to: SocketAddr,
     ours: Ticket,
-    /// The acceptor's ticket, until it has been presented.
-    theirs: Option<Ticket>,
+    /// What is left to write of the acceptor's ticket and its padding.
+    unsent: Vec<u8>,
 }
 
 impl Probe {
     /// Dials, and has `epoll` watch the socket under the link that `ours` names.
     pub fn start(
-        from: Option<IpAddr>,
-        to: SocketAddr,
+        (from, to, max_segment): (Option<IpAddr>, SocketAddr, Option<u32>),
         ours: Ticket,
         theirs: Ticket,
         epoll: &Epoll,
     ) -> Result<Self, Error> {
-        let socket = Socket::dial(from, to).map_err(|cause| no_way(to, cause))?;
+        let socket =
+            Socket::dial(from, to, max_segment).map_err(|cause| no_way(to, explained(&cause)))?;
         epoll.add(&socket, ours.link.into(), EventFlags::OUT)?;
-        Ok(Self { callee: Stranger::new(socket), to, ours, theirs: Some(theirs) })
+        let unsent = [theirs.greeting(PADDED).as_bytes(), &[0; PADDING]].concat();
+        Ok(Self { callee: Stranger::new(socket), to, ours, unsent })
     }
 
     /// Takes the next step, and says whether the right process has answered.
@@ -123,14 +139,27 @@ impl Probe {
         })
     }
 
+    /// The address that was dialled, if it took the call and then acknowledged no full packet.
+    pub fn black_hole(&self) -> Option<IpAddr> {
+        let is_connected = self.unsent.len() < size_of::<Greeting>() + PADDING;
+        (is_connected && has_unacknowledged(&self.callee.socket)).then_some(self.to.ip())
+    }
+
     pub fn timed_out(&self) -> Error {
-        no_way(self.to, format_args!("no answer in {TIMEOUT:?}; check routes and firewalls"))
+        let why = match self.black_hole() {
+            Some(_) => {
+                "small packets get through and full ones do not \
+                        (likely cause: a switch or a tunnel has a smaller MTU than the two hosts)"
+            }
+            None => "check routes and firewalls, and name the open ports in BYWAY_PORTS",
+        };
+        no_way(self.to, format_args!("no answer in {TIMEOUT:?}; {why}"))
     }
 
     fn step(&mut self, epoll: &Epoll) -> Result<bool, Error> {
-        if let Some(theirs) = self.theirs {
-            if theirs.present(&self.callee.socket)? {
-                self.theirs = None;
+        if !self.unsent.is_empty() {
+            self.unsent.drain(..self.callee.socket.write(&self.unsent)?);
+            if self.unsent.is_empty() {
                 epoll.modify(&self.callee.socket, self.ours.link.into(), EventFlags::IN)?;
             }
             return Ok(false);

@@ -34,11 +34,13 @@ impl Address {
 
     /// Whether it names one host, with no need to say on which link.
     pub(super) fn is_usable(self) -> bool {
-        let is_link_local = match self.ip {
-            IpAddr::V4(ip) => ip.is_link_local(),
-            IpAddr::V6(ip) => ip.is_unicast_link_local(),
-        };
-        !is_link_local && !self.ip.is_unspecified() && !self.ip.is_multicast()
+        let needs_link = matches!(self.ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        !needs_link && !self.ip.is_unspecified() && !self.ip.is_multicast()
+    }
+
+    /// Whether a host gave it to itself, for want of any other.
+    fn is_makeshift(&self) -> bool {
+        matches!(self.ip, IpAddr::V4(ip) if ip.is_link_local())
     }
 }
 
@@ -53,11 +55,11 @@ impl fmt::Display for Address {
 pub struct Interface {
     /// Its name, such as `eth0`.
     pub name: String,
-    /// Its addresses: at least one, and none link-local.
+    /// Its addresses, of which there is at least one. Those in 169.254/16 count only if it has no other.
     pub addresses: Vec<Address>,
 }
 
-/// The interfaces that are up and have an address which is not link-local.
+/// The interfaces that are up and have an address, other than IPv6's link-local one.
 pub fn interfaces() -> Result<Vec<Interface>, Error> {
     let mut interfaces: Vec<Interface> = Vec::new();
     for entry in entries()? {
@@ -68,6 +70,11 @@ pub fn interfaces() -> Result<Vec<Interface>, Error> {
         match interfaces.iter_mut().find(|interface| interface.name == entry.name) {
             Some(interface) => interface.addresses.push(address),
             None => interfaces.push(Interface { name: entry.name, addresses: vec![address] }),
+        }
+    }
+    for Interface { addresses, .. } in &mut interfaces {
+        if !addresses.iter().all(Address::is_makeshift) {
+            addresses.retain(|address| !address.is_makeshift());
         }
     }
     Ok(interfaces)

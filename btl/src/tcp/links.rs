@@ -3,8 +3,9 @@
 //! A link's socket is in the rail's epoll set, under the link's number, from when the link gets it
 //! until the link fails or is removed. A failed link has no socket, and reports nothing more.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::mem::{MaybeUninit, replace};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
@@ -50,14 +51,17 @@ pub(super) struct Links {
     open: Vec<Link>,
     /// The links that are probing, each with its deadline, oldest first.
     probing: VecDeque<(Instant, Link)>,
+    /// The addresses on the way to which something drops full-sized packets without a word.
+    narrow: HashSet<IpAddr>,
     lobby: Lobby,
 }
 
 impl Links {
-    pub fn new(epoll: &Epoll) -> Result<Self, Error> {
-        let lobby = Lobby::new()?;
+    pub fn new(epoll: &Epoll, ports: ip::Ports) -> Result<Self, Error> {
+        let lobby = Lobby::new(ports)?;
         epoll.add(&lobby, LOBBY, EventFlags::IN)?;
-        Ok(Self { entries: Slab::new(), open: Vec::new(), probing: VecDeque::new(), lobby })
+        let (entries, open, probing, narrow) = Default::default();
+        Ok(Self { entries, open, probing, narrow, lobby })
     }
 
     /// The link's stream, if it is open.
@@ -74,6 +78,8 @@ impl Links {
         let (local, ours) = (site.local(contact.path)?, Ticket::new(link)?);
         let mut introduction = Introduction { ticket: ours, addresses: vec![], ports: vec![] };
         if contact.role == Role::Acceptor {
+            // A call that could not be taken would only time out, and not say why.
+            Signal::new()?;
             // One address may be unfit to bind, as a tentative IPv6 one is, while others work.
             let mut refusal = None;
             for address in local {
@@ -110,7 +116,12 @@ impl Links {
         }
         let route = site.route(contact.path, &addresses)?;
         let port = ports.get(route.index).ok_or(Error::Malformed("a TCP card with no port"))?;
-        let probe = Probe::start(route.from, (route.to, *port).into(), ours, theirs, epoll)?;
+        let to = match contact.path {
+            Path::Ip { local, .. } => ip::on_link_of(local, (route.to, *port).into()),
+            _ => (route.to, *port).into(),
+        };
+        let max_segment = self.narrow.contains(&route.to).then_some(ip::SAFE_SEGMENT);
+        let probe = Probe::start((route.from, to, max_segment), ours, theirs, epoll)?;
         *state = State::Probing(Box::new(probe));
         self.probing.push_back((Instant::now() + TIMEOUT, link));
         Ok(Linked::Probing)
@@ -181,7 +192,13 @@ impl Links {
             // The answer may be here, behind a full batch of other events.
             self.poll(link, EventFlags::IN, shared, sink);
             if let State::Probing(probe) = &self.entries[link.0 as usize].state {
-                self.fail(link, probe.timed_out(), &shared.epoll, sink);
+                let error = probe.timed_out();
+                if probe.black_hole().is_some_and(|to| self.narrow.insert(to)) {
+                    tracing::warn!(
+                        "{error}; sending it small packets from now on, which is slower"
+                    );
+                }
+                self.fail(link, error, &shared.epoll, sink);
             }
         }
     }
@@ -233,7 +250,7 @@ impl Links {
                 && ticket == ours
                 && epoll.add(&socket, ticket.link.into(), EventFlags::IN).is_ok()
             {
-                if !matches!(theirs.present(&socket), Ok(true)) {
+                if !theirs.answer(&socket) {
                     // The first read then reports the link down.
                     socket.shut_down();
                 }
@@ -244,7 +261,7 @@ impl Links {
 
     fn begin_stream(&mut self, link: Link, socket: Socket) {
         let Entry { peer, state, patience } = &mut self.entries[link.0 as usize];
-        retransmission::bound_back_off(&socket, *patience);
+        ip::retransmission::bound_back_off(&socket, *patience);
         *state = State::Open(Box::new(Stream::new(socket, link, *peer)));
         self.open.push(link);
     }

@@ -4,7 +4,6 @@
 //! has waited longest gives way when the lobby is full.
 
 use std::collections::VecDeque;
-use std::fmt::Display;
 use std::io::ErrorKind;
 use std::mem::MaybeUninit;
 use std::net::IpAddr;
@@ -16,6 +15,7 @@ use rustix::event::epoll::EventFlags;
 use super::handshake::{Stranger, TIMEOUT, Ticket};
 use super::socket::{Epoll, Socket};
 use crate::Error;
+use crate::ip::Ports;
 
 /// The most connections that one poll takes from one listener.
 const ACCEPTS: usize = 32;
@@ -31,14 +31,15 @@ struct Listener {
 pub(super) struct Lobby {
     /// The listeners and the callers, each with its descriptor as its key.
     epoll: Epoll,
+    ports: Ports,
     listeners: Vec<Listener>,
     /// Each with its deadline, oldest first.
     callers: VecDeque<(Instant, Stranger)>,
 }
 
 impl Lobby {
-    pub fn new() -> Result<Self, Error> {
-        Ok(Self { epoll: Epoll::new()?, listeners: Vec::new(), callers: VecDeque::new() })
+    pub fn new(ports: Ports) -> Result<Self, Error> {
+        Ok(Self { epoll: Epoll::new()?, ports, listeners: Vec::new(), callers: VecDeque::new() })
     }
 
     /// The port of the listener at `ip`, which is opened on first use.
@@ -46,12 +47,10 @@ impl Lobby {
         if let Some(listener) = self.listeners.iter().find(|listener| listener.ip == ip) {
             return Ok(listener.port);
         }
-        let refusal =
-            |why: &dyn Display| Error::Unreachable(format!("cannot listen on {ip}: {why}"));
         if ip.is_unspecified() {
-            return Err(refusal(&"it is a wildcard"));
+            return Err(Error::Unreachable(format!("cannot listen on {ip}: it is a wildcard")));
         }
-        let (socket, port) = Socket::listen(ip).map_err(|cause| refusal(&cause))?;
+        let (socket, port) = Socket::listen(ip, &self.ports)?;
         self.epoll.add(&socket, key(&socket), KNOCK)?;
         self.listeners.push(Listener { socket, ip, port });
         Ok(port)

@@ -46,6 +46,11 @@ pub struct Tcp {
 impl Tcp {
     /// Opens a rail on the named interface, or else on whichever address reaches each peer.
     pub fn open(interface: Option<&str>) -> Result<Self, Error> {
+        Self::open_within(interface, None)
+    }
+
+    /// The same, for a rail that may listen only on these ports.
+    pub fn open_within(interface: Option<&str>, ports: ip::Ports) -> Result<Self, Error> {
         let site = Site::new(interface)?;
         let shared = Shared::new()?;
         let attributes = Attributes {
@@ -61,7 +66,7 @@ impl Tcp {
             endurance: watch::ENDURANCE,
             rdma: None,
         };
-        let (links, next_look) = (Links::new(&shared.epoll)?, Instant::now());
+        let (links, next_look) = (Links::new(&shared.epoll, ports)?, Instant::now());
         Ok(Self { links, shared, site, was_armed: false, next_look, attributes })
     }
 

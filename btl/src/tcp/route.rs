@@ -157,8 +157,8 @@ mod tests {
     }
 
     #[test]
-    fn link_local_and_wildcard_addresses_are_skipped() {
-        let theirs = "fe80::2/64 169.254.0.2/16 0.0.0.0/0";
+    fn scoped_and_wildcard_addresses_are_skipped() {
+        let theirs = "fe80::2/64 0.0.0.0/0";
         assert!(route("192.0.2.1/24 2001:db8::1/64", theirs, AFAR).is_err());
     }
 

@@ -1,6 +1,6 @@
 //! The system calls: sockets that never block, raise SIGPIPE or survive an exec, and epoll.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -8,9 +8,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use byway_process::Uninherited;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::net::{RecvFlags, SendFlags};
-use socket2::{Domain, Type};
 
 use crate::error::{During, Error};
+use crate::ip::{self, Ports};
 
 /// The most unsent bytes that the kernel queues. The BML stripes by back-pressure, so a slow rail
 /// must refuse work early, yet have enough to stay busy between polls.
@@ -21,36 +21,27 @@ const UNSENT_LIMIT: u32 = 256 << 10;
 pub(super) struct Socket(Uninherited<socket2::Socket>);
 
 impl Socket {
-    /// Listens on a port that the kernel picks, and says which.
-    pub fn listen(ip: IpAddr) -> io::Result<(Self, u16)> {
-        let address = SocketAddr::new(ip, 0);
-        let Self(socket) = Self::new(address)?;
-        socket.bind(&address.into())?;
-        socket.listen(i32::MAX)?;
-        let bound = socket.local_addr()?.as_socket().ok_or(ErrorKind::Unsupported)?;
-        Ok((Self(socket), bound.port()))
+    /// Listens on one of `ports`, and says which.
+    pub fn listen(at: IpAddr, ports: &Ports) -> Result<(Self, u16), Error> {
+        let (socket, port) = ip::listen(ip::on_link_of(at, (at, 0).into()), ports)?;
+        Ok((Self::tuned(socket).during("set up a TCP listener")?, port))
     }
 
-    /// Starts to connect. The socket becomes writable when that has ended, one way or the other.
-    pub fn dial(from: Option<IpAddr>, to: SocketAddr) -> io::Result<Self> {
-        let Self(socket) = Self::new(to)?;
-        if let Some(from) = from {
-            socket.bind(&SocketAddr::new(from, 0).into())?;
-        }
-        match socket.connect(&to.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(Self(socket)),
-        }
+    /// See [`ip::dial`].
+    pub fn dial(
+        from: Option<IpAddr>,
+        to: SocketAddr,
+        max_segment: Option<u32>,
+    ) -> io::Result<Self> {
+        ip::dial(from, to, max_segment).and_then(Self::tuned)
     }
 
     /// Takes a connection, which inherits the listener's TCP options.
     pub fn accept(&self) -> io::Result<Self> {
-        self.0.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK).map(|(socket, _)| socket.into())
+        ip::accept(&self.0).map(Self::from)
     }
 
-    fn new(address: SocketAddr) -> io::Result<Self> {
-        let domain = Domain::for_address(address);
-        let socket = socket2::Socket::new(domain, Type::STREAM.nonblocking(), None)?;
+    fn tuned(socket: socket2::Socket) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         // Some sandboxes lack the option, and only the balance between rails suffers.
         let _ = socket.set_tcp_notsent_lowat(UNSENT_LIMIT);

@@ -6,7 +6,8 @@
 use std::time::{Duration, Instant};
 
 use super::socket::Socket;
-use crate::{Error, retransmission};
+use crate::Error;
+use crate::ip::retransmission;
 
 /// The time between two looks at the links that have written.
 pub(super) const INTERVAL: Duration = Duration::from_millis(250);
@@ -54,7 +55,8 @@ impl Watch {
         }
         Err(Error::Unreachable(format!(
             "TCP has had no answer for {patience:?} \
-             (likely cause: a cable, a switch, a network interface or the peer's host is down)"
+             (likely cause: a cable, a switch, a network interface or the peer's host is down, \
+             or a switch has a smaller MTU than the two hosts)"
         )))
     }
 }

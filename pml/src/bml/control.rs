@@ -2,14 +2,14 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use byway_btl::control::{Address, ControlError, Event, Incarnation, Listen, Switchboard};
+use byway_btl::control::{Address, ControlError, Event, Incarnation, Listen, Reach, Switchboard};
 
 use super::WireupMessage;
 
 /// Each method is that of a [`Switchboard`].
 pub trait Control: Send {
     fn address(&self) -> Address;
-    fn listen(&mut self, listen: Listen) -> Result<(), byway_btl::Error>;
+    fn listen(&mut self, listen: Listen, reach: &Reach) -> Result<(), byway_btl::Error>;
     fn stop_listening(&mut self);
     fn dial(&mut self, callee: &Address) -> Result<(), ControlError>;
     fn send(
@@ -29,8 +29,8 @@ impl Control for Switchboard {
         self.address()
     }
 
-    fn listen(&mut self, listen: Listen) -> Result<(), byway_btl::Error> {
-        self.listen(listen)
+    fn listen(&mut self, listen: Listen, reach: &Reach) -> Result<(), byway_btl::Error> {
+        self.listen(listen, reach)
     }
 
     fn stop_listening(&mut self) {

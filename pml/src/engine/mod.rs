@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use byway_btl::control::{Address, Incarnation, Listen, SILENCE_RANGE, Secret, Switchboard};
+use byway_btl::control::{Address, Incarnation, Listen, Reach, SILENCE_RANGE, Secret, Switchboard};
 use byway_btl::{Armed, Btl, Link};
 use slab::Slab;
 
@@ -181,8 +181,8 @@ impl<B: Btl> Engine<B> {
     }
 
     /// Lets other hosts connect too, which changes the address.
-    pub fn listen(&mut self, listen: Listen) -> Result<()> {
-        Ok(self.switchboard.listen(listen)?)
+    pub fn listen(&mut self, listen: Listen, reach: &Reach) -> Result<()> {
+        Ok(self.switchboard.listen(listen, reach)?)
     }
 
     /// What the engine was made with.

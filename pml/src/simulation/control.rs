@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use byway_btl::control::{
-    Address, ControlError, Event, Frame, Incarnation, Listen, PROTOCOL_VERSION,
+    Address, ControlError, Event, Frame, Incarnation, Listen, PROTOCOL_VERSION, Reach,
 };
 use byway_btl::{Path, Role};
 use zerocopy::IntoBytes;
@@ -74,7 +74,7 @@ impl Control for Calls {
         address_of(self.rank)
     }
 
-    fn listen(&mut self, _: Listen) -> Result<(), byway_btl::Error> {
+    fn listen(&mut self, _: Listen, _: &Reach) -> Result<(), byway_btl::Error> {
         Ok(())
     }
 

@@ -31,10 +31,10 @@ impl<B: Btl + 'static> Handle<B> {
         let shared = Arc::new(Shared::new(engine, close_timeout)?);
         byway_process::enrol(Arc::downgrade(&shared) as _);
         let helpers = shared.clone();
-        let helper = std::thread::Builder::new()
-            .name("byway-helper".into())
-            .spawn(move || without_unwinding(|| helper::run(&helpers)))
-            .map_err(|error| Error::System(format!("cannot start a thread: {error}").into()))?;
+        let helper = byway_process::spawn("byway-helper", move || {
+            without_unwinding(|| helper::run(&helpers))
+        })
+        .map_err(|error| Error::System(error.to_string().into()))?;
         let mut handle = Self::visiting(shared);
         (handle.is_exclusive, handle.helper) = (true, Some(helper));
         Ok(handle)

@@ -30,7 +30,8 @@ unsafe impl<B: Btl + 'static> Resident for Shared<B> {
         let ((entered, progress), patience) = (channel(), self.close_timeout);
         if !self.is_stopping.load(Ordering::Relaxed) {
             // With no thread there is nothing to wait for, as the sender is dropped.
-            let _ = std::thread::Builder::new().spawn(|| deliver(&Handle::visiting(self), entered));
+            let _ =
+                byway_process::spawn("byway-exit", || deliver(&Handle::visiting(self), entered));
         }
         let start = Instant::now();
         Box::new(move || {

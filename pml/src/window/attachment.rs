@@ -84,7 +84,7 @@ impl Attachment {
         if is_within(start.checked_add(len), control)
             && is_within(control.checked_add(size_of::<Control>()), file.as_ptr().len())
             && control.is_multiple_of(align_of::<Control>())
-            && let Ok((process, namespace)) = Process::this()
+            && let (process, namespace @ 1..) = Process::this()
         {
             let base = file.as_ptr().cast::<u8>();
             let control = base.wrapping_add(control).cast::<Control>();

@@ -8,7 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::{Error, Result};
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 
 const FREE: u64 = 0;
 const SPINS: u32 = 200;
@@ -22,18 +23,25 @@ pub const NAP: Duration = Duration::from_micros(500);
 pub struct Process(u64);
 
 impl Process {
-    /// This process, and the PID namespace in which that name holds.
-    pub fn this() -> Result<(Self, u64)> {
+    /// This process, and the PID namespace in which that name holds. Without `/proc` that is 0,
+    /// and no other process shares the lock.
+    pub fn this() -> (Self, u64) {
         let namespace = std::fs::metadata("/proc/self/ns/pid").map(|found| found.ino());
         let this = Self::living(std::process::id()).ok().flatten().zip(namespace.ok());
-        this.ok_or_else(|| Error::System("a window needs /proc, to name its lock's holder".into()))
+        this.unwrap_or((Self(std::process::id().into()), 0))
     }
 
     /// The process that has an id now, unless there is none or all its threads have ended.
     fn living(pid: u32) -> std::io::Result<Option<Self>> {
         let stat = match std::fs::read(format!("/proc/{pid}/stat")) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
-                return Ok(None);
+                // `/proc` may be absent, or hide the process.
+                let found = Pid::from_raw(pid.cast_signed().max(0)).map(test_kill_process);
+                return if matches!(found, None | Some(Err(Errno::SRCH))) {
+                    Ok(None)
+                } else {
+                    Err(error)
+                };
             }
             other => other?,
         };
@@ -114,7 +122,7 @@ mod tests {
 
     #[test]
     fn the_lock_is_taken_over_from_a_holder_that_died_whether_or_not_it_is_reaped() {
-        let (this, _) = Process::this().unwrap();
+        let (this, _) = Process::this();
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
         let holder = Process::living(child.id()).unwrap().unwrap();
         assert!(!holder.is_dead() && !this.is_dead() && Process(this.0 ^ 1 << 32).is_dead());

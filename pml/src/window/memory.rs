@@ -87,8 +87,8 @@ impl View {
 }
 
 enum Backing {
-    /// A file that holds the bytes and then the control block, for local peers to map.
-    Shared(#[expect(dead_code, reason = "it is only dropped")] SharedMemory, OwnedFd),
+    /// The bytes and then the control block, and the file by which local peers may map them.
+    Shared(#[expect(dead_code, reason = "it is only dropped")] SharedMemory, Option<OwnedFd>),
     /// Someone's bytes, with what owns them, and a control block apart.
     Private(Box<dyn Any + Send + Sync>, #[expect(dead_code, reason = "only dropped")] SharedMemory),
 }
@@ -108,7 +108,7 @@ impl Memory {
     pub fn allocate(len: usize, placement: Placement, atomics: Atomics) -> Result<Self> {
         let control = len.checked_next_multiple_of(align_of::<Control>()).unwrap_or(usize::MAX);
         let size = control.saturating_add(size_of::<Control>());
-        let (mapping, file) = SharedMemory::create_in("byway-window", size, placement)?;
+        let (mapping, file) = SharedMemory::allocate("byway-window", size, placement)?;
         let base = mapping.as_ptr().cast::<u8>();
         let (control, backing) = (base.wrapping_add(control), Backing::Shared(mapping, file));
         // SAFETY: the fresh mapping holds both parts.
@@ -128,7 +128,8 @@ impl Memory {
         owner: Box<dyn Any + Send + Sync>,
         atomics: Atomics,
     ) -> Result<Self> {
-        let (mapping, _) = SharedMemory::create("byway-lock", size_of::<Control>())?;
+        let (mapping, _) =
+            SharedMemory::allocate("byway-lock", size_of::<Control>(), Placement::default())?;
         let control = mapping.as_ptr().cast();
         // SAFETY: the fresh mapping holds a control block, and the caller gives the bytes.
         unsafe { Self::new(bytes, control, Backing::Private(owner, mapping), atomics) }
@@ -140,7 +141,7 @@ impl Memory {
         backing: Backing,
         atomics: Atomics,
     ) -> Result<Self> {
-        let (process, namespace) = Process::this()?;
+        let (process, namespace) = Process::this();
         let view = View { base: bytes.cast(), control: control.cast(), process };
         // SAFETY: the caller gives aligned memory that `backing` keeps, and zeros are a `Control`.
         unsafe { (*view.control).namespace.store(namespace, Ordering::Release) };
@@ -168,7 +169,7 @@ impl Memory {
 
     /// The file that local peers may map, and the control block's offset in it.
     pub(super) fn file(&self) -> Option<(BorrowedFd<'_>, usize)> {
-        let Backing::Shared(_, file) = &self.backing else { return None };
+        let Backing::Shared(_, Some(file)) = &self.backing else { return None };
         Some((file.as_fd(), self.view.control.addr() - self.view.base.addr()))
     }
 

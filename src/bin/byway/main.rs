@@ -44,8 +44,7 @@ struct Usage(String);
 
 /// Writes a line to stderr in one piece, since many ranks may do so at once.
 fn complain(message: std::fmt::Arguments) {
-    // There is nowhere left to report a failure to.
-    let _ = std::io::stderr().write_all(format!("byway: {message}\n").as_bytes());
+    byway_process::Stderr::print(format!("byway: {message}\n"));
 }
 
 /// Nothing, if stdout has been closed: a reader that leaves early, as `head` does, has seen enough.
@@ -73,6 +72,9 @@ fn completions(shell: Shell) -> anyhow::Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
+    // Whoever started us may have ignored it, and then no child could be waited for.
+    // SAFETY: this installs no handler.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
     let outcome = match Command::parse() {
         Command::Info(options) => info::main(options),
         Command::Run(options) => run::main(options),

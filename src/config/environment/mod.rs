@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 
 use super::variables::{JOB_VARIABLES, VARIABLES};
 use super::{Config, SettingError};
-use crate::StartError;
+use crate::{LogLevel, StartError};
 
 const PREFIX: &str = "BYWAY_";
 
@@ -25,6 +25,14 @@ impl Config {
     #[doc(hidden)]
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
         VARIABLES.iter().map(|variable| (variable.name, (variable.show)(self)))
+    }
+
+    /// The level in force. A user can turn diagnostics on in any program, even one that reads no
+    /// other variable.
+    pub(crate) fn log_level(&self) -> Result<Option<LogLevel>, StartError> {
+        let asked = std::env::var_os("BYWAY_LOG").filter(|_| self.log.is_none());
+        let asked = Self::from_pairs(asked.map(|level| ("BYWAY_LOG".into(), level)))?;
+        Ok(self.log.or(asked.log))
     }
 
     fn from_pairs<S: AsRef<OsStr>>(

@@ -9,9 +9,10 @@ use super::*;
 use crate::{Listen, LogLevel, PortOptions, Transport};
 
 /// Every variable but the secret's, each with a value that is not its default, as it is shown.
-const EXAMPLE: [(&str, &str); 17] = [
+const EXAMPLE: [(&str, &str); 18] = [
     ("BYWAY_BTL", "sm,verbs:mlx5_0"),
     ("BYWAY_LISTEN", "[::1]:7000"),
+    ("BYWAY_PORTS", "40000-40099"),
     ("BYWAY_CREDIT", "96 KiB"),
     ("BYWAY_DEPARTED_LIMIT", "3 MiB"),
     ("BYWAY_CONNECT_TIMEOUT", "1s"),
@@ -39,7 +40,7 @@ fn each_variable_sets_its_own_field() {
     assert_eq!(config.transports, [Transport::Sm, Transport::Verbs(Some("mlx5_0".into()))]);
     assert_eq!(config.listen, Listen::At("[::1]:7000".parse().unwrap()));
     assert_eq!((config.credit, config.sm_slots, config.log), (96 << 10, 64, Some(LogLevel::Debug)));
-    assert_eq!(config.departed_limit, 3 << 20);
+    assert_eq!((config.departed_limit, &config.ports), (3 << 20, &Some(40000..=40099)));
     let timeouts = [config.connect_timeout, config.close_timeout, config.join_timeout];
     assert_eq!(timeouts, [1, 2, 3].map(Duration::from_secs));
     assert_eq!(config.silence_timeout, Duration::from_secs(4));
@@ -143,5 +144,15 @@ proptest! {
             let shown = config.variables().filter_map(|(name, value)| Some((name.into(), value?)));
             prop_assert!(Config::from_pairs(shown).unwrap().variables().eq(config.variables()));
         }
+    }
+}
+
+#[test]
+fn ports_are_read_as_firewalls_write_them() {
+    for text in ["7000-7009", " 7000 - 7009\r", "7000:7009"] {
+        assert_eq!(Config::from_pairs([("BYWAY_PORTS", text)]).unwrap().ports, Some(7000..=7009));
+    }
+    for text in ["7009-7000", "0-9", "1-65536", "many"] {
+        assert!(refusal("BYWAY_PORTS", text).contains("a range of ports"), "{text}");
     }
 }

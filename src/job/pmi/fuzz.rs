@@ -13,7 +13,7 @@ pub fn pmi_client(input: &mut Unstructured) -> Result<usize> {
     let own = [0x5e; Address::LEN];
     let value = hex::encode(own);
     let got = format!("get_result rc=0 value={value} msg=success");
-    let long = format!("put_result rc=0 msg={}", "a".repeat(MAX_LINE as usize - 40));
+    let long = format!("put_result rc=0 msg={}", "a".repeat(MAX_LINE - 40));
     let put = input.choose(&["put_result rc=0", &long])?.to_string();
     let (hello, space) = ("response_to_init pmi_version=1 rc=0", "my_kvsname kvsname=job");
     let (mut launcher, socket) = UnixStream::pair().expect("a socket pair");
@@ -30,7 +30,7 @@ pub fn pmi_client(input: &mut Unstructured) -> Result<usize> {
         Ok([pmi.get(0, "address", by)?, pmi.get(1, "address", by)?])
     });
     match joined {
-        Ok(values) => assert!(values.iter().flatten().all(|it| it.len() < MAX_LINE as usize / 2)),
+        Ok(values) => assert!(values.iter().flatten().all(|it| it.len() < MAX_LINE / 2)),
         Err(error) => {
             assert!(!error.to_string().contains(&format!("value={value}")), "{error}");
             return Ok(0);

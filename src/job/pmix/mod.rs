@@ -34,8 +34,8 @@ fn call<T: Send + 'static>(
 ) -> Result<T, StartError> {
     let failed = |cause| StartError::Join(format!("the PMIx launcher failed in {name}: {cause}"));
     let (sender, outcome) = mpsc::channel();
-    let thread = std::thread::Builder::new().name("byway-pmix".into());
-    thread.spawn(move || drop(sender.send(call()))).map_err(|error| failed(error.to_string()))?;
+    byway_process::spawn("byway-pmix", move || drop(sender.send(call())))
+        .map_err(|error| failed(error.to_string()))?;
     outcome.recv_timeout(by.left()).map_err(|_| by.missed(if_late))?.map_err(failed)
 }
 

@@ -148,7 +148,7 @@ fn spawn(shared: Arc<Shared>) -> io::Result<(JoinHandle<()>, Signal)> {
             let _ = poll(&mut [PollFd::new(&pillow, PollFlags::IN)], None);
         }
     };
-    Ok((std::thread::Builder::new().name("byway-roce".into()).spawn(serve)?, bell))
+    Ok((byway_process::spawn("byway-roce", serve)?, bell))
 }
 
 impl Drop for Handle {

@@ -45,6 +45,7 @@ impl Switchboard {
     fn keep_only(&mut self, peer: Incarnation, kept: Option<usize>) {
         let deadline = Some(self.deadline());
         let call = self.calls.entry(peer).or_insert(Call { deadline, ..Call::default() });
+        call.failures.clear();
         let lines = std::mem::replace(&mut call.lines, kept.into_iter().collect());
         for line in lines.into_iter().filter(|&line| Some(line) != kept) {
             self.remove_line(line);
@@ -83,7 +84,6 @@ impl Switchboard {
         let is_settled = self.calls.get(&peer).is_some_and(|call| call.is_settled);
         let channel = &mut self.lines[index].channel;
         if claim.proof != proof(Role::Initiator) {
-            tracing::warn!("refused a connection that had the wrong secret");
             channel.send(&Verdict::WrongSecret, &[])?;
             Err(ControlError::WrongSecret)
         } else if claim.is_detour && !is_settled {
@@ -113,7 +113,7 @@ impl Switchboard {
         let call = self.calls.get_mut(&peer).expect("a kept line has a call");
         call.crosses_network = matches!(path, Path::Ip { .. });
         call.callee.take_if(|_| role == Role::Acceptor);
-        (call.loss, call.outage, call.rings_until) = (None, None, None);
+        (call.loss, call.rings_until) = (None, None);
         if call.is_settled {
             tracing::info!(?path, "a control channel has found another way");
             call.deadline = None;

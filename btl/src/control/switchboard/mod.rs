@@ -5,6 +5,7 @@
 //!
 //! While a network is down, the end that makes a call keeps ringing: see [`outage`].
 
+mod callers;
 mod introduction;
 mod outage;
 
@@ -12,7 +13,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use byway_process::Uninherited;
+use byway_process::{Plugged, Uninherited};
 use foldhash::HashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
@@ -26,10 +27,10 @@ use super::channel::{Channel, Frame};
 use super::handshake::{Greeting, Proof};
 use super::listener;
 use super::silence::Silence;
-use super::{Address, ControlError, Incarnation, Listen, Secret};
+use super::{Address, ControlError, Incarnation, Listen, Reach, Secret};
 use crate::error::{During, Error};
 use crate::signal::ready_in;
-use crate::{Path, Role};
+use crate::{Path, Role, Signal};
 
 /// Further callers wait in the kernel's backlog while this many have yet to prove themselves.
 const MAX_UNPROVEN: usize = 256;
@@ -90,12 +91,12 @@ struct Call {
     callee: Option<Address>,
     is_settled: bool,
     crosses_network: bool,
-    /// Why it has no line, while it waits for a network to come back.
+    /// How it lost its line, while it needs a detour.
     loss: Option<ControlError>,
     /// Until when it rings again whenever it has no line.
     rings_until: Option<Instant>,
-    /// An address failed for want of a network, the last time that it rang.
-    outage: Option<ControlError>,
+    /// How its lines have failed, since it last rang or was answered.
+    failures: Vec<ControlError>,
     /// Its line may have bytes that the peer's kernel has not acknowledged.
     is_sending: bool,
 }
@@ -113,6 +114,11 @@ pub struct Switchboard {
     /// A listener may have callers that we have not accepted.
     has_backlog: bool,
     unproven: usize,
+    /// A descriptor to give up, so that a caller can be told that there are no more.
+    reserve: Option<Signal>,
+    /// Since when callers have waited for a descriptor.
+    shortage: Option<Instant>,
+    refusal: Option<String>,
     lines: Slab<Line>,
     calls: HashMap<Incarnation, Call>,
     events: VecDeque<(Incarnation, Event)>,
@@ -128,11 +134,12 @@ impl Switchboard {
         timeout: Duration,
         silence: Duration,
     ) -> Result<Self, Error> {
+        let _plugged = Plugged::streams();
         let incarnation = incarnation.unwrap_or(Incarnation(u64::from_le_bytes(random()?)));
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags);
         let mut board = Self {
-            address: Address::new(Host::this()?, incarnation, secret),
+            address: Address::new(Host::this(), incarnation, secret),
             epoll: epoll::create(CreateFlags::CLOEXEC).during("make an epoll set")?,
             timer: timer.during("make a timer")?,
             is_ticking: false,
@@ -141,6 +148,9 @@ impl Switchboard {
             listeners: Vec::new(),
             has_backlog: false,
             unproven: 0,
+            reserve: Some(Signal::new()?),
+            shortage: None,
+            refusal: None,
             lines: Slab::new(),
             calls: HashMap::default(),
             events: VecDeque::new(),
@@ -151,8 +161,8 @@ impl Switchboard {
     }
 
     /// Lets other hosts call as well. This changes the [`address`](Self::address).
-    pub fn listen(&mut self, listen: Listen) -> Result<(), Error> {
-        listener::listen_on_network(listen, &mut self.address)?
+    pub fn listen(&mut self, listen: Listen, reach: &Reach) -> Result<(), Error> {
+        listener::listen_on_network(listen, reach, &mut self.address)?
             .map_or(Ok(()), |socket| self.add_listener(socket))
     }
 
@@ -298,8 +308,7 @@ impl Switchboard {
             self.remove_line(line);
         }
         for peer in self.calls_where(|call| call.deadline.is_some_and(|deadline| deadline <= now)) {
-            let loss = self.calls.get_mut(&peer).and_then(|call| call.loss.take());
-            let error = loss.unwrap_or(ControlError::TimedOut(self.timeout));
+            let error = self.lateness(peer);
             self.hang_up(peer);
             self.events.push_back((peer, Event::Ended(error)));
         }
@@ -311,30 +320,6 @@ impl Switchboard {
 
     fn calls_where(&self, is_wanted: impl Fn(&Call) -> bool) -> Vec<Incarnation> {
         self.calls.iter().filter(|(_, call)| is_wanted(call)).map(|(&peer, _)| peer).collect()
-    }
-
-    fn accept(&mut self) {
-        // Callers that have left already take no seat, so the seats alone are no bound.
-        for _ in self.unproven..MAX_UNPROVEN {
-            if !self.has_backlog {
-                return;
-            }
-            let is_empty = |error: &std::io::Error| error.kind() == std::io::ErrorKind::WouldBlock;
-            let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-            let mut callers = self.listeners.iter().map(|listener| listener.accept4(flags));
-            match callers.find(|caller| !caller.as_ref().is_err_and(is_empty)) {
-                None => self.has_backlog = false,
-                Some(Ok((socket, _))) => {
-                    if let Err(error) = self.greet(socket) {
-                        tracing::debug!(%error, "a caller could not be greeted");
-                    }
-                }
-                Some(Err(error)) => {
-                    tracing::warn!(%error, "cannot accept a connection for now; see `ulimit -n`");
-                    return self.set_ticking(true);
-                }
-            }
-        }
     }
 
     /// Takes every frame that a line has.
@@ -354,21 +339,19 @@ impl Switchboard {
     /// Closes a line, and with it the call if that was its last.
     fn fail(&mut self, index: usize, error: ControlError) {
         let (peer, error) = match (self.remove_line(index), error) {
-            (Stage::Greeted { .. }, error) => return tracing::debug!(%error, "a caller left"),
-            (Stage::Ringing { callee, place }, ControlError::Socket(cause)) => {
-                (callee.incarnation(), ControlError::NoAnswer { place, cause })
+            (Stage::Greeted { .. }, ControlError::WrongSecret) => {
+                return self.note_refusal("its secret was wrong".into());
             }
-            (Stage::Ringing { callee, .. }, error) => (callee.incarnation(), error),
+            (Stage::Greeted { .. }, error) => return tracing::debug!(%error, "a caller left"),
+            (Stage::Ringing { callee, place }, error) => (callee.incarnation(), error.at(place)),
             (Stage::Claimed { callee: peer, .. } | Stage::Established(peer), error) => {
                 (peer, error)
             }
         };
         let Some(call) = self.calls.get_mut(&peer) else { return };
         call.lines.retain(|&line| line != index);
-        let error = call.note_outage(error);
-        if call.lines.is_empty()
-            && let Err(error) = self.carry_on(peer, error)
-        {
+        call.failures.push(error);
+        if let Err(error) = self.carry_on(peer) {
             self.end(peer, error);
         }
     }

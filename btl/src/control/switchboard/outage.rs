@@ -8,61 +8,44 @@
 
 use std::time::Instant;
 
-use super::{Call, Stage, Switchboard};
+use super::{Call, Line, Stage, Switchboard};
 use crate::control::listener::{self, Attempt};
 use crate::control::{Address, ControlError, Incarnation};
-use crate::retransmission::has_unacknowledged;
+use crate::ip::retransmission::has_unacknowledged;
 
 impl Call {
     pub(super) fn may_detour(&self) -> bool {
         self.is_settled && self.crosses_network
-    }
-
-    /// Keeps the error of a line if it is an outage, and otherwise gives it back.
-    pub(super) fn note_outage(&mut self, error: ControlError) -> Option<ControlError> {
-        if !error.is_outage() {
-            return Some(error);
-        }
-        self.outage = Some(error);
-        None
     }
 }
 
 impl Switchboard {
     /// Gives a call a line to each address of its callee. The error ends the call.
     pub(super) fn ring(&mut self, callee: &Address) -> Result<(), ControlError> {
-        let (peer, mut refusal) = (callee.incarnation(), None);
-        let mut call = self.calls.remove(&peer).expect("a call is ringing");
-        call.outage = None;
+        let (peer, mut lines, mut failures) = (callee.incarnation(), Vec::new(), Vec::new());
         for attempt in listener::dial(&self.address, callee) {
             let line = attempt.and_then(|Attempt { socket, place }| {
                 self.add_line(socket, Stage::Ringing { callee: *callee, place })
             });
-            match line {
-                Ok(line) => call.lines.push(line),
-                Err(error) => refusal = call.note_outage(error).or(refusal),
-            }
+            line.map_or_else(|error| failures.push(error), |line| lines.push(line));
         }
-        let has_line = !call.lines.is_empty();
-        self.calls.insert(peer, call);
-        if has_line { Ok(()) } else { self.carry_on(peer, refusal) }
+        let call = self.calls.get_mut(&peer).expect("a call is ringing");
+        (call.lines, call.failures) = (lines, failures);
+        self.carry_on(peer)
     }
 
-    /// Decides what becomes of a call that has no line left. `refusal` is why it lost the last,
-    /// unless that was an outage. The error ends the call.
-    pub(super) fn carry_on(
-        &mut self,
-        peer: Incarnation,
-        refusal: Option<ControlError>,
-    ) -> Result<(), ControlError> {
-        let (call, now) =
-            (self.calls.get_mut(&peer).expect("a call has lost a line"), Instant::now());
+    /// Decides what becomes of a call that may have no line left. The error ends the call.
+    pub(super) fn carry_on(&mut self, peer: Incarnation) -> Result<(), ControlError> {
+        let (call, now) = (self.calls.get_mut(&peer).expect("it has a call"), Instant::now());
+        if !call.lines.is_empty() {
+            return Ok(());
+        }
         if call.may_detour() && call.loss.is_none() {
-            let loss = match refusal {
-                Some(ControlError::Socket(_)) | None => ControlError::Silent(self.silence.0),
+            let loss = match ControlError::of_all(std::mem::take(&mut call.failures)) {
+                ControlError::Socket(_) => ControlError::Silent(self.silence.0),
                 // A kernel that has given up on the line resets it.
-                Some(ControlError::Reset) => ControlError::Reset,
-                Some(error) => return Err(error),
+                ControlError::Reset => ControlError::Reset,
+                error => return Err(error),
             };
             let (deadline, callee) = (Some(now + self.silence.detour()), call.callee);
             (call.deadline, call.rings_until, call.loss) = (deadline, deadline, Some(loss));
@@ -71,17 +54,30 @@ impl Switchboard {
             return callee.map_or(Ok(()), |callee| self.ring(&callee));
         }
         // One address may be refused, or be a stranger's, while the right one is down.
-        let is_final =
-            !matches!(refusal, None | Some(ControlError::NoAnswer { .. } | ControlError::Stranger));
-        let outage = call.outage.take().filter(|_| !is_final);
-        let goes_on = outage.is_some() && call.rings_until.is_some_and(|until| now < until);
-        let loss = call.loss.take().filter(|_| call.is_settled);
-        let why = loss.or(refusal).or(outage).unwrap_or(ControlError::NotListening);
-        if !goes_on {
-            return Err(why);
+        let is_down = call.failures.iter().any(ControlError::is_outage);
+        if is_down && call.rings_until.is_some_and(|until| now < until) {
+            return Ok(());
         }
-        call.loss = Some(why);
-        Ok(())
+        let failures = std::mem::take(&mut call.failures);
+        Err(call.loss.take().unwrap_or_else(|| ControlError::of_all(failures)))
+    }
+
+    /// Why a call whose time is up has failed.
+    pub(super) fn lateness(&mut self, peer: Incarnation) -> ControlError {
+        let call = self.calls.get_mut(&peer).expect("it has a call");
+        let (loss, mut failures) = (call.loss.take(), std::mem::take(&mut call.failures));
+        for Line { channel, stage } in call.lines.iter().map(|&line| &self.lines[line]) {
+            match stage {
+                Stage::Ringing { place, .. } if !channel.is_connected() => {
+                    failures.push(ControlError::silence_at(place.clone()));
+                }
+                _ => return loss.unwrap_or(ControlError::TimedOut(self.timeout)),
+            }
+        }
+        loss.unwrap_or_else(|| match failures.is_empty() {
+            true => ControlError::TimedOut(self.timeout),
+            false => ControlError::of_all(failures),
+        })
     }
 
     /// Rings for every call of ours that waits with no line.

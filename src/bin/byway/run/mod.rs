@@ -65,7 +65,9 @@ impl Launch {
         let server = pmi::Server::new(self.size);
         let mut ranks = HashMap::new();
         for rank in 0..self.size {
-            let socket = server.serve(rank).context("cannot serve another rank")?;
+            let socket = server
+                .serve(rank)
+                .context("cannot serve another rank; see `ulimit -n` and `ulimit -u`")?;
             ranks.insert(family.start(&self.command, rank, self.size, socket)?, rank);
         }
         let succeeded = self.supervise(&family, &signals, ranks, &server);
@@ -132,9 +134,12 @@ fn is_ignored(signal: i32) -> bool {
 
 fn catch_signals() -> std::io::Result<Receiver<i32>> {
     let fatal = [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|&it| !is_ignored(it));
-    let mut signals = Signals::new(fatal.chain([SIGCHLD]))?;
-    let (sender, receiver) = channel();
-    std::thread::Builder::new()
-        .spawn(move || signals.forever().try_for_each(|n| sender.send(n)))?;
+    let caught = Vec::from_iter(fatal.chain([SIGCHLD]));
+    let (mut signals, (sender, receiver)) = (Signals::new(&caught)?, channel());
+    // Only this thread's mask changes, so the ranks inherit the one that we were given.
+    byway_process::spawn("signals", move || {
+        byway_process::unblock(caught);
+        signals.forever().try_for_each(|n| sender.send(n))
+    })?;
     Ok(receiver)
 }

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{self as sys, Pid, Signal, WaitOptions};
+use rustix::process::{self as sys, Pid, Resource, Rlimit, Signal, WaitOptions};
 
 /// Variables that would make a rank join the job that we were started in.
 const OUTER_JOB: [&str; 5] =
@@ -19,6 +19,8 @@ pub struct Family {
     head: Pid,
     /// Children from before `exec`, such as a shell's process substitution. They are not ours.
     lodgers: Vec<Pid>,
+    /// The limit on descriptors that we were given, and give to the ranks. We need one for each.
+    descriptors: Rlimit,
 }
 
 impl Family {
@@ -26,7 +28,13 @@ impl Family {
     pub fn found() -> Result<Self> {
         let head = sys::getpid();
         sys::set_child_subreaper(Some(head)).context("cannot adopt the ranks' children")?;
-        let mut family = Self { head, lodgers: Vec::new() };
+        let descriptors = sys::getrlimit(Resource::Nofile);
+        // If this is refused, a job that is too large says so as it starts.
+        let _ = sys::setrlimit(
+            Resource::Nofile,
+            Rlimit { current: descriptors.maximum, ..descriptors },
+        );
+        let mut family = Self { head, lodgers: Vec::new(), descriptors };
         family.lodgers = family.children();
         Ok(family)
     }
@@ -44,9 +52,11 @@ impl Family {
         OUTER_JOB.iter().for_each(|name| _ = command.env_remove(name));
         command.env("PMI_FD", socket.as_raw_fd().to_string());
         command.env("PMI_RANK", rank.to_string()).env("PMI_SIZE", size.to_string());
-        let head = self.head;
+        command.env("MPI_LOCALRANKID", rank.to_string()).env("MPI_LOCALNRANKS", size.to_string());
+        let (head, descriptors) = (self.head, self.descriptors);
         let prepare = move || {
             fcntl_setfd(&socket, FdFlags::empty())?;
+            sys::setrlimit(Resource::Nofile, descriptors)?;
             // The only way to take the ranks with us if we are killed outright.
             sys::set_parent_process_death_signal(Some(Signal::KILL))?;
             if sys::getppid() == Some(head) { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
