@@ -111,7 +111,9 @@ impl SharedMemory {
 
     fn mapped(base: rustix::io::Result<*mut c_void>, len: usize) -> Result<Self, Error> {
         let base = base.during("map shared memory")?;
-        Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not choose address 0"), len })
+        let memory =
+            Self { base: NonNull::new(base.cast()).expect("mmap does not choose address 0"), len };
+        check_headroom().map(|()| memory).during("map shared memory")
     }
 
     fn bind(&self, node: u32) -> Result<(), Error> {
@@ -157,6 +159,17 @@ impl SharedMemory {
     #[inline]
     pub fn as_ptr(&self) -> *mut [u8] {
         ptr::slice_from_raw_parts_mut(self.base.as_ptr(), self.len)
+    }
+}
+
+/// Fails if little of a limited address space is left. A mapping that is refused has a fallback, but
+/// an allocation on the heap that is refused ends the process.
+fn check_headroom() -> rustix::io::Result<()> {
+    let Some(limit) = getrlimit(Resource::As).current else { return Ok(()) };
+    let len = (limit / 4).min(64 << 20) as usize;
+    // SAFETY: the kernel chooses the address, and nothing uses the range before it is unmapped.
+    unsafe {
+        munmap(mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE)?, len)
     }
 }
 

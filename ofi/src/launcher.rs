@@ -17,7 +17,13 @@ fn judge(variable: impl Fn(&str) -> Option<String>) -> bool {
     }
     // Under `mpirun`, Slurm's step is only that of the launcher's own daemons.
     let sizes = SIZES.iter().find_map(|(all, local)| variable(all).zip(variable(local)));
-    let by_slurm = || variable("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes == "1");
+    // A step that is no MPI job, or only a part of one, may talk to other steps.
+    let by_slurm = || {
+        variable("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes == "1")
+            && variable("SLURM_JOB_NUM_NODES").is_some_and(|nodes| nodes == "1")
+            && variable("PMI_SIZE").or(variable("PMIX_RANK")).is_some()
+            && variable("SLURM_HET_SIZE").is_none()
+    };
     sizes.map_or_else(by_slurm, |(all, local)| all == local)
 }
 
@@ -31,8 +37,9 @@ mod tests {
             ("OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2 SLURM_STEP_NUM_NODES=1", false),
             ("PMI_SIZE=2 MPI_LOCALNRANKS=2", true),
             ("PMI_SIZE=2 MPI_LOCALNRANKS=2 PMI_SPAWNED=1", false),
-            ("PMI_SIZE=2 SLURM_STEP_NUM_NODES=1", true),
-            ("PMI_SIZE=2 SLURM_STEP_NUM_NODES=2", false),
+            ("PMI_SIZE=2 SLURM_STEP_NUM_NODES=1 SLURM_JOB_NUM_NODES=1", true),
+            ("PMI_SIZE=2 SLURM_STEP_NUM_NODES=1 SLURM_JOB_NUM_NODES=2", false),
+            ("SLURM_STEP_NUM_NODES=1 SLURM_JOB_NUM_NODES=1", false),
         ] {
             let variable = |name: &str| {
                 let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
@@ -131,7 +131,10 @@ pub struct Uninherited<T: AsFd>(T);
 
 impl<T: AsFd> Uninherited<T> {
     /// Takes over an open descriptor.
-    pub fn new(descriptor: T) -> Self {
+    pub fn new(descriptor: T) -> Self
+    where
+        T: Into<OwnedFd>,
+    {
         install_handlers();
         registry().descriptors.insert(descriptor.as_fd().as_raw_fd());
         Self(descriptor)

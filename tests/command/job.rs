@@ -44,6 +44,26 @@ fn a_rank_that_never_arrives_is_named() {
 }
 
 #[test]
+fn ranks_that_give_up_first_learn_who_is_missing_and_are_not_blamed() {
+    let at = root(13);
+    let first = rank(&at, "0", "3", &[("BYWAY_JOIN_TIMEOUT", "4")]);
+    for child in [rank(&at, "1", "3", &[("BYWAY_JOIN_TIMEOUT", "2")]), first] {
+        assert_has(&finish(child).expect(1).stderr, &["rank 2 did not arrive"]);
+    }
+}
+
+#[test]
+fn a_job_waits_for_an_earlier_one_that_has_its_port_and_another_key() {
+    let at = root(14);
+    let earlier = rank(&at, "0", "2", &[("BYWAY_JOB_KEY", "old"), ("BYWAY_JOIN_TIMEOUT", "1.5")]);
+    while TcpStream::connect(&at).is_err() {
+        sleep(A_WHILE / 100);
+    }
+    assert_all_pass(["0", "1"].map(|number| rank(&at, number, "2", &[])));
+    finish(earlier).expect(1);
+}
+
+#[test]
 fn every_rank_hears_of_a_duplicate_rank_or_a_disputed_size() {
     let at = root(3);
     for child in ["0", "1", "1"].map(|number| rank(&at, number, "3", &[])) {
@@ -140,7 +160,7 @@ fn a_rank_that_cannot_start_is_named_at_the_others_with_its_cause() {
 #[test]
 fn a_root_that_waited_in_vain_names_the_caller_that_it_turned_away() {
     let at = root(11);
-    let first = rank(&at, "0", "2", &[("BYWAY_JOIN_TIMEOUT", "3")]);
+    let first = rank(&at, "0", "2", &[("BYWAY_JOIN_TIMEOUT", "8")]);
     finish(rank(&at, "1", "2", &[("BYWAY_JOB_KEY", "another")])).expect(1);
     assert_has(&finish(first).expect(1).stderr, &["rank 1 did not arrive", "secret was wrong"]);
 }
@@ -163,6 +183,7 @@ fn bad_variables_are_named() {
         ("first", "2", None, "BYWAY_RANK is \"first\", not a whole number"),
         ("0", "0", None, "BYWAY_SIZE is 0"),
         ("0", "", None, "BYWAY_SIZE is not set"),
+        ("1", "2", Some(("BYWAY_ROOT", "::1")), "not a host:port"),
         ("0", "2", Some(("BYWAY_JOB_KEY", "")), "BYWAY_JOB_KEY is not set"),
         (
             "0",

@@ -138,3 +138,20 @@ fn a_message_is_copied_if_either_end_cannot_register_it() {
         assert_eq!(near.protocols().pipelined, 1);
     }
 }
+
+#[test]
+fn ending_a_peer_that_is_gone_leaves_alone_the_one_that_has_its_place() {
+    let network = Network::sm();
+    let [near, far] = [0, 1].map(|n| network.open(n));
+    let stale = near.add_peer(&network.open(2).address());
+    near.cut_off(stale);
+    let [to_far, foreign] = [(&near, &far), (&far, &near)].map(|(a, b)| a.add_peer(&b.address()));
+    near.transports_to(to_far).unwrap();
+    for peer in [stale, foreign] {
+        near.cut_off(peer);
+        assert_eq!(near.remove_peer(peer), Err(Error::UnknownPeer(peer)));
+    }
+    assert!(matches!(near.event(), Ok(byway::Event::Joined(_))));
+    assert_eq!(near.within(crate::rig::MOMENT).event(), Err(Error::TimedOut));
+    near.send(byway::Envelope::new(to_far, Tag(1)).confirmed(), "still here").unwrap();
+}

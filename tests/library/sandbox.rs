@@ -1,9 +1,11 @@
 //! Life in containers: denied system calls, and namespaces that the tests make with no privilege.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::sync::mpsc;
 
 use byway::{Endpoint, Listen, Rights, Transport};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{UnshareFlags, gettid, unshare_unsafe};
 
 use crate::rig::isolation::{alone, alone_under, apart};
@@ -81,6 +83,25 @@ fn windows_and_pools_do_without_shared_memory_where_it_is_denied() {
         buffer.fill(0);
         window.read(0, &mut buffer[..]).unwrap();
         assert!(buffer[..] == noise(LONG));
+    });
+}
+
+#[test]
+fn rings_leave_room_for_the_heap_in_a_limited_address_space() {
+    alone(|| {
+        let ends = Vec::from_iter((0..32).map(|_| Endpoint::open(&config(&[])).unwrap()));
+        // Each helper thread has its arena once it has served a call.
+        ends.windows(2)
+            .for_each(|pair| _ = pair[0].transports_to(pair[0].add_peer(&pair[1].address())));
+        let hub = Endpoint::open(&config(&[])).unwrap();
+        let used = crate::rig::heap::status("VmSize:") as u64;
+        let limit = Rlimit { current: Some(used + (100 << 20)), maximum: None };
+        setrlimit(Resource::As, limit).unwrap();
+        let rails =
+            ends.iter().flat_map(|it| hub.transports_to(hub.add_peer(&it.address())).unwrap());
+        assert_eq!(BTreeSet::from_iter(rails), ["sm", "tcp"].map(String::from).into());
+        assert_fails(hub.window(90 << 20), &["`ulimit -v`"]);
+        assert!(Vec::<u8>::new().try_reserve(32 << 20).is_ok());
     });
 }
 

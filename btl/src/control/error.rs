@@ -109,16 +109,33 @@ impl ControlError {
 
     /// One error for a call that failed at every address. What an endpoint itself said comes first.
     pub(super) fn of_all(mut failures: Vec<Self>) -> Self {
-        let is_said = |it: &Self| matches!(it, Self::Version { .. } | Self::OutOfDescriptors);
-        if let Some(said) = failures.iter().position(is_said) {
+        if let Some(said) = failures.iter().position(Self::is_refusal) {
             return failures.swap_remove(said);
         }
-        let is_unreached = failures.iter().any(Self::is_outage);
-        let all = match &failures[..] {
+        match &failures[..] {
             [] => Self::Several("this host has no interface that leads to it".into()),
             [_] => failures.remove(0),
             _ => Self::Several(Vec::from_iter(failures.iter().map(Self::to_string)).join("; ")),
-        };
-        if is_unreached { Self::Unreached(all.into()) } else { all }
+        }
+    }
+
+    /// The same for a call to the addresses that a peer has advertised, which may be the wrong ones.
+    pub(super) fn of_candidates(failures: Vec<Self>) -> Self {
+        let is_unreached = failures.iter().any(|it| it.is_outage() && !it.is_backlog_full());
+        match Self::of_all(failures) {
+            all @ (Self::NoAnswer { .. } | Self::Several(_)) if is_unreached => {
+                Self::Unreached(all.into())
+            }
+            all => all,
+        }
+    }
+
+    fn is_backlog_full(&self) -> bool {
+        matches!(self, Self::NoAnswer { cause, .. } if cause.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    /// Whether the endpoint that was called has itself refused.
+    pub(super) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Version { .. } | Self::OutOfDescriptors)
     }
 }

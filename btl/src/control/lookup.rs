@@ -1,6 +1,8 @@
 //! Learning a service's address from its `host:port`.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use byway_process::Plugged;
@@ -26,29 +28,52 @@ impl Service {
         let (host, port) = text.trim().rsplit_once(':')?;
         let host = host.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(host);
         let port = port.parse().ok().filter(|&port| port != 0)?;
-        let is_name = |it: char| it.is_alphanumeric() || "-._:%".contains(it);
-        (!host.is_empty() && host.chars().all(is_name)).then(|| Self { host: host.into(), port })
+        let is_name =
+            !host.is_empty() && host.chars().all(|it| it.is_alphanumeric() || "-._".contains(it));
+        let service = Self { host: host.into(), port };
+        (is_name || service.ip().is_some()).then_some(service)
+    }
+
+    /// The address that the host is written as. `localhost` counts as one, as it needs no name service.
+    pub fn ip(&self) -> Option<IpAddr> {
+        if self.host.eq_ignore_ascii_case("localhost") {
+            return Some(Ipv4Addr::LOCALHOST.into());
+        }
+        self.host.split('%').next()?.parse().ok()
     }
 
     /// All of the host's addresses, as the name service gives them now.
-    pub fn resolve(&self) -> Result<Vec<SocketAddr>, ControlError> {
-        let _plugged = Plugged::streams();
-        let places = (&*self.host, self.port).to_socket_addrs().map(Vec::from_iter);
+    pub fn resolve(&self, patience: Duration) -> Result<Vec<SocketAddr>, ControlError> {
+        if let Ok(ip) = self.host.parse::<IpAddr>() {
+            return Ok(vec![(ip, self.port).into()]);
+        }
+        let (service, (sender, answer)) = (self.clone(), mpsc::channel());
+        let ask = move || {
+            let _plugged = Plugged::streams();
+            let places = (&*service.host, service.port).to_socket_addrs().map(Vec::from_iter);
+            // Whoever asked may have given up.
+            let _ = sender.send(places);
+        };
+        // The resolver keeps to no deadline of ours.
+        let places = byway_process::spawn("byway-resolver", ask)
+            .and_then(|_| answer.recv_timeout(patience).unwrap_or(Err(ErrorKind::TimedOut.into())));
+        let written = self.ip().filter(|_| !self.host.contains('%'));
+        let places =
+            places.or_else(|cause| written.map(|ip| vec![(ip, self.port).into()]).ok_or(cause));
         places.map_err(|cause| ControlError::Unresolved { name: self.host.clone(), cause })
     }
 
     /// Asks at all of its addresses at once, and makes an address of the first answer and `secret`.
     /// That is believed only when a connection to it has been authenticated.
     pub fn look_up(&self, secret: Secret, patience: Duration) -> Result<Address, ControlError> {
-        let (mut calls, mut failures) = (Vec::new(), Vec::new());
-        for attempt in dial_each(self.resolve()?.into_iter()) {
+        let (mut calls, mut failures, start) = (Vec::new(), Vec::new(), Instant::now());
+        for attempt in dial_each(self.resolve(patience)?.into_iter()) {
             match attempt {
                 Ok(Attempt { socket, place }) => calls.push((Channel::new(socket), place)),
                 Err(error) => failures.push(error),
             }
         }
         // One deadline for all reads, which an answer that comes a byte at a time cannot put off.
-        let start = Instant::now();
         while !calls.is_empty() && start.elapsed() <= patience {
             await_any(
                 calls.iter().map(|(channel, _)| channel),

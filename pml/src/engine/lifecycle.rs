@@ -344,6 +344,10 @@ impl<B: Btl> Engine<B> {
     }
 
     fn dismantle(&mut self, peer: Peer, error: Error) {
+        // The slot of a peer that has been forgotten may be another's by now.
+        if !self.has_connection(peer) {
+            return;
+        }
         // What is already over keeps its own outcome.
         self.retire();
         let Some(mut connection) = self.state.peers.take(peer.index()) else { return };

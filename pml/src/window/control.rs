@@ -101,7 +101,9 @@ impl Control {
             }
         }
         let holder = self.holder.load(Ordering::Relaxed);
-        (holder == FREE || Process(holder).is_dead()) && self.take_from(holder, this)
+        // Our own name may lack its start time, and would then look like a dead process's.
+        (holder == FREE || (holder != this.0 && Process(holder).is_dead()))
+            && self.take_from(holder, this)
     }
 }
 

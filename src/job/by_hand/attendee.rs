@@ -1,12 +1,13 @@
 //! The side of a meeting of any rank but 0.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use byway_btl::Path;
 use byway_btl::control::{ControlError, Event, Incarnation};
 
 use super::{LINGER, Meeting, Message, Outside, RETRY, Side, message_in};
 use crate::StartError;
+use crate::job::launch::Deadline;
 
 /// How long the first call waits for an answer, before the name is resolved again. It doubles at
 /// each call that runs out of it, in case rank 0 is only slow.
@@ -14,6 +15,9 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(16);
 /// Many ranks may be asking one name server.
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
+
+/// How long rank 0 has to answer a rank whose time is up.
+const LAST_WORD: Duration = Duration::from_millis(500);
 
 /// Why a step has failed.
 enum Setback {
@@ -26,17 +30,22 @@ pub struct Attendee {
     meeting: Meeting,
     /// Rank 0 and the way to it, once it has been greeted.
     root: Option<(Incarnation, Path)>,
+    /// When our key or our version was first refused.
+    refused_at: Option<Instant>,
 }
 
 impl Attendee {
     pub fn new(meeting: Meeting) -> Self {
-        Self { meeting, root: None }
+        Self { meeting, root: None, refused_at: None }
     }
 
-    fn setback(&self, error: ControlError) -> Setback {
+    fn setback(&mut self, error: ControlError) -> Setback {
         let (host, port) = (&self.meeting.root.host, self.meeting.root.port);
         match error {
-            ControlError::WrongSecret | ControlError::Version { .. } => {
+            // What answers may be an earlier job's rank 0, which is about to end.
+            ControlError::WrongSecret | ControlError::Version { .. }
+                if self.refused_at.get_or_insert_with(Instant::now).elapsed() > LINGER =>
+            {
                 Setback::Final(StartError::Join(format!("at {host}:{port}, {error}")))
             }
             // A proxy that has nothing behind it yet hangs up, or answers in its own protocol.
@@ -99,7 +108,7 @@ impl Attendee {
         let fail = |cause: String| Setback::Final(StartError::Join(cause));
         loop {
             let Some((_, event)) = self.meeting.next_event() else {
-                return Err(Setback::Final(self.meeting.deadline.missed("not every rank arrived")));
+                return Err(Setback::Final(self.lateness()));
             };
             match message_in(event).map_err(Setback::Absent)? {
                 Message::RollCall => self.say(&Message::Present),
@@ -108,6 +117,17 @@ impl Attendee {
                     return read(message).ok_or_else(|| fail("rank 0 spoke out of turn".into()));
                 }
             }
+        }
+    }
+
+    /// The error for a wait that has run out, with who is missing if rank 0 says so at once.
+    fn lateness(&mut self) -> StartError {
+        self.say(&Message::Overdue);
+        let missed = std::mem::replace(&mut self.meeting.deadline, Deadline::after(LAST_WORD, ""));
+        match self.meeting.next_event().map(|(_, event)| message_in(event)) {
+            Some(Ok(Message::Absent(who))) => missed.missed(who),
+            Some(Ok(Message::Failed(cause))) => StartError::Join(cause),
+            _ => missed.missed("not every rank arrived"),
         }
     }
 

@@ -44,6 +44,9 @@ enum Message {
     /// Another process has the same rank. It may be this one's successor, if this one is dead.
     RollCall,
     Present,
+    /// The rank has waited long enough, and asks for whom.
+    Overdue,
+    Absent(String),
     /// It has the addresses by which the others reached rank 0, if there are other hosts.
     Welcome(Outside),
     Address(Vec<u8>),

@@ -27,15 +27,17 @@ pub struct Root {
     callers: HashMap<Incarnation, Caller>,
     /// Who has claimed each rank.
     seats: BTreeMap<u32, Vec<Incarnation>>,
+    /// The ranks that have come, whether or not they have stayed.
+    seen: BTreeSet<u32>,
     is_convened: bool,
     addresses: Vec<u8>,
 }
 
 impl Root {
     pub fn new(meeting: Meeting) -> Self {
-        let (is_listening, is_elsewhere, is_convened, callers, seats, addresses) =
+        let (is_listening, is_elsewhere, is_convened, callers, seats, seen, addresses) =
             Default::default();
-        Self { meeting, is_listening, is_elsewhere, callers, seats, is_convened, addresses }
+        Self { meeting, is_listening, is_elsewhere, callers, seats, seen, is_convened, addresses }
     }
 
     fn others(&self) -> usize {
@@ -47,11 +49,9 @@ impl Root {
         let root = &self.meeting.root;
         let everywhere = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), root.port);
         // Any other name may mean one thing here, such as 127.0.1.1, and another thing elsewhere.
-        let is_exact = root.host.split('%').next().is_some_and(|it| it.parse::<IpAddr>().is_ok())
-            || root.host.eq_ignore_ascii_case("localhost");
-        let exact =
-            is_exact.then(|| root.resolve().ok()?.into_iter().min_by_key(SocketAddr::is_ipv6));
-        let mut at = exact.flatten().unwrap_or(everywhere);
+        let resolved = || root.resolve(self.meeting.deadline.left()).ok();
+        let exact = root.ip().and_then(|ip| resolved()?.into_iter().find(|at| at.ip() == ip));
+        let mut at = exact.or(root.ip().map(|ip| (ip, root.port).into())).unwrap_or(everywhere);
         while !self.is_listening && self.others() > 0 {
             let Err(error) = self.meeting.board.listen(Listen::At(at), &Reach::default()) else {
                 self.is_listening = true;
@@ -62,7 +62,7 @@ impl Root {
             };
             match cause.kind() {
                 // It may be a proxy's or a NAT's, or be about to be given to this host.
-                ErrorKind::AddrNotAvailable if at != everywhere => {
+                ErrorKind::AddrNotAvailable if at != everywhere && !at.ip().is_loopback() => {
                     (at, self.is_elsewhere) = (everywhere, true);
                 }
                 ErrorKind::AddrInUse if self.meeting.deadline.left() > RETRY => {
@@ -93,6 +93,9 @@ impl Root {
                 return Err(StartError::Join(duplicate(rank)));
             }
             (Ok(Message::Present), Some(_)) => {}
+            (Ok(Message::Overdue), Some(_)) => {
+                self.meeting.say(peer, &Message::Absent(self.absentees()))
+            }
             (Ok(message), Some(rank)) => return Ok(Some((rank, message))),
             (Err(cause), Some(rank)) if self.is_convened => {
                 return Err(StartError::Join(format!("rank {rank}: {cause}")));
@@ -111,6 +114,7 @@ impl Root {
             return Err(StartError::Join(cause));
         } else if let Some(caller) = self.callers.get_mut(&peer) {
             caller.rank = Some(rank);
+            self.seen.insert(rank);
             let claims = self.seats.entry(rank).or_default();
             claims.iter().for_each(|&earlier| self.meeting.say(earlier, &Message::RollCall));
             claims.push(peer);
@@ -135,16 +139,25 @@ impl Root {
         Message::Addresses(self.addresses.iter().skip(start).take(CHUNK).copied().collect())
     }
 
-    fn lateness(&self) -> StartError {
-        let mut absent = (1..self.meeting.seat.size).filter(|rank| !self.seats.contains_key(rank));
-        let named = Vec::from_iter(absent.by_ref().take(8).map(|rank| rank.to_string()));
-        let what = match (&named[..], absent.count()) {
-            ([], _) => "not every rank answered".into(),
-            ([rank], _) => format!("rank {rank} did not arrive"),
-            (_, 0) => format!("ranks {} did not arrive", named.join(", ")),
-            (_, more) => format!("ranks {} and {more} more did not arrive", named.join(", ")),
+    /// Says who is missing. Those who gave up waiting count only if nobody else is to blame.
+    fn absentees(&self) -> String {
+        let has_everyone_come = self.seen.len() == self.others();
+        let (is_absent, verb): (&dyn Fn(&u32) -> bool, _) = match has_everyone_come {
+            true => (&|rank| !self.seats.contains_key(rank), "left, and did not come back"),
+            false => (&|rank| !self.seen.contains(rank), "did not arrive"),
         };
-        let mut cause = self.meeting.deadline.shortfall(what);
+        let mut absent = (1..self.meeting.seat.size).filter(is_absent);
+        let named = Vec::from_iter(absent.by_ref().take(8).map(|rank| rank.to_string()));
+        match (&named[..], absent.count()) {
+            ([], _) => "not every rank answered".into(),
+            ([rank], _) => format!("rank {rank} {verb}"),
+            (_, 0) => format!("ranks {} {verb}", named.join(", ")),
+            (_, more) => format!("ranks {} and {more} more {verb}", named.join(", ")),
+        }
+    }
+
+    fn lateness(&self) -> StartError {
+        let mut cause = self.meeting.deadline.shortfall(self.absentees());
         if let Some(why) = self.meeting.board.refusal() {
             cause += &format!("; rank 0 turned a caller away: {why}");
         }

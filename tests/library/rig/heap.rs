@@ -40,7 +40,8 @@ pub fn resident() -> usize {
     status("VmRSS:")
 }
 
-fn status(field: &str) -> usize {
+/// A size from `/proc/self/status`, in bytes.
+pub fn status(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10

@@ -54,12 +54,13 @@ impl Switchboard {
             return callee.map_or(Ok(()), |callee| self.ring(&callee));
         }
         // One address may be refused, or be a stranger's, while the right one is down.
-        let is_down = call.failures.iter().any(ControlError::is_outage);
+        let is_down = call.failures.iter().any(ControlError::is_outage)
+            && !call.failures.iter().any(ControlError::is_refusal);
         if is_down && call.rings_until.is_some_and(|until| now < until) {
             return Ok(());
         }
         let failures = std::mem::take(&mut call.failures);
-        Err(call.loss.take().unwrap_or_else(|| ControlError::of_all(failures)))
+        Err(call.loss.take().unwrap_or_else(|| ControlError::of_candidates(failures)))
     }
 
     /// Why a call whose time is up has failed.
@@ -76,7 +77,7 @@ impl Switchboard {
         }
         loss.unwrap_or_else(|| match failures.is_empty() {
             true => ControlError::TimedOut(self.timeout),
-            false => ControlError::of_all(failures),
+            false => ControlError::of_candidates(failures),
         })
     }
 
