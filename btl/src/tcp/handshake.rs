@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::interface::Address;
 use super::socket::{Epoll, Socket};
 use crate::control::random;
-use crate::ip::retransmission::has_unacknowledged;
+use crate::ip::retransmission::retrying;
 use crate::{Card, Error, Link};
 
 /// How long either end waits for the other's ticket.
@@ -139,21 +139,18 @@ impl Probe {
         })
     }
 
-    /// The address that was dialled, if it took the call and then acknowledged no full packet.
-    pub fn black_hole(&self) -> Option<IpAddr> {
+    /// The address that was dialled and the error, if it took the call and then lost each full packet.
+    pub fn black_hole(&self) -> Option<(IpAddr, Error)> {
         let is_connected = self.unsent.len() < size_of::<Greeting>() + PADDING;
-        (is_connected && has_unacknowledged(&self.callee.socket)).then_some(self.to.ip())
+        retrying(&self.callee.socket).filter(|retrying| is_connected && retrying.tries > 1)?;
+        let why = "small packets get through and full ones do not \
+                   (likely cause: a switch or a tunnel has a smaller MTU than the two hosts)";
+        Some((self.to.ip(), no_way(self.to, why)))
     }
 
     pub fn timed_out(&self) -> Error {
-        let why = match self.black_hole() {
-            Some(_) => {
-                "small packets get through and full ones do not \
-                        (likely cause: a switch or a tunnel has a smaller MTU than the two hosts)"
-            }
-            None => "check routes and firewalls, and name the open ports in BYWAY_PORTS",
-        };
-        no_way(self.to, format_args!("no answer in {TIMEOUT:?}; {why}"))
+        let remedy = "check routes and firewalls, and name the open ports in BYWAY_PORTS";
+        no_way(self.to, format_args!("no answer in {TIMEOUT:?}; {remedy}"))
     }
 
     fn step(&mut self, epoll: &Epoll) -> Result<bool, Error> {

@@ -192,13 +192,7 @@ impl Links {
             // The answer may be here, behind a full batch of other events.
             self.poll(link, EventFlags::IN, shared, sink);
             if let State::Probing(probe) = &self.entries[link.0 as usize].state {
-                let error = probe.timed_out();
-                if probe.black_hole().is_some_and(|to| self.narrow.insert(to)) {
-                    tracing::warn!(
-                        "{error}; sending it small packets from now on, which is slower"
-                    );
-                }
-                self.fail(link, error, &shared.epoll, sink);
+                self.fail(link, probe.timed_out(), &shared.epoll, sink);
             }
         }
     }
@@ -267,7 +261,16 @@ impl Links {
     }
 
     #[cold]
-    fn fail(&mut self, link: Link, error: Error, epoll: &Epoll, sink: &mut impl Sink) {
+    fn fail(&mut self, link: Link, mut error: Error, epoll: &Epoll, sink: &mut impl Sink) {
+        // Either end may be the first to give such a probe up.
+        if let State::Probing(probe) = &self.entries[link.0 as usize].state
+            && let Some((to, cause)) = probe.black_hole()
+        {
+            if self.narrow.insert(to) {
+                tracing::warn!("{cause}; sending it small packets from now on, which is slower");
+            }
+            error = cause;
+        }
         self.close(link, epoll);
         sink.link_down(self.entries[link.0 as usize].peer, link, error);
     }
