@@ -6,7 +6,7 @@
 //! The initiator pads its ticket to fill a jumbo frame, so a path that drops those is found at once.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use byway_process::explained;
 use rustix::event::epoll::EventFlags;
@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::interface::Address;
 use super::socket::{Epoll, Socket};
 use crate::control::random;
-use crate::ip::retransmission::retrying;
+use crate::ip::retransmission::has_unacknowledged;
 use crate::{Card, Error, Link};
 
 /// How long either end waits for the other's ticket.
@@ -113,6 +113,7 @@ pub(super) struct Probe {
     ours: Ticket,
     /// What is left to write of the acceptor's ticket and its padding.
     unsent: Vec<u8>,
+    started: Instant,
 }
 
 impl Probe {
@@ -127,7 +128,7 @@ impl Probe {
             Socket::dial(from, to, max_segment).map_err(|cause| no_way(to, explained(&cause)))?;
         epoll.add(&socket, ours.link.into(), EventFlags::OUT)?;
         let unsent = [theirs.greeting(PADDED).as_bytes(), &[0; PADDING]].concat();
-        Ok(Self { callee: Stranger::new(socket), to, ours, unsent })
+        Ok(Self { callee: Stranger::new(socket), to, ours, unsent, started: Instant::now() })
     }
 
     /// Takes the next step, and says whether the right process has answered.
@@ -142,7 +143,10 @@ impl Probe {
     /// The address that was dialled and the error, if it took the call and then lost each full packet.
     pub fn black_hole(&self) -> Option<(IpAddr, Error)> {
         let is_connected = self.unsent.len() < size_of::<Greeting>() + PADDING;
-        retrying(&self.callee.socket).filter(|retrying| is_connected && retrying.tries > 1)?;
+        // One that is refused at once may have had no acknowledgement either.
+        let is_stuck =
+            self.started.elapsed() > TIMEOUT / 2 && has_unacknowledged(&self.callee.socket);
+        (is_connected && is_stuck).then_some(())?;
         let why = "small packets get through and full ones do not \
                    (likely cause: a switch or a tunnel has a smaller MTU than the two hosts)";
         Some((self.to.ip(), no_way(self.to, why)))
