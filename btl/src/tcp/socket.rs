@@ -120,6 +120,7 @@ fn stalled(cause: io::Error) -> Result<usize, Error> {
     match cause.raw_os_error() {
         Some(libc::EAGAIN | libc::EINTR) => Ok(0),
         Some(libc::ECONNRESET | libc::EPIPE) => Err(Error::Closed),
+        Some(libc::ETIMEDOUT) => Err(super::watch::cut("the kernel has had no answer over TCP")),
         _ => Err(Error::System { action: "reach the peer over TCP", cause }),
     }
 }

@@ -53,10 +53,15 @@ impl Watch {
         if suspicion.last_try.is_none_or(|at| now - at < LEAST_GRACE.max(patience / 4)) {
             return Ok(());
         }
-        Err(Error::Unreachable(format!(
-            "TCP has had no answer for {patience:?} \
-             (likely cause: a cable, a switch, a network interface or the peer's host is down, \
-             or a switch has a smaller MTU than the two hosts)"
-        )))
+        Err(cut(format_args!("TCP has had no answer for {patience:?}")))
     }
+}
+
+/// The error for a link that gets nothing through, whether we or the kernel gave up on it.
+#[cold]
+pub(super) fn cut(what: impl std::fmt::Display) -> Error {
+    Error::Unreachable(format!(
+        "{what} (likely cause: a cable, a switch, a network interface or the peer's host is down, \
+         or a switch has a smaller MTU than the two hosts)"
+    ))
 }
