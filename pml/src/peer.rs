@@ -9,6 +9,7 @@ use foldhash::HashMap;
 
 use crate::Error;
 use crate::connection::Connection;
+use crate::unwind::without_unwinding;
 
 /// An endpoint's name for a peer. It means nothing to any other endpoint, and is never reused.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -151,7 +152,9 @@ impl Peers {
         let Known { incarnation, whereabouts, .. } = *self.known(peer)?;
         let address = match (whereabouts, &mut self.directory) {
             (Whereabouts::At(address), _) => return Ok(address),
-            (Whereabouts::Listed(number), Some(directory)) => directory(number),
+            (Whereabouts::Listed(number), Some(directory)) => {
+                without_unwinding(|| directory(number))
+            }
             _ => return Err(Error::UnknownPeer(peer)),
         };
         let address = address.and_then(|address| match address.incarnation() == incarnation {

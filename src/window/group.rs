@@ -67,7 +67,12 @@ impl<B> GroupWindow<B> {
     }
 
     fn meet(&self, endpoint: &Endpoint, fence: Fence) -> Result<()> {
-        self.agree(endpoint, fence).inspect_err(|_| self.is_closed.store(true, Ordering::Relaxed))
+        // A fence that unwinds has failed too, though another member may have passed it.
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.agree(endpoint, fence)));
+        if !matches!(outcome, Ok(Ok(()))) {
+            self.is_closed.store(true, Ordering::Relaxed);
+        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     fn agree(&self, endpoint: &Endpoint, fence: Fence) -> Result<()> {

@@ -89,9 +89,6 @@ impl Group {
     /// An id can be used again. It only has to tell apart the groups with the same members that are
     /// made before any of them has been used; if it does not, their collectives fail.
     pub fn new(id: u32, members: Vec<Peer>, rank: Rank) -> Result<Self> {
-        if HashSet::from_iter(&members).len() < members.len() {
-            return Err(Error::Misuse("a group cannot have the same member twice"));
-        }
         let newcomer = Some(Newcomer::register(id, &members)).into();
         Ok(Self { id: Some(id), newcomer, ..Self::of_job(members, rank)? })
     }
@@ -99,6 +96,9 @@ impl Group {
     /// The group of a job's ranks, of which an endpoint has one.
     #[doc(hidden)]
     pub fn of_job(members: Vec<Peer>, rank: Rank) -> Result<Self> {
+        if HashSet::from_iter(&members).len() < members.len() {
+            return Err(Error::Misuse("a group cannot have the same member twice"));
+        }
         u32::try_from(members.len()).map_err(|_| Error::Misuse("the group is too large"))?;
         let group = Self::unchecked(members, rank);
         group.peer(rank).map(|_| group)
