@@ -58,11 +58,13 @@ enum End {
 impl<'a, B: Btl> Call<'a, B> {
     pub fn new(handle: &'a Handle<B>, group: &'a Group, kind: Kind) -> Result<Self> {
         handle.enter()?;
-        if let Some(failure) = group.failure.get() {
-            return Err(failure.clone());
-        }
         if group.is_in_call.swap(true, Acquire) {
             return Err(group.failure.get_or_init(|| CLASH).clone());
+        }
+        // Only now is a failure of the call before this one sure to show.
+        if let Some(failure) = group.failure.get() {
+            group.is_in_call.store(false, Release);
+            return Err(failure.clone());
         }
         let mut call = Self {
             handle,

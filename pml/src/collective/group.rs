@@ -171,12 +171,16 @@ pub struct Groups {
 }
 
 impl<B: Btl> Engine<B> {
+    /// Who the members are, in terms that every endpoint shares.
+    pub(super) fn identities_in(&mut self, group: &Group) -> Result<Vec<u64>> {
+        let identity = |&peer| Ok(zerocopy::transmute!(self.state.peers.known(peer)?.incarnation));
+        group.members.iter().map(identity).collect()
+    }
+
     /// The key of a group that is being used for the first time.
     pub(super) fn next_key(&mut self, group: &Group) -> Result<u64> {
-        let mut words = vec![group.id.map_or(u64::MAX, u64::from)];
-        for &member in &group.members {
-            words.push(zerocopy::transmute!(self.state.peers.known(member)?.incarnation));
-        }
+        let mut words = self.identities_in(group)?;
+        words.push(group.id.map_or(u64::MAX, u64::from));
         self.discard_leftovers();
         let name = digest(words);
         let generation = self.groups.generations.entry(name).or_default();

@@ -59,6 +59,8 @@ pub fn duplicate<B: Btl>(handle: &Handle<B>, group: &Group) -> Result<Group> {
     let nonce = getrandom::u64().map_err(|error| Error::System(error.to_string().into()))?;
     let mut nonces = vec![0; group.members().len()];
     allgather(handle, group, &[nonce], &mut nonces)?;
+    // Members whose lists differ must not come to one key, whatever nonces they were given.
+    nonces.extend(handle.enter()?.identities_in(group)?);
     Ok(group.with_key_from(&nonces))
 }
 
