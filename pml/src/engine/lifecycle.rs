@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use byway_btl::control::{self, Address, Incarnation};
+use byway_btl::control::{self, Address, ControlError, Incarnation};
 use byway_btl::{Btl, Contact, Link, Path, Role};
 
 use super::{Engine, Incident};
@@ -157,11 +157,12 @@ impl<B: Btl> Engine<B> {
                 (control::Event::Message(frame), Some(peer)) => self.hear(peer, frame),
                 (control::Event::Rerouted(path), Some(peer)) => self.reroute(peer, path),
                 (control::Event::Ended(error), Some(peer)) => {
-                    self.state
-                        .peers
-                        .connection(peer)
-                        .into_iter()
-                        .for_each(|it| it.has_hung_up = true);
+                    // Any other failure may be our own, and the peer may then still have our memory.
+                    if let (ControlError::HungUp | ControlError::Reset, Some(connection)) =
+                        (&error, self.state.peers.connection(peer))
+                    {
+                        connection.has_hung_up = true;
+                    }
                     self.drain_rails(peer);
                     self.fail(peer, error.to_string());
                 }
