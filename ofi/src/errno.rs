@@ -61,7 +61,6 @@ impl Errno {
 
     /// Prints the cause of a failure to set up, since the number alone cannot name it.
     pub fn explained(self, cause: impl std::fmt::Display) -> Self {
-        // There is nowhere left to report a failure to.
         byway_process::Stderr::print(format!("byway: {cause}\n"));
         self
     }

@@ -20,7 +20,7 @@ fn interfaces() -> Vec<Interface> {
 }
 
 /// Such an address means something only together with an interface.
-fn needs_link(ip: IpAddr) -> bool {
+pub(crate) fn needs_link(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 

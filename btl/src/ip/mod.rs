@@ -11,7 +11,7 @@ use std::time::Duration;
 use byway_process::descriptor;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-pub(crate) use self::addresses::{on_each_link, on_link_of};
+pub(crate) use self::addresses::{needs_link, on_each_link, on_link_of};
 pub use self::addresses::{own_addresses, sources_towards};
 use crate::Error;
 

@@ -7,6 +7,7 @@ use if_addrs::IfAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{During, Error};
+use crate::ip::needs_link;
 
 /// An IP address and the size of its subnet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,8 +35,7 @@ impl Address {
 
     /// Whether it names one host, with no need to say on which link.
     pub(super) fn is_usable(self) -> bool {
-        let needs_link = matches!(self.ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        !needs_link && !self.ip.is_unspecified() && !self.ip.is_multicast()
+        !needs_link(self.ip) && !self.ip.is_unspecified() && !self.ip.is_multicast()
     }
 
     /// Whether a host gave it to itself, for want of any other.

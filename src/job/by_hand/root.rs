@@ -46,13 +46,16 @@ impl Root {
 
     /// Opens the port, for which it waits while an earlier job has it.
     fn listen(&mut self) -> Result<(), StartError> {
+        if self.is_listening || self.others() == 0 {
+            return Ok(());
+        }
         let root = &self.meeting.root;
         let everywhere = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), root.port);
         // Any other name may mean one thing here, such as 127.0.1.1, and another thing elsewhere.
         let resolved = || root.resolve(self.meeting.deadline.left()).ok();
         let exact = root.ip().and_then(|ip| resolved()?.into_iter().find(|at| at.ip() == ip));
         let mut at = exact.or(root.ip().map(|ip| (ip, root.port).into())).unwrap_or(everywhere);
-        while !self.is_listening && self.others() > 0 {
+        while !self.is_listening {
             let Err(error) = self.meeting.board.listen(Listen::At(at), &Reach::default()) else {
                 self.is_listening = true;
                 continue;
