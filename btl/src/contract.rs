@@ -333,6 +333,14 @@ pub unsafe trait Btl: Send {
     /// that cannot wait so long says so in its [`endurance`](Attributes::endurance).
     fn set_patience(&mut self, _link: Link, _patience: Duration) {}
 
+    /// Begins to end a link, and says whether [`disconnect`](Self::disconnect) would now return
+    /// without waiting. From the first call on, nothing more is reported for the link, and the
+    /// caller does nothing with it but ask again, now and then, and disconnect it. A BTL needs this
+    /// only if a peer or a device can keep it waiting.
+    fn quiesce(&mut self, _link: Link) -> bool {
+        true
+    }
+
     /// Ends a link. On return neither end can touch this process's memory through it, except
     /// memory that the peer mapped, and nothing more is reported for it, not even completions.
     fn disconnect(&mut self, link: Link);

@@ -100,6 +100,10 @@ unsafe impl Btl for AnyBtl {
         each!(self, btl => btl.set_patience(link, patience));
     }
 
+    fn quiesce(&mut self, link: Link) -> bool {
+        each!(self, btl => btl.quiesce(link))
+    }
+
     fn disconnect(&mut self, link: Link) {
         each!(self, btl => btl.disconnect(link));
     }

@@ -107,7 +107,7 @@ fn between_guests(network: &str) -> Output {
     bench.build_traffic();
     let agent = r#"#!/bin/sh\nshift; echo "$@" > draft; mv draft command\n"#;
     bench.run("", &format!("printf '{agent}' > agent; chmod +x agent"));
-    let mut testbed = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../testbed/run"));
+    let mut testbed = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testbed/run"));
     testbed.args(["--net", network, "--timeout", "400", "--out"]).arg(bench.folder.path());
     Output::of(testbed.args(["--", "sh", "-c", &bench.script(IN_GUESTS)]))
 }
