@@ -54,7 +54,7 @@ pub use byway_pml::{
 
 pub use self::active::Handlers;
 pub use self::config::{Config, External, Transport, read_secret};
-pub use self::endpoint::{Endpoint, SharedEndpoint, Timed};
+pub use self::endpoint::{Endpoint, Monitor, SharedEndpoint, Timed};
 pub use self::error::{SettingError, StartError};
 pub use self::job::Job;
 #[cfg(feature = "testing")]

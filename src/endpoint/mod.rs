@@ -3,6 +3,7 @@
 //! Its other methods are beside the types that they concern: messages, requests, windows.
 
 mod collective;
+mod monitor;
 mod shared;
 mod waiting;
 
@@ -12,6 +13,7 @@ use byway_btl::control::{Incarnation, Reach, Service};
 use byway_pml::{Engine, Handle, Settings};
 use byway_process::Plugged;
 
+pub use self::monitor::Monitor;
 pub use self::shared::SharedEndpoint;
 pub use self::waiting::Timed;
 use crate::transport::{self, AnyBtl};

@@ -2,10 +2,10 @@
 
 #![no_main]
 
-#[path = "../../../src/bin/byway/run/fuzz.rs"]
+#[path = "../../../cli/src/run/fuzz.rs"]
 mod fuzz;
 #[expect(dead_code, reason = "only `byway run` sees ranks end")]
-#[path = "../../../src/bin/byway/run/pmi.rs"]
+#[path = "../../../cli/src/run/pmi.rs"]
 mod pmi;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| byway_fuzz::run(

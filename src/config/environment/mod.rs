@@ -22,7 +22,6 @@ impl Config {
 
     /// Each setting's variable and its value here, which is `None` where the choice is left to
     /// Byway. A secret is only said to be set.
-    #[doc(hidden)]
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
         VARIABLES.iter().map(|variable| (variable.name, (variable.show)(self)))
     }

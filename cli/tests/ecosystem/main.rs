@@ -69,7 +69,7 @@ fn the_manuals_job_script_validates_its_nodes() {
     let (passed, output) = sh(concat!(
         r#"env PATH="${BYWAY%/*}:$PATH" "$SLURM" sh -c 'sbatch --wait --output log --overcommit "#,
         r#"--nodes 1 --ntasks-per-node 2 "$0"; status=$?; cat log; exit $status' "#,
-        concat!('"', env!("CARGO_MANIFEST_DIR"), r#"/examples/check.sbatch""#),
+        concat!('"', env!("CARGO_MANIFEST_DIR"), r#"/../examples/check.sbatch""#),
     ));
     assert!(passed && output.contains("2 ranks over sm"), "{output}");
 }

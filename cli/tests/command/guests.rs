@@ -17,7 +17,7 @@ use crate::{BYWAY, Outcome, assert_has, own_program, run};
 pub fn in_guests(options: &str, words: &[impl AsRef<std::ffi::OsStr>]) -> Outcome {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    let mut testbed = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/testbed/run"));
+    let mut testbed = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../testbed/run"));
     run(testbed.args(options.split_whitespace()).arg("--").args(words)).expect(0)
 }
 

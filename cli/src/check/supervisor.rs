@@ -22,11 +22,9 @@ pub enum News {
 
 /// Runs the check, and fails as soon as it stalls or a rank is lost.
 pub fn supervise(endpoint: Endpoint, world: Group, plan: Plan) -> Result<Report> {
-    // SAFETY: the visitor only asks who is connected.
-    let (visitor, members) = (unsafe { endpoint.handle() }.visitor(), world.members().to_vec());
+    let (monitor, members) = (endpoint.monitor(), world.members().to_vec());
     let find_loss = || {
-        let mut engine = visitor.enter().ok()?;
-        members.iter().enumerate().find_map(|(rank, &peer)| match engine.is_connected(peer) {
+        members.iter().enumerate().find_map(|(rank, &peer)| match monitor.is_connected(peer) {
             Err(error @ (Error::PeerLost { .. } | Error::Unreachable { .. })) => {
                 Some(anyhow!(error).context(format!("rank {rank} is lost")))
             }

@@ -110,5 +110,5 @@ fn the_programs_own_subscriber_stays() {
 #[test]
 fn the_manual_names_every_variable() {
     let names: Vec<_> = Config::default().variables().map(|(name, _)| name).collect();
-    assert_has(include_str!("../../docs/settings.md"), &names);
+    assert_has(include_str!("../../../docs/settings.md"), &names);
 }

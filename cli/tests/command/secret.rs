@@ -13,10 +13,8 @@ fn indiscreet_rank() {
     let job = Job::join().unwrap();
     job.barrier(job.world()).unwrap();
     let endpoint: &Endpoint = &job;
-    // SAFETY: it only reads.
-    let settings = unsafe { endpoint.handle() }.enter().unwrap().settings();
     let config = Config::from_env().unwrap();
-    println!("{job:?} {endpoint:?} {:?} {config:?} {settings:?}", job.address());
+    println!("{job:?} {endpoint:?} {:?} {config:?}", job.address());
     println!("{:?} {:?}", std::env::args(), std::env::vars());
 }
 
