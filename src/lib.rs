@@ -79,5 +79,9 @@ pub type Transports = transport::AnyBtl;
 struct Manual;
 
 #[cfg(doctest)]
+#[doc = include_str!("../tests/released/manual.md")]
+struct ReleasedManual;
+
+#[cfg(doctest)]
 #[doc = include_str!("../tests/misuse.md")]
 struct Misuse;

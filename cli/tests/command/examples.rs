@@ -19,6 +19,24 @@ fn output_of(name: &str, ranks: &str, transport: &str) -> String {
 }
 
 #[test]
+fn the_released_examples_are_unchanged() {
+    let mut sums = command("sha256sum", &[]);
+    sums.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    let outcome = run(sums.args(["--check", "--quiet", "tests/released/examples.sha256"]));
+    let advice = "tests/released/manual.md says how to change a released example";
+    assert_eq!(outcome.status, Some(0), "{}{}{advice}", outcome.stdout, outcome.stderr);
+}
+
+#[test]
+fn the_released_tokio_service_still_gets_every_block_back() {
+    for transport in ["sm", "tcp:lo"] {
+        let mut service = command(example("released_blocks"), &[("BYWAY_BTL", transport)]);
+        let output = run(&mut service).expect(0);
+        assert_has(&output.stdout, &["6 clients came and went, and every block is back"]);
+    }
+}
+
+#[test]
 fn ping_pong_counts_its_rounds() {
     assert_has(&output_of("ping_pong", "2", ""), &["the ball came back 10000 times over sm"]);
 }
