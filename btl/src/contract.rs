@@ -1,8 +1,9 @@
 //! The BTL contract: everything that the PML may ask of a transport.
 //!
 //! A BTL is one rail. It keeps a [`Link`] to each peer that it reaches, and delivers fragments on
-//! a link reliably and in order. Nothing is promised between links. No method blocks, and a BTL
-//! calls back only through the [`Sink`] that is passed to [`Btl::poll`].
+//! a link reliably and in order. Nothing is promised between links. No method blocks, except a
+//! [`Btl::disconnect`] that comes before [`Btl::quiesce`] has answered true. A BTL calls back only
+//! through the [`Sink`] that is passed to [`Btl::poll`].
 
 use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -284,8 +285,9 @@ pub unsafe trait Sink {
     /// A link that was [`Linked::Probing`] works.
     fn link_up(&mut self, peer: PeerIndex, link: Link);
 
-    /// A link failed, and everything that it received has been delivered. The caller disconnects
-    /// it before the next poll. Between a failure and its report, sends are busy or are lost.
+    /// A link failed, and everything that it received has been delivered. The caller quiesces or
+    /// disconnects it before the next poll. Between a failure and its report, sends are busy or
+    /// are lost.
     fn link_down(&mut self, peer: PeerIndex, link: Link, error: Error);
 }
 
@@ -334,15 +336,18 @@ pub unsafe trait Btl: Send {
     fn set_patience(&mut self, _link: Link, _patience: Duration) {}
 
     /// Begins to end a link, and says whether [`disconnect`](Self::disconnect) would now return
-    /// without waiting. From the first call on, nothing more is reported for the link, and the
-    /// caller does nothing with it but ask again, now and then, and disconnect it. A BTL needs this
-    /// only if a peer or a device can keep it waiting.
+    /// without waiting. A BTL needs this only if a peer or a device can keep it waiting.
+    ///
+    /// While the answer is false, nothing is reported for the link, and the caller does nothing
+    /// with it but ask again on a timer: the [`signal`](Self::signal) need not announce the change.
+    /// Once the answer is true, the caller disconnects the link before the next poll.
     fn quiesce(&mut self, _link: Link) -> bool {
         true
     }
 
     /// Ends a link. On return neither end can touch this process's memory through it, except
     /// memory that the peer mapped, and nothing more is reported for it, not even completions.
+    /// It may wait for the peer or the device, unless [`quiesce`](Self::quiesce) has answered true.
     fn disconnect(&mut self, link: Link);
 
     /// Sends a header and all of `data` at once if it can. Only the BTL knows when it can.

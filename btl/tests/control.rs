@@ -1,4 +1,4 @@
-//! Who gets past a switchboard. Every socket here is the test's own, on loopback or in the
+//! Who gets past a connection manager. Every socket here is the test's own, on loopback or in the
 //! abstract namespace.
 
 use std::io::{ErrorKind, IoSlice, Read, Write};
@@ -23,12 +23,12 @@ const HOST: usize = 4;
 const INCARNATION: usize = 12;
 const SECRET: std::ops::Range<usize> = 20..36;
 
-fn board(timeout: Duration) -> Switchboard {
-    Switchboard::open(None, Secret::random().unwrap(), timeout, PATIENCE).unwrap()
+fn manager(timeout: Duration) -> ConnectionManager {
+    ConnectionManager::open(None, Secret::random().unwrap(), timeout, PATIENCE).unwrap()
 }
 
-fn call(board: &Switchboard) -> UnixStream {
-    let bytes = board.address().to_bytes();
+fn call(manager: &ConnectionManager) -> UnixStream {
+    let bytes = manager.address().to_bytes();
     let incarnation = u64::from_le_bytes(*bytes[INCARNATION..].first_chunk().unwrap());
     let name = SocketAddr::from_abstract_name(format!("byway/{incarnation:016x}")).unwrap();
     let socket = UnixStream::connect_addr(&name).unwrap();
@@ -43,21 +43,21 @@ fn hear(mut socket: impl Read) -> (Vec<u8>, bool) {
     (bytes, !outcome.is_err_and(|error| error.kind() == ErrorKind::WouldBlock))
 }
 
-/// Serves a switchboard, which must let nobody in, until `is_so` holds.
-fn refuse_until(board: &mut Switchboard, mut is_so: impl FnMut() -> bool) {
+/// Serves a connection manager, which must let nobody in, until `is_so` holds.
+fn refuse_until(manager: &mut ConnectionManager, mut is_so: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
     loop {
-        assert!(board.poll().is_none() && Instant::now() < deadline);
+        assert!(manager.poll().is_none() && Instant::now() < deadline);
         if is_so() {
             return;
         }
-        sleep_on([board.as_fd()], Some(Instant::now() + Duration::from_millis(5)));
+        sleep_on([manager.as_fd()], Some(Instant::now() + Duration::from_millis(5)));
     }
 }
 
 /// Serves both ends of a call, and `also`, and gives the caller's first event and any of the callee's.
 fn outcome(
-    [caller, callee]: [&mut Switchboard; 2],
+    [caller, callee]: [&mut ConnectionManager; 2],
     mut also: impl FnMut(),
 ) -> (Event, Option<Event>) {
     let (deadline, mut answered) = (Instant::now() + PATIENCE, None);
@@ -75,7 +75,7 @@ fn outcome(
 #[test]
 fn silent_callers_are_capped_and_give_way_to_a_real_one() {
     // Their full time would outlast the test's patience.
-    let [mut caller, mut callee] = [(); 2].map(|()| board(PATIENCE + Duration::from_secs(10)));
+    let [mut caller, mut callee] = [(); 2].map(|()| manager(PATIENCE + Duration::from_secs(10)));
     let silent: Vec<_> = (0..SEATS + 20).map(|_| call(&callee)).collect();
     assert!(callee.poll().is_none());
     let seated =
@@ -90,31 +90,31 @@ fn silent_callers_are_capped_and_give_way_to_a_real_one() {
 
 #[test]
 fn a_caller_that_never_finishes_its_claim_is_timed_out() {
-    let mut board = board(Duration::from_millis(50));
-    let (silent, mut slow) = (call(&board), call(&board));
+    let mut manager = manager(Duration::from_millis(50));
+    let (silent, mut slow) = (call(&manager), call(&manager));
     slow.write_all(&[b"BYWAY\0", &[PROTOCOL_VERSION, 0, 0x10, 0][..]].concat()).unwrap();
-    refuse_until(&mut board, || slow.write_all(b"x").is_err() && hear(&silent).1);
+    refuse_until(&mut manager, || slow.write_all(b"x").is_err() && hear(&silent).1);
 }
 
 #[test]
 fn an_unproven_caller_cannot_leave_descriptors() {
-    let (mut board, (kept, given)) = (board(2 * PATIENCE), UnixStream::pair().unwrap());
-    let (caller, fds) = (call(&board), [given.as_fd()]);
+    let (mut manager, (kept, given)) = (manager(2 * PATIENCE), UnixStream::pair().unwrap());
+    let (caller, fds) = (call(&manager), [given.as_fd()]);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     assert!(ancillary.push(SendAncillaryMessage::ScmRights(&fds)));
     sendmsg(&caller, &[IoSlice::new(b"B")], &mut ancillary, SendFlags::empty()).unwrap();
     drop(given);
     kept.set_nonblocking(true).unwrap();
-    refuse_until(&mut board, || hear(&kept).1 && hear(&caller).1);
+    refuse_until(&mut manager, || hear(&kept).1 && hear(&caller).1);
 }
 
 /// Has a caller reach a callee through a TCP port, and from there by `onward`. It gives their
 /// events, the callee's secret, and every byte that passed.
 fn relay<S: Read + Write>(
-    onward: fn(&Switchboard) -> S,
+    onward: fn(&ConnectionManager) -> S,
 ) -> ((Event, Option<Event>), Vec<u8>, Vec<u8>) {
-    let [mut caller, mut callee] = [(); 2].map(|()| board(PATIENCE));
+    let [mut caller, mut callee] = [(); 2].map(|()| manager(PATIENCE));
     callee.listen(Listen::At((Ipv4Addr::LOCALHOST, 0).into()), &Reach::default()).unwrap();
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut address = callee.address().to_bytes();

@@ -13,7 +13,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use byway_btl::control::{Beacon, Incarnation};
+use byway_btl::control::{HostMarker, Incarnation};
 use byway_btl::ip;
 use serde::{Deserialize, Serialize};
 
@@ -90,7 +90,7 @@ pub fn join(mut store: impl Store, config: &Config, by: Deadline) -> Result<Job,
 
 fn agree(store: &mut impl Store, by: Deadline) -> Result<Plan, StartError> {
     let Seat { rank, size } = store.seat();
-    let (beacon, mut addresses) = (Beacon::new().map_err(Error::from)?, ip::own_addresses(&[]));
+    let (beacon, mut addresses) = (HostMarker::new().map_err(Error::from)?, ip::own_addresses(&[]));
     addresses.truncate(MAX_ADDRESSES);
     let claim = Claim { beacon: beacon.name(), addresses };
     write(store, "seat", &claim, by)?;
@@ -107,7 +107,7 @@ fn agree(store: &mut impl Store, by: Deadline) -> Result<Plan, StartError> {
             && let Some(other) = others.next()
         {
             let theirs: Claim = read(store, other, "seat", by)?;
-            if !Beacon::is_visible(theirs.beacon) {
+            if !HostMarker::is_visible(theirs.beacon) {
                 plan.landmarks = Some([&claim.addresses[..], &theirs.addresses].concat());
             }
         }

@@ -15,6 +15,7 @@ use byway_btl::verbs::Verbs;
 use byway_btl::*;
 use byway_verbs::roce::Roce;
 
+#[expect(clippy::large_enum_variant, reason = "a box would add a load to the fast path of `sm`")]
 #[repr(u8)]
 pub enum AnyBtl {
     Sm(Sm),

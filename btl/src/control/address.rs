@@ -179,19 +179,16 @@ impl Address {
 
     /// The same address with another secret. Endpoints that share a secret can blank it before
     /// their addresses cross an open channel, and put it back afterwards.
-    #[doc(hidden)]
     pub fn with_secret(self, secret: Secret) -> Self {
         Self(Fields { secret, ..self.0 })
     }
 
     /// Whether the two endpoints may share a kernel and a network namespace.
-    #[doc(hidden)]
     pub fn shares_host_with(&self, other: &Self) -> bool {
         self.host() == other.host() || [self.host(), other.host()].contains(&Host::UNKNOWN)
     }
 
     /// Which endpoint this is.
-    #[doc(hidden)]
     pub fn incarnation(&self) -> Incarnation {
         Incarnation(self.0.incarnation.get())
     }

@@ -11,7 +11,7 @@ use socket2::Socket;
 use super::address::{Host, random};
 use super::channel::Channel;
 use super::handshake::{Claim, Greeting, Medium, Proof, Verdict};
-use super::{Address, Event, Incarnation, Secret, Switchboard, listener};
+use super::{Address, ConnectionManager, Event, Incarnation, Secret, listener};
 use crate::Role;
 use crate::testing::fuzz::{Result, Unstructured, mangle, one_in, some_bytes, sometimes_mangle};
 
@@ -46,9 +46,9 @@ impl Serialize for Verbatim<'_> {
     }
 }
 
-/// The far end of one of a switchboard's lines, whose bytes are damaged on their way.
+/// The far end of one of a connection manager's lines, whose bytes are damaged on their way.
 struct Impostor {
-    board: Switchboard,
+    manager: ConnectionManager,
     /// Only listens.
     line: Channel,
     socket: Socket,
@@ -59,11 +59,11 @@ struct Impostor {
 }
 
 impl Impostor {
-    fn new(board: Switchboard, socket: Socket) -> Self {
+    fn new(manager: ConnectionManager, socket: Socket) -> Self {
         let line = Channel::new(socket.try_clone().expect("a descriptor"));
         let (encoder, spool) = UnixStream::pair().expect("a socket pair");
         Self {
-            board,
+            manager,
             line,
             socket,
             encoder: Channel::new(encoder.into()),
@@ -73,7 +73,7 @@ impl Impostor {
     }
 
     fn serve(&mut self) {
-        while let Some((_, event)) = self.board.poll() {
+        while let Some((_, event)) = self.manager.poll() {
             self.is_admitted |= matches!(event, Event::Established(..));
             assert!(self.is_admitted || matches!(event, Event::Ended(_)), "{event:?}");
         }
@@ -94,7 +94,7 @@ impl Impostor {
         sometimes_mangle(input, 3, &mut bytes)?;
         let (first, second) = bytes.split_at(input.int_in_range(0..=bytes.len())?);
         for piece in [first, second] {
-            // The switchboard may have hung up.
+            // The connection manager may have hung up.
             let _ = self.socket.send_with_flags(piece, libc::MSG_NOSIGNAL);
             self.serve();
         }
@@ -104,7 +104,8 @@ impl Impostor {
 
 /// Both sides of the handshake, and the frames after it. Only the secret may get an end in.
 pub fn handshake(input: &mut Unstructured) -> Result<usize> {
-    let mut board = Switchboard::open(None, SECRET, PATIENCE, PATIENCE).expect("a switchboard");
+    let mut manager =
+        ConnectionManager::open(None, SECRET, PATIENCE, PATIENCE).expect("a connection manager");
     let own = new_address();
     let ours = Greeting::new(&own).expect("a nonce");
     let secret = if one_in(input, 3)? { Secret(input.arbitrary()?) } else { SECRET };
@@ -112,8 +113,8 @@ pub fn handshake(input: &mut Unstructured) -> Result<usize> {
     let medium = if one_in(input, 8)? { Medium::Network } else { Medium::Host };
     let mut impostor;
     if by == Role::Initiator {
-        let attempt = listener::dial(&own, &board.address()).remove(0);
-        impostor = Impostor::new(board, attempt.expect("it listens").socket);
+        let attempt = listener::dial(&own, &manager.address()).remove(0);
+        impostor = Impostor::new(manager, attempt.expect("it listens").socket);
         let theirs = impostor.hear().expect("a greeting");
         let proof = Proof::new((secret, medium), by, &theirs, &ours);
         let is_detour = one_in(input, 8)?;
@@ -121,10 +122,10 @@ pub fn handshake(input: &mut Unstructured) -> Result<usize> {
         impostor.hear::<Verdict>();
     } else {
         let listener = listener::listen_on_host(own.incarnation()).expect("a listener");
-        board.dial(&own).expect("we listen");
+        manager.dial(&own).expect("we listen");
         let (socket, _) =
             listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC).expect("a call");
-        impostor = Impostor::new(board, socket);
+        impostor = Impostor::new(manager, socket);
         impostor.say(input, &ours)?;
         let Some(Claim { caller, proof: theirs, .. }) = impostor.hear() else { return Ok(0) };
         let proof = Proof::new((secret, medium), by, &ours, &caller);
@@ -141,7 +142,7 @@ pub fn handshake(input: &mut Unstructured) -> Result<usize> {
 
 /// Stands between two endpoints with their secret, and damages what they say after the handshake.
 pub struct Relay {
-    board: Switchboard,
+    manager: ConnectionManager,
     callee: Address,
     caller: Option<Incarnation>,
 }
@@ -149,35 +150,35 @@ pub struct Relay {
 impl Relay {
     /// Makes a relay, which will put its caller through to `callee`.
     pub fn to(callee: Address) -> Self {
-        let board =
-            Switchboard::open(None, callee.secret(), PATIENCE, PATIENCE).expect("a switchboard");
-        Self { board, callee, caller: None }
+        let manager = ConnectionManager::open(None, callee.secret(), PATIENCE, PATIENCE)
+            .expect("a connection manager");
+        Self { manager, callee, caller: None }
     }
 
     /// The address to call.
     pub fn address(&self) -> Address {
-        self.board.address()
+        self.manager.address()
     }
 
     /// Passes on what has arrived: as it is, damaged, twice, or back to its sender.
     pub fn serve(&mut self, input: &mut Unstructured) -> Result<()> {
         let callee = self.callee.incarnation();
-        while let Some((from, event)) = self.board.poll() {
+        while let Some((from, event)) = self.manager.poll() {
             let to = if from == callee { self.caller.unwrap_or(from) } else { callee };
             match event {
                 Event::Established(Role::Acceptor, _) => {
                     self.caller = Some(from);
-                    self.board.dial(&self.callee).expect("the callee listens");
+                    self.manager.dial(&self.callee).expect("the callee listens");
                 }
                 Event::Message(mut frame) => {
                     let also = one_in(input, 16)?.then_some(*input.choose(&[from, to])?);
                     for to in [to].into_iter().chain(also) {
                         sometimes_mangle(input, 6, &mut frame.bytes)?;
                         // That end may have hung up.
-                        let _ = self.board.send(to, &Verbatim(&frame.bytes), &frame.descriptors);
+                        let _ = self.manager.send(to, &Verbatim(&frame.bytes), &frame.descriptors);
                     }
                 }
-                Event::Ended(_) => self.board.hang_up(to),
+                Event::Ended(_) => self.manager.hang_up(to),
                 _ => {}
             }
         }

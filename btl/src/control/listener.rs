@@ -44,25 +44,26 @@ fn dial_on_host(incarnation: Incarnation) -> io::Result<Socket> {
     socket.connect(&unix_name(incarnation)?).map(|()| socket)
 }
 
-/// A mark that only processes on the same host can see. Unlike a [`Host`](super::Host), it is proof.
-pub struct Beacon {
+/// An abstract Unix socket that only processes on the same host can reach. To reach it proves that
+/// the host is shared, whereas an equal [`Host`](super::Host) is only a hint.
+pub struct HostMarker {
     name: Incarnation,
     _socket: Socket,
 }
 
-impl Beacon {
-    /// Puts one up, until it is dropped.
+impl HostMarker {
+    /// Opens a marker, which lasts until it is dropped.
     pub fn new() -> Result<Self, Error> {
         let name = Incarnation(u64::from_le_bytes(super::random()?));
         Ok(Self { name, _socket: listen_on_host(name)? })
     }
 
-    /// What tells it from all others.
+    /// The marker's unique name.
     pub fn name(&self) -> Incarnation {
         self.name
     }
 
-    /// Whether the beacon of this name is on our host.
+    /// Whether the marker of this name is on our host.
     pub fn is_visible(name: Incarnation) -> bool {
         dial_on_host(name).is_ok()
     }

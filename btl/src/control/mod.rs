@@ -7,22 +7,22 @@ mod address;
 mod channel;
 mod error;
 
+mod connections;
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
 mod handshake;
 mod listener;
 mod lookup;
 mod silence;
-mod switchboard;
 
 pub(crate) use address::random;
 pub use address::{Address, AddressError, Host, Incarnation, Secret};
 pub use channel::{Frame, peer_pid};
+pub use connections::{ConnectionManager, Event};
 pub use error::ControlError;
-pub use listener::{Beacon, Listen, Reach};
+pub use listener::{HostMarker, Listen, Reach};
 pub use lookup::Service;
 pub use silence::SILENCE_RANGE;
-pub use switchboard::{Event, Switchboard};
 
 /// The version of everything that crosses the wire. Endpoints that differ refuse each other.
 pub const PROTOCOL_VERSION: u8 = 2;

@@ -4,7 +4,7 @@
 //! mapping holds only addresses until a newer one takes its place. A window keeps its pages that
 //! long, but comes here only if its attachment could not map it.
 
-use super::single_copy::{Neighbour, SmSegment};
+use super::single_copy::{PeerProcess, SmSegment};
 use crate::SharedMemory;
 
 /// As many as a peer has pools that can be mapped.
@@ -18,7 +18,7 @@ impl Mapped {
     /// Our address for `len` bytes at `offset` in a peer's segment, if that can be mapped.
     pub fn locate(
         &mut self,
-        neighbour: &Neighbour,
+        process: &PeerProcess,
         segment: SmSegment,
         offset: u64,
         len: usize,
@@ -26,7 +26,7 @@ impl Mapped {
         let (identity, start) = segment.key().place()?;
         let entry = match self.0.iter().rposition(|(known, _)| *known == identity) {
             Some(at) => self.0.remove(at),
-            None => (identity, neighbour.map(segment).ok()),
+            None => (identity, process.map(segment).ok()),
         };
         if self.0.len() == MAX_MAPPED {
             self.0.remove(0);

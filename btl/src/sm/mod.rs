@@ -24,7 +24,7 @@ use self::canary::Canary;
 use self::doorbell::Doorbell;
 use self::pair::{Layout, Pair};
 use self::ring::{LARGE_BULK, MAX_PAYLOAD, SMALL_BULK, Size};
-use self::single_copy::{Direction, Neighbour, SmSegment};
+use self::single_copy::{Direction, PeerProcess, SmSegment};
 use crate::sync::{MembarrierCommand, Ordering, fence, membarrier};
 use crate::*;
 
@@ -34,6 +34,9 @@ const EAGER_LIMIT: usize = 8 << 10;
 const LARGE_RINGS: usize = 8;
 /// A pair that stays silent for this many polls is parked.
 const SWEEP_POLLS: u32 = 1 << 17;
+
+/// Another core's stores become visible within this time, even without a barrier.
+const STORE_DELAY: Duration = Duration::from_millis(1);
 
 /// The slots in a ring, unless told otherwise.
 pub const DEFAULT_SLOTS: u32 = 512;
@@ -46,7 +49,7 @@ pub fn is_valid_ring(slots: u32) -> bool {
 /// The bytes of a card. Its descriptors are the doorbell's two and, from the initiator, the rings.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Introduction {
+struct CardBody {
     slots: U32,
     bulk: U32,
     has_membarrier: u8,
@@ -54,16 +57,22 @@ struct Introduction {
     canary: U64,
 }
 
-/// A link that has been offered and not yet connected.
-struct Offer {
-    peer: PeerIndex,
-    pid: Option<Pid>,
-    layout: Option<Layout>,
+/// Where a link is in its life.
+enum State {
+    Offered {
+        peer: PeerIndex,
+        pid: Option<Pid>,
+        layout: Option<Layout>,
+    },
+    /// Its pair is in `Sm::pairs`, unless `connect` failed.
+    Connected,
+    /// It is no longer polled, but the peer may still be copying to or from our memory.
+    Quiescing(Box<Pair>),
 }
 
 /// The `sm` BTL.
 pub struct Sm {
-    /// Indexed by link, as `offers` is.
+    /// Indexed by link, as `links` is.
     pairs: Vec<Option<Pair>>,
     /// The links that are not parked.
     watched: Vec<Link>,
@@ -73,11 +82,12 @@ pub struct Sm {
     doorbell: Doorbell,
     doorbell_file: OwnedFd,
     canary: Canary,
-    /// An entry for every link, which holds its offer until it connects.
-    offers: Slab<Option<Offer>>,
+    links: Slab<State>,
     segments: Slab<SmSegment>,
     slots: u32,
     has_membarrier: bool,
+    /// Until when a parked pair may turn out to have work, because a `membarrier` failed.
+    recheck_until: Option<Instant>,
     attributes: Attributes,
 }
 
@@ -117,10 +127,11 @@ impl Sm {
             doorbell,
             doorbell_file,
             canary: Canary::new()?,
-            offers: Slab::new(),
+            links: Slab::new(),
             segments: Slab::new(),
             slots,
             has_membarrier,
+            recheck_until: None,
             attributes: attributes(),
         })
     }
@@ -137,14 +148,14 @@ impl Sm {
         Descriptor { slot: header.len(), len, in_place: None }
     }
 
-    /// Resumes polling the pairs whose peers rang.
+    /// Watches exactly the pairs that `wanted` picks.
     #[cold]
-    fn watch_rung_pairs(&mut self) {
+    fn watch(&mut self, wanted: fn(&Pair) -> bool) {
         self.watched.clear();
         let links = (0..).map(Link).zip(&self.pairs);
-        self.watched.extend(links.filter_map(|(link, pair)| {
-            pair.as_ref().is_some_and(|pair| !pair.is_parked()).then_some(link)
-        }));
+        self.watched.extend(
+            links.filter_map(|(link, pair)| pair.as_ref().is_some_and(wanted).then_some(link)),
+        );
     }
 
     /// Parks the watched pairs that `wanted` picks, except those that turn out to have work.
@@ -160,12 +171,16 @@ impl Sm {
         }
         fence(Ordering::SeqCst);
         if needs_membarrier && membarrier(MembarrierCommand::GlobalExpedited).is_err() {
-            // Denied since the pair was made. The peer's stores drain long before this ends.
-            std::thread::sleep(Duration::from_millis(1));
+            // A sandbox has denied the call since the pair was made.
+            self.recheck_until = Some(Instant::now() + STORE_DELAY);
+        }
+        if let Some(until) = self.recheck_until {
+            self.recheck_until = (Instant::now() < until).then_some(until);
+            self.watch(|_| true);
         }
         self.watched.retain(|&link| {
             let pair = Self::pair(&mut self.pairs, link);
-            if !pair.inbound.is_empty() || pair.outbound.is_unblocked() {
+            if pair.has_work() {
                 pair.set_parked(false);
             }
             !pair.is_parked()
@@ -184,15 +199,15 @@ impl Sm {
         let (segment, len) = (SmSegment::parse(there.segment)?, here.memory.len());
         let address = segment.locate(there.offset, len)?;
         let pair = Self::pair(&mut self.pairs, link);
-        let far = (address, pair.mapped.locate(&pair.neighbour, segment, there.offset, len));
+        let far = (address, pair.mapped.locate(&pair.process, segment, there.offset, len));
         // SAFETY: the caller vouches for the local memory and the segment, and a mapping holds it.
-        unsafe { pair.neighbour.copy(pair.turnstiles().1, way, here.memory, far)? };
+        unsafe { pair.process.copy(pair.their_guard(), way, here.memory, far)? };
         Ok(Some(Posted::Done))
     }
 }
 
 // SAFETY: this end touches the caller's memory only during the call that names it, and dropping a
-// pair waits until the peer has left it.
+// pair waits until the peer's last copy is over.
 unsafe impl Btl for Sm {
     #[inline]
     fn attributes(&self) -> &Attributes {
@@ -215,7 +230,7 @@ unsafe impl Btl for Sm {
             _ => None,
         };
         let mut descriptors = self.doorbell.share(&self.doorbell_file)?;
-        let mut bulk = if self.offers.len() < LARGE_RINGS { LARGE_BULK } else { SMALL_BULK };
+        let mut bulk = if self.links.len() < LARGE_RINGS { LARGE_BULK } else { SMALL_BULK };
         let mut layout = None;
         if contact.role == Role::Initiator {
             let create = |bulk| Layout::create(Size { slots: self.slots, bulk });
@@ -227,44 +242,57 @@ unsafe impl Btl for Sm {
             layout = Some(rings);
             descriptors.push(file);
         }
-        let introduction = Introduction {
+        let body = CardBody {
             slots: self.slots.into(),
             bulk: bulk.into(),
             has_membarrier: self.has_membarrier.into(),
             sees_your_process: pid.is_some().into(),
             canary: self.canary.address().into(),
         };
-        let link = self.offers.insert(Some(Offer { peer: contact.peer, pid, layout }));
+        let link = self.links.insert(State::Offered { peer: contact.peer, pid, layout });
         self.pairs.resize_with(self.pairs.len().max(link + 1), || None);
-        Ok((Link(link as u32), Card { bytes: introduction.as_bytes().into(), descriptors }))
+        Ok((Link(link as u32), Card { bytes: body.as_bytes().into(), descriptors }))
     }
 
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {
-        let offer = self.offers[link.0 as usize].take().expect("the link is offered");
+        let offer = std::mem::replace(&mut self.links[link.0 as usize], State::Connected);
+        let State::Offered { peer, pid, layout } = offer else {
+            panic!("the link is not on offer")
+        };
         let malformed = || Error::Malformed("an incomplete shared-memory card");
-        let theirs = Introduction::read_from_bytes(&card.bytes).map_err(|_| malformed())?;
+        let theirs = CardBody::read_from_bytes(&card.bytes).map_err(|_| malformed())?;
         let mut descriptors = card.descriptors.into_iter();
         let mut next = || descriptors.next().ok_or_else(malformed);
         let doorbell = Doorbell::open(next()?, next()?)?;
-        let layout = match offer.layout {
+        let layout = match layout {
             Some(layout) => layout,
             None => {
                 Layout::open(next()?, Size { slots: theirs.slots.get(), bulk: theirs.bulk.get() })?
             }
         };
-        let neighbour =
-            Neighbour::new(offer.pid, theirs.sees_your_process != 0, theirs.canary.get());
+        let process = PeerProcess::new(pid, theirs.sees_your_process != 0, theirs.canary.get());
         let must_fence = !self.has_membarrier || theirs.has_membarrier == 0;
-        self.pairs[link.0 as usize] =
-            Some(Pair::new(offer.peer, layout, doorbell, neighbour, must_fence));
+        self.pairs[link.0 as usize] = Some(Pair::new(peer, layout, doorbell, process, must_fence));
         self.watched.push(link);
         Ok(Linked::Up)
     }
 
+    fn quiesce(&mut self, link: Link) -> bool {
+        let state = &mut self.links[link.0 as usize];
+        if let Some(pair) = self.pairs[link.0 as usize].take() {
+            *state = State::Quiescing(Box::new(pair));
+            self.watched.retain(|&watched| watched != link);
+        }
+        match state {
+            State::Quiescing(pair) => pair.shut_out(),
+            State::Offered { .. } | State::Connected => true,
+        }
+    }
+
     fn disconnect(&mut self, link: Link) {
-        self.offers.remove(link.0 as usize);
-        self.pairs[link.0 as usize] = None;
-        self.watched.retain(|&watched| watched != link);
+        // Dropping the pair waits, if that is still necessary.
+        self.quiesce(link);
+        self.links.remove(link.0 as usize);
     }
 
     #[inline(always)]
@@ -324,13 +352,13 @@ unsafe impl Btl for Sm {
     }
 
     fn map(&mut self, link: Link, segment: &[u8]) -> Result<SharedMemory, Error> {
-        Self::pair(&mut self.pairs, link).neighbour.map(SmSegment::parse(segment)?)
+        Self::pair(&mut self.pairs, link).process.map(SmSegment::parse(segment)?)
     }
 
     #[inline(always)]
     fn poll(&mut self, _now: Instant, sink: &mut impl Sink) {
         if self.doorbell.answer() {
-            self.watch_rung_pairs();
+            self.watch(|pair| !pair.is_parked());
         }
         self.polls += 1;
         if self.polls == SWEEP_POLLS {
@@ -347,7 +375,7 @@ unsafe impl Btl for Sm {
     fn arm(&mut self) -> Armed {
         self.park(|_| true);
         if self.watched.is_empty() && self.doorbell.try_sleep() {
-            Armed::Until(None)
+            Armed::Until(self.recheck_until)
         } else {
             Armed::Busy
         }

@@ -6,12 +6,13 @@
 //! denied that call, both fence.
 
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use super::doorbell::Doorbell;
 use super::filler::Filler;
 use super::mapped::Mapped;
 use super::ring::{Consumer, LARGE_BULK, Producer, Ring, SMALL_BULK, Size};
-use super::single_copy::{Neighbour, Turnstile};
+use super::single_copy::{CopyGuard, PeerProcess};
 use crate::sync::{AtomicU32, Ordering, compiler_fence, fence};
 use crate::{Error, PeerIndex, Role, SharedMemory, Sink};
 
@@ -23,7 +24,7 @@ const PARKED: u32 = 1;
 struct Flags {
     /// Both ends write it. They swap, since loom gives plain stores from two threads no one order.
     parked: AtomicU32,
-    turnstile: Turnstile,
+    copy_guard: CopyGuard,
 }
 
 /// The shared memory of a pair, seen from one end.
@@ -73,11 +74,12 @@ pub struct Pair {
     pub peer: PeerIndex,
     /// There is no `membarrier` between the two processes.
     pub must_fence: bool,
-    pub neighbour: Neighbour,
+    pub process: PeerProcess,
     pub filler: Filler,
     pub mapped: Mapped,
     /// The consumer's count at the last look for idle pairs.
     pub swept_at: u32,
+    is_shut_out: bool,
     ours: *const Flags,
     theirs: *const Flags,
     doorbell: Doorbell,
@@ -92,7 +94,7 @@ impl Pair {
         peer: PeerIndex,
         layout: Layout,
         doorbell: Doorbell,
-        neighbour: Neighbour,
+        process: PeerProcess,
         must_fence: bool,
     ) -> Self {
         let (us, them) = (layout.side, 1 - layout.side);
@@ -101,10 +103,11 @@ impl Pair {
             inbound: Consumer::new(layout.ring(them)),
             peer,
             must_fence,
-            neighbour,
+            process,
             filler: Filler::default(),
             mapped: Mapped::default(),
             swept_at: 0,
+            is_shut_out: false,
             ours: layout.flags(us),
             theirs: layout.flags(them),
             doorbell,
@@ -118,10 +121,16 @@ impl Pair {
         unsafe { (&*self.ours, &*self.theirs) }
     }
 
-    /// This end's turnstile, and the peer's.
-    pub fn turnstiles(&self) -> (&Turnstile, &Turnstile) {
-        let (ours, theirs) = self.flags();
-        (&ours.turnstile, &theirs.turnstile)
+    /// The guard of the peer's memory.
+    pub fn their_guard(&self) -> &CopyGuard {
+        &self.flags().1.copy_guard
+    }
+
+    /// Revokes the peer's access to our memory, and says whether its last copy is over. Once
+    /// that is true it stays true, whatever the peer writes to the guard.
+    pub fn shut_out(&mut self) -> bool {
+        self.is_shut_out = self.is_shut_out || self.process.shut_out(&self.flags().0.copy_guard);
+        self.is_shut_out
     }
 
     /// Hands fragments to `sink`: at most a quarter of the ring, so that no pair starves another.
@@ -157,6 +166,11 @@ impl Pair {
         self.flags().0.parked.swap(if parked { PARKED } else { WATCHING }, Ordering::Relaxed);
     }
 
+    /// Whether there is a fragment to deliver, or new room for a sender that was busy.
+    pub fn has_work(&mut self) -> bool {
+        !self.inbound.is_empty() || self.outbound.is_unblocked()
+    }
+
     /// Whether the pair is still parked: the peer clears the flag before it rings.
     pub fn is_parked(&self) -> bool {
         self.flags().0.parked.load(Ordering::Acquire) == PARKED
@@ -165,6 +179,8 @@ impl Pair {
 
 impl Drop for Pair {
     fn drop(&mut self) {
-        self.neighbour.shut_out(&self.flags().0.turnstile);
+        while !self.shut_out() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }

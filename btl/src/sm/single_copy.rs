@@ -1,14 +1,14 @@
 //! Direct access to a local peer's memory: the kernel's cross-memory copy, and mapping its files.
 //!
 //! The process id comes from the control socket, translated by the kernel, never from the peer.
-//! The kernel checks no key, so a copy passes through the target's [`Turnstile`], which lets the
-//! target shut a peer out before it frees memory.
+//! The kernel checks no key, so a copy is made under the target's [`CopyGuard`], which lets the
+//! target revoke a peer's access before it frees memory.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::fd::AsFd;
 use rustix::io::Errno;
@@ -51,21 +51,30 @@ pub fn describe(region: Region<'_>) -> Result<SmSegment, Error> {
     Ok(Segment::new(region.memory, key))
 }
 
-/// Guards one end's memory. Both flags are sequentially consistent, so either the visitor sees
-/// `closed` or the owner sees `occupied`.
+/// Guards one end's memory. Both flags are sequentially consistent, so either the peer sees
+/// `revoked` or the owner sees `copying`.
 #[repr(C, align(64))]
-pub struct Turnstile {
-    occupied: AtomicU32,
-    closed: AtomicU32,
+pub struct CopyGuard {
+    copying: AtomicU32,
+    revoked: AtomicU32,
 }
 
-impl Turnstile {
-    fn pass(&self, visit: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
-        self.occupied.store(1, Ordering::SeqCst);
-        let is_open = self.closed.load(Ordering::SeqCst) == 0;
-        let result = if is_open { visit() } else { Err(Error::Closed) };
-        self.occupied.store(0, Ordering::Release);
+impl CopyGuard {
+    /// Runs `copy` unless the owner has revoked our access.
+    fn protect(&self, copy: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
+        self.copying.store(1, Ordering::SeqCst);
+        let is_allowed = self.revoked.load(Ordering::SeqCst) == 0;
+        let result = if is_allowed { copy() } else { Err(Error::Closed) };
+        self.copying.store(0, Ordering::Release);
         result
+    }
+}
+
+fn is_dead(pid: Pid) -> bool {
+    // A pidfd also shows the death of a process that nobody has reaped.
+    match pidfd_open(pid, PidfdFlags::empty()) {
+        Ok(process) => sleep_on([process.as_fd()], Some(Instant::now())) == [true],
+        Err(_) => test_kill_process(pid) == Err(Errno::SRCH),
     }
 }
 
@@ -76,7 +85,7 @@ pub enum Direction {
 }
 
 /// # Safety
-/// As for [`Neighbour::copy`].
+/// As for [`PeerProcess::copy`].
 unsafe fn copy_by_kernel(
     (pid, canary): (Pid, u64),
     way: Direction,
@@ -100,7 +109,7 @@ unsafe fn copy_by_kernel(
 }
 
 /// A peer's process.
-pub struct Neighbour {
+pub struct PeerProcess {
     pid: Option<Pid>,
     /// The peer can see our process.
     may_copy: bool,
@@ -108,7 +117,7 @@ pub struct Neighbour {
     canary: u64,
 }
 
-impl Neighbour {
+impl PeerProcess {
     /// A peer that cannot see our process could not wait for our copies, so we make none.
     pub fn new(pid: Option<Pid>, sees_us: bool, canary: u64) -> Self {
         if pid.is_none() || !sees_us {
@@ -123,7 +132,7 @@ impl Neighbour {
     /// `local` must be valid for the direction, and the peer must have granted the range.
     pub unsafe fn copy(
         &self,
-        turnstile: &Turnstile,
+        copy_guard: &CopyGuard,
         direction: Direction,
         local: *mut [u8],
         (address, mapped): (u64, Option<*mut u8>),
@@ -131,8 +140,8 @@ impl Neighbour {
         let Some(pid) = self.pid.filter(|_| self.may_copy) else {
             return Err(Error::Unsupported("single copy"));
         };
-        // SAFETY: the caller vouches for both ranges, and the owner waits for us to leave.
-        turnstile.pass(|| unsafe {
+        // SAFETY: the caller vouches for both ranges, and the owner waits for the copy to end.
+        copy_guard.protect(|| unsafe {
             match (mapped, direction) {
                 (Some(there), Direction::Read) => {
                     byway_process::racy::copy(there, local.cast(), local.len())
@@ -147,24 +156,11 @@ impl Neighbour {
         })
     }
 
-    /// Closes our turnstile, and returns once the peer is out of it or dead.
-    pub fn shut_out(&self, turnstile: &Turnstile) {
-        turnstile.closed.store(1, Ordering::SeqCst);
-        let Some(pid) = self.pid else { return };
-        while turnstile.occupied.load(Ordering::SeqCst) != 0 {
-            let pause = Duration::from_millis(1);
-            // A pidfd also shows the death of a process that nobody has reaped.
-            let dead = match pidfd_open(pid, PidfdFlags::empty()) {
-                Ok(process) => sleep_on([process.as_fd()], Some(Instant::now() + pause)) == [true],
-                Err(_) => {
-                    std::thread::sleep(pause);
-                    test_kill_process(pid) == Err(Errno::SRCH)
-                }
-            };
-            if dead {
-                return;
-            }
-        }
+    /// Revokes the peer's access to our memory, and says whether it has finished its last copy or
+    /// is dead.
+    pub fn shut_out(&self, ours: &CopyGuard) -> bool {
+        ours.revoked.store(1, Ordering::SeqCst);
+        ours.copying.load(Ordering::SeqCst) == 0 || self.pid.is_none_or(is_dead)
     }
 
     /// Maps the file behind one of the peer's segments.
@@ -193,6 +189,25 @@ impl Neighbour {
 mod tests {
     use super::*;
     use crate::sm::canary::Canary;
+
+    #[test]
+    fn a_peer_in_mid_copy_is_shut_out_only_when_it_finishes_or_dies() {
+        let ours = CopyGuard { copying: 0.into(), revoked: 0.into() };
+        let peer = PeerProcess::new(Some(rustix::process::getpid()), true, 0);
+        let copy = || {
+            assert!(!peer.shut_out(&ours));
+            Ok(())
+        };
+        assert!(ours.protect(copy).is_ok() && peer.shut_out(&ours));
+        assert!(matches!(ours.protect(|| Ok(())), Err(Error::Closed)));
+
+        ours.copying.store(1, Ordering::SeqCst);
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let peer = PeerProcess::new(Some(Pid::from_child(&child)), true, 0);
+        let is_out_alive = peer.shut_out(&ours);
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert!(!is_out_alive && peer.shut_out(&ours));
+    }
 
     #[test]
     fn a_copy_moves_nothing_once_the_program_that_made_the_canary_is_gone() {

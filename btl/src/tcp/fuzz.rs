@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use zerocopy::IntoBytes;
 
 use super::frame::{MAX_PAYLOAD, Prefix};
-use super::handshake::{Introduction, Ticket};
+use super::handshake::{CardBody, Ticket};
 use super::inbound::Inbound;
 use super::route::Site;
 use super::socket::Socket;
@@ -29,13 +29,13 @@ pub fn tcp_cards(input: &mut Unstructured) -> Result<usize> {
     let addresses = [remote, IpAddr::V6(Ipv6Addr::LOCALHOST)].map(Address::alone).to_vec();
     let mut locator = postcard::to_stdvec(&addresses).expect("plain data can be encoded");
     let ticket = Ticket::new(Link(0)).expect("a ticket");
-    let mut card = Introduction { ticket, addresses, ports: vec![1, 2] }.card();
+    let mut card = CardBody { ticket, addresses, ports: vec![1, 2] }.card();
     mangle(input, &mut locator)?;
     mangle(input, &mut card.bytes)?;
     RAILS.with(|rails| {
         let (tcp, site) = input.choose(rails)?;
         let _affinity = tcp.affinity(path, &locator);
-        let Ok(Introduction { addresses, .. }) = Introduction::parse(&card) else { return Ok(0) };
+        let Ok(CardBody { addresses, .. }) = CardBody::parse(&card) else { return Ok(0) };
         let Ok(route) = site.route(path, &addresses) else { return Ok(0) };
         assert!(addresses.is_empty() || addresses[route.index].ip == route.to);
         assert!(Address::alone(route.to).is_usable() || route.to.to_canonical() != route.to);

@@ -59,7 +59,7 @@ impl Ticket {
 
 /// The bytes of a card.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Introduction {
+pub(super) struct CardBody {
     pub ticket: Ticket,
     /// Where an acceptor listens. None means the address that the control channel proved.
     pub addresses: Vec<Address>,
@@ -67,7 +67,7 @@ pub(super) struct Introduction {
     pub ports: Vec<u16>,
 }
 
-impl Introduction {
+impl CardBody {
     pub fn parse(card: &Card) -> Result<Self, Error> {
         postcard::from_bytes(&card.bytes).map_err(|_| Error::Malformed("an incomplete TCP card"))
     }
@@ -79,13 +79,13 @@ impl Introduction {
 }
 
 /// A socket whose other end has yet to present a ticket.
-pub(super) struct Stranger {
+pub(super) struct Unverified {
     pub socket: Socket,
     greeting: Greeting,
     heard: usize,
 }
 
-impl Stranger {
+impl Unverified {
     pub fn new(socket: Socket) -> Self {
         Self { socket, greeting: Greeting::default(), heard: 0 }
     }
@@ -108,7 +108,7 @@ impl Stranger {
 
 /// The initiator's side of a handshake.
 pub(super) struct Probe {
-    pub callee: Stranger,
+    pub callee: Unverified,
     to: SocketAddr,
     ours: Ticket,
     /// What is left to write of the acceptor's ticket and its padding.
@@ -128,7 +128,7 @@ impl Probe {
             Socket::dial(from, to, max_segment).map_err(|cause| no_way(to, explained(&cause)))?;
         epoll.add(&socket, ours.link.into(), EventFlags::OUT)?;
         let unsent = [theirs.greeting(PADDED).as_bytes(), &[0; PADDING]].concat();
-        Ok(Self { callee: Stranger::new(socket), to, ours, unsent, started: Instant::now() })
+        Ok(Self { callee: Unverified::new(socket), to, ours, unsent, started: Instant::now() })
     }
 
     /// Takes the next step, and says whether the right process has answered.

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
 
-use super::handshake::{Introduction, Probe, TIMEOUT, Ticket};
-use super::lobby::Lobby;
+use super::accept_queue::AcceptQueue;
+use super::handshake::{CardBody, Probe, TIMEOUT, Ticket};
 use super::route::Site;
 use super::socket::{Epoll, Socket};
 use super::stream::{Shared, Stream};
@@ -20,10 +20,10 @@ use crate::*;
 
 /// Up to this many links, to read each is quicker than to ask epoll first.
 const FEW: usize = 2;
-/// How many callers may wait in the lobby, beyond one for each link that is not open yet.
-const SPARE_SEATS: usize = 32;
-/// The lobby's key in the epoll set, which no link has.
-const LOBBY: u64 = u64::MAX;
+/// How many callers may wait in the accept queue, beyond one for each link that is not open yet.
+const SPARE_CALLERS: usize = 32;
+/// The accept queue's key in the epoll set, which no link has.
+const ACCEPT_QUEUE: u64 = u64::MAX;
 
 enum State {
     Offered {
@@ -53,15 +53,15 @@ pub(super) struct Links {
     probing: VecDeque<(Instant, Link)>,
     /// The addresses on the way to which something drops full-sized packets without a word.
     narrow: HashSet<IpAddr>,
-    lobby: Lobby,
+    accept_queue: AcceptQueue,
 }
 
 impl Links {
     pub fn new(epoll: &Epoll, ports: ip::Ports) -> Result<Self, Error> {
-        let lobby = Lobby::new(ports)?;
-        epoll.add(&lobby, LOBBY, EventFlags::IN)?;
+        let accept_queue = AcceptQueue::new(ports)?;
+        epoll.add(&accept_queue, ACCEPT_QUEUE, EventFlags::IN)?;
         let (entries, open, probing, narrow) = Default::default();
-        Ok(Self { entries, open, probing, narrow, lobby })
+        Ok(Self { entries, open, probing, narrow, accept_queue })
     }
 
     /// The link's stream, if it is open.
@@ -76,28 +76,28 @@ impl Links {
     pub fn offer(&mut self, contact: Contact, site: &Site) -> Result<(Link, Card), Error> {
         let link = Link(self.entries.vacant_key() as u32);
         let (local, ours) = (site.local(contact.path)?, Ticket::new(link)?);
-        let mut introduction = Introduction { ticket: ours, addresses: vec![], ports: vec![] };
+        let mut body = CardBody { ticket: ours, addresses: vec![], ports: vec![] };
         if contact.role == Role::Acceptor {
             // A call that could not be taken would only time out, and not say why.
             Signal::new()?;
             // One address may be unfit to bind, as a tentative IPv6 one is, while others work.
             let mut refusal = None;
             for address in local {
-                match self.lobby.port(address.ip) {
+                match self.accept_queue.port(address.ip) {
                     Ok(port) => {
-                        introduction.ports.push(port);
-                        introduction.addresses.extend(site.is_named().then_some(address));
+                        body.ports.push(port);
+                        body.addresses.extend(site.is_named().then_some(address));
                     }
                     Err(error) => refusal = Some(error),
                 }
             }
-            if let Some(error) = refusal.filter(|_| introduction.ports.is_empty()) {
+            if let Some(error) = refusal.filter(|_| body.ports.is_empty()) {
                 return Err(error);
             }
         }
         let state = State::Offered { contact, ours };
         self.entries.insert(Entry { peer: contact.peer, state, patience: Duration::MAX });
-        Ok((link, introduction.card()))
+        Ok((link, body.card()))
     }
 
     pub fn connect(
@@ -109,7 +109,7 @@ impl Links {
     ) -> Result<Linked, Error> {
         let state = &mut self.entries[link.0 as usize].state;
         let State::Offered { contact, ours } = *state else { panic!("the link is not on offer") };
-        let Introduction { ticket: theirs, addresses, ports } = Introduction::parse(card)?;
+        let CardBody { ticket: theirs, addresses, ports } = CardBody::parse(card)?;
         if contact.role == Role::Acceptor {
             *state = State::Expecting { ours, theirs };
             return Ok(Linked::Up);
@@ -171,7 +171,7 @@ impl Links {
     pub fn poll_ready(&mut self, now: Instant, shared: &mut Shared, sink: &mut impl Sink) {
         for event in shared.epoll.ready(&mut [MaybeUninit::uninit(); _]) {
             match event.data.u64() {
-                LOBBY => self.serve_lobby(now, &shared.epoll),
+                ACCEPT_QUEUE => self.serve_accept_queue(now, &shared.epoll),
                 link => self.poll(Link(link as u32), event.flags, shared, sink),
             }
         }
@@ -181,13 +181,13 @@ impl Links {
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         let probe = self.probing.front().map(|&(deadline, _)| deadline);
-        probe.into_iter().chain(self.lobby.deadline()).min()
+        probe.into_iter().chain(self.accept_queue.deadline()).min()
     }
 
     /// Ends the handshakes whose time is up.
     #[cold]
     pub fn expire(&mut self, now: Instant, shared: &mut Shared, sink: &mut impl Sink) {
-        self.serve_lobby(now, &shared.epoll);
+        self.serve_accept_queue(now, &shared.epoll);
         while let Some((_, link)) = self.probing.pop_front_if(|(deadline, _)| *deadline <= now) {
             // The answer may be here, behind a full batch of other events.
             self.poll(link, EventFlags::IN, shared, sink);
@@ -200,7 +200,7 @@ impl Links {
     /// A rail with no link is not polled, so callers would leave its signal raised for ever.
     pub fn turn_away_if_unused(&mut self) {
         if self.entries.is_empty() {
-            self.lobby.serve(Instant::now(), 0);
+            self.accept_queue.serve(Instant::now(), 0);
         }
     }
 
@@ -236,9 +236,9 @@ impl Links {
 
     /// Gives each caller with a good ticket to its link, and hangs up on the rest.
     #[cold]
-    fn serve_lobby(&mut self, now: Instant, epoll: &Epoll) {
-        let seats = SPARE_SEATS + self.entries.len() - self.open.len();
-        for (ticket, socket) in self.lobby.serve(now, seats) {
+    fn serve_accept_queue(&mut self, now: Instant, epoll: &Epoll) {
+        let limit = SPARE_CALLERS + self.entries.len() - self.open.len();
+        for (ticket, socket) in self.accept_queue.serve(now, limit) {
             if let Some(entry) = self.entries.get(ticket.link as usize)
                 && let State::Expecting { ours, theirs } = entry.state
                 && ticket == ours

@@ -4,6 +4,7 @@
 //! rail with a link or two reads them directly; a larger one asks epoll, so idle links are free.
 //! It listens only where an acceptor has needed to, and a handshake proves each connection.
 
+mod accept_queue;
 mod buffer;
 mod frame;
 #[cfg(feature = "testing")]
@@ -12,7 +13,6 @@ mod handshake;
 mod inbound;
 mod interface;
 mod links;
-mod lobby;
 mod outbound;
 mod route;
 mod socket;

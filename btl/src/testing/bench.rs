@@ -113,7 +113,8 @@ impl<B: Btl> Bench<B> {
         card
     }
 
-    fn link(&mut self) {
+    /// Links the two ends, which must have no link.
+    pub(super) fn link(&mut self) {
         let (path, locator) = (self.path, self.far().btl.locator());
         self.near().btl.affinity(path, &locator).expect("the rails reach each other");
         let mut card = Self::offer(self.near(), Role::Initiator, path);
@@ -135,6 +136,11 @@ impl<B: Btl> Bench<B> {
             end.btl.disconnect(end.link);
         }
         self.link();
+    }
+
+    /// The initiator, and then the acceptor if that is another end.
+    pub(super) fn ends(&mut self) -> &mut [End<B>] {
+        &mut self.ends
     }
 
     /// The initiator.

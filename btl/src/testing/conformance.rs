@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::bench::PATIENCE;
-use super::{Bench, End};
+use super::{Bench, End, Record};
 use crate::*;
 
 /// Instantiates the conformance suite as a module of tests. The expression makes a fresh
@@ -27,6 +27,7 @@ macro_rules! conformance {
                 bad_segments_are_refused_and_the_link_survives
                 atomics_yield_the_old_value
                 a_link_can_be_remade_with_traffic_in_flight
+                a_link_quiesces_in_silence_without_its_peers_help
             );
         }
     };
@@ -371,5 +372,31 @@ pub fn a_link_can_be_remade_with_traffic_in_flight<B: Btl>(mut bench: Bench<B>) 
         assert!(bench.near().record.completions.is_empty());
         flood(bench.near(), MIN_EAGER_LIMIT);
         bench.relink();
+    }
+}
+
+/// With traffic in flight both ways and a peer that is not polled, `quiesce` comes to answer true.
+/// Until then nothing is reported, and afterwards the BTL serves a new link.
+pub fn a_link_quiesces_in_silence_without_its_peers_help<B: Btl>(mut bench: Bench<B>) {
+    for round in 0..4_u8 {
+        bench.ends().iter_mut().for_each(|end| _ = flood(end, MIN_EAGER_LIMIT));
+        for end in bench.ends() {
+            let deadline = Instant::now() + PATIENCE;
+            end.record = Record::default();
+            while !end.btl.quiesce(end.link) {
+                assert!(Instant::now() < deadline, "the link never quiesced");
+                let _armed = end.btl.arm();
+                end.poll();
+            }
+            assert!(end.btl.quiesce(end.link), "a true answer is final");
+            end.btl.disconnect(end.link);
+            end.poll();
+            let Record { fragments, completions, up, down, .. } = &end.record;
+            assert_eq!([fragments.len(), completions.len(), up.len(), down.len()], [0; 4]);
+        }
+        bench.link();
+        bench.send(&[round], Source::EMPTY, Urgency::Now);
+        assert_eq!(bench.receive().0, [round]);
+        bench.turn();
     }
 }

@@ -58,6 +58,8 @@ struct Wire {
     /// When a link of limited rate has carried what it was given.
     free_at: Instant,
     payloads: u64,
+    /// Whether `quiesce` has been called, after which the wire is not polled.
+    is_closing: bool,
 }
 
 /// The mock BTL. Its remote keys are `KEY` bytes long.
@@ -296,7 +298,16 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
         let (id, near) = (NEXT_PORT.fetch_add(1, Relaxed), Arc::new(Mutex::new(Some(inbox))));
         PORTS.lock().unwrap().insert(id, Arc::downgrade(&near));
         let (far, queue, free_at) = (Arc::default(), VecDeque::new(), Instant::now());
-        let wire = Wire { peer: contact.peer, id, near, far, queue, free_at, payloads: 0 };
+        let wire = Wire {
+            peer: contact.peer,
+            id,
+            near,
+            far,
+            queue,
+            free_at,
+            payloads: 0,
+            is_closing: false,
+        };
         let card = Card { bytes: id.to_le_bytes().into(), descriptors: Vec::new() };
         Ok((Link(self.wires.insert(wire) as u32), card))
     }
@@ -308,8 +319,20 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
         Ok(Linked::Up)
     }
 
+    fn quiesce(&mut self, link: Link) -> bool {
+        let (wire, refusals) =
+            (&mut self.wires[link.0 as usize], &self.quirks.probe.quiesce_refusals);
+        wire.is_closing = true;
+        let mut near = wire.near.lock().unwrap();
+        near.take_if(|_| {
+            refusals.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
+        });
+        near.is_none()
+    }
+
     fn disconnect(&mut self, link: Link) {
-        self.wires.remove(link.0 as usize);
+        let is_early = self.wires.remove(link.0 as usize).near.lock().unwrap().is_some();
+        add(&self.quirks.probe.early_disconnects, is_early.into());
     }
 
     fn sendi(&mut self, link: Link, header: &[u8], data: &mut Source, urgency: Urgency) -> Sendi {
@@ -402,7 +425,7 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
     }
 
     fn poll(&mut self, _now: Instant, sink: &mut impl Sink) {
-        for (_, wire) in &mut self.wires {
+        for (_, wire) in self.wires.iter_mut().filter(|(_, wire)| !wire.is_closing) {
             let peer = wire.peer;
             wire.run(&self.quirks, Some(&mut |token, value| sink.completed(peer, token, value)));
             let take = |inbox: &mut Inbox| std::mem::take(&mut inbox.fragments);
@@ -427,7 +450,7 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
     fn arm(&mut self) -> Armed {
         self.host.signal.clear();
         let mut wake = None;
-        for (_, wire) in &self.wires {
+        for (_, wire) in self.wires.iter().filter(|(_, wire)| !wire.is_closing) {
             if wire.near.lock().unwrap().as_ref().is_some_and(|near| !near.fragments.is_empty()) {
                 return Armed::Busy;
             }

@@ -19,11 +19,17 @@ pub enum Fault {
     Mangle,
 }
 
-/// A test's view of a mock that an endpoint owns, and its hand on it.
+/// Lets a test observe and steer a mock that an endpoint owns.
 #[derive(Debug, Default)]
 pub struct Probe {
     /// While set, nothing leaves the mock.
     pub held: AtomicBool,
+    /// How many more calls of `quiesce` answer false, as if the peer were stopped in mid-copy. Until
+    /// one answers true, the peer's puts and gets still reach this end's memory.
+    pub quiesce_refusals: AtomicUsize,
+    /// The calls of `disconnect` that came before `quiesce` had answered true. A real BTL might have
+    /// blocked in them.
+    pub early_disconnects: AtomicUsize,
     /// The descriptors that it has made.
     pub descriptors: AtomicUsize,
     /// The payload bytes that it has copied out of a source before sending them.

@@ -71,6 +71,8 @@ pub(super) struct Connection<P: Provider> {
     pub(super) last_flush: u64,
     /// Whether the device has said that it will take no more receive buffers.
     pub(super) is_drained: bool,
+    /// When a stopped queue pair is given up as drained.
+    drain_deadline: Option<Instant>,
     /// Whether it is patient enough to wait for its port to come back.
     pub(super) outlasts_port: bool,
 }
@@ -108,6 +110,7 @@ impl<P: Provider> Verbs<P> {
             last_put: 0,
             last_flush: 0,
             is_drained: false,
+            drain_deadline: None,
             outlasts_port: false,
         });
         self.due.reserve(self.links.len());
@@ -147,15 +150,14 @@ impl<P: Provider> Verbs<P> {
     }
 
     pub(super) fn end_link(&mut self, link: Link) {
-        self.stop(link);
+        while !self.stop(link) {
+            sleep_on([self.domain.device().as_fd()], self.links[link.0 as usize].drain_deadline);
+        }
         // Some drivers erase a queue pair's completions with it, and their buffers would be lost.
         self.drain_completions();
         let connection = self.links.remove(link.0 as usize);
         let number = connection.number;
         self.numbers.links.remove(&number);
-        self.due.retain(|&due| due != link);
-        self.probes.retain(|&(probed, _)| probed != link);
-        self.failures.retain(|&(failed, _)| failed != link);
         connection.queue.destroy(&mut self.supplies);
         for frame in connection.held {
             self.supplies.pool.give_back(frame.buffer);
@@ -171,22 +173,21 @@ impl<P: Provider> Verbs<P> {
         self.alarm.raise();
     }
 
-    /// Moves a queue pair to the error state, and waits until it has let go of its receives.
-    fn stop(&mut self, link: Link) {
+    /// Moves a queue pair to the error state, and says whether it has let go of its receives.
+    pub(super) fn stop(&mut self, link: Link) -> bool {
         let connection = &mut self.links[link.0 as usize];
-        connection.abort();
-        connection.state = State::Down;
-        if connection.queue.qp.connection().is_none() {
-            return;
+        if connection.drain_deadline.is_none() {
+            connection.abort();
+            connection.state = State::Down;
+            connection.is_drained |= connection.queue.qp.connection().is_none();
+            connection.drain_deadline = Some(Instant::now() + DRAIN_PATIENCE);
+            self.due.retain(|&due| due != link);
+            self.probes.retain(|&(probed, _)| probed != link);
+            self.failures.retain(|&(failed, _)| failed != link);
         }
-        let deadline = Instant::now() + DRAIN_PATIENCE;
-        loop {
-            self.read_events();
-            if self.links[link.0 as usize].is_drained || Instant::now() >= deadline {
-                return;
-            }
-            sleep_on([self.domain.device().as_fd()], Some(deadline));
-        }
+        self.read_events();
+        let connection = &self.links[link.0 as usize];
+        connection.is_drained || connection.drain_deadline <= Some(Instant::now())
     }
 }
 

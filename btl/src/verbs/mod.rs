@@ -187,6 +187,10 @@ unsafe impl<P: Provider> Btl for Verbs<P> {
         self.links[link.0 as usize].set_patience(patience);
     }
 
+    fn quiesce(&mut self, link: Link) -> bool {
+        self.stop(link)
+    }
+
     fn disconnect(&mut self, link: Link) {
         self.end_link(link);
     }

@@ -2,11 +2,13 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use byway_btl::control::{Address, ControlError, Event, Incarnation, Listen, Reach, Switchboard};
+use byway_btl::control::{
+    Address, ConnectionManager, ControlError, Event, Incarnation, Listen, Reach,
+};
 
 use super::WireupMessage;
 
-/// Each method is that of a [`Switchboard`].
+/// Each method is that of a [`ConnectionManager`].
 pub trait Control: Send {
     fn address(&self) -> Address;
     fn listen(&mut self, listen: Listen, reach: &Reach) -> Result<(), byway_btl::Error>;
@@ -24,7 +26,7 @@ pub trait Control: Send {
     fn signal(&self) -> BorrowedFd<'_>;
 }
 
-impl Control for Switchboard {
+impl Control for ConnectionManager {
     fn address(&self) -> Address {
         self.address()
     }

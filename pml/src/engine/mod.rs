@@ -15,7 +15,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use byway_btl::control::{Address, Incarnation, Listen, Reach, SILENCE_RANGE, Secret, Switchboard};
+use byway_btl::control::{
+    Address, ConnectionManager, Incarnation, Listen, Reach, SILENCE_RANGE, Secret,
+};
 use byway_btl::{Armed, Btl, Link};
 use slab::Slab;
 
@@ -143,7 +145,8 @@ impl<B: Btl> Engine<B> {
         if !SILENCE_RANGE.contains(&silence_timeout) {
             return Err(Error::Misuse("the silence timeout must be from 4 seconds to a day"));
         }
-        let switchboard = Switchboard::open(incarnation, secret, connect_timeout, silence_timeout)?;
+        let switchboard =
+            ConnectionManager::open(incarnation, secret, connect_timeout, silence_timeout)?;
         let mut engine = Self::with_control(btls, settings, Box::new(switchboard))?;
         engine.state.peers = Peers::distinct();
         Ok(engine)

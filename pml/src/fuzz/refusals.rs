@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use byway_btl::control::{self, Switchboard};
+use byway_btl::control::{self, ConnectionManager};
 use byway_btl::testing::{Mock, Quirks};
 use byway_btl::{Btl, Contact, PeerIndex};
 
@@ -31,7 +31,8 @@ fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
 fn refusal_of(pairs: &[(u8, u8)]) -> String {
     let mut callee = engine(vec![mock(), mock()], 4096);
     let (address, mut rail) = (callee.address(), mock());
-    let mut caller = Switchboard::open(None, callee.settings().secret, PATIENCE, PATIENCE).unwrap();
+    let mut caller =
+        ConnectionManager::open(None, callee.settings().secret, PATIENCE, PATIENCE).unwrap();
     caller.dial(&address).unwrap();
     until(|| {
         if let Some((peer, control::Event::Established(role, path))) = caller.poll() {

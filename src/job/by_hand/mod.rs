@@ -19,7 +19,7 @@ mod root;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use byway_btl::control::{Event, Incarnation, SILENCE_RANGE, Service, Switchboard};
+use byway_btl::control::{ConnectionManager, Event, Incarnation, SILENCE_RANGE, Service};
 use serde::{Deserialize, Serialize};
 
 use self::attendee::Attendee;
@@ -115,7 +115,7 @@ struct Meeting {
     root: Service,
     key: Secret,
     deadline: Deadline,
-    board: Switchboard,
+    board: ConnectionManager,
 }
 
 impl Meeting {
@@ -126,7 +126,7 @@ impl Meeting {
             .ok_or_else(|| StartError::Join(format!("BYWAY_ROOT is {named:?}, not a host:port")))?;
         let key = Secret::from_phrase(required("BYWAY_JOB_KEY")?.as_bytes());
         let silence = config.silence_timeout.clamp(*SILENCE_RANGE.start(), *SILENCE_RANGE.end());
-        let board = Switchboard::open(None, key, config.connect_timeout, silence);
+        let board = ConnectionManager::open(None, key, config.connect_timeout, silence);
         Ok(Self { seat, root, key, deadline, board: board.map_err(Error::from)? })
     }
 

@@ -48,7 +48,7 @@ const TIMER: u64 = u64::MAX - 1;
 /// What happened to a call.
 #[derive(Debug)]
 pub enum Event {
-    /// Both ends are authenticated. The call times out unless it is [settled](Switchboard::settle).
+    /// Both ends are authenticated. The call times out unless it is [settled](ConnectionManager::settle).
     Established(Role, Path),
     /// The peer sent a message.
     Message(Frame),
@@ -102,7 +102,7 @@ struct Call {
 }
 
 /// An endpoint's listeners and calls.
-pub struct Switchboard {
+pub struct ConnectionManager {
     address: Address,
     epoll: OwnedFd,
     /// Ticks while anything has a deadline.
@@ -124,7 +124,7 @@ pub struct Switchboard {
     events: VecDeque<(Incarnation, Event)>,
 }
 
-impl Switchboard {
+impl ConnectionManager {
     /// Starts an incarnation, by default a random one, that listens on its own host. A call may take
     /// `timeout` to settle, and ends if its host is silent for `silence`, which is in
     /// [`SILENCE_RANGE`](super::SILENCE_RANGE).
@@ -138,7 +138,7 @@ impl Switchboard {
         let incarnation = incarnation.unwrap_or(Incarnation(u64::from_le_bytes(random()?)));
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags);
-        let mut board = Self {
+        let mut manager = Self {
             address: Address::new(Host::this(), incarnation, secret),
             epoll: epoll::create(CreateFlags::CLOEXEC).during("make an epoll set")?,
             timer: timer.during("make a timer")?,
@@ -155,9 +155,9 @@ impl Switchboard {
             calls: HashMap::default(),
             events: VecDeque::new(),
         };
-        board.watch(&board.timer, TIMER, EventFlags::IN).during("watch a timer")?;
-        board.add_listener(listener::listen_on_host(incarnation)?)?;
-        Ok(board)
+        manager.watch(&manager.timer, TIMER, EventFlags::IN).during("watch a timer")?;
+        manager.add_listener(listener::listen_on_host(incarnation)?)?;
+        Ok(manager)
     }
 
     /// Lets other hosts call as well. This changes the [`address`](Self::address).
@@ -235,7 +235,7 @@ impl Switchboard {
         self.events.retain(|&(about, _)| about != peer);
     }
 
-    /// The next event. While the switchboard's descriptor is readable, there may be one.
+    /// The next event. While the connection manager's descriptor is readable, there may be one.
     pub fn poll(&mut self) -> Option<(Incarnation, Event)> {
         for _ in 0..MAX_STEPS {
             if !self.events.is_empty() {
@@ -363,7 +363,7 @@ impl Switchboard {
     }
 }
 
-impl AsFd for Switchboard {
+impl AsFd for ConnectionManager {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }

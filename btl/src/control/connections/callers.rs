@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use byway_process::{Plugged, explained, is_out_of_descriptors};
 use socket2::Socket;
 
-use super::{MAX_UNPROVEN, Switchboard};
+use super::{ConnectionManager, MAX_UNPROVEN};
 use crate::control::channel::Channel;
 use crate::{Signal, ip};
 
 /// How long callers wait for a descriptor to fall free, before they are told that there is none.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-impl Switchboard {
+impl ConnectionManager {
     /// Why a caller was last turned away, if one has been.
     pub fn refusal(&self) -> Option<&str> {
         self.refusal.as_deref()

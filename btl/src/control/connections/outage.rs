@@ -8,7 +8,7 @@
 
 use std::time::Instant;
 
-use super::{Call, Line, Stage, Switchboard};
+use super::{Call, ConnectionManager, Line, Stage};
 use crate::control::listener::{self, Attempt};
 use crate::control::{Address, ControlError, Incarnation};
 use crate::ip::retransmission::has_unacknowledged;
@@ -19,7 +19,7 @@ impl Call {
     }
 }
 
-impl Switchboard {
+impl ConnectionManager {
     /// Gives a call a line to each address of its callee. The error ends the call.
     pub(super) fn ring(&mut self, callee: &Address) -> Result<(), ControlError> {
         let (peer, mut lines, mut failures) = (callee.incarnation(), Vec::new(), Vec::new());

@@ -6,12 +6,12 @@
 
 use socket2::Socket;
 
-use super::{Call, Event, Stage, Switchboard};
+use super::{Call, ConnectionManager, Event, Stage};
 use crate::control::handshake::{Claim, Greeting, Proof, Verdict};
 use crate::control::{Address, ControlError, Frame, Incarnation};
 use crate::{Path, Role};
 
-impl Switchboard {
+impl ConnectionManager {
     pub(super) fn greet(&mut self, socket: Socket) -> Result<(), ControlError> {
         let (greeting, deadline) = (Greeting::new(&self.address)?, self.deadline());
         let line = self.add_line(socket, Stage::Greeted { greeting, deadline })?;

@@ -1,7 +1,7 @@
 //! The listeners, and the connections that have come in and not yet presented a ticket.
 //!
 //! Anyone can connect, so a caller gets a few bytes of memory and a few seconds, and the one that
-//! has waited longest gives way when the lobby is full.
+//! has waited longest gives way when the accept queue is full.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 
-use super::handshake::{Stranger, TIMEOUT, Ticket};
+use super::handshake::{TIMEOUT, Ticket, Unverified};
 use super::socket::{Epoll, Socket};
 use crate::Error;
 use crate::ip::Ports;
@@ -20,7 +20,7 @@ use crate::ip::Ports;
 /// The most connections that one poll takes from one listener.
 const ACCEPTS: usize = 32;
 /// Edge-triggered, so that a process with no descriptor left to accept into can still sleep.
-const KNOCK: EventFlags = EventFlags::IN.union(EventFlags::ET);
+const LISTENER_FLAGS: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
 struct Listener {
     socket: Socket,
@@ -28,16 +28,16 @@ struct Listener {
     port: u16,
 }
 
-pub(super) struct Lobby {
+pub(super) struct AcceptQueue {
     /// The listeners and the callers, each with its descriptor as its key.
     epoll: Epoll,
     ports: Ports,
     listeners: Vec<Listener>,
     /// Each with its deadline, oldest first.
-    callers: VecDeque<(Instant, Stranger)>,
+    callers: VecDeque<(Instant, Unverified)>,
 }
 
-impl Lobby {
+impl AcceptQueue {
     pub fn new(ports: Ports) -> Result<Self, Error> {
         Ok(Self { epoll: Epoll::new()?, ports, listeners: Vec::new(), callers: VecDeque::new() })
     }
@@ -51,7 +51,7 @@ impl Lobby {
             return Err(Error::Unreachable(format!("cannot listen on {ip}: it is a wildcard")));
         }
         let (socket, port) = Socket::listen(ip, &self.ports)?;
-        self.epoll.add(&socket, key(&socket), KNOCK)?;
+        self.epoll.add(&socket, key(&socket), LISTENER_FLAGS)?;
         self.listeners.push(Listener { socket, ip, port });
         Ok(port)
     }
@@ -62,9 +62,9 @@ impl Lobby {
         self.callers.front().map(|&(deadline, _)| deadline)
     }
 
-    /// Returns the callers that have presented a ticket, and lets at most `seats` others wait.
+    /// Returns the callers that have presented a ticket, and lets at most `limit` others wait.
     #[cold]
-    pub fn serve(&mut self, now: Instant, seats: usize) -> Vec<(Ticket, Socket)> {
+    pub fn serve(&mut self, now: Instant, limit: usize) -> Vec<(Ticket, Socket)> {
         let mut presented = Vec::new();
         for event in self.epoll.ready(&mut [MaybeUninit::uninit(); _]) {
             let is_ready = |socket: &Socket| key(socket) == event.data.u64();
@@ -77,7 +77,7 @@ impl Lobby {
                 presented.extend(self.hear(at));
             }
         }
-        while self.callers.len() > seats || self.deadline().is_some_and(|end| end <= now) {
+        while self.callers.len() > limit || self.deadline().is_some_and(|end| end <= now) {
             self.dismiss(0);
         }
         presented
@@ -89,7 +89,7 @@ impl Lobby {
             match listener.accept() {
                 Ok(socket) => {
                     if self.epoll.add(&socket, key(&socket), EventFlags::IN).is_ok() {
-                        self.callers.push_back((now + TIMEOUT, Stranger::new(socket)));
+                        self.callers.push_back((now + TIMEOUT, Unverified::new(socket)));
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
@@ -98,24 +98,24 @@ impl Lobby {
             }
         }
         // More may be queued, so ask for another edge. Failing that, the next caller brings one.
-        let _ = self.epoll.modify(listener, key(listener), KNOCK);
+        let _ = self.epoll.modify(listener, key(listener), LISTENER_FLAGS);
     }
 
-    /// Reads from a caller, who leaves the lobby once it has presented a ticket or hung up.
+    /// Reads from a caller, who leaves the accept queue once it has presented a ticket or hung up.
     fn hear(&mut self, caller: usize) -> Option<(Ticket, Socket)> {
         let heard = self.callers[caller].1.ticket().transpose()?;
         heard.ok().zip(self.dismiss(caller))
     }
 
     fn dismiss(&mut self, caller: usize) -> Option<Socket> {
-        let (_, Stranger { socket, .. }) = self.callers.remove(caller)?;
+        let (_, Unverified { socket, .. }) = self.callers.remove(caller)?;
         self.epoll.remove(&socket);
         Some(socket)
     }
 }
 
 /// Readable while there is something to serve.
-impl AsFd for Lobby {
+impl AsFd for AcceptQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
