@@ -4,16 +4,18 @@ mod bench;
 mod check;
 mod info;
 mod nic;
+mod output;
 mod quantity;
 mod ranks;
 mod run;
 
-use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use byway::StartError;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
+
+use crate::output::{Usage, complain, is_broken_pipe, print};
 
 /// Tagged messages and one-sided access over RDMA, shared memory and TCP
 #[derive(Parser)]
@@ -35,34 +37,6 @@ enum Command {
         #[arg(ignore_case = true)]
         shell: Shell,
     },
-}
-
-/// A request that cannot be met as it stands, which gives exit status 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Usage(String);
-
-/// Writes a line to stderr in one piece, since many ranks may do so at once.
-fn complain(message: std::fmt::Arguments) {
-    byway_process::Stderr::print(format!("byway: {message}\n"));
-}
-
-/// Nothing, if stdout has been closed: a reader that leaves early, as `head` does, has seen enough.
-fn unless_closed<T>(outcome: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
-    match outcome {
-        Err(error) if is_broken_pipe(&error) => Ok(None),
-        outcome => outcome.map(Some),
-    }
-}
-
-fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::BrokenPipe)
-}
-
-/// Ends a command whose whole work is to print something.
-fn print(output: &[u8]) -> anyhow::Result<ExitCode> {
-    unless_closed(std::io::stdout().write_all(output).map_err(Into::into))?;
-    Ok(ExitCode::SUCCESS)
 }
 
 fn completions(shell: Shell) -> anyhow::Result<ExitCode> {

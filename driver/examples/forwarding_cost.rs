@@ -7,8 +7,7 @@
 
 use std::hint::black_box;
 
-use byway_driver::testing::{FakeFunction, VirtioNet};
-use byway_driver::virtio::Virtio;
+use byway_driver::testing::{FakeFunction, Virtio, VirtioNet};
 use byway_driver::{Frame, Options, PoolMut, Port, Result, RingFormat};
 
 const BURST: usize = 32;
@@ -32,7 +31,8 @@ fn main() -> Result<()> {
     let mut options = Options::default();
     let is_split = std::env::args().any(|word| word == "split");
     options.ring_format = Some(if is_split { RingFormat::Split } else { RingFormat::Packed });
-    let (function, device) = FakeFunction::new(VirtioNet::new(1));
+    // SAFETY: the model works only between bursts, when no frame is borrowed.
+    let (function, device) = unsafe { FakeFunction::new(VirtioNet::new(1)) };
     let (mut port, mut frames) = (Virtio::open(function, &options)?, Vec::with_capacity(BURST));
     let mut forwarded = 0;
     for _ in 0..BURSTS {

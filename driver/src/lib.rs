@@ -1,35 +1,26 @@
 //! Ethernet frames in and out of a NIC, with no kernel on the data path.
 //!
 //! Every NIC is a [`Port`], which moves bursts of [`Frame`]s from its own [`Pool`]. [`open()`] gives
-//! one by name, and [`host`] hands a NIC to VFIO and back.
-//!
-//! The drivers' own types are hidden, and may change in any release. Those for PCI devices are written
-//! against `pci::Function`, which `vfio` provides.
+//! one by name, and [`host`] hands a NIC to VFIO and back. [`udp`] has a port for hosts that allow
+//! nothing better. The feature `testing` adds ports and devices for tests.
 
 mod barrier;
 mod copying;
-#[doc(hidden)]
-pub mod e1000e;
+mod e1000e;
 mod error;
 mod frame;
 pub mod host;
 mod model;
 mod open;
 mod pages;
-#[doc(hidden)]
-pub mod pci;
+mod pci;
 mod port;
 #[cfg(feature = "testing")]
-#[doc(hidden)]
 pub mod testing;
-#[doc(hidden)]
 pub mod udp;
-#[doc(hidden)]
-pub mod vfio;
-#[doc(hidden)]
-pub mod virtio;
-#[doc(hidden)]
-pub mod xdp;
+mod vfio;
+mod virtio;
+mod xdp;
 
 pub use error::{Error, Result};
 pub use frame::{Frame, Pool, PoolMut};

@@ -4,8 +4,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use byway_driver::testing::traffic::is_signalled;
-use byway_driver::testing::{FakeBar, FakeFunction, Lie, VirtioNet, conformance};
-use byway_driver::virtio::Virtio;
+use byway_driver::testing::{FakeBar, FakeFunction, Lie, Virtio, VirtioNet, conformance};
 use byway_driver::{Armed, Gathered, Options, Port, Result};
 
 /// A port, a hand on its device, and what that has transmitted.
@@ -23,7 +22,8 @@ fn open(mut model: VirtioNet, adjust: impl FnOnce(&mut Options)) -> Result<Rig> 
     model.wire = Box::new(move |frame| _ = cable.send(frame));
     options.ring_size = 16;
     adjust(&mut options);
-    let (function, device) = FakeFunction::new(model);
+    // SAFETY: the model touches only the rings and buffers that the driver gives it.
+    let (function, device) = unsafe { FakeFunction::new(model) };
     Ok(Rig { port: Virtio::open(function, &options)?, device, wire })
 }
 

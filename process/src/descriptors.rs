@@ -13,17 +13,6 @@ use crate::lifetime::{install_handlers, registry};
 
 const FIRST_OWN: RawFd = 3;
 
-/// The plugs that are in, and how many [`Plugged`] there are.
-#[derive(Default)]
-pub(crate) struct Plugs {
-    numbers: Vec<RawFd>,
-    holders: usize,
-}
-
-impl Plugs {
-    pub(crate) const NONE: Self = Self { numbers: Vec::new(), holders: 0 };
-}
-
 /// While one lives, each closed standard stream has a plug in its place, which can be neither read
 /// nor written. So even a descriptor that another library makes gets a higher number.
 pub struct Plugged(());

@@ -13,8 +13,6 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::descriptors::Plugs;
-
 /// Something that must act when its process forks or exits.
 ///
 /// # Safety
@@ -29,6 +27,13 @@ pub unsafe trait Resident: Send + Sync {
 
     /// Starts what must be done before the process ends, and returns a wait for that.
     fn exiting(self: Arc<Self>) -> Box<dyn FnOnce()>;
+}
+
+/// The plugs in closed standard streams, and how many [`Plugged`](crate::Plugged) hold them there.
+#[derive(Default)]
+pub(crate) struct Plugs {
+    pub numbers: Vec<RawFd>,
+    pub holders: usize,
 }
 
 #[derive(Default)]
@@ -48,7 +53,7 @@ thread_local! {
 
 pub(crate) fn registry() -> MutexGuard<'static, Registry> {
     static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
-        plugs: Plugs::NONE,
+        plugs: Plugs { numbers: Vec::new(), holders: 0 },
         descriptors: BTreeSet::new(),
         residents: Vec::new(),
     });

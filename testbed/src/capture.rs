@@ -10,8 +10,8 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 
-use crate::switch::MAX_FRAME;
-
+/// The longest frame, which is the size of QEMU's own frame buffer.
+pub const MAX_FRAME: usize = 68 * 1024;
 const MAGIC: u32 = 0xa1b2_c3d4;
 /// Format 2.4, as two little-endian halves.
 const VERSION: u32 = 0x0004_0002;

@@ -18,11 +18,9 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 
-use crate::capture::Capture;
+use crate::capture::{Capture, MAX_FRAME};
 use crate::topology::Mac;
 
-/// The size of QEMU's own frame buffer.
-pub const MAX_FRAME: usize = 68 * 1024;
 const QUEUE_FRAMES: usize = 1024;
 /// How long a full queue may stand still before its port counts as down.
 const PATIENCE: Duration = Duration::from_secs(5);

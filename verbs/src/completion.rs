@@ -7,6 +7,16 @@ use std::fmt;
 
 use crate::QpNumber;
 
+/// Which completions notify an armed queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wake {
+    /// Any.
+    Always,
+    /// Failures, and receives of what was sent with [`SOLICITED`](crate::SendFlags::SOLICITED).
+    Solicited,
+}
+
 /// The outcome of one work request.
 ///
 /// After a failure only [`id`](Self::id), [`status`](Self::status), [`qp`](Self::qp) and

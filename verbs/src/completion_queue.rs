@@ -5,17 +5,7 @@
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::{Completion, Device, Provider, Result};
-
-/// Which completions notify an armed queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Wake {
-    /// Any.
-    Always,
-    /// Failures, and receives of what was sent with [`SOLICITED`](crate::SendFlags::SOLICITED).
-    Solicited,
-}
+use crate::{Completion, Device, Provider, Result, Wake};
 
 /// Where the outcomes of work requests arrive.
 ///

@@ -4,20 +4,6 @@ use std::fmt;
 
 use crate::GidEntry;
 
-/// A device as it was when it was queried.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DeviceInfo {
-    /// Its name, such as `mlx5_0`.
-    pub name: String,
-    /// The NUMA node that it is attached to, if the platform says.
-    pub numa_node: Option<u32>,
-    /// What it can do.
-    pub limits: Limits,
-    /// Its ports, usable or not.
-    pub ports: Vec<PortInfo>,
-}
-
 /// The most that a device allows. The largest message is a property of the port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]

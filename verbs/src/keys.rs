@@ -11,8 +11,7 @@ use std::sync::atomic::AtomicU64;
 
 use foldhash::HashMap;
 
-use crate::provider::LocalKey;
-use crate::{Access, RemoteAddress, RemoteKey, Sge};
+use crate::{Access, LocalKey, RemoteAddress, RemoteKey, Sge};
 
 struct Region<D> {
     domain: D,

@@ -25,18 +25,20 @@
 //! |---|---|---|
 //! | `ibv` (default) | `ibv::Ibv` | InfiniBand, RoCE and soft-RoCE, through rdma-core |
 //! | | [`roce::Roce`] | Any NIC, through a RoCEv2 engine in user space |
+//! | `fake` | `fake::Fabric` | Nothing: it is a strict in-process fabric for tests, and may change in any release |
 //!
-//! A provider cannot be written elsewhere: the trait's items are hidden, and may change in any release.
-//! So may the feature `fake`, a strict in-process fabric for Byway's own tests.
+//! [`Provider`] is sealed, so there are no others.
 
 #![deny(unsafe_code)]
 
+mod access;
 mod address;
 #[allow(unsafe_code)]
 mod chain;
 mod completion;
 mod completion_queue;
 mod device;
+mod device_info;
 mod domain;
 mod error;
 mod event;
@@ -48,8 +50,7 @@ mod keys;
 mod memory;
 mod port;
 #[allow(unsafe_code)]
-#[doc(hidden)]
-pub mod provider;
+mod provider;
 mod queue_pair;
 #[allow(unsafe_code)]
 mod receive;
@@ -62,27 +63,27 @@ mod shared_receive_queue;
 mod signal;
 
 #[cfg(feature = "fake")]
-#[doc(hidden)]
 pub mod fake;
 #[cfg(feature = "ibv")]
 #[allow(unsafe_code)]
 pub mod ibv;
 
+pub use access::{Access, LocalKey, RemoteAddress, RemoteKey, Sge};
 pub use address::{Connection, QpAddress, QpNumber};
 pub use chain::SendChain;
-pub use completion::{Completion, Opcode, Status};
-pub use completion_queue::{CompletionQueue, Wake};
+pub use completion::{Completion, Opcode, Status, Wake};
+pub use completion_queue::CompletionQueue;
 pub use device::Device;
+pub use device_info::DeviceInfo;
 pub use domain::ProtectionDomain;
 pub use error::{Error, PostError, Refusal, Result};
 pub use event::Event;
 pub use gid::{Gid, GidEntry, GidKind};
-pub use info::{
-    Atomics, DeviceInfo, EnginePort, Lid, Limits, Link, Mtu, PartitionKey, PortInfo, PortState,
-};
+pub use info::{Atomics, EnginePort, Lid, Limits, Link, Mtu, PartitionKey, PortInfo, PortState};
 pub use port::{PortOptions, PortSettings};
 pub use provider::Provider;
-pub use queue_pair::{QueuePair, QueuePairConfig, Receives, SendCapacity};
-pub use region::{Access, MemoryRegion, RemoteAddress, RemoteKey, Sge};
-pub use send::{Operation, Payload, SendFlags};
-pub use shared_receive_queue::{ReceiveCapacity, SharedReceiveQueue};
+pub use queue_pair::{QueuePair, QueuePairConfig, Receives};
+pub use receive::ReceiveCapacity;
+pub use region::MemoryRegion;
+pub use send::{Operation, Payload, SendCapacity, SendFlags};
+pub use shared_receive_queue::SharedReceiveQueue;

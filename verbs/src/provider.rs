@@ -7,17 +7,16 @@ use std::io;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 
-pub use crate::address::{Psn, Route};
-pub use crate::receive::ReceiveRequest;
-pub use crate::region::LocalKey;
-pub use crate::send::{Action, SendRequest};
+pub(crate) use crate::address::{Psn, Route};
+pub(crate) use crate::receive::ReceiveRequest;
+pub(crate) use crate::send::{Action, SendRequest};
 use crate::{
-    Access, Completion, DeviceInfo, Event, PortSettings, PostError, QpNumber, ReceiveCapacity,
-    RemoteKey, Result, SendCapacity, Wake,
+    Access, Completion, DeviceInfo, Event, LocalKey, PortSettings, PostError, QpNumber,
+    ReceiveCapacity, RemoteKey, Result, SendCapacity, Wake,
 };
 
 /// What a provider makes a queue pair from.
-pub struct QpParts<'a, P: Provider> {
+pub(crate) struct QpParts<'a, P: Backend> {
     /// Where sends complete.
     pub send_completions: &'a P::Cq,
     /// Where receives complete.
@@ -30,14 +29,26 @@ pub struct QpParts<'a, P: Provider> {
     pub shared: Option<&'a P::Srq>,
 }
 
-impl<P: Provider> QpParts<'_, P> {
+impl<P: Backend> QpParts<'_, P> {
     /// The error for parts that are not all on the protection domain's device.
     pub fn foreign(&self) -> io::Error {
         io::Error::new(io::ErrorKind::InvalidInput, "one of its queues belongs to another device")
     }
 }
 
-/// A source of RDMA devices, and the verbs on them.
+/// A source of RDMA devices, to pass to [`Device::open`](crate::Device::open).
+///
+/// It is sealed: only this crate can implement it, or call a provider directly.
+///
+/// ```compile_fail,E0624
+/// fn bypass<P: byway_verbs::Provider>(provider: &P) {
+///     provider.open("mlx5_0");
+/// }
+/// ```
+#[expect(private_bounds, reason = "a private supertrait keeps the raw verbs out of users' reach")]
+pub trait Provider: Backend {}
+
+/// The verbs that a [`Provider`] carries out.
 ///
 /// Each handle keeps alive those that it was made from, and destroys its object when dropped,
 /// logging any failure. No call blocks on a peer. A provider with no hardware behind it may do all
@@ -55,54 +66,41 @@ impl<P: Provider> QpParts<'_, P> {
 /// - It uses nothing that a request points to, inline data included, after the post returns.
 /// - Once [`deregister`](Self::deregister) returns `Ok`, it never touches that memory again,
 ///   with the same exception.
-pub unsafe trait Provider: Sized + 'static {
+pub(crate) unsafe trait Backend: Sized + 'static {
     /// An open device. Its descriptor is readable while an asynchronous event waits.
-    #[doc(hidden)]
     type Context: AsFd + Send + Sync;
     /// A protection domain.
-    #[doc(hidden)]
     type Pd: Send + Sync;
     /// A registration. It ends by [`deregister`](Self::deregister), not by being dropped.
-    #[doc(hidden)]
     type Mr: Send + Sync;
     /// A completion queue. Its descriptor is readable while a notification waits.
-    #[doc(hidden)]
     type Cq: AsFd + Send;
     /// A shared receive queue.
-    #[doc(hidden)]
     type Srq: Send;
     /// A reliable-connection queue pair.
-    #[doc(hidden)]
     type Qp: Send;
 
     /// The names of the devices present, usable or not.
-    #[doc(hidden)]
     fn devices(&self) -> Result<Vec<String>>;
 
     /// Opens one of [`devices`](Self::devices).
-    #[doc(hidden)]
     fn open(&self, name: &str) -> Result<Self::Context>;
 
     /// The device's limits and ports. The caller finds the inline limit by trial.
-    #[doc(hidden)]
     fn query(context: &Self::Context) -> io::Result<DeviceInfo>;
 
     /// Named counts of the device's own doings, if it keeps any.
-    #[doc(hidden)]
     fn counters(_context: &Self::Context) -> Vec<(&'static str, u64)> {
         Vec::new()
     }
 
     /// The bytes that may be pinned, if they are limited. It explains an `ENOMEM`.
-    #[doc(hidden)]
     fn memlock_limit(context: &Self::Context) -> Option<u64>;
 
     /// Takes and acknowledges the next asynchronous event.
-    #[doc(hidden)]
     fn next_event(context: &Self::Context) -> io::Result<Option<Event>>;
 
     /// Makes a protection domain.
-    #[doc(hidden)]
     fn create_pd(context: &Self::Context) -> io::Result<Self::Pd>;
 
     /// Registers memory, which keys then address by its virtual address.
@@ -111,7 +109,6 @@ pub unsafe trait Provider: Sized + 'static {
     ///
     /// Until the registration ends, the memory must stay valid for what `access` allows, and no
     /// reference may cover a byte while a request writes it.
-    #[doc(hidden)]
     unsafe fn register(
         pd: &Self::Pd,
         memory: NonNull<[u8]>,
@@ -119,58 +116,45 @@ pub unsafe trait Provider: Sized + 'static {
     ) -> io::Result<(Self::Mr, LocalKey, RemoteKey)>;
 
     /// Ends a registration.
-    #[doc(hidden)]
     fn deregister(mr: Self::Mr) -> io::Result<()>;
 
     /// Makes a queue for at least `depth` completions.
-    #[doc(hidden)]
     fn create_cq(context: &Self::Context, depth: u32) -> io::Result<Self::Cq>;
 
     /// Moves completions to the front of `batch`, and counts them.
-    #[doc(hidden)]
     fn poll(cq: &mut Self::Cq, batch: &mut [Completion]) -> io::Result<usize>;
 
     /// Asks for one notification.
-    #[doc(hidden)]
     fn arm(cq: &mut Self::Cq, wake: Wake) -> io::Result<()>;
 
     /// Consumes the notifications that wait, and says whether there were any.
-    #[doc(hidden)]
     fn acknowledge(cq: &mut Self::Cq) -> io::Result<bool>;
 
     /// Makes a shared receive queue of at least this capacity.
-    #[doc(hidden)]
     fn create_srq(pd: &Self::Pd, capacity: ReceiveCapacity) -> io::Result<Self::Srq>;
 
     /// Posts receives to a shared queue, in order.
-    #[doc(hidden)]
     fn post_shared(srq: &mut Self::Srq, requests: &[ReceiveRequest]) -> Result<(), PostError>;
 
     /// Makes a queue pair, and gives its number and the bytes of inline data that it takes. Parts
     /// from another device are an error.
-    #[doc(hidden)]
     fn create_qp(pd: &Self::Pd, parts: &QpParts<'_, Self>)
     -> io::Result<(Self::Qp, QpNumber, u32)>;
 
     /// Puts a new queue pair on a port, after which it takes receives. Its peer will have at most
     /// the remote rights in `access`.
-    #[doc(hidden)]
     fn bind(qp: &mut Self::Qp, port: &PortSettings, access: Access) -> io::Result<()>;
 
     /// Makes a bound queue pair ready to receive and to send. A message that finds no receive
     /// posted is sent again for ever; a lost one, [`PortSettings::RETRIES`] times.
-    #[doc(hidden)]
     fn connect(qp: &mut Self::Qp, port: &PortSettings, route: &Route) -> io::Result<()>;
 
     /// Moves a queue pair to the error state.
-    #[doc(hidden)]
     fn abort(qp: &mut Self::Qp) -> io::Result<()>;
 
     /// Posts requests that fit the queue pair's capacity, in order, with one doorbell.
-    #[doc(hidden)]
     fn post_send(qp: &mut Self::Qp, requests: &[SendRequest]) -> Result<(), PostError>;
 
     /// Posts receives to a queue pair's own queue, in order.
-    #[doc(hidden)]
     fn post_receive(qp: &mut Self::Qp, requests: &[ReceiveRequest]) -> Result<(), PostError>;
 }

@@ -9,21 +9,9 @@ use std::{fmt, io};
 use crate::provider::QpParts;
 use crate::{
     Access, CompletionQueue, Connection, Device, Error, Operation, PostError, ProtectionDomain,
-    Provider, QpAddress, QpNumber, ReceiveCapacity, Refusal, Result, SendChain, SendFlags, Sge,
-    SharedReceiveQueue, receive, send,
+    Provider, QpAddress, QpNumber, ReceiveCapacity, Refusal, Result, SendCapacity, SendChain,
+    SendFlags, Sge, SharedReceiveQueue, receive, send,
 };
-
-/// The size of a send queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SendCapacity {
-    /// Requests whose slots have not been freed; see [`SendFlags::SIGNALLED`].
-    pub depth: u32,
-    /// Scatter entries, or pieces of inline data, in each.
-    pub entries: u32,
-    /// Bytes of inline data in each. This one is a wish: a queue pair gets as much of it as the
-    /// device allows, and [`QueuePair::capacity`] says how much that is.
-    pub inline: u32,
-}
 
 /// Where a queue pair's receives are posted.
 #[non_exhaustive]

@@ -5,10 +5,19 @@
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
-use crate::{PostError, ReceiveCapacity, Refusal, Sge};
+use crate::{PostError, Refusal, Sge};
 
 /// Receives in one call to the provider.
 const CHAIN: usize = 32;
+
+/// The size of a receive queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReceiveCapacity {
+    /// Receives that are posted and whose completions have not been polled.
+    pub depth: u32,
+    /// Scatter entries in each.
+    pub entries: u32,
+}
 
 /// A receive, as a provider sees it.
 #[repr(C)]

@@ -8,8 +8,7 @@
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
-use crate::provider::LocalKey;
-use crate::{PostError, Refusal, RemoteAddress, RemoteKey, SendCapacity, Sge};
+use crate::{LocalKey, PostError, Refusal, RemoteAddress, RemoteKey, Sge};
 
 /// The longest scatter list, whatever the device allows.
 pub(crate) const MAX_ENTRIES: usize = 32;
@@ -27,6 +26,18 @@ pub(crate) mod opcode {
 
 /// `IBV_SEND_INLINE`. It turns off the key check, so only a [`Payload::Inline`] may set it.
 pub(crate) const INLINE: u32 = 1 << 3;
+
+/// The size of a send queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendCapacity {
+    /// Requests whose slots have not been freed; see [`SendFlags::SIGNALLED`].
+    pub depth: u32,
+    /// Scatter entries, or pieces of inline data, in each.
+    pub entries: u32,
+    /// Bytes of inline data in each. This one is a wish: a queue pair gets as much of it as the
+    /// device allows, and [`capacity`](crate::QueuePair::capacity) says how much that is.
+    pub inline: u32,
+}
 
 bitflags::bitflags! {
     /// How a request is run and reported.
@@ -72,7 +83,6 @@ pub enum Operation<'list, 'data> {
 
 /// An [`Operation`] without its local memory, as a provider sees it.
 #[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "they are those of `Operation`")]
 pub enum Action {
     Send { immediate: Option<u32> },
     Write { to: RemoteAddress, immediate: Option<u32> },

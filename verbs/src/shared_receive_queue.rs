@@ -2,16 +2,7 @@
 
 use std::fmt;
 
-use crate::{PostError, ProtectionDomain, Provider, Result, Sge, receive};
-
-/// The size of a receive queue.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ReceiveCapacity {
-    /// Receives that are posted and whose completions have not been polled.
-    pub depth: u32,
-    /// Scatter entries in each.
-    pub entries: u32,
-}
+use crate::{PostError, ProtectionDomain, Provider, ReceiveCapacity, Result, Sge, receive};
 
 /// Receive buffers that any attached queue pair may take.
 ///

@@ -19,8 +19,9 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use self::report::{Format, Report, Row};
 use self::workloads::{Bench, Unit, WORKLOADS, Workload};
+use crate::output::{Usage, unless_closed};
+use crate::quantity;
 use crate::ranks::{Transports, as_rank};
-use crate::{Usage, quantity, unless_closed};
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -38,7 +38,7 @@ pub fn main(options: Options) -> anyhow::Result<ExitCode> {
         }
         _ => Report::survey(&config).to_string(),
     };
-    crate::print(output.as_bytes())
+    crate::output::print(output.as_bytes())
 }
 
 #[derive(Serialize)]

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::report::{self, Tally};
 pub use super::session::Options;
 use super::session::Session;
-use crate::complain;
+use crate::output::complain;
 
 const BURST: usize = 32;
 

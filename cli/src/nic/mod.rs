@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use byway_driver::host::{Bind, Nic};
 
-use crate::complain;
+use crate::output::complain;
 
 /// The subcommands of `byway nic`.
 #[derive(clap::Subcommand)]

@@ -13,7 +13,8 @@ use super::ledger::{HORIZON, Ledger};
 use super::pattern::{Pattern, SIZES};
 use super::report;
 use super::session::{self, Session};
-use crate::{Usage, quantity};
+use crate::output::Usage;
+use crate::quantity;
 
 const DEFAULT_COUNT: u64 = 100_000;
 /// After this many timeouts in a row, the peer is taken to be gone.

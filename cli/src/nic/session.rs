@@ -13,7 +13,8 @@ use rustix::io::Errno;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::report::Traffic;
-use crate::{Usage, quantity};
+use crate::output::Usage;
+use crate::quantity;
 
 /// Copper links take some seconds to negotiate.
 const LINK_LIMIT: Duration = Duration::from_secs(20);

@@ -93,7 +93,7 @@ impl Launch {
                 (Ok(SIGCHLD), _) => {}
                 (cause, Stage::Running | Stage::Failed(_)) => {
                     if let Some(name) = cause.ok().and_then(signal_name) {
-                        crate::complain(format_args!("ending the job on {name}"));
+                        crate::output::complain(format_args!("ending the job on {name}"));
                     }
                     ranks.keys().for_each(|&pid| family.signal(pid, Signal::TERM));
                     stage = Stage::Ending(Instant::now());
@@ -104,7 +104,7 @@ impl Launch {
                 let Some(rank) = ranks.remove(&pid) else { continue };
                 server.mourn(rank);
                 if let (Some(failure), Stage::Running) = (failure, stage) {
-                    crate::complain(format_args!("rank {rank} {failure}"));
+                    crate::output::complain(format_args!("rank {rank} {failure}"));
                     stage = Stage::Failed(Instant::now());
                 }
             }

@@ -69,7 +69,7 @@ impl Family {
     /// Signals a child that has not been reaped, so that its id is still its own.
     pub fn signal(&self, child: Pid, signal: Signal) {
         if let Err(errno) = sys::kill_process(child, signal) {
-            crate::complain(format_args!("cannot signal process {child}: {errno}"));
+            crate::output::complain(format_args!("cannot signal process {child}: {errno}"));
         }
     }
 

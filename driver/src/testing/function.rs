@@ -150,8 +150,12 @@ pub struct FakeFunction<D> {
 }
 
 impl<D: Device> FakeFunction<D> {
-    /// The function, and a hand on its model.
-    pub fn new(device: D) -> (Self, FakeBar<D>) {
+    /// The function, and a handle on its model.
+    ///
+    /// # Safety
+    /// The model can write all of the driver's memory, as a device can. Whoever is lent its [`Host`]
+    /// must leave that in its place, and must not touch a frame while the program borrows its bytes.
+    pub unsafe fn new(device: D) -> (Self, FakeBar<D>) {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let interrupt = Arc::new(eventfd(0, flags).expect("an eventfd can be made"));
         let host = Host {

@@ -1,4 +1,4 @@
-//! Ports and devices for tests.
+//! Ports and devices for tests, and the drivers by their own types. These may change in any release.
 
 mod capture;
 pub mod conformance;
@@ -13,3 +13,7 @@ pub use function::{Device, FakeBar, FakeFunction, Host};
 pub use memory::MemoryPort;
 pub use virtio::{Lie, VirtioNet};
 pub use wire::{Faults, Injected, Wire};
+
+pub use crate::e1000e::E1000e;
+pub use crate::virtio::Virtio;
+pub use crate::xdp::Xdp;

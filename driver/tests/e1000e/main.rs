@@ -6,8 +6,7 @@ mod model;
 mod traffic;
 mod waking;
 
-use byway_driver::e1000e::E1000e;
-use byway_driver::testing::{FakeBar, FakeFunction};
+use byway_driver::testing::{E1000e, FakeBar, FakeFunction};
 use byway_driver::{Frame, Gathered, Mapping, Options, Port, Result};
 
 use self::model::Model;
@@ -28,7 +27,8 @@ impl Rig {
         let mut options = Options::default();
         options.ring_size = 16;
         adjust(&mut options);
-        let (function, device) = FakeFunction::new(model);
+        // SAFETY: the model touches only the descriptors and buffers that the driver gives it.
+        let (function, device) = unsafe { FakeFunction::new(model) };
         Ok(Self { port: E1000e::open(function, &options)?, device })
     }
 

@@ -10,9 +10,8 @@ use std::net::UdpSocket;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use byway_driver::testing::conformance;
 use byway_driver::testing::traffic::{collect, eventually, expect, numbered, pooled, send, sleep};
-use byway_driver::xdp::Xdp;
+use byway_driver::testing::{Xdp, conformance};
 use byway_driver::{Armed, Options, Port};
 
 const ROCE: &str = "198.51.100.2:4791";

@@ -1,6 +1,6 @@
 //! What a user is told when a port cannot be opened.
 
-use byway_driver::xdp::Xdp;
+use byway_driver::testing::Xdp;
 use byway_driver::{Error, Options, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};

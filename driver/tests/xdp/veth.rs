@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
 
 use byway_driver::Options;
-use byway_driver::xdp::Xdp;
+use byway_driver::testing::Xdp;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 /// The name of the interface at each end.

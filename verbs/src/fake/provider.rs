@@ -9,11 +9,11 @@ use super::Fabric;
 use super::handle::{Handle, Pollable, kind};
 use super::queue_pair::Attachments;
 use super::state::require;
-use crate::provider::{LocalKey, QpParts, ReceiveRequest, Route, SendRequest};
+use crate::provider::{Backend, QpParts, ReceiveRequest, Route, SendRequest};
 use crate::signal::Signal;
 use crate::{
-    Access, Completion, DeviceInfo, Error, Event, PortSettings, PostError, Provider, QpNumber,
-    ReceiveCapacity, RemoteKey, Result, Wake,
+    Access, Completion, DeviceInfo, Error, Event, LocalKey, PortSettings, PostError, Provider,
+    QpNumber, ReceiveCapacity, RemoteKey, Result, Wake,
 };
 
 /// A registration.
@@ -23,9 +23,11 @@ pub struct Mr {
     pinned: u64,
 }
 
+impl Provider for Fabric {}
+
 // SAFETY: registered memory is reached only through `Keys`, which checks every access and is
 // behind the same lock as deregistration. Posting copies all that a request points to.
-unsafe impl Provider for Fabric {
+unsafe impl Backend for Fabric {
     type Context = Pollable<kind::Context>;
     type Pd = Handle<kind::Pd>;
     type Mr = Mr;

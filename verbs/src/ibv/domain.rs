@@ -8,8 +8,7 @@ use rdma_mummy_sys as sys;
 
 use super::context::Context;
 use super::object::{Object, check};
-use crate::provider::LocalKey;
-use crate::{Access, RemoteKey};
+use crate::{Access, LocalKey, RemoteKey};
 
 /// A protection domain.
 #[derive(Clone)]

@@ -17,9 +17,9 @@ use std::ptr::NonNull;
 
 use rustix::process::{Resource, getrlimit};
 
-use crate::provider::{LocalKey, QpParts, ReceiveRequest, Route, SendRequest};
+use crate::provider::{Backend, QpParts, ReceiveRequest, Route, SendRequest};
 use crate::{
-    Access, Completion, DeviceInfo, Event, PortSettings, PostError, Provider, QpNumber,
+    Access, Completion, DeviceInfo, Event, LocalKey, PortSettings, PostError, Provider, QpNumber,
     ReceiveCapacity, RemoteKey, Result, Wake,
 };
 
@@ -27,10 +27,12 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ibv;
 
+impl Provider for Ibv {}
+
 // SAFETY: these are the promises of `ibv_post_send(3)` and `ibv_reg_mr(3)`. The device checks keys,
 // and the kernel unpins memory only when the device has let go of it. mlx5 also fills a read's
 // entries from the CPU, but only on a queue pair that signals every request, which we never make.
-unsafe impl Provider for Ibv {
+unsafe impl Backend for Ibv {
     type Context = context::Context;
     type Pd = domain::Pd;
     type Mr = domain::Mr;

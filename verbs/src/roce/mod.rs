@@ -35,7 +35,6 @@ mod tests;
 mod wire;
 
 #[cfg(feature = "testing")]
-#[doc(hidden)]
 pub use self::tests::fuzz;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

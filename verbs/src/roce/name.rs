@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::Ipv4Addr;
 use std::str::FromStr;
 
-use byway_driver::pci;
+use byway_driver::host;
 use ipnet::Ipv4Net;
 
 use crate::Error;
@@ -22,7 +22,7 @@ pub struct IpSettings {
 #[non_exhaustive]
 pub enum LinkName {
     /// `vfio/0000:00:05.0@192.0.2.1/24`: a NIC that Byway drives, and the address to give it.
-    Vfio(pci::Address, IpSettings),
+    Vfio(host::Address, IpSettings),
     /// `xdp/eth1`: an interface that the kernel keeps, through AF_XDP.
     Xdp(String),
     /// `udp/eth1`: a UDP socket on an interface.

@@ -13,11 +13,11 @@ use super::engine::{CqId, DomainId, ReceiveQueue, RqId};
 use super::events::Events;
 use super::link::LIMITS;
 use super::station::Listener;
-use crate::provider::{LocalKey, QpParts, ReceiveRequest, Route, SendRequest};
+use crate::provider::{Backend, QpParts, ReceiveRequest, Route, SendRequest};
 use crate::signal::Signal;
 use crate::{
-    Access, Completion, DeviceInfo, Error, Event, PortSettings, PostError, Provider, QpNumber,
-    ReceiveCapacity, RemoteKey, Result, Wake,
+    Access, Completion, DeviceInfo, Error, Event, LocalKey, PortSettings, PostError, Provider,
+    QpNumber, ReceiveCapacity, RemoteKey, Result, Wake,
 };
 
 /// An opening of the device.
@@ -103,10 +103,12 @@ impl AsFd for Cq {
     }
 }
 
+impl Provider for Roce {}
+
 // SAFETY: the engine reaches registered memory only through `Keys`, which checks every access and
 // is behind the same lock as deregistration. No frame refers to it, and posting copies all that a
 // request points to.
-unsafe impl Provider for Roce {
+unsafe impl Backend for Roce {
     type Context = Context;
     type Pd = Pd;
     type Mr = Mr;

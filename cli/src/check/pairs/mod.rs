@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use self::table::{Row, Table};
 use self::trial::Speed;
-use crate::Usage;
+use crate::output::Usage;
 use crate::ranks::as_rank;
 
 /// Longer than a rail takes to find that it does not reach a peer.

@@ -7,8 +7,10 @@ use std::collections::VecDeque;
 
 use super::queues::{Completions, CqId};
 use super::sequence::Sequence;
-use crate::provider::{Action, LocalKey, SendRequest};
-use crate::{Completion, Opcode, QpNumber, Refusal, SendCapacity, SendFlags, Sge, Status};
+use crate::provider::{Action, SendRequest};
+use crate::{
+    Completion, LocalKey, Opcode, QpNumber, Refusal, SendCapacity, SendFlags, Sge, Status,
+};
 
 /// A request.
 #[derive(Clone, Copy)]

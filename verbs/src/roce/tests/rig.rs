@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use byway_driver::{Mac, ROCE_PORT};
 use ipnet::Ipv4Net;
 
-use crate::provider::{LocalKey, Psn, Route};
+use crate::provider::{Psn, Route};
 use crate::roce::engine::{CqId, DomainId, Engine, Host, Outlet, ReceiveQueue, Stack, Time};
 use crate::roce::link::LIMITS;
 use crate::roce::wire::Place;
