@@ -95,7 +95,6 @@ impl Rdma {
     }
 
     /// Whether a registration pins pages, and so takes time and has a limit.
-    #[doc(hidden)]
     pub fn pins(&self) -> bool {
         self.unregistered_limit < usize::MAX
     }

@@ -62,8 +62,8 @@ impl SharedMemory {
         Ok((Self::place(&file, len, place)?, file))
     }
 
-    /// The same, except that the memory has no file if none can be made. Peers then cannot map it.
-    #[doc(hidden)]
+    /// As [`create_in`](Self::create_in), except that the memory has no file if none can be made.
+    /// Peers then cannot map it.
     pub fn allocate(
         name: &str,
         len: usize,
@@ -145,7 +145,6 @@ impl SharedMemory {
     ///
     /// # Safety
     /// There must be no reference to the bytes, by any mapping of them.
-    #[doc(hidden)]
     pub unsafe fn discard(&mut self) {
         let advice = rustix::mm::Advice::LinuxRemove;
         // SAFETY: the range is ours, and the caller says that nobody relies on its bytes.

@@ -36,18 +36,16 @@ impl<'a> Source<'a> {
             .map(|convertor| Self(convertor, PhantomData))
     }
 
-    /// Vouches for a raw convertor.
+    /// The bytes that a [`Convertor`] describes.
     ///
     /// # Safety
     /// Its memory and its description must stay readable for `'a`.
-    #[doc(hidden)]
     #[inline]
     pub unsafe fn from_convertor(convertor: Convertor) -> Self {
         Self(convertor, PhantomData)
     }
 
-    /// Gives up the borrow.
-    #[doc(hidden)]
+    /// Describes the bytes not yet packed, without borrowing them.
     #[inline]
     pub fn convertor(&self) -> Convertor {
         self.0
@@ -109,8 +107,7 @@ impl<'a> Target<'a> {
         Target(self.0, PhantomData)
     }
 
-    /// Gives up the borrow.
-    #[doc(hidden)]
+    /// Describes the room not yet filled, and gives up the borrow.
     #[inline]
     pub fn into_convertor(self) -> Convertor {
         self.0

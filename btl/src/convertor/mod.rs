@@ -31,6 +31,9 @@ enum Shape {
 }
 
 /// A position in described memory, with no claim that the memory is still there.
+///
+/// It keeps a pointer to its *description*, which is a layout or a list of slices. Memory counts as
+/// readable or writable only while that is alive too. [`Source`] and [`Target`] are the safe forms.
 #[derive(Clone, Copy, Debug)]
 pub struct Convertor {
     base: *mut u8,

@@ -116,33 +116,29 @@ impl Strided {
     }
 
     /// The bytes in a block.
-    #[doc(hidden)]
     pub fn block_len(&self) -> usize {
         self.block
     }
 
-    /// The same fixed few words, whatever the counts.
-    #[doc(hidden)]
+    /// The layout as it crosses the wire, which takes the same few words whatever its counts.
     pub fn describe(&self) -> Description {
         let [a, b, c] = self.levels;
         [self.block, a.count, a.stride, b.count, b.stride, c.count, c.stride]
     }
 
-    /// Checks what a peer has described.
-    #[doc(hidden)]
+    /// The inverse of [`describe`](Self::describe). It checks the words, which may be a peer's.
     pub fn described(words: Description) -> Result<Self, LayoutError> {
         let [block, a, a_stride, b, b_stride, c, c_stride] = words;
         Self::of::<u8>(block, &[(a, a_stride), (b, b_stride), (c, c_stride)])
     }
 
     /// Whether every block starts and ends at a multiple of `size`, which is a power of two.
-    #[doc(hidden)]
     pub fn is_aligned_to(&self, size: usize) -> bool {
         self.levels.iter().fold(self.block, |bits, level| bits | level.stride) & (size - 1) == 0
     }
 
-    /// The regular run of blocks at packed byte `position`, which must be one of the layout's.
-    #[doc(hidden)]
+    /// The regular run of blocks at packed byte `position`, with its start as an offset in memory.
+    /// Unless `position` is below [`len`](Self::len), this may panic or give nonsense.
     #[inline]
     pub fn stretch(&self, position: usize) -> Stretch<usize> {
         let [inner, middle, outer] = self.levels;
@@ -172,8 +168,8 @@ impl Strided {
         Ok(())
     }
 
-    /// Levels may come in any order, as in a transpose, but each must step over the finer ones.
-    #[doc(hidden)]
+    /// Checks that no two blocks share a byte, so that the layout can be written to. Levels may come
+    /// in any order, as in a transpose, but each must step over the finer ones.
     pub fn check_disjoint(&self) -> Result<(), LayoutError> {
         let mut levels = self.levels;
         levels.sort_unstable_by_key(|level| level.stride);

@@ -32,8 +32,8 @@ impl Blocks {
         }
     }
 
-    /// The same, with each block as a [`Place`](byway_process::racy::Place). It is unrolled by hand,
-    /// since the compiler leaves a loop of racy accesses as it is.
+    /// As [`for_each`](Self::for_each), with each block as a base and an offset. It is unrolled by
+    /// hand, since the compiler leaves a loop of racy accesses as it is.
     #[inline(always)]
     pub fn for_each_short(mut self, mut visit: impl FnMut((*const u8, usize), (*mut u8, usize))) {
         let Self { from_stride, to_stride, .. } = self;
@@ -162,10 +162,10 @@ impl Convertor {
         }
     }
 
-    /// Fills the remaining bytes from `from`, which has as many.
+    /// Fills the remaining bytes from `from`.
     ///
     /// # Safety
-    /// This memory must be writable, and `from`'s readable.
+    /// As many bytes must remain in both. This memory must be writable, and `from`'s readable.
     #[inline(always)]
     pub unsafe fn copy_from(mut self, mut from: Self) {
         // SAFETY: passed on to the caller.
