@@ -16,7 +16,7 @@ IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--n
 # Installs a shell's completions in a file under `share`.
 complete = $(BYWAY) completions $1 | install -D -m 644 /dev/stdin "$$INSTALL_ROOT/share/$2"
 
-.PHONY: build ofi install demo demo-rdma test test-ecosystem test-packages compare lint fuzz
+.PHONY: build ofi install demo demo-rdma test test-instructions test-ecosystem test-packages compare lint fuzz
 
 build:
 	@tools/install-packages $(BUILD_PACKAGES)
@@ -51,6 +51,11 @@ test:
 	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
 		$(IN_GUEST) -- --ignored --test-threads 1
 
+# Fails if a fast path takes more instructions than its ceiling.
+test-instructions:
+	@tools/install-packages $(BUILD_PACKAGES)
+	compare/instructions
+
 # Needs micromamba, and for Slurm, root.
 test-ecosystem:
 	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
@@ -70,7 +75,7 @@ compare: ofi
 	-compare/ratios registered
 	-compare/ratios mpi
 	-compare/ratios growth --rounds 3
-	compare/instructions
+	-compare/instructions
 	compare/rxe $(BYWAY)
 	compare/engine $(BYWAY)
 	cargo run --quiet --release --locked --package byway-verbs --example roce_rate
