@@ -72,6 +72,7 @@ pub struct Route {
     /// The peer's queue pair.
     pub number: QpNumber,
     /// The peer's LID, on InfiniBand.
+    #[cfg_attr(not(feature = "ibv"), allow(dead_code, reason = "our own RoCE has no LIDs"))]
     pub lid: Lid,
     /// The peer's GID, if packets are to carry a global route header.
     pub gid: Option<Gid>,

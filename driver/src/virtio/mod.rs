@@ -114,6 +114,7 @@ impl<F: Function> Virtio<F> {
     }
 
     /// The format that was agreed.
+    #[cfg(feature = "testing")]
     pub fn ring_format(&self) -> RingFormat {
         match self.format {
             Format::Split(_) => RingFormat::Split,
