@@ -1,56 +1,60 @@
 //! Byway's point-to-point messaging layer.
 //!
-//! An [`Engine`] holds an endpoint's whole state: matching, the message protocols and one-sided
-//! operations. It never blocks, and knows its transports only through the BTL contract; the `bml`
-//! module picks among them for each peer. A [`Handle`] adds the threads and the waiting.
+//! A [`Worker`] is an endpoint: an engine, a lock and a progress thread. Entering it gives a [`Core`],
+//! whose calls start operations and never wait. The worker has the one loop that does wait. The engine
+//! knows its transports only through the BTL contract.
 //!
-//! **This crate is Byway's inside, and may change in any release.** Use `byway`, which re-exports the
-//! types that a program needs.
-
-#![doc(hidden)]
+//! **This crate is for Byway's own front ends, and may change in any release.** A program uses `byway`,
+//! which re-exports the types that it needs.
+//!
+//! Each module is a layer, and imports only from those before it in this list.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `types` | Names, envelopes and errors |
+//! | `wire` | The formats of headers and keys |
+//! | `op` | Operations, and how they complete |
+//! | `mem` | Registrations, reused vectors and reductions |
+//! | `channel` | Ordered, reliable delivery over any rails |
+//! | `bulk` | Long transfers: striping, staging and retrying |
+//! | `tag` | Tagged messages |
+//! | `rma` | One-sided access |
+//! | `coll` | Collectives |
+//! | `engine` | Routing, progress and teardown |
+//! | `worker` | Locking and waiting |
 
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("Byway's wire format is that of a 64-bit little-endian host");
 
-mod bml;
+mod bulk;
+mod channel;
 mod clock;
-pub mod collective;
-mod connection;
-mod counters;
-mod credit;
-mod dispatch;
+mod coll;
 mod engine;
-mod envelope;
-mod error;
-mod failover;
 #[cfg(any(test, feature = "testing"))]
 pub mod fuzz;
-mod header;
-mod inbound;
-mod matching;
-mod message;
-mod peer;
-mod pool;
-mod request;
+mod mem;
+mod op;
+mod rma;
 #[cfg(test)]
 mod simulation;
 mod sync;
-mod thread;
-mod transfer;
+mod tag;
+mod types;
 mod unwind;
-mod window;
+mod wire;
+mod worker;
 
-pub use bml::MAX_RAILS;
-pub use connection::MAX_OUTSTANDING;
-pub use counters::{Counters, Protocols, RailCounters};
-pub use credit::CREDIT_RANGE;
-pub use engine::{Engine, Event, Settings};
-pub use envelope::{Context, Envelope, Pattern, Status, Tag};
-pub use error::{Error, Result};
-pub use message::{Arrival, Mode};
-pub use peer::{Directory, Peer};
-pub use request::RequestId;
-pub use thread::{Entered, Gate, Handle, Visitor};
-pub use window::{
-    Atomics, AttachmentId, KeyId, LockKind, Memory, Number, Op, Place, Rights, Route,
+pub use channel::{CREDIT_RANGE, Settings};
+pub use coll::{Collective, Group, Rank, job_group};
+pub use engine::Core;
+pub use mem::{Number, Op, Reduction};
+pub use op::{Loan, Started};
+pub use rma::{Access, Action, Atomics, AttachmentId, LockKind, Memory, Signal};
+pub use tag::{Mode, UnexpectedMessage};
+pub use types::{
+    Context, Counters, Envelope, Error, Event, KeyId, MAX_OUTSTANDING, MAX_RAILS, NO_PEER, OpId,
+    Pattern, Peer, Protocols, RailCounters, Result, Rights, Status, Tag,
 };
+pub use wire::Place;
+pub use worker::{BiasedLock, Entered, Worker, WorkerRef};

@@ -1,237 +1,157 @@
-//! The engine: all of an endpoint's state, and the loop that moves it on.
+//! The engine: it owns every layer, routes what arrives, and moves operations on. It never waits.
 //!
-//! A BTL's poll borrows the BTL, so what arrives can only change [`State`]. Whatever must then be
-//! sent, registered or torn down is noted as a *chore*, and done as soon as the poll returns.
+//! A BTL's poll borrows the BTL, so what arrives can only change the [`Layers`]. Whatever must then
+//! be sent, registered or torn down is a *chore*, and is done as soon as the poll returns.
 
-pub(crate) mod closing;
-mod lifecycle;
-mod retire;
+mod calls;
+mod inbound;
 mod shrink;
+mod waits;
 
-use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use byway_btl::control::{
-    Address, ConnectionManager, Incarnation, Listen, Reach, SILENCE_RANGE, Secret,
-};
-use byway_btl::{Armed, Btl, Link};
-use slab::Slab;
+use byway_btl::{Armed, Btl};
 
-pub use self::closing::Undelivered;
-pub use self::lifecycle::Event;
+pub use self::calls::Core;
+use self::inbound::Inbound;
 use self::shrink::Lull;
-use crate::bml::{Control, Rail, RailIndex, Rails, Store};
+use self::waits::Wait;
+use crate::bulk::Transfers;
+use crate::channel::{Base, Blocked, Channels, Control, Rails, Settings};
 use crate::clock::now;
-use crate::collective::Groups;
-use crate::dispatch::Dispatch;
-use crate::error::Violation;
-use crate::inbound::Inbound;
-use crate::matching::{Posted, Unexpected};
-use crate::message::Line;
-use crate::peer::Peers;
-use crate::pool::Pool;
-use crate::request::Requests;
-use crate::transfer::Transfer;
+use crate::coll::{Collectives, Lower};
+use crate::op::{Awaits, Continuation, Layer, OpRef, Ops};
+use crate::rma::{Origin, Owner};
+use crate::tag::Messages;
+use crate::types::{Peer, Result};
 use crate::unwind::without_unwinding;
-use crate::window::{Attachment, Postponed, Windows};
-use crate::{
-    Arrival, CREDIT_RANGE, Counters, Error, KeyId, Peer, Protocols, RailCounters, RequestId,
-    Result, Status,
-};
 
 /// The polls of the near rails between two of everything.
 const SPINS_PER_ROUND: u32 = 128;
 /// How often a busy engine does what is not urgent.
 const TICK: Duration = Duration::from_millis(10);
+/// The bytes that one round of turns may move, and the same when other threads may be waiting for
+/// the engine. The second takes a few hundred microseconds at worst.
+const BUDGET: usize = 4 << 20;
+const SHARED_BUDGET: usize = 512 << 10;
+/// Enough polls to empty any BTL of what a dead peer left, and a bound if it has not died.
+const MAX_FINAL_POLLS: usize = 100_000;
 
-/// What an engine needs to know besides its BTLs.
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    /// What peers must know to connect.
-    pub secret: Secret,
-    /// Who it is, if its peers know that in advance. It must never have been used.
-    pub incarnation: Option<Incarnation>,
-    /// The bytes of eager messages that each peer may have stored here; see [`CREDIT_RANGE`].
-    pub credit: u32,
-    /// The bytes of unread messages that are kept for guests who have left.
-    pub departed_limit: usize,
-    /// How long a connection may take to make.
-    pub connect_timeout: Duration,
-    /// How long a peer's host may be silent: from 4 seconds to a day.
-    pub silence_timeout: Duration,
+/// Everything that a poll of a rail may change.
+struct Layers {
+    base: Base,
+    transfers: Transfers,
+    messages: Messages,
+    origin: Origin,
+    owner: Owner,
+    collectives: Collectives,
 }
 
-/// Something that the sink saw, and cannot deal with itself.
-pub enum Incident {
-    Violation(Peer, Violation),
-    /// A link came up, or went down for this reason.
-    Link(Peer, RailIndex, Link, Option<byway_btl::Error>),
-    /// The epochs of the peer's lanes have moved on.
-    Epochs(Peer),
-    /// A revoked key may have lost its last user.
-    KeyIdle(KeyId),
-    /// A peer's request for a lock is to be answered.
-    Answer(Peer, RequestId),
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Open,
+    /// The goodbyes are being said.
+    Closing,
+    Closed,
 }
 
-/// Everything but the BTLs and the control channels.
-#[derive(Default)]
-pub struct State {
-    pub peers: Peers,
-    pub requests: Requests,
-    pub posted: Posted,
-    pub unexpected: Unexpected<Arrival>,
-    /// At least the cost of the unexpected messages from peers that are forgotten.
-    pub abandoned: usize,
-    pub calls: Vec<Line>,
-    pub transfers: Slab<Transfer>,
-    pub windows: Windows,
-    pub postponed: Postponed,
-    pub attachments: Slab<Attachment>,
-    pub pool: Pool,
-    pub store: Store,
-    /// The bytes that injected sends and short puts have had to copy, and still keep.
-    pub copied: usize,
-    pub protocols: Protocols,
-    /// The connections that have something to send.
-    pub agenda: Vec<Peer>,
-    pub incidents: Vec<Incident>,
-    /// Changes whenever anything happens that someone might be waiting for.
-    pub activity: u64,
-}
-
-/// An endpoint's state. No method blocks.
+/// An endpoint's whole state.
 pub struct Engine<B> {
-    // The rails are dropped first: they may still refer to memory that `state` owns.
-    pub(crate) rails: Rails<B>,
-    pub(crate) state: State,
-    /// A non-blocking send has been made since the last wait or test.
-    pub(crate) is_bursting: bool,
-    /// A mapped window has been put to since the last flush.
-    pub(crate) has_unfenced_stores: bool,
-    /// Why a peer went away with puts unflushed, until a flush of all peers has reported it.
-    pub(crate) lost_puts: Option<Error>,
-    pub(crate) groups: Groups,
-    /// How many connections have broken.
-    pub(crate) losses: u64,
+    // The rails are dropped first: they may still refer to memory that the layers own.
+    rails: Rails<B>,
+    layers: Layers,
     spins: u32,
-    pub(crate) now: Instant,
+    now: Instant,
     next_tick: Instant,
-    /// When some connection next has a link to try.
-    next_review: Option<Instant>,
+    budget: usize,
+    /// The operations that wait for channels to open or end.
+    waits: Vec<(OpRef, Wait)>,
+    phase: Phase,
+    /// Memory that the engine does not own is freed once it has closed.
+    has_foreign_memory: bool,
     lull: Lull,
-    /// Set by each full poll. The helper thread clears it, to learn whether anyone polls.
-    pub(crate) attended: Arc<AtomicBool>,
-    pub(crate) switchboard: Box<dyn Control>,
-    settings: Settings,
-    epochs: u32,
-    events: VecDeque<Event>,
-    keeps_guests: bool,
-    pub(crate) is_closing: bool,
+    /// Set by each full poll. The progress thread clears it, to learn whether anyone polls.
+    attended: Arc<AtomicBool>,
 }
 
 impl<B: Btl> Engine<B> {
-    /// Makes an engine that listens on its own host.
-    ///
-    /// # Safety
-    /// Its peers trust it as they do an endpoint. So it must leave their windows alone whenever they
-    /// have been promised that, as between the fences of a group.
-    pub unsafe fn new(btls: Vec<B>, settings: Settings) -> Result<Self> {
-        let Settings { secret, incarnation, connect_timeout, silence_timeout, .. } = settings;
-        if !SILENCE_RANGE.contains(&silence_timeout) {
-            return Err(Error::Misuse("the silence timeout must be from 4 seconds to a day"));
-        }
-        let switchboard =
-            ConnectionManager::open(incarnation, secret, connect_timeout, silence_timeout)?;
-        let mut engine = Self::with_control(btls, settings, Box::new(switchboard))?;
-        engine.state.peers = Peers::distinct();
-        Ok(engine)
-    }
-
-    pub(crate) fn with_control(
-        btls: Vec<B>,
-        settings: Settings,
-        switchboard: Box<dyn Control>,
-    ) -> Result<Self> {
-        if !CREDIT_RANGE.contains(&settings.credit) {
-            return Err(Error::Misuse("the credit for a peer can be at most 32 MiB"));
-        }
+    pub fn new(btls: Vec<B>, settings: Settings, control: Box<dyn Control>) -> Result<Self> {
+        let (base, rails) = (Base::new(Channels::new(control, settings)?), Rails::new(btls)?);
+        let (transfers, messages, origin, owner, collectives) = Default::default();
         Ok(Self {
-            rails: Rails::new(btls)?,
-            state: State::default(),
-            is_bursting: false,
-            has_unfenced_stores: false,
-            lost_puts: None,
-            groups: Groups::default(),
-            losses: 0,
+            rails,
+            layers: Layers { base, transfers, messages, origin, owner, collectives },
             spins: 0,
             now: now(),
             next_tick: now(),
-            next_review: None,
+            budget: BUDGET,
+            waits: Vec::new(),
+            phase: Phase::Open,
+            has_foreign_memory: false,
             lull: Lull::default(),
             attended: Arc::default(),
-            switchboard,
-            settings,
-            epochs: 0,
-            events: VecDeque::new(),
-            keeps_guests: false,
-            is_closing: false,
         })
     }
 
-    /// Lets other hosts connect too, which changes the address.
-    pub fn listen(&mut self, listen: Listen, reach: &Reach) -> Result<()> {
-        Ok(self.switchboard.listen(listen, reach)?)
+    /// Keeps each stay in the engine short, since other threads may be waiting for it.
+    pub fn share(&mut self) {
+        self.budget = SHARED_BUDGET;
+        self.layers.origin.limit_steps(SHARED_BUDGET);
     }
 
-    /// What the engine was made with.
-    pub fn settings(&self) -> Settings {
-        self.settings
+    /// The flag that each full poll sets.
+    pub fn attended(&self) -> Arc<AtomicBool> {
+        self.attended.clone()
     }
 
-    /// The endpoint's address.
-    pub fn address(&self) -> Address {
-        self.switchboard.address()
+    /// The time of the last full poll.
+    pub fn now(&self) -> Instant {
+        self.now
     }
 
-    /// What the endpoint has done so far.
-    pub fn counters(&self) -> Counters {
-        let snapshot = |rail: &Rail<B>| {
-            let transport = rail.btl.counters().into_iter().map(|(name, n)| (name.into(), n));
-            RailCounters { transport: transport.collect(), ..rail.counters.clone() }
-        };
-        Counters {
-            protocols: self.state.protocols,
-            rails: self.rails.all.iter().map(snapshot).collect(),
-        }
+    #[inline(always)]
+    pub fn ops(&mut self) -> &mut Ops {
+        &mut self.layers.base.ops
+    }
+
+    #[cfg(any(test, feature = "testing"))]
+    pub fn parts(&mut self) -> (&mut Base, &mut Rails<B>) {
+        (&mut self.layers.base, &mut self.rails)
     }
 
     /// A number that changes whenever something happens.
-    #[inline]
+    #[inline(always)]
     pub fn activity(&self) -> u64 {
-        self.state.activity
+        self.layers.base.ops.activity() + self.layers.messages.activity()
     }
 
-    /// Polls every rail once, and does what follows from that.
+    /// Polls every rail once, looks at every timer, and does what follows from that.
     #[inline(never)]
     pub fn progress(&mut self) {
         self.attended.store(true, Ordering::Relaxed);
-        self.is_bursting = false;
         self.now = now();
-        let (state, now) = (&mut self.state, self.now);
-        let poll = |rail, btl: &mut B| btl.poll(now, &mut Inbound { state, rail });
-        without_unwinding(|| self.rails.each_linked(poll));
-        if self.state.postponed.retry_at.is_some_and(|at| at <= now) {
-            self.state.resume_postponed(now);
-        }
-        if now >= self.next_tick {
-            self.tick();
-        }
-        self.do_chores();
+        without_unwinding(|| {
+            let (layers, now) = (&mut self.layers, self.now);
+            layers.base.channels.forget_burst();
+            self.rails.each_linked(|rail, btl| btl.poll(now, &mut Inbound { layers, rail }));
+            if now >= self.next_tick {
+                self.tick();
+            }
+            let Layers { base, messages, origin, owner, .. } = &mut self.layers;
+            base.channels.expire(&mut self.rails, now);
+            messages.expire(base, now);
+            origin.expire(&mut base.ops, now);
+            owner.expire(base, now);
+            self.review_waits();
+            // The chores may have torn down the channel of a group's member.
+            let Layers { base, messages, collectives, .. } = &mut self.layers;
+            if collectives.expire(base, messages, now) {
+                self.do_chores();
+            }
+        });
     }
 
     #[cold]
@@ -239,106 +159,185 @@ impl<B: Btl> Engine<B> {
         self.next_tick = self.now + TICK;
         self.shrink_after_a_peak();
         // The rails that stand by may bring word that the others have failed.
-        let (state, now) = (&mut self.state, self.now);
-        let poll = |rail, btl: &mut B| btl.poll(now, &mut Inbound { state, rail });
-        without_unwinding(|| self.rails.each_standby(poll));
-        if self.next_review.take_if(|at| *at <= now).is_some() {
-            without_unwinding(|| self.review_connections());
-        }
+        let (layers, now) = (&mut self.layers, self.now);
+        self.rails.each_standby(|rail, btl| btl.poll(now, &mut Inbound { layers, rail }));
     }
 
-    /// One turn of a busy wait: a poll of the near rails. Now and then it is a whole
-    /// [`progress`](Self::progress) instead, and returns true.
+    /// Polls the near rails once, and does the chores. It says whether they spent their budget.
     #[inline(always)]
-    pub fn spin(&mut self) -> bool {
-        self.spins += 1;
-        if self.spins == SPINS_PER_ROUND {
-            self.spins = 0;
-            self.progress();
-            return true;
-        }
-        let (state, now) = (&mut self.state, self.now);
+    pub fn poll(&mut self) -> bool {
+        let (layers, now) = (&mut self.layers, self.now);
         without_unwinding(
             #[inline(always)]
             || {
                 self.rails.each_near(
                     #[inline(always)]
-                    |rail, btl| btl.poll(now, &mut Inbound { state, rail }),
+                    |rail, btl| btl.poll(now, &mut Inbound { layers, rail }),
                 )
             },
         );
-        if state.agenda.len() | state.requests.retiring.len() | state.incidents.len() != 0 {
-            self.do_chores();
+        layers.base.channels.ready_count() | layers.base.ops.ready_count() != 0 && self.do_chores()
+    }
+
+    /// One turn of a busy wait, which is a [`poll`](Self::poll). Now and then, and after a lot of work,
+    /// it is a whole [`progress`](Self::progress) instead, and returns true.
+    #[inline(always)]
+    pub fn spin(&mut self) -> bool {
+        self.spins += 1;
+        if self.spins >= SPINS_PER_ROUND {
+            self.spins = 0;
+            self.progress();
+            return true;
+        }
+        if self.poll() {
+            self.spins = SPINS_PER_ROUND;
         }
         false
     }
 
-    /// Hands over whatever the BTLs hold back for coalescing.
-    #[inline(always)]
-    pub fn end_burst(&mut self) {
-        if std::mem::take(&mut self.is_bursting) {
-            without_unwinding(|| self.rails.each_linked(|_, btl| btl.push()));
+    /// Deals with everything that the control channels have.
+    pub fn serve_control(&mut self) {
+        while let Some(ended) =
+            without_unwinding(|| self.layers.base.channels.serve_control(&mut self.rails))
+        {
+            self.ops().note_activity();
+            if let Some((peer, cause)) = ended {
+                self.take_last_fragments(peer);
+                self.layers.base.channels.fail(peer, cause);
+            }
+            without_unwinding(|| self.deal_with_events());
+        }
+        without_unwinding(|| self.review_waits());
+    }
+
+    /// Takes in what a peer sent before it went.
+    fn take_last_fragments(&mut self, peer: Peer) {
+        let pulse = |engine: &mut Self| engine.layers.base.channels.get(peer).map(|it| it.pulse());
+        for _ in 0..MAX_FINAL_POLLS {
+            let before = pulse(self);
+            self.progress();
+            if pulse(self) == before {
+                break;
+            }
         }
     }
 
+    /// Tears down what has failed, runs the continuations that are due, and gives each scheduled
+    /// channel a turn. It says whether the turns spent their budget.
     #[inline(never)]
-    pub(crate) fn do_chores(&mut self) {
+    fn do_chores(&mut self) -> bool {
         without_unwinding(|| {
-            self.do_one_round_of_chores();
-            while !self.state.incidents.is_empty() {
-                self.do_one_round_of_chores();
+            let mut is_spent = false;
+            loop {
+                self.deal_with_events();
+                self.resume_ready();
+                is_spent |= self.layers.base.channels.ready_count() > 0 && self.take_turns();
+                if !self.layers.base.channels.has_deferred_events() {
+                    return is_spent;
+                }
             }
-        });
+        })
     }
 
-    #[inline(always)]
-    fn do_one_round_of_chores(&mut self) {
-        self.deal_with_incidents();
-        self.retire();
-        // Each connection gets one turn, those that retiring adds included. The blocked ones stay.
-        let (mut next, mut kept) = (0, 0);
-        while let Some(&peer) = self.state.agenda.get(next) {
-            next += 1;
-            if self.dispatch(peer) {
-                self.state.agenda[kept] = peer;
-                kept += 1;
-            }
-            self.retire();
+    #[inline]
+    fn deal_with_events(&mut self) {
+        while let Layers { base, .. } = &mut self.layers
+            && let Some(peer) = base.channels.next_failure(&mut self.rails, &mut base.ops)
+        {
+            self.tear_down(peer);
         }
-        self.state.agenda.truncate(kept);
     }
 
-    /// Sends what a connection can, and says whether it has more.
-    fn dispatch(&mut self, peer: Peer) -> bool {
-        if self.state.peers.connection(peer).is_none() {
-            return false;
+    /// Hands each operation that is ready to the layer that has more to do for it.
+    fn resume_ready(&mut self) {
+        let (Layers { base, transfers, messages, origin, owner, collectives }, rails) =
+            (&mut self.layers, &mut self.rails);
+        while let Some((id, Continuation(layer, index))) = base.ops.next_ready() {
+            match layer {
+                Layer::Bulk => transfers.resume(base, rails, index),
+                Layer::Tag => messages.resume((base, transfers), rails, (id, index)),
+                Layer::Origin => origin.resume((base, transfers), (rails, owner), (id, index)),
+                Layer::Owner => owner.resume(base, rails, (id, index)),
+                Layer::Coll => {
+                    collectives.resume(&mut Lower { base, rails, messages }, (id, index))
+                }
+                Layer::Wait => base.ops.complete(id),
+            }
         }
-        let Some(mut connection) = self.state.peers.take(peer.index()) else { return false };
-        let has_more = Dispatch::new(&mut self.rails, &mut self.state, &mut connection).run();
-        connection.is_scheduled = has_more;
-        if self.state.peers.put(connection).is_over() {
-            self.disconnect(peer, Error::PeerLeft(peer));
-            return false;
+    }
+
+    /// Gives each scheduled channel one turn, and says whether they spent the budget. The channels that
+    /// got none of that go first in the next round.
+    fn take_turns(&mut self) -> bool {
+        self.layers.base.channels.begin_round(self.budget);
+        let mut served = None;
+        while let Some(peer) = self.layers.base.channels.next_turn() {
+            let is_blocked = self.take_turn(peer).is_err();
+            self.layers.base.channels.end_turn(peer, is_blocked);
+            if let (0, blocked) = self.layers.base.channels.round() {
+                served.get_or_insert(blocked);
+            }
+            self.resume_ready();
         }
-        has_more
+        self.layers.base.channels.end_round(served.unwrap_or(0));
+        served.is_some()
+    }
+
+    fn take_turn(&mut self, peer: Peer) -> Result<(), Blocked> {
+        let mut is_first = true;
+        loop {
+            let Layers { base, transfers, messages, .. } = &mut self.layers;
+            let Some(mut outlet) = base.outlet(&mut self.rails, peer) else { return Ok(()) };
+            if std::mem::take(&mut is_first) && !outlet.begin_turn()? {
+                return Ok(());
+            }
+            let queue = outlet.send_queue(|outlet, id| messages.transmit(outlet, id));
+            match queue.and_then(|()| transfers.advance(&mut outlet)) {
+                Ok(false) if outlet.ops.ready_count() == 0 => return outlet.end_turn(Ok(())),
+                Err(blocked) => return outlet.end_turn(Err(blocked)),
+                // What a transfer has to tell the peer should not wait for the transfers behind it.
+                Ok(_) => self.resume_ready(),
+            }
+        }
+    }
+
+    /// Has every layer let go of a channel that has failed, and fails whatever depended on it.
+    #[cold]
+    fn tear_down(&mut self, peer: Peer) {
+        // What is already over keeps its own outcome.
+        self.resume_ready();
+        let Layers { base, transfers, messages, origin, owner, .. } = &mut self.layers;
+        let Some(mut ended) = base.take_down(&mut self.rails, peer) else { return };
+        let (posted, severed): (Vec<_>, Vec<_>) = (base.ops.active(|it| it == peer).into_iter())
+            .partition(|&id| base.ops[id].awaits() == Awaits::Match);
+        let held = Vec::from_iter(severed.iter().map(|&id| {
+            base.ops[id].sever(ended.error.clone());
+            base.ops.hold(id)
+        }));
+        messages.disconnect(base, &mut ended, &severed);
+        origin.disconnect((base, transfers), &mut ended, &severed);
+        owner.disconnect(base, &mut ended);
+        transfers.disconnect(&mut base.ops, peer);
+        posted.into_iter().for_each(|id| _ = messages.unpost(&mut base.ops, id, &ended.error));
+        held.into_iter().for_each(|operation| base.ops.release(operation));
+        base.channels.bury(ended);
+        messages.bound_departed(base);
     }
 
     /// Prepares to sleep until one of the [`signals`](Self::signals) is readable.
-    pub(crate) fn arm(&mut self) -> Armed {
+    pub fn arm(&mut self) -> Armed {
         let before = self.activity();
         self.next_tick = self.now;
         self.progress();
-        let timers = [self.state.postponed.retry_at, self.lull.end(), self.next_review];
-        let retry_at = timers.into_iter().flatten().min();
         let mut armed =
-            if self.activity() == before { Armed::Until(retry_at) } else { Armed::Busy };
+            if self.activity() == before { Armed::Until(self.timer()) } else { Armed::Busy };
         // A rail with no link has a descriptor too, which only arming or polling it will clear.
-        for (rail, Rail { btl, .. }) in (0..).map(RailIndex).zip(&mut self.rails.all) {
+        for (rail, btl) in self.rails.btls_mut() {
             let Armed::Until(earliest) = armed else { break };
             armed = without_unwinding(|| match btl.arm() {
                 Armed::Until(timer) => Armed::Until(timer.into_iter().chain(earliest).min()),
                 Armed::Busy => {
-                    btl.poll(self.now, &mut Inbound { state: &mut self.state, rail });
+                    btl.poll(self.now, &mut Inbound { layers: &mut self.layers, rail });
                     Armed::Busy
                 }
             });
@@ -346,67 +345,39 @@ impl<B: Btl> Engine<B> {
         armed
     }
 
+    /// When some layer next has something to do, even if nothing arrives.
+    pub fn timer(&self) -> Option<Instant> {
+        let Layers { base, messages, origin, owner, collectives, .. } = &self.layers;
+        let layers = [
+            base.channels.timer(&self.rails),
+            messages.timer(),
+            origin.timer(),
+            owner.timer(self.now),
+        ];
+        let own = self.waits.iter().map(|(_, wait)| wait.deadline());
+        layers.into_iter().chain([collectives.timer(), self.lull.end()]).chain(own).flatten().min()
+    }
+
     /// The rails' descriptors.
-    pub(crate) fn signals(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+    pub fn signals(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.rails.btls().filter_map(|(_, btl)| btl.signal())
     }
 
     /// Readable when there is work for [`serve_control`](Self::serve_control).
-    pub(crate) fn control_signal(&self) -> BorrowedFd<'_> {
-        self.switchboard.signal()
+    pub fn control_signal(&self) -> BorrowedFd<'_> {
+        self.layers.base.channels.control_signal()
     }
 
-    /// Whether the request's outcome has yet to be taken.
-    #[inline(always)]
-    pub fn has_request(&self, id: RequestId) -> bool {
-        self.state.requests.exists(id)
+    pub fn is_open(&self) -> bool {
+        self.phase == Phase::Open
     }
 
-    /// Whether the request is still under way.
-    #[inline(always)]
-    pub fn is_pending(&self, id: RequestId) -> bool {
-        self.state.requests.is_pending(id)
+    pub fn is_closed(&self) -> bool {
+        self.phase == Phase::Closed
     }
 
-    /// The request's outcome if it is complete, after which the id is void and the buffer free.
-    #[inline(always)]
-    pub fn take(&mut self, id: RequestId) -> Option<Result<Status>> {
-        self.state.requests.take(id)
-    }
-
-    /// [Takes](Self::take) the first of `ids` that have succeeded, and says how many that was.
-    #[inline(always)]
-    pub fn take_successes(&mut self, ids: &[RequestId]) -> usize {
-        self.state.requests.take_successes(ids)
-    }
-
-    /// Has [`next_finished`](Self::next_finished) give the request's outcome, and nothing else.
-    #[inline(always)]
-    pub fn queue_outcome(&mut self, id: RequestId) {
-        self.state.requests.queue(id);
-    }
-
-    /// Whether there is a queued outcome.
-    #[inline(always)]
-    pub fn has_finished(&self) -> bool {
-        !self.state.requests.finished.is_empty()
-    }
-
-    /// [Takes](Self::take) the oldest queued outcome.
-    #[inline(always)]
-    pub fn next_finished(&mut self) -> Option<(RequestId, Result<Status>)> {
-        let id = self.state.requests.finished.pop_front()?;
-        Some((id, self.take(id)?))
-    }
-
-    /// The same, but quicker, and only if that outcome is a success.
-    #[inline(always)]
-    pub fn next_success(&mut self) -> Option<(RequestId, Status)> {
-        self.state.requests.take_success()
-    }
-
-    /// Has `waker` woken when a pending request completes.
-    pub(crate) fn watch(&mut self, id: RequestId, waker: Waker) {
-        self.state.requests.watch(id, waker);
+    /// Whether it is closed, and no link could still touch its memory.
+    pub fn is_finished(&self) -> bool {
+        self.is_closed() && self.rails.timer().is_none()
     }
 }

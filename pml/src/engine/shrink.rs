@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use byway_btl::Btl;
 
-use super::Engine;
+use super::{Engine, Layers};
 
 /// Longer than the gaps in a program that reaches the same peak over and over.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -33,36 +33,30 @@ impl Lull {
 
 impl<B: Btl> Engine<B> {
     pub(super) fn shrink_after_a_peak(&mut self) {
-        let (state, lull) = (&mut self.state, &mut self.lull);
-        let is_oversized = state.requests.is_oversized()
-            || state.unexpected.is_oversized()
-            || state.pool.freed >= WORTH_TRIMMING;
-        let is_freeing = std::mem::replace(&mut lull.freed, state.pool.freed) != state.pool.freed;
-        if !is_oversized || lull.shrunk_at == state.activity {
+        let (activity, Layers { base, messages, .. }, lull) =
+            (self.activity(), &self.layers, &mut self.lull);
+        let freed = base.pool.freed();
+        let is_oversized =
+            base.ops.is_oversized() || messages.is_oversized() || freed >= WORTH_TRIMMING;
+        let is_freeing = std::mem::replace(&mut lull.freed, freed) != freed;
+        if !is_oversized || lull.shrunk_at == activity {
             lull.since = None;
         } else if is_freeing || lull.since.is_none() {
             lull.since = Some(self.now);
         } else if lull.end().is_some_and(|end| end <= self.now) {
-            *lull = Lull { shrunk_at: state.activity, ..Lull::default() };
+            *lull = Lull { shrunk_at: activity, ..Lull::default() };
             self.shrink();
         }
     }
 
     fn shrink(&mut self) {
-        let state = &mut self.state;
-        state.requests.shrink();
-        state.posted.shrink();
-        if state.unexpected.is_oversized() {
-            state.shrink_unexpected();
-        }
-        state.transfers.shrink_to_fit();
-        state.pool = Default::default();
-        for connection in state.peers.connections() {
-            connection.backlog.shrink_to_fit();
-            connection.transfers.shrink_to_fit();
-            connection.announced.shrink_to_fit();
-            connection.failover.iter_mut().for_each(|failover| failover.copies.shrink());
-        }
+        let Layers { base, transfers, messages, origin, .. } = &mut self.layers;
+        base.ops.shrink();
+        base.channels.shrink();
+        base.pool = Default::default();
+        transfers.shrink();
+        messages.shrink();
+        origin.shrink();
         // glibc keeps freed memory that lies below any block in use, unless it is asked.
         #[cfg(target_env = "gnu")]
         // SAFETY: it touches only memory that is free.

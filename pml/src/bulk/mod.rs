@@ -1,0 +1,322 @@
+//! Transfers: moving a range of an operation's buffer to or from a peer, for a rendezvous or a window.
+//!
+//! A transfer is an operation of its own, and holds its parent until it ends. A peer's transfers
+//! are worked on in order. Each is first [planned](plan): it goes by RDMA on the lanes that can, and
+//! otherwise in fragments. This is the one place where missing or failing RDMA is emulated. It then
+//! moves in [pieces].
+//!
+//! When a lane is lost, its fragments are sent again from their copies, so a transfer in fragments
+//! only changes lanes. One by RDMA is *spoiled*: it starts no more pieces, waits for those on other
+//! lanes, and starts over. That is why a put that may have to be redone holds its data until it is
+//! visible at the peer. An atomic may have been applied, so it fails instead.
+//!
+//! When the parent's buffer is recalled, a transfer starts no more pieces.
+
+mod pieces;
+mod plan;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use byway_btl::{Atomic, Btl, Convertor};
+use slab::Slab;
+
+pub use self::plan::{CHUNK, register, wants_parts};
+use crate::channel::{Base, Blocked, Channel, LaneSet, Outlet, Rails};
+use crate::mem::{MemoryHandle, Reduction};
+use crate::op::{Continuation, Layer, Loan, OpRef, Ops};
+use crate::types::{Error, MAX_LANES, OpId, Peer, PerPeer, RailIndex};
+use crate::wire::{Body, Site};
+
+/// The fragments of an accumulate are multiples of this many bytes, but for the last.
+pub const ACCUMULATE_UNIT: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Opcode {
+    Get,
+    Put,
+    /// A put, in fragments.
+    Stream,
+    /// Fragments of `operands` that the target combines with what it has. If it `is_fetching`, the
+    /// target sends the old values to the parent.
+    Accumulate {
+        reduction: Reduction,
+        operands: Convertor,
+        is_fetching: bool,
+    },
+    /// An atomic by the NIC behind this rail of the target's. The parent gets its result.
+    Atomic(Atomic, RailIndex),
+    /// No bytes. It ends when the puts and accumulates of every transfer that has ended are visible.
+    Flush,
+}
+
+/// The other side of a transfer.
+#[derive(Clone, Copy, Debug)]
+pub enum RemoteBuffer {
+    /// The peer's end of a rendezvous, whose buffer starts at this offset of ours.
+    Message(OpId, usize),
+    /// A peer's get from our window.
+    Origin(OpId),
+    Window(Site),
+    None,
+}
+
+/// Counts of the transfers that have written a peer's windows, by RDMA and in fragments.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Writes {
+    direct: u64,
+    emulated: u64,
+}
+
+struct Transfer {
+    id: OpId,
+    parent: OpRef,
+    opcode: Opcode,
+    range: Range<usize>,
+    /// Everything below this has been started.
+    next: usize,
+    remote: RemoteBuffer,
+    /// Without any, it cannot go by RDMA.
+    segments: Vec<u8>,
+    handle: MemoryHandle,
+    /// A copy of the range, which stands in for a buffer that may be recalled.
+    staging: Option<Vec<u8>>,
+    /// What it counts against the peer's limit on pinned memory.
+    pinned: usize,
+    /// Chosen when the transfer first gets its turn, with the epochs that all lanes had then.
+    lanes: Option<(LaneSet, [u32; MAX_LANES])>,
+    /// The lanes on which it has puts that may not be visible yet.
+    unflushed: LaneSet,
+    /// For a flush, the writes that it covers.
+    covers: Writes,
+    is_redone: bool,
+}
+
+impl Transfer {
+    /// Whether a lane that was planned for its RDMA has been lost since.
+    fn is_spoiled(&self, channel: &Channel) -> bool {
+        let is_lost = |(lanes, epochs): (LaneSet, [u32; MAX_LANES])| {
+            lanes.iter().any(|lane| channel.lanes()[lane].epoch() != epochs[lane])
+        };
+        matches!(self.opcode, Opcode::Get | Opcode::Put) && self.lanes.is_some_and(is_lost)
+    }
+}
+
+/// One peer's transfers.
+#[derive(Default)]
+struct Queue {
+    /// Those that have pieces to start. Only the first is worked on.
+    waiting: VecDeque<OpRef>,
+    pinned: usize,
+    /// The lane that took the last piece.
+    last_lane: usize,
+    written: Writes,
+    flushed: Writes,
+}
+
+/// Every transfer of an endpoint.
+#[derive(Default)]
+pub struct Transfers {
+    all: Slab<Transfer>,
+    queues: PerPeer<Queue>,
+}
+
+impl Transfers {
+    /// Queues a transfer of a range of `parent`'s buffer. `segments` open the remote buffer.
+    pub fn start(
+        &mut self,
+        base: &mut Base,
+        (parent, mut opcode, range): (OpId, Opcode, Range<usize>),
+        (remote, segments): (RemoteBuffer, &[u8]),
+    ) {
+        let (peer, mut staging) = (base.ops[parent].peer(), None);
+        // The target counts on getting all of an accumulate that has begun.
+        if let (Opcode::Accumulate { operands, .. }, Loan::Recallable) =
+            (&mut opcode, base.ops[parent].loan())
+        {
+            // SAFETY: the parent's caller lends the operands, and has not recalled them yet.
+            staging =
+                Some(unsafe { base.pool.pack(&[], operands.slice(range.start, range.len())) });
+        }
+        let remote = (remote, base.pool.copy(segments, segments.len()));
+        let transfer = self.insert(&mut base.ops, (parent, opcode, range), remote, staging);
+        self.queues.of(peer).waiting.push_back(transfer);
+        base.channels.schedule(peer);
+    }
+
+    fn insert(
+        &mut self,
+        ops: &mut Ops,
+        (parent, opcode, range): (OpId, Opcode, Range<usize>),
+        (remote, segments): (RemoteBuffer, Vec<u8>),
+        staging: Option<Vec<u8>>,
+    ) -> OpRef {
+        let loan = if staging.is_some() { Loan::Firm } else { ops[parent].loan() };
+        let then = Continuation(Layer::Bulk, self.all.vacant_key());
+        let id = ops.start_with((ops[parent].peer(), Convertor::EMPTY, loan), Some(then));
+        self.all.insert(Transfer {
+            id,
+            parent: ops.hold(parent),
+            opcode,
+            next: range.start,
+            range,
+            remote,
+            segments,
+            handle: MemoryHandle::default(),
+            staging,
+            pinned: 0,
+            lanes: None,
+            unflushed: LaneSet::default(),
+            covers: Writes::default(),
+            is_redone: false,
+        });
+        ops.hold(id)
+    }
+
+    /// Starts all that is left of the peer's first transfer, and says whether there was one.
+    pub fn advance<B: Btl>(&mut self, outlet: &mut Outlet<B>) -> Result<bool, Blocked> {
+        let peer = outlet.channel.peer();
+        let Some(first) = self.queues.get(peer).and_then(|queue| queue.waiting.front()) else {
+            return Ok(false);
+        };
+        let index = outlet.ops[first.id()].index_in(Layer::Bulk).expect("it is a transfer");
+        loop {
+            let (transfer, queue) = (&mut self.all[index], self.queues.of(peer));
+            let is_cut = match transfer.opcode {
+                Opcode::Accumulate { .. } | Opcode::Flush => false,
+                _ => outlet.ops[transfer.parent.id()].is_recalled(),
+            };
+            let rest = if is_cut || transfer.is_spoiled(outlet.channel) {
+                break;
+            } else if transfer.lanes.is_none() {
+                transfer.plan(queue, outlet)?
+            } else if transfer.next < transfer.range.end {
+                transfer.start_piece(queue, outlet)?
+            } else {
+                break;
+            };
+            if let Some(rest) = rest {
+                let Transfer { parent, opcode, remote, segments, .. } = &*transfer;
+                let segments = if rest.may_use_rdma { &segments[..] } else { &[] };
+                let (what, remote) = (
+                    (parent.id(), *opcode, rest.range),
+                    (*remote, outlet.pool.copy(segments, segments.len())),
+                );
+                let rest = self.insert(outlet.ops, what, remote, None);
+                self.queues.of(peer).waiting.insert(1, rest);
+            }
+        }
+        self.all[index].flush_lanes(outlet)?;
+        outlet.ops.release(self.queues.of(peer).waiting.pop_front().expect("it is the first"));
+        Ok(true)
+    }
+
+    /// Ends a transfer of which nothing is left in flight, or has it start over.
+    pub fn resume<B: Btl>(&mut self, base: &mut Base, rails: &mut Rails<B>, index: usize) {
+        let transfer = &mut self.all[index];
+        let (id, parent, peer) = (transfer.id, transfer.parent.id(), base.ops[transfer.id].peer());
+        base.revoke(rails, std::mem::take(&mut transfer.handle));
+        if let Some(channel) = base.channels.get(peer).filter(|_| !base.ops[id].is_severed()) {
+            let queue = self.queues.of(peer);
+            queue.pinned -= std::mem::take(&mut transfer.pinned);
+            if transfer.is_spoiled(channel) && !base.ops[parent].is_recalled() {
+                // Its RDMA may be what breaks the links, so a third attempt is made in fragments.
+                if std::mem::replace(&mut transfer.is_redone, true) {
+                    transfer.segments.clear();
+                }
+                (transfer.next, transfer.lanes, transfer.staging) =
+                    (transfer.range.start, None, None);
+                queue.waiting.push_front(base.ops.hold(id));
+                base.counters.redone += 1;
+                return base.channels.schedule(peer);
+            }
+            let is_self_flushed = channel.has_failover();
+            transfer.conclude(base, queue, is_self_flushed);
+        }
+        let Transfer { parent, segments, staging, .. } = self.all.remove(index);
+        base.pool.recycle(segments);
+        base.pool.recycle(staging.unwrap_or_default());
+        base.ops.complete(id);
+        base.ops.take(id);
+        base.ops.release(parent);
+    }
+
+    /// Whether all that has been written to a peer's windows is known to be visible there.
+    #[inline(always)]
+    pub fn is_flushed(&mut self, peer: Peer) -> bool {
+        self.queues.get(peer).is_none_or(|queue| queue.written == queue.flushed)
+    }
+
+    /// Makes the next flush a round trip, which the peer answers behind every earlier fragment.
+    pub fn demand_round_trip(&mut self, peer: Peer) {
+        self.queues.of(peer).written.emulated += 1;
+    }
+
+    /// Lets go of the transfers of a channel that has ended.
+    pub fn disconnect(&mut self, ops: &mut Ops, peer: Peer) {
+        let waiting = self.queues.remove(peer).map(|queue| queue.waiting);
+        waiting.into_iter().flatten().for_each(|transfer| ops.release(transfer));
+    }
+
+    /// Gives back the memory of a peak.
+    pub fn shrink(&mut self) {
+        self.all.shrink_to_fit();
+        self.queues.iter().for_each(|(_, queue)| queue.waiting.shrink_to_fit());
+    }
+}
+
+/// The end of a transfer's range, which is to be a transfer of its own.
+struct Rest {
+    range: Range<usize>,
+    may_use_rdma: bool,
+}
+
+impl Transfer {
+    /// Ends the transfer at `offset`.
+    fn split(&mut self, offset: usize, may_use_rdma: bool) -> Rest {
+        Rest { range: offset..std::mem::replace(&mut self.range.end, offset), may_use_rdma }
+    }
+
+    /// Tells the parent and the peer what the transfer has done.
+    fn conclude(&mut self, base: &mut Base, queue: &mut Queue, is_self_flushed: bool) {
+        let (word, id, len) =
+            (base.ops[self.id].replace_word(None), self.parent.id(), self.range.len());
+        let parent = &mut base.ops[id];
+        let peer = parent.peer();
+        match (self.opcode, self.remote) {
+            (Opcode::Flush, _) => {
+                queue.flushed.direct = queue.flushed.direct.max(self.covers.direct);
+                queue.flushed.emulated = queue.flushed.emulated.max(self.covers.emulated);
+            }
+            (Opcode::Atomic(..), _) if word.is_none() => parent.fail(Error::Uncertain(peer)),
+            (Opcode::Atomic(..), _) => _ = parent.replace_word(word),
+            _ if len == 0 => {}
+            (Opcode::Get, _) => {
+                if let Some(staging) = &self.staging {
+                    // SAFETY: the parent is held, and its buffer is ours unless it is recalled.
+                    unsafe { parent.fill(self.range.start, len).unpack(staging) };
+                }
+                // A receive whose message has been withdrawn expects nothing more.
+                if parent.error().is_none() || parent.is_recalled() {
+                    let counted = base.ops.count_bytes(peer, id, len);
+                    base.channels.after_arrival(peer, counted);
+                }
+            }
+            _ if self.lanes.is_none() => {}
+            (Opcode::Put, RemoteBuffer::Message(op, _)) if !parent.is_recalled() => {
+                parent.advance(len);
+                base.channels.post(peer, Body::Written { op, len });
+            }
+            (Opcode::Put, RemoteBuffer::Window(_)) => {
+                queue.written.direct += u64::from(!is_self_flushed)
+            }
+            (
+                Opcode::Stream | Opcode::Accumulate { is_fetching: false, .. },
+                RemoteBuffer::Window(_),
+            ) => {
+                queue.written.emulated += 1;
+            }
+            _ => {}
+        }
+    }
+}

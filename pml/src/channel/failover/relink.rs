@@ -1,0 +1,178 @@
+//! Giving a lost lane a new link, over the control channel.
+//!
+//! ```text
+//! initiator -> Relink     its card, when the lane's outage says that a trial is due
+//! acceptor  -> Relinked   its card
+//! initiator -> Epochs     after a probe: the lane's epoch is one more, or two if that failed
+//! ```
+//!
+//! Either end refuses a trial by losing it like any link. A message names the epoch that it is
+//! for, and means nothing in any other.
+
+use std::time::Instant;
+
+use byway_btl::control::Frame;
+use byway_btl::{Btl, Card, Linked, Path, Role};
+
+use crate::channel::lane::Standing;
+use crate::channel::wireup::Message;
+use crate::channel::{Channels, Rails};
+use crate::clock::now;
+use crate::types::Peer;
+
+impl Channels {
+    /// Sends a control message on an open channel. If it is lost, the channel ends or is rerouted.
+    pub(super) fn tell(&mut self, peer: Peer, message: &Message) {
+        if let Some(channel) = self.peers.channel(peer) {
+            let _lost = self.control.send(channel.incarnation, message, &[]);
+        }
+    }
+
+    /// Starts the trials that are due, or gives the peer up. Then it sets the next review.
+    pub(in crate::channel) fn review_outages<B: Btl>(&mut self, rails: &mut Rails<B>, peer: Peer) {
+        let now = now();
+        // A trial names the lane's epoch, so it must not overtake the announcement of that.
+        while let Some(channel) = self.peers.channel(peer).filter(|it| it.is_open())
+            && !rails.is_draining(channel.serial)
+            && let Some(failover) = &mut channel.failover
+        {
+            if let Some(reason) = failover.verdict(channel.lanes.len()) {
+                self.tell(peer, &Message::No { reason: reason.clone() });
+                return self.fail(peer, reason);
+            }
+            let Some(lane) = failover.outages.due(now) else {
+                let next = failover.outages.next_change(now);
+                return self.review_at(next);
+            };
+            self.offer_trial(rails, peer, lane, now);
+        }
+    }
+
+    fn offer_trial<B: Btl>(
+        &mut self,
+        rails: &mut Rails<B>,
+        peer: Peer,
+        index: usize,
+        now: Instant,
+    ) {
+        let Some(channel) = self.peers.channel(peer) else { return };
+        let (Some(failover), lane) = (&mut channel.failover, &mut channel.lanes[index]) else {
+            return;
+        };
+        match rails.offer(lane, failover.terms, Standing::Trial) {
+            Ok(Card { bytes: card, descriptors }) => {
+                failover.outages.offer_trial(index);
+                let message = Message::Relink { lane: lane.number, epoch: lane.epoch, card };
+                let _lost = self.control.send(channel.incarnation, &message, &descriptors);
+            }
+            Err(error) => {
+                tracing::debug!(%error, "a link to {peer} cannot be tried again yet");
+                failover.outages.fail_trial(index, now);
+            }
+        }
+    }
+
+    /// Takes a control message on an open channel. An error ends the channel. It gives no
+    /// cause if the message was out of turn.
+    pub(in crate::channel) fn hear_of_links<B: Btl>(
+        &mut self,
+        rails: &mut Rails<B>,
+        peer: Peer,
+        frame: Frame,
+    ) -> Result<(), Option<String>> {
+        let message = frame.decode().map_err(|error| error.to_string())?;
+        let Some(channel) = self.peers.channel(peer) else { return Ok(()) };
+        let role = channel.failover.as_ref().map(|failover| failover.terms.contact.role);
+        let find = |number, epoch, standing| {
+            let mut lanes = channel.lanes.iter();
+            lanes.position(|it| (it.number, it.epoch, it.standing) == (number, epoch, standing))
+        };
+        let theirs = |bytes| Card { bytes, descriptors: frame.descriptors };
+        match (role, message) {
+            (Some(_), Message::No { reason }) => return Err(Some(format!("at its end, {reason}"))),
+            (Some(_), Message::Epochs { epochs, acknowledged }) => {
+                channel.merge_epochs(&mut self.store, acknowledged, epochs);
+                self.heed_epochs(rails, peer);
+            }
+            (Some(Role::Acceptor), Message::Relink { lane, epoch, card }) => {
+                if let Some(lane) = find(lane, epoch, Standing::Lost)
+                    && let Err(error) = self.accept_trial(rails, peer, lane, theirs(card))
+                {
+                    self.lose_lane(rails, peer, lane, error.to_string());
+                }
+            }
+            (Some(Role::Initiator), Message::Relinked { lane, epoch, card }) => {
+                if let Some(lane) = find(lane, epoch, Standing::Trial) {
+                    self.probe_trial(rails, peer, lane, theirs(card));
+                }
+            }
+            _ => return Err(None),
+        }
+        Ok(())
+    }
+
+    fn accept_trial<B: Btl>(
+        &mut self,
+        rails: &mut Rails<B>,
+        peer: Peer,
+        index: usize,
+        card: Card,
+    ) -> Result<(), byway_btl::Error> {
+        let Some(channel) = self.peers.channel(peer) else { return Ok(()) };
+        let Some(failover) = &channel.failover else { return Ok(()) };
+        let lane = &mut channel.lanes[index];
+        let ours = rails.offer(lane, failover.terms, Standing::Trial)?;
+        let _up = rails[lane.rail].btl.connect(lane.link, card)?;
+        let message = Message::Relinked { lane: lane.number, epoch: lane.epoch, card: ours.bytes };
+        let _lost = self.control.send(channel.incarnation, &message, &ours.descriptors);
+        Ok(())
+    }
+
+    fn probe_trial<B: Btl>(&mut self, rails: &mut Rails<B>, peer: Peer, index: usize, card: Card) {
+        let Some(channel) = self.peers.channel(peer) else { return };
+        if channel.failover.as_mut().is_some_and(|it| it.outages.answer_trial(index, now())) {
+            let lane = &channel.lanes[index];
+            match rails[lane.rail].btl.connect(lane.link, card) {
+                Ok(Linked::Probing) => {}
+                Ok(Linked::Up) => self.restore(rails, peer, index),
+                Err(error) => self.lose_lane(rails, peer, index, error.to_string()),
+            }
+        }
+    }
+
+    /// Puts a lane that has passed its trial back to use.
+    pub(in crate::channel) fn restore<B: Btl>(
+        &mut self,
+        rails: &mut Rails<B>,
+        peer: Peer,
+        index: usize,
+    ) {
+        let Some(channel) = self.peers.channel(peer) else { return };
+        let lane = &mut channel.lanes[index];
+        lane.epoch += 1;
+        rails.set_standing(lane, Standing::Standby);
+        rails[lane.rail].counters.links += 1;
+        tracing::info!("the link to {peer} on {} is back", rails.attributes(lane.rail).name);
+        channel.failover.iter_mut().for_each(|failover| failover.outages.end(index, now()));
+        channel.arrange_lanes(rails);
+        self.announce_epochs(rails, peer);
+    }
+
+    /// Makes up for the messages that a control channel may have lost with its old route.
+    pub(in crate::channel) fn reroute<B: Btl>(
+        &mut self,
+        rails: &mut Rails<B>,
+        peer: Peer,
+        path: Path,
+    ) {
+        let Some(channel) = self.peers.channel(peer) else { return };
+        let Some(failover) = &mut channel.failover else { return };
+        failover.terms.contact.path = path;
+        for (index, lane) in channel.lanes.iter_mut().enumerate() {
+            if failover.outages.withdraw_trial(index, now()) {
+                rails.disconnect(lane);
+            }
+        }
+        self.announce_epochs(rails, peer);
+    }
+}

@@ -1,0 +1,210 @@
+//! The calls that an entered engine offers. None of them waits.
+//!
+//! A call that takes time starts an operation and gives its [`OpId`]. Whoever started it must then
+//! [take](Core::take) its outcome, [abandon](Core::abandon) it, or [orphan](Core::orphan) it.
+
+mod collectives;
+mod messages;
+mod peers;
+mod windows;
+
+use byway_btl::Btl;
+
+use super::{Engine, Layers};
+use crate::coll::Lower;
+use crate::op::{Continuation, Layer, Loan, Notify, Started};
+use crate::types::{Error, OpId, Result, Status};
+use crate::unwind::without_unwinding;
+
+/// The calls of an endpoint whose engine has been entered.
+pub struct Core<'a, B>(&'a mut Engine<B>);
+
+impl<B> Engine<B> {
+    #[inline(always)]
+    pub fn core(&mut self) -> Core<'_, B> {
+        Core(self)
+    }
+}
+
+impl<B: Btl> Core<'_, B> {
+    /// Runs the start of an operation, and then the chores that it has made.
+    fn start<T>(
+        &mut self,
+        start: impl FnOnce(&mut Layers, &mut crate::channel::Rails<B>) -> Result<T>,
+    ) -> Result<T> {
+        let started = without_unwinding(|| start(&mut self.0.layers, &mut self.0.rails));
+        self.catch_up();
+        started.map_err(|error| self.0.layers.base.channels.reported(error))
+    }
+
+    /// Does the chores, if there are any.
+    #[inline]
+    fn catch_up(&mut self) {
+        let base = &self.0.layers.base;
+        if base.channels.ready_count() | base.ops.ready_count() != 0 {
+            self.0.do_chores();
+        }
+    }
+
+    /// What a call that looks for something gives when there is nothing yet.
+    pub(crate) fn nothing_yet<T>(&self) -> Option<Result<T>> {
+        self.0.is_closed().then_some(Err(Error::Closed))
+    }
+
+    /// Polls every rail once, and does what follows from that.
+    pub fn progress(&mut self) {
+        self.0.progress();
+    }
+
+    /// One turn of a busy wait. Most are cheaper than [`progress`](Self::progress).
+    #[inline(always)]
+    pub fn spin(&mut self) {
+        self.0.spin();
+    }
+
+    /// Hands over whatever the BTLs hold back for coalescing.
+    #[inline(always)]
+    pub fn end_burst(&mut self) {
+        self.0.layers.base.channels.end_burst(&mut self.0.rails);
+    }
+
+    /// A number that changes whenever something happens.
+    #[inline(always)]
+    pub fn activity(&self) -> u64 {
+        self.0.activity()
+    }
+
+    /// Whether the operation's outcome has yet to be taken.
+    #[inline(always)]
+    pub fn exists(&mut self, id: OpId) -> bool {
+        self.0.ops().exists(id)
+    }
+
+    /// Whether the operation has no outcome yet.
+    #[inline(always)]
+    pub fn is_pending(&mut self, id: OpId) -> bool {
+        self.0.ops().is_pending(id)
+    }
+
+    /// The operation's outcome if it has one, after which the id is void and the buffer free.
+    #[inline(always)]
+    pub fn take(&mut self, id: OpId) -> Option<Result<Status>> {
+        match self.take_success(id) {
+            Some(status) => Some(Ok(status)),
+            None if self.is_pending(id) => None,
+            None => self.take_slowly(id),
+        }
+    }
+
+    /// As [`take`](Self::take), but quicker, and only for a plain success.
+    #[inline(always)]
+    pub fn take_success(&mut self, id: OpId) -> Option<Status> {
+        self.0.ops().take_success(id)
+    }
+
+    #[cold]
+    fn take_slowly(&mut self, id: OpId) -> Option<Result<Status>> {
+        let base = &mut self.0.layers.base;
+        Some(base.ops.take(id)?.map_err(|error| base.channels.reported(error)))
+    }
+
+    /// Has [`next_finished`](Self::next_finished) give the operation's outcome, and nothing else.
+    #[inline(always)]
+    pub fn queue_outcome(&mut self, id: OpId) {
+        self.0.ops().notify(id, Notify::Queue);
+    }
+
+    /// Whether there is a queued outcome.
+    #[inline(always)]
+    pub fn has_finished(&mut self) -> bool {
+        self.0.ops().first_finished().is_some()
+    }
+
+    /// [Takes](Self::take) the oldest queued outcome.
+    #[inline(always)]
+    pub fn next_finished(&mut self) -> Option<(OpId, Result<Status>)> {
+        let id = self.0.ops().first_finished()?;
+        self.0.ops().pop_finished();
+        Some((id, self.take(id)?))
+    }
+
+    /// The same, but quicker, and only if that outcome is a plain success.
+    #[inline(always)]
+    pub fn next_success(&mut self) -> Option<(OpId, Status)> {
+        let id = self.0.ops().first_finished()?;
+        let status = self.take_success(id)?;
+        self.0.ops().pop_finished();
+        Some((id, status))
+    }
+
+    /// Asks for an operation to end with [`Error::Cancelled`]. It does if it has not begun to move data,
+    /// and otherwise runs on. Either way its outcome tells, and must still be taken.
+    ///
+    /// An operation that has no buffer, such as a flush, always ends, though its effect may still come
+    /// about. A collective that is cancelled closes its group.
+    pub fn cancel(&mut self, id: OpId) {
+        self.end_early(id, false);
+    }
+
+    /// Ends an operation at its deadline. If its loan is [recallable](Loan::Recallable), this gives its
+    /// outcome, whatever its peer is doing. Otherwise it is only cancelled, and may have none yet.
+    pub fn abandon(&mut self, id: OpId) -> Option<Result<Status>> {
+        self.end_early(id, true).or_else(|| self.take(id))
+    }
+
+    fn end_early(&mut self, id: OpId, is_late: bool) -> Option<Result<Status>> {
+        if !self.is_pending(id) {
+            return None;
+        }
+        if self.0.hasten(id, is_late) {
+            self.0.progress();
+            return None;
+        }
+        let end = |Layers { base, messages, origin, owner, collectives, .. }: &mut Layers,
+                   rails: &mut _| {
+            let may_cut = is_late && base.ops[id].loan() == Loan::Recallable;
+            match base.ops[id].continuation() {
+                Some(Continuation(Layer::Origin, _)) => origin.cancel(base, id, may_cut),
+                Some(Continuation(Layer::Coll, index)) => {
+                    collectives.cancel(&mut Lower { base, rails, messages }, index, may_cut);
+                }
+                Some(Continuation(Layer::Wait, _)) => {
+                    // SAFETY: it has no buffer.
+                    unsafe { base.ops.detach(id, Err(Error::Cancelled)) };
+                    owner.end_watches(&mut base.ops, Some(id), &Error::Cancelled);
+                }
+                _ if may_cut => return Ok(messages.abandon(base, id)),
+                _ => messages.cancel(base, id),
+            }
+            Ok(None)
+        };
+        self.start(end).ok()?
+    }
+
+    /// Gives up on an operation's outcome. `keep`, which may own its buffer, lives as long as that is in
+    /// use. A receive ends without losing a message, a collective is cancelled, and the rest run on.
+    pub fn orphan(&mut self, id: OpId, keep: Box<dyn Send>) {
+        // Ids repeat after 2³² uses of a slot, so a scope may have taken this outcome for its own.
+        if !self.exists(id) {
+            return self.0.ops().drop_later(keep);
+        }
+        let layer = self.0.ops()[id].continuation().map(|it| it.0);
+        if let Some(Layer::Coll | Layer::Wait) = layer {
+            self.cancel(id);
+        }
+        let _ = self.start(|Layers { base, messages, .. }, _| {
+            match layer {
+                None | Some(Layer::Tag) => messages.orphan(base, id, keep),
+                Some(_) => base.ops.notify(id, Notify::Forget(keep)),
+            }
+            Ok(())
+        });
+    }
+
+    /// [Orphans](Self::orphan) what a call has started, if that has no buffer of the caller's.
+    pub fn forget(&mut self, started: Result<Started>) {
+        if let Ok(Started::Pending(id)) = started {
+            self.orphan(id, Box::new(()));
+        }
+    }
+}

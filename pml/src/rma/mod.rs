@@ -1,0 +1,28 @@
+//! One-sided access: keys to memory at its [`Owner`], and attachments to them at an [`Origin`].
+//!
+//! An origin attaches before its first operation, and the owner checks its key then. So the owner
+//! knows who may touch its memory, and a key has ended only when each has detached or been
+//! disconnected. The origin checks every operation against the key, so nothing bad ever reaches a
+//! device, where it would cost the whole connection.
+//!
+//! An operation goes in one of three ways: by the origin's CPU if it has the memory mapped, by RDMA
+//! if the blocks are long, and otherwise in fragments that the owner's engine applies.
+
+mod memory;
+mod mutex;
+mod origin;
+mod owner;
+
+pub use memory::{Atomics, Memory};
+pub use origin::{Access, Action, AttachmentId, Origin, Signal};
+pub use owner::{LockKind, Owner};
+
+/// The bytes of accumulates that an origin may have sent, and not yet heard to be applied. The owner
+/// may have to store them while the window's mutex is held, and likewise the old values that they
+/// fetch.
+const ACCUMULATE_CREDIT: usize = 2 << 20;
+
+/// What an accumulate of `len` bytes takes of that credit.
+fn accumulate_cost(len: usize) -> usize {
+    len.next_multiple_of(crate::bulk::ACCUMULATE_UNIT)
+}

@@ -1,0 +1,264 @@
+//! Attachments: a peer's key as an origin holds it, from the owner's consent to the detach.
+
+use std::sync::Arc;
+
+use byway_btl::{Btl, Convertor, SharedMemory};
+
+use super::{Origin, Task};
+use crate::channel::{Base, Rails};
+use crate::op::{Awaits, Loan};
+use crate::rma::memory::View;
+use crate::rma::{Memory, Owner};
+use crate::types::{Error, KeyId, OpId, Peer, RailIndex, Result, Rights, Violation};
+use crate::wire::key::{self, Head, NO_CONTROL, NO_RAIL};
+use crate::wire::{Body, Scope, segments};
+
+/// Names an attachment until it is released.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AttachmentId(u32);
+
+impl AttachmentId {
+    #[inline(always)]
+    pub(super) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// What keeps a [`View`] valid.
+#[expect(dead_code, reason = "it is only dropped")]
+enum Mapping {
+    Peers(SharedMemory),
+    Own(Arc<Memory>),
+}
+
+pub(super) struct Attachment {
+    /// The key's range, while this process can address it and may start operations on it.
+    pub view: Option<View>,
+    /// The same, for as long as the operations that have started may go on.
+    mapping: Option<(View, Mapping)>,
+    pub scope: Scope,
+    pub owner: Peer,
+    pub key: KeyId,
+    /// The owner's rail whose NIC does the atomics.
+    pub nic: Option<RailIndex>,
+    control: usize,
+    pub segments: Vec<u8>,
+    /// The owner has yet to answer.
+    pub is_attaching: bool,
+    /// Why no more operations may start.
+    pub ended: Option<Error>,
+    /// The owner counts this attachment, and waits to be told when it is over.
+    is_counted: bool,
+    /// The operations that use it.
+    pub users: usize,
+    /// The caller has no more use for its id.
+    is_released: bool,
+}
+
+impl Attachment {
+    pub fn mapped(&self) -> Option<View> {
+        self.mapping.as_ref().map(|&(view, _)| view)
+    }
+
+    fn end(&mut self, why: Error) {
+        self.view = None;
+        self.ended.get_or_insert(why);
+    }
+}
+
+impl Origin {
+    #[inline(always)]
+    pub(super) fn attachment(&mut self, id: AttachmentId) -> &mut Attachment {
+        &mut self.attachments[id.index()]
+    }
+
+    fn attachments_of(
+        &mut self,
+        peer: Peer,
+    ) -> impl Iterator<Item = (AttachmentId, &mut Attachment)> {
+        let theirs = self.attachments.iter_mut().filter(move |(_, it)| it.owner == peer);
+        theirs.map(|(index, it)| (AttachmentId(index as u32), it))
+    }
+
+    /// Starts to attach by a packed key.
+    pub fn attach(&mut self, base: &mut Base, packed: &[u8]) -> Result<(AttachmentId, OpId)> {
+        let (head, segments) = key::parse(packed)?;
+        let owner = base.channels.find(head.owner);
+        let owner = owner.ok_or(Error::BadKey("its owner is not a peer of this endpoint"))?;
+        let started = self.attach_by_id(base, (owner, head.id), &key::digest(packed))?;
+        self.attachment(started.0).segments = segments.into();
+        Ok(started)
+    }
+
+    /// Asks the owner for a key. It checks the `digest` of the key's bytes, unless that is empty.
+    pub fn attach_by_id(
+        &mut self,
+        base: &mut Base,
+        (owner, key): (Peer, KeyId),
+        digest: &[u8],
+    ) -> Result<(AttachmentId, OpId)> {
+        base.channels.admit(owner)?;
+        let attachment = AttachmentId(self.attachments.insert(Attachment {
+            view: None,
+            mapping: None,
+            scope: Scope { start: 0, len: 0, rights: Rights::empty() },
+            owner,
+            key,
+            nic: None,
+            control: NO_CONTROL,
+            segments: Vec::new(),
+            is_attaching: true,
+            ended: None,
+            is_counted: false,
+            users: 1,
+            is_released: false,
+        }) as u32);
+        let op = base.start(
+            (owner, Convertor::EMPTY, Loan::Recallable),
+            self.add_task(Task::Attach(attachment)),
+        );
+        base.ops[op].expect(Awaits::Reply);
+        base.channels.post_with(owner, Body::Attach { op, key }, digest.into());
+        Ok((attachment, op))
+    }
+
+    /// Takes the owner's answer, which is the packed key unless it refuses.
+    pub fn hear_attached(
+        &mut self,
+        base: &mut Base,
+        peer: Peer,
+        op: OpId,
+        packed: &[u8],
+    ) -> Result<(), Violation> {
+        let task = base.ops.named_by(peer, op)?.index_in(crate::op::Layer::Origin);
+        let Some(&Task::Attach(id)) = task.map(|index| &self.tasks[index]) else {
+            return Err(Violation("an answer to no question"));
+        };
+        base.ops.hear_reply(peer, op)?;
+        let attachment = self.attachment(id);
+        if !packed.is_empty() {
+            let parts = key::parse(packed).ok().filter(|(head, _)| head.id == attachment.key);
+            let (Head { start, len, rights, nic, control, .. }, segments) =
+                parts.ok_or(Violation("a key that was not asked for"))?;
+            (attachment.scope, attachment.control) = (Scope { start, len, rights }, control);
+            (attachment.nic, attachment.is_counted) =
+                ((nic != NO_RAIL).then_some(RailIndex(nic)), true);
+            if attachment.segments.is_empty() {
+                attachment.segments = segments.into();
+            }
+        }
+        Ok(())
+    }
+
+    /// Maps the window if the owner has agreed, and it is our own or a lane can.
+    pub(super) fn finish_attaching<B: Btl>(
+        &mut self,
+        base: &mut Base,
+        (rails, own): (&mut Rails<B>, &Owner),
+        op: OpId,
+        id: AttachmentId,
+    ) {
+        let attachment = self.attachment(id);
+        let (peer, Scope { start, len, .. }, control) =
+            (attachment.owner, attachment.scope, attachment.control);
+        let is_own =
+            base.channels.incarnation_of(peer) == Ok(base.channels.address().incarnation());
+        attachment.is_attaching = false;
+        if !attachment.is_counted {
+            let refusal =
+                Error::BadKey("its owner has revoked it or never made it, or it is damaged");
+            attachment.end(refusal.clone());
+            base.ops[op].fail(refusal);
+        } else if is_own {
+            let memory = own.memory_of(attachment.key);
+            attachment.mapping = memory.map(|it| (it.view_from(start), Mapping::Own(it.clone())));
+        } else if let Some(channel) =
+            base.channels.get(peer).filter(|it| !it.is_closing() && control != NO_CONTROL)
+        {
+            // A goodbye promises the owner that nothing of its is mapped here.
+            for lane in channel.lanes().iter().filter(|lane| lane.is_active()) {
+                let btl = &mut rails[lane.rail()].btl;
+                let can_map = btl.attributes().rdma.is_some_and(|rdma| rdma.map);
+                let segment =
+                    segments::find(&attachment.segments, lane.remote_rail()).filter(|_| can_map);
+                match segment.map(|it| btl.map(lane.link(), it.segment)) {
+                    Some(Ok(file)) => {
+                        attachment.mapping = View::of_file(&file, (start, len), control)
+                            .map(|view| (view, Mapping::Peers(file)));
+                    }
+                    Some(Err(error)) => tracing::info!(%error, "a window cannot be mapped"),
+                    None => {}
+                }
+            }
+        }
+        attachment.view = attachment.mapped().filter(|_| attachment.ended.is_none());
+        self.wake_line(&mut base.ops, peer);
+    }
+
+    /// Ends every attachment by a key that its owner is revoking.
+    pub fn hear_revocation(&mut self, base: &mut Base, owner: Peer, key: KeyId) {
+        let by_it = self.attachments_of(owner).filter(|(_, it)| it.key == key && it.is_counted);
+        for id in Vec::from_iter(by_it.map(|(id, _)| id)) {
+            self.attachment(id).end(Error::Revoked(owner));
+            self.detach_if_idle(base, id);
+        }
+    }
+
+    pub(super) fn end_attachments_of(&mut self, peer: Peer, why: &Error) {
+        for (_, attachment) in self.attachments_of(peer) {
+            (attachment.is_counted, attachment.mapping) = (false, None);
+            attachment.end(why.clone());
+        }
+    }
+
+    /// Ends our direct access to a peer's windows, which a goodbye promises. Our own goodbye waits for
+    /// the operations that have started, so only the peer's ends theirs `at_once`.
+    pub fn unmap_windows_of(&mut self, peer: Peer, at_once: bool) {
+        for (_, attachment) in self.attachments_of(peer) {
+            attachment.view = None;
+            attachment.mapping.take_if(|_| at_once);
+        }
+    }
+
+    /// Notes that an operation is done with an attachment.
+    pub(super) fn leave_attachment(&mut self, base: &mut Base, id: AttachmentId) {
+        self.attachment(id).users -= 1;
+        self.detach_if_idle(base, id);
+    }
+
+    /// Once an ended attachment has no users, tells the owner, after a flush of its puts.
+    fn detach_if_idle(&mut self, base: &mut Base, id: AttachmentId) {
+        let attachment = self.attachment(id);
+        if attachment.ended.is_none() || attachment.users > 0 {
+            return;
+        }
+        attachment.mapping = None;
+        let (owner, key, is_released) = (attachment.owner, attachment.key, attachment.is_released);
+        if std::mem::take(&mut attachment.is_counted) {
+            let flush = self.start_flush(base, owner, Some(Body::Detach { key }), None);
+            base.ops.forget(flush);
+        }
+        if is_released {
+            self.attachments.remove(id.index());
+        }
+    }
+
+    /// Says why an attachment has ended, if it has.
+    pub fn check_attached(&mut self, id: AttachmentId) -> Result<()> {
+        self.attachment(id).ended.clone().map_or(Ok(()), Err)
+    }
+
+    /// An attachment's owner, and its length once the owner has answered.
+    pub fn describe(&mut self, id: AttachmentId) -> (Peer, usize) {
+        let attachment = self.attachment(id);
+        (attachment.owner, attachment.scope.len)
+    }
+
+    /// Gives up an attachment. The operations on it that have been checked run on.
+    pub fn release(&mut self, base: &mut Base, id: AttachmentId) {
+        let attachment = self.attachment(id);
+        attachment.is_released = true;
+        attachment.end(Error::Cancelled);
+        self.detach_if_idle(base, id);
+    }
+}

@@ -1,0 +1,117 @@
+//! The owner's side of one-sided access.
+
+mod keys;
+mod locks;
+mod postponed;
+mod signals;
+mod target;
+
+use std::time::Instant;
+
+use byway_btl::Btl;
+use foldhash::HashMap;
+use slab::Slab;
+
+use self::keys::{ExportedKey, Window};
+pub use self::locks::LockKind;
+use self::postponed::Postponed;
+use self::signals::Watch;
+use crate::bulk::Transfers;
+use crate::channel::{Base, Rails};
+use crate::op::{Continuation, Layer, OpRef};
+use crate::types::{KeyId, OpId, Peer, PerPeer, Violation};
+use crate::wire::{Body, GARBLED, Site};
+
+/// This side's state for an operation that has a continuation.
+enum Task {
+    /// The life of a key. Whatever uses the key holds the operation.
+    Key(KeyId),
+    /// A peer's get. It holds its key, and keeps the layout that its buffer refers to.
+    Serve(OpRef, #[expect(dead_code, reason = "it is only dropped")] Option<std::sync::Arc<Site>>),
+}
+
+/// The keys to an endpoint's windows, and its peers' operations on them.
+#[derive(Default)]
+pub struct Owner {
+    keys: HashMap<KeyId, ExportedKey>,
+    /// By the address of their [`Memory`](super::Memory).
+    windows: HashMap<usize, Window>,
+    tasks: Slab<Task>,
+    postponed: Postponed,
+    /// The cost of each peer's accumulates that are applied, and that it has not been told of.
+    applied: PerPeer<usize>,
+    watches: Vec<Watch>,
+}
+
+impl Owner {
+    fn add_task(&mut self, task: Task) -> Continuation {
+        Continuation(Layer::Owner, self.tasks.insert(task))
+    }
+
+    /// Takes a fragment of any kind that an origin sends.
+    pub fn hear(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        peer: Peer,
+        body: Body,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
+        match body {
+            Body::Attach { op, key } => {
+                self.admit(base, (peer, op), key, bytes);
+                Ok(())
+            }
+            Body::Detach { key } => self.hear_detach(base, peer, key),
+            Body::Put { site, position } => self.apply_put(peer, (site, position), bytes),
+            Body::Get { site, position, len, op } => {
+                self.serve_get((base, transfers), (peer, op), site, (position, len))
+            }
+            Body::Accumulate { site, position, reduction, op, is_fetching } => {
+                let reply = (is_fetching != 0).then_some(op);
+                self.hear_accumulate(base, (peer, reply), (site, position, reduction), bytes)
+            }
+            Body::Flush { op } => self.hear_flush(base, peer, op),
+            Body::Lock { key, op, is_exclusive } => {
+                let kind = if is_exclusive != 0 { LockKind::Exclusive } else { LockKind::Shared };
+                self.hear_lock(base, (peer, op), key, kind)
+            }
+            Body::Unlock { key, op } => {
+                // The claim may be gone already, with its attachment.
+                self.drop_claims(base, key, |claim| (claim.peer, claim.op) == (peer, op));
+                Ok(())
+            }
+            _ => Err(GARBLED),
+        }
+    }
+
+    /// Runs the continuation of an operation that is ready.
+    pub fn resume<B: Btl>(
+        &mut self,
+        base: &mut Base,
+        rails: &mut Rails<B>,
+        (id, index): (OpId, usize),
+    ) {
+        match self.tasks.remove(index) {
+            Task::Key(key) => {
+                base.ops.complete(id);
+                self.end_key(base, rails, key);
+            }
+            Task::Serve(key, _) => {
+                base.finish(id);
+                base.ops.release(key);
+            }
+        }
+    }
+
+    /// When [`expire`](Self::expire) next has something to do.
+    pub fn timer(&self, now: Instant) -> Option<Instant> {
+        self.watches.iter().map(|watch| watch.next_look(now)).chain(self.postponed.timer()).min()
+    }
+
+    /// Tries again what waits for a window's mutex, and looks at the signals that are awaited.
+    pub fn expire(&mut self, base: &mut Base, now: Instant) {
+        self.resume_postponed(base, now);
+        self.watches.iter_mut().for_each(|watch| watch.prepare_to_sleep(now));
+        self.look_at_signals(&mut base.ops);
+    }
+}

@@ -1,0 +1,307 @@
+//! Sending: the fast path, and a send's life when it misses that.
+
+use byway_btl::{Btl, Convertor, Descriptor, Sendi, Urgency, spill};
+
+use super::back_pressure::MAX_UNATTENDED;
+use super::{Messages, Task};
+use crate::channel::{Base, Blocked, Held, Outlet, Rails};
+use crate::mem::MemoryHandle;
+use crate::op::{Awaits, Loan, Ops, Started};
+use crate::types::{Context, Envelope, Error, OpId, Peer, Result, Until, Violation};
+use crate::unwind::without_unwinding;
+use crate::wire::{Body, Label};
+
+/// The most that injected sends may keep in copies.
+const MAX_COPIED: usize = 64 << 20;
+
+/// What the caller of a send does next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// It waits for the send, so nothing is held back.
+    Blocking,
+    /// It may start more, so all but the first of a burst may be coalesced.
+    NonBlocking,
+    /// It reuses the data at once. The data is copied if it cannot go now. With too many such
+    /// copies about, the error is [`Error::Backlog`].
+    Inject,
+}
+
+/// How far a send has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// It waits for its turn in the channel's queue.
+    Queued,
+    /// It is eager, and this many of its bytes have left.
+    Eager(usize),
+    /// Its RTS has left.
+    Offered,
+    /// A receive has matched it, and wants this many bytes.
+    Matched(usize),
+    /// Likewise, and this receive waits for our keys, which wait for their turn.
+    Asked(usize, OpId),
+    /// Its buffer has been recalled. The peer is told once its transfers have ended.
+    Recalled,
+    /// The peer has been told so.
+    Withdrawn,
+    Over,
+}
+
+pub(super) struct Send {
+    pub context: Context,
+    pub until: Until,
+    pub stage: Stage,
+    /// The registrations from which the peer may get.
+    pub handle: MemoryHandle,
+    /// The peer has been asked whether the send can be cancelled.
+    pub is_cancelled: bool,
+    /// What it has added to its peer's `unattended`, and to the bytes that are copied.
+    pub unattended: usize,
+    pub copied: usize,
+}
+
+impl Messages {
+    /// Sends a message at once if nothing must go before it, and the BTL can take it.
+    ///
+    /// # Safety
+    /// The data must be readable now, and if the send is pending, until it has an outcome.
+    #[inline(always)]
+    pub unsafe fn try_send<B: Btl, const KEEPS_COPY: bool>(
+        &mut self,
+        (base, rails): (&mut Base, &mut Rails<B>),
+        (envelope, data): (Envelope, Convertor),
+        (mode, loan): (Mode, &Loan),
+    ) -> Option<Started> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match base.channels.send_eager::<B, KEEPS_COPY>(
+                rails,
+                &envelope,
+                data,
+                mode == Mode::NonBlocking,
+            ) {
+                (Sendi::Sent, _) => {
+                    base.counters.inline += 1;
+                    Some(Started::Done)
+                }
+                (Sendi::Prepared(descriptor), urgency) => {
+                    let loan = if mode == Mode::Inject { Loan::Recallable } else { *loan };
+                    let (message, descriptor) = spill(((envelope, data), descriptor));
+                    Some(self.send_prepared((base, rails), message, (descriptor, urgency), loan))
+                }
+                (Sendi::Busy, _) => None,
+            }
+        }
+    }
+
+    /// Sends the descriptor that `sendi` prepared. Only one that is in place needs an operation.
+    #[inline(never)]
+    unsafe fn send_prepared<B: Btl>(
+        &mut self,
+        (base, rails): (&mut Base, &mut Rails<B>),
+        (envelope, data): (Envelope, Convertor),
+        prepared: (Descriptor, Urgency),
+        loan: Loan,
+    ) -> Started {
+        base.counters.eager += 1;
+        let mut outlet = base.outlet(rails, envelope.peer).expect("it has just taken a fragment");
+        // SAFETY: the descriptor is the BTL's latest. If it is left pending, the send holds the data.
+        let post = || unsafe { outlet.post_prepared(prepared, loan == Loan::Recallable) };
+        let Some(lane) = without_unwinding(post) else { return Started::Done };
+        let id = self.start_send(base, (envelope, data, loan), Stage::Over);
+        let held = Held::Buffer(base.ops.hold(id));
+        base.channels.get(envelope.peer).expect("it is open").hold(lane, held);
+        Started::Pending(id)
+    }
+
+    fn start_send(
+        &mut self,
+        base: &mut Base,
+        (envelope, data, loan): (Envelope, Convertor, Loan),
+        stage: Stage,
+    ) -> OpId {
+        let Envelope { peer, context, until, .. } = envelope;
+        let (handle, is_cancelled, unattended, copied) = Default::default();
+        let send = Send { context, until, stage, handle, is_cancelled, unattended, copied };
+        let id = base.start((peer, data, loan), self.add_task(Task::Send(send)));
+        base.ops[id].set_status(envelope.status(data.remaining()));
+        id
+    }
+
+    /// Sends a message at once if it can, and otherwise queues it. It is not the fast path.
+    ///
+    /// # Safety
+    /// As for [`try_send`](Self::try_send).
+    pub unsafe fn send<B: Btl>(
+        &mut self,
+        (base, rails): (&mut Base, &mut Rails<B>),
+        message: (Envelope, Convertor),
+        (mode, loan): (Mode, Loan),
+    ) -> Result<Started> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let sent = self.try_send::<B, false>((base, rails), message, (mode, &loan));
+            match sent.or_else(|| self.try_send::<B, true>((base, rails), message, (mode, &loan))) {
+                Some(started) => Ok(started),
+                None => self.queue_send(base, message, (mode, loan)).map(Started::Pending),
+            }
+        }
+    }
+
+    /// Puts a send in its channel's queue.
+    ///
+    /// # Safety
+    /// As for [`try_send`](Self::try_send).
+    pub unsafe fn queue_send(
+        &mut self,
+        base: &mut Base,
+        (envelope, data): (Envelope, Convertor),
+        (mode, loan): (Mode, Loan),
+    ) -> Result<OpId> {
+        let (peer, len) = (envelope.peer, data.remaining());
+        base.channels.admit(peer)?;
+        if self.partners.of(peer).unattended >= MAX_UNATTENDED
+            || (mode == Mode::Inject && self.copied >= MAX_COPIED)
+        {
+            return Err(Error::Backlog(peer));
+        }
+        let id = self.start_send(base, (envelope, data, loan), Stage::Queued);
+        // SAFETY: the caller lends the data, and nothing else has been given it.
+        if mode == Mode::Inject && !unsafe { self.copy_send(base, id) } {
+            base.ops
+                .abort(id, Error::System(format!("there is no memory to copy {len} bytes").into()));
+        } else {
+            base.channels.post_operation(peer, base.ops.hold(id));
+        }
+        Ok(id)
+    }
+
+    /// Has a send run on from a copy of its data, unless there is no memory for that.
+    ///
+    /// # Safety
+    /// No BTL and no peer may have been given the address of the data.
+    pub(super) unsafe fn copy_send(&mut self, base: &mut Base, id: OpId) -> bool {
+        let len = base.ops[id].status().len;
+        // SAFETY: the send is pending, so its buffer is there. The caller vouches for the rest.
+        let is_copied = unsafe { base.ops[id].copy_buffer(len, len) };
+        if let Some(send) = self.send_of(&base.ops, id).filter(|_| is_copied) {
+            send.copied = len;
+            self.copied += len;
+            self.mark_unattended(base, id);
+        }
+        is_copied
+    }
+
+    pub(super) fn send_of(&mut self, ops: &Ops, id: OpId) -> Option<&mut Send> {
+        if let Task::Send(send) = self.task(ops, id)? { Some(send) } else { None }
+    }
+
+    /// A send that its receiver has named.
+    pub(super) fn send_named_by(
+        &mut self,
+        ops: &mut Ops,
+        peer: Peer,
+        id: OpId,
+    ) -> Result<&mut Send, Violation> {
+        ops.named_by(peer, id)?;
+        self.send_of(ops, id).ok_or(Violation("an answer to no question"))
+    }
+
+    /// Sends what a send has waited for its turn to send.
+    pub fn transmit<B: Btl>(&mut self, outlet: &mut Outlet<B>, id: OpId) -> Result<(), Blocked> {
+        let send = self.send_of(outlet.ops, id).expect("only sends are queued");
+        if send.stage == Stage::Queued {
+            send.begin(outlet, id)?;
+        }
+        if let Stage::Asked(total, receive) = send.stage {
+            send.send_keys(outlet, id, (receive, total))?;
+        }
+        while let Stage::Eager(sent) = send.stage
+            && sent < outlet.ops[id].status().len
+        {
+            send.stage = Stage::Eager(sent + outlet.continue_message(id, sent)?);
+        }
+        Ok(())
+    }
+
+    /// Takes the peer's last word on a send: its FIN, or its agreement to a withdrawal.
+    pub(super) fn hear_fin(
+        &mut self,
+        base: &mut Base,
+        peer: Peer,
+        id: OpId,
+        is_withdrawn: bool,
+    ) -> Result<(), Violation> {
+        let send = self.send_named_by(&mut base.ops, peer, id)?;
+        let is_unsent =
+            matches!(send.stage, Stage::Eager(sent) if sent < base.ops[id].status().len);
+        if is_unsent || (base.ops[id].awaits() != Awaits::Reply && send.stage != Stage::Recalled) {
+            return Err(Violation("an answer to no question"));
+        }
+        send.stage = Stage::Over;
+        if is_withdrawn {
+            base.ops[id].fail(Error::Cancelled);
+        }
+        base.ops.stop_waiting(id);
+        Ok(())
+    }
+
+    pub(super) fn resume_send<B: Btl>(
+        &mut self,
+        base: &mut Base,
+        rails: &mut Rails<B>,
+        id: OpId,
+        index: usize,
+    ) {
+        let (peer, is_severed) = (base.ops[id].peer(), base.ops[id].is_severed());
+        if let (Task::Send(Send { stage: stage @ Stage::Recalled, .. }), false) =
+            (&mut self.tasks[index], is_severed)
+        {
+            *stage = Stage::Withdrawn;
+            base.ops[id].expect(Awaits::Reply);
+            return base.channels.post(peer, Body::Withdraw { send: id, is_final: 1 });
+        }
+        let Task::Send(send) = self.tasks.remove(index) else { unreachable!("it is a send") };
+        base.revoke(rails, send.handle);
+        self.copied -= send.copied;
+        base.finish(id);
+        if send.unattended > 0 && !is_severed {
+            self.relieve(base, peer, send.unattended);
+        }
+    }
+}
+
+impl Send {
+    /// Chooses the protocol, and sends the first fragment.
+    fn begin<B: Btl>(&mut self, outlet: &mut Outlet<B>, id: OpId) -> Result<(), Blocked> {
+        let (status, lane) = (outlet.ops[id].status(), outlet.channel.first_lane());
+        let threshold = outlet.rails.attributes(lane.rail()).rendezvous_threshold;
+        // Scattered data goes in fragments either way, so a rendezvous has less to offer it.
+        let is_short =
+            status.len.div_ceil(outlet.ops[id].buffer().address().map_or(2, |_| 1)) <= threshold;
+        if !is_short || self.until == Until::Matched || !outlet.channel.has_credit_for(status.len) {
+            let is_short_of_credit = is_short && self.until != Until::Matched;
+            self.send_rts(outlet, id, !is_short)?;
+            tracing::trace!(peer = %status.source, len = status.len, is_short_of_credit, "rendezvous");
+            outlet.counters.rendezvous += 1;
+            outlet.counters.short_of_credit += u64::from(is_short_of_credit);
+            return Ok(());
+        }
+        let label = Label::of(&status);
+        let body = match self.until {
+            Until::Delivered => Some(Body::Confirm { label, send: id }),
+            _ => (status.len > lane.eager_limit()).then_some(Body::First { label }),
+        };
+        let (sent, is_inline) = outlet.open_message(id, self.context, body)?;
+        let counters = &mut *outlet.counters;
+        *if is_inline && sent == status.len {
+            &mut counters.inline
+        } else {
+            &mut counters.eager
+        } += 1;
+        if self.until == Until::Delivered {
+            outlet.ops[id].expect(Awaits::Reply);
+        }
+        self.stage = Stage::Eager(sent);
+        Ok(())
+    }
+}

@@ -1,0 +1,19 @@
+//! The names, envelopes and errors that every layer shares. Nothing here holds an endpoint's state.
+
+mod counters;
+mod envelope;
+mod error;
+mod ids;
+
+pub use counters::{Counters, Protocols, RailCounters};
+pub use envelope::{Context, Envelope, Pattern, Status, Tag, Until};
+pub use error::{Error, Event, NOT_THROUGH_NIC, Result, Violation};
+pub use ids::{KeyId, NO_PEER, OpId, Peer, PerPeer, RailIndex, Rights};
+
+/// The most BTLs that an endpoint may have.
+pub const MAX_RAILS: usize = 32;
+/// The most lanes to one peer.
+pub const MAX_LANES: usize = 4;
+/// The most sends and one-sided operations that may wait for one peer. It also bounds the headers
+/// that a flood leaves at the receiver.
+pub const MAX_OUTSTANDING: usize = 200_000;

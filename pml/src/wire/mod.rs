@@ -1,0 +1,11 @@
+//! The formats of what crosses a rail: fragment headers, window keys and lists of segments.
+//!
+//! This layer holds no state. `docs/wire-format.md` describes the same bytes.
+
+mod header;
+pub mod key;
+pub mod segments;
+mod site;
+
+pub use header::{Body, Eager, Epochs, GARBLED, Label, Prefix, Reach, ReductionWords};
+pub use site::{Place, Scope, Site, SiteWords};

@@ -1,0 +1,132 @@
+//! Blocking calls. Each starts an operation, and waits for its outcome.
+
+use byway_btl::{Btl, Convertor, Source, Target, spill};
+
+use super::{Entered, Worker};
+use crate::engine::Core;
+use crate::op::{Loan, Started};
+use crate::tag::Mode;
+use crate::types::{Envelope, Error, OpId, Pattern, Result, Status};
+use crate::unwind::without_unwinding;
+
+impl<B: Btl> Worker<B> {
+    /// Starts an operation on this worker's [loan](Self::loan), and [finishes](Self::finish) it.
+    #[inline(always)]
+    pub fn run(&self, start: impl FnOnce(&mut Core<B>, Loan) -> Result<Started>) -> Result<()> {
+        let mut entered = self.enter()?;
+        match start(&mut entered.core(), self.loan)? {
+            Started::Done => Ok(()),
+            Started::Pending(id) => self.finish(entered, id).map(drop),
+        }
+    }
+
+    /// Waits for an operation's outcome. At the deadline the operation is [abandoned](Core::abandon),
+    /// and unless it had done its work, the outcome is [`Error::TimedOut`].
+    #[inline(never)]
+    pub fn finish(&self, entered: Entered<'_, B>, id: OpId) -> Result<Status> {
+        let outcome = without_unwinding(
+            #[inline(always)]
+            || self.wait_until(entered, self.deadline, |core| core.take(id)),
+        );
+        outcome.unwrap_or_else(|| self.abort(id, Error::TimedOut))
+    }
+
+    /// Abandons an operation, and waits for its outcome whatever the deadline. That takes time only if
+    /// its loan is not recallable. If the operation was cut short, the outcome is `why`.
+    #[cold]
+    pub fn abort(&self, id: OpId, why: Error) -> Result<Status> {
+        let mut entered = self.enter()?;
+        let outcome = without_unwinding(|| {
+            entered
+                .core()
+                .abandon(id)
+                .or_else(|| self.wait_until(entered, None, |core| core.take(id)))
+        });
+        outcome
+            .expect("the wait has no deadline")
+            .map_err(|it| if it == Error::Cancelled { why } else { it })
+    }
+
+    /// Sends a message, and returns when the data is free.
+    #[inline(always)]
+    pub fn send(&self, envelope: Envelope, data: Source) -> Result<()> {
+        let (mut entered, data) = (self.enter()?, data.convertor());
+        // SAFETY: the data is borrowed until the outcome is taken.
+        unsafe {
+            match entered.core().try_send(envelope, data, Mode::Blocking, &self.loan) {
+                Some(Started::Done) => Ok(()),
+                Some(Started::Pending(id)) => self.finish(entered, id).map(drop),
+                None => self.send_slowly(entered, spill(envelope), spill(data)),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn send_slowly(
+        &self,
+        mut entered: Entered<'_, B>,
+        envelope: Envelope,
+        data: Convertor,
+    ) -> Result<()> {
+        // SAFETY: the caller borrows the data until the outcome is taken.
+        match unsafe { entered.core().send_slowly(envelope, data, Mode::Blocking, self.loan)? } {
+            Started::Done => Ok(()),
+            Started::Pending(id) => self.finish(entered, id).map(drop),
+        }
+    }
+
+    /// Receives a message.
+    #[inline]
+    pub fn receive(&self, pattern: Pattern, buffer: Target) -> Result<Status> {
+        let (mut entered, buffer) = (self.enter()?, buffer.into_convertor());
+        // SAFETY: the buffer is borrowed until the outcome is taken.
+        unsafe {
+            let id = entered.core().receive_and::<true>(pattern, buffer, self.loan)?;
+            match entered.core().take_success(id) {
+                Some(status) => Ok(status),
+                None => self.finish_receiving(entered, id, &pattern, &buffer),
+            }
+        }
+    }
+
+    /// Finishes a receive, and starts it again if the sender withdraws its message.
+    #[inline(never)]
+    unsafe fn finish_receiving<'a>(
+        &'a self,
+        mut entered: Entered<'a, B>,
+        mut id: OpId,
+        pattern: &Pattern,
+        buffer: &Convertor,
+    ) -> Result<Status> {
+        loop {
+            match self.finish(entered, id) {
+                Err(Error::Withdrawn(_)) => entered = self.reenter(),
+                outcome => return outcome,
+            }
+            // SAFETY: the caller borrows the buffer until the outcome is taken.
+            id = unsafe { entered.core().receive(*pattern, *buffer, self.loan)? };
+        }
+    }
+
+    /// Sends one message while it receives another, so that two peers cannot block each other.
+    pub fn exchange(
+        &self,
+        (envelope, data): (Envelope, Source),
+        (pattern, buffer): (Pattern, Target),
+    ) -> Result<Status> {
+        let buffer = buffer.into_convertor();
+        // SAFETY: the buffer is borrowed until the outcome is taken, on either path.
+        unsafe {
+            let id = self.enter()?.core().receive(pattern, buffer, self.loan)?;
+            without_unwinding(|| match self.send(envelope, data) {
+                Ok(()) => self.finish_receiving(self.reenter(), id, &pattern, &buffer),
+                Err(error) => Err(match self.abort(id, Error::Cancelled) {
+                    Ok(status) | Err(Error::Truncated { status, .. }) => {
+                        Error::OnlyReceived { status, cause: error.into() }
+                    }
+                    Err(_) => error,
+                }),
+            })
+        }
+    }
+}
