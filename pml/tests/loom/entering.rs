@@ -1,4 +1,4 @@
-//! An owner and its visitors at a gate.
+//! An owner and its visitors at a lock.
 
 use std::rc::Rc;
 
@@ -6,7 +6,7 @@ use loom::cell::Cell;
 use loom::thread;
 
 use crate::check;
-use crate::gate::{Gate, Guard};
+use crate::lock::{BiasedLock, Guard};
 
 /// Loom finds any access to the cell that is not ordered after the one before.
 fn bump(count: Guard<Cell<usize>>) {
@@ -15,17 +15,18 @@ fn bump(count: Guard<Cell<usize>>) {
 
 /// The owner starts with the bias if it can have it, and enters twice more.
 fn contend<const VISITORS: usize, const VISITS: usize>() {
-    let gate = Rc::new(Gate::new(Cell::new(0)));
+    let lock = Rc::new(BiasedLock::new(Cell::new(0)));
     // SAFETY: only this thread acts as the owner.
-    let enter = || bump(unsafe { gate.try_enter().unwrap_or_else(|| gate.enter()) });
+    let enter = || bump(unsafe { lock.try_enter().unwrap_or_else(|| lock.enter()) });
     enter();
-    let visit =
-        |gate: Rc<Gate<_>>| thread::spawn(move || (0..VISITS).for_each(|_| bump(gate.lock())));
-    let visitors = [(); VISITORS].map(|()| visit(gate.clone()));
+    let visit = |lock: Rc<BiasedLock<_>>| {
+        thread::spawn(move || (0..VISITS).for_each(|_| bump(lock.lock())))
+    };
+    let visitors = [(); VISITORS].map(|()| visit(lock.clone()));
     enter();
     enter();
     visitors.into_iter().for_each(|visitor| visitor.join().unwrap());
-    assert_eq!(gate.lock().get(), 3 + VISITORS * VISITS);
+    assert_eq!(lock.lock().get(), 3 + VISITORS * VISITS);
 }
 
 #[test]

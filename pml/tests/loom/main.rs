@@ -1,12 +1,12 @@
-//! The `sm` BTL and the gate under loom, which tries their threads' interleavings and the stale
+//! The `sm` BTL and the biased lock under loom, which tries their threads' interleavings and the stale
 //! reads that a weak memory model allows.
 //!
 //! The source files are the product's own. This crate stands in for theirs, so that what they take
 //! from `crate::sync` is the model in [`sync`]. Nothing else is rebuilt, and they need no `cfg`.
 
 #[expect(dead_code, reason = "a fork is not modelled")]
-#[path = "../../src/thread/gate.rs"]
-mod gate;
+#[path = "../../src/worker/lock.rs"]
+mod lock;
 #[expect(dead_code, reason = "only the rings and the wake-ups are modelled")]
 #[path = "../../../btl/src/sm/mod.rs"]
 mod sm;

@@ -11,7 +11,6 @@ use std::rc::Rc;
 
 pub use loom::hint::spin_loop;
 pub use loom::sync::atomic::{AtomicBool, Ordering, fence};
-use parking_lot::lock_api;
 pub use rustix::thread::MembarrierCommand;
 
 type Word = Rc<loom::sync::atomic::AtomicU64>;
@@ -103,28 +102,24 @@ impl AtomicU32 {
 }
 
 /// Loom's mutex. It is made at the first lock, which must come before any thread starts.
-pub struct RawMutex {
+#[derive(Default)]
+pub struct FairMutex {
     guard: Cell<Option<loom::sync::MutexGuard<'static, ()>>>,
     mutex: OnceCell<Box<loom::sync::Mutex<()>>>,
 }
 
-// SAFETY: it is locked for as long as it keeps a guard of loom's mutex.
-unsafe impl lock_api::RawMutex for RawMutex {
-    const INIT: Self = Self { guard: Cell::new(None), mutex: OnceCell::new() };
+impl FairMutex {
+    pub fn new() -> Self {
+        Self::default()
+    }
 
-    type GuardMarker = lock_api::GuardNoSend;
-
-    fn lock(&self) {
-        // SAFETY: the mutex is boxed, and is dropped after the guard.
+    pub fn lock(&self) {
+// SAFETY: the mutex is boxed, and is dropped after the guard.
         let mutex = unsafe { &*std::ptr::from_ref(&**self.mutex.get_or_init(Box::default)) };
         self.guard.set(mutex.lock().ok());
     }
 
-    fn try_lock(&self) -> bool {
-        false
-    }
-
-    unsafe fn unlock(&self) {
-        self.guard.take();
+    pub unsafe fn unlock(&self) {
+self.guard.take();
     }
 }
