@@ -1,4 +1,4 @@
-//! Why an endpoint could not start. What goes wrong later is an [`Error`].
+//! Why an endpoint could not start. What goes wrong later is an [`Error`], into which these convert.
 
 use crate::{Error, LayoutError, TransportError};
 
@@ -55,5 +55,20 @@ pub enum StartError {
 impl From<LayoutError> for StartError {
     fn from(error: LayoutError) -> Self {
         Self::Endpoint(error.into())
+    }
+}
+
+impl From<StartError> for Error {
+    fn from(error: StartError) -> Self {
+        match error {
+            StartError::Endpoint(error) => error,
+            other => Self::Start(other.to_string().into()),
+        }
+    }
+}
+
+impl From<SettingError> for Error {
+    fn from(error: SettingError) -> Self {
+        Self::Start(error.0.into())
     }
 }

@@ -26,10 +26,11 @@
 //! | Register buffers once | [`Endpoint::pool`], [`Registered`] |
 //! | Bound a wait | [`Endpoint::within`] |
 //! | Use many threads or tasks | [`Endpoint::share`] |
+//! | Await any call that can block | The methods of [`SharedEndpoint`] |
 //! | Reach a service by `host:port` | [`Endpoint::connect`] |
 //! | Add a transport of your own | [`Transport::external`] |
 
-mod active;
+mod buffer;
 mod config;
 mod endpoint;
 mod error;
@@ -46,28 +47,30 @@ pub use byway_btl::verbs::PortOptions;
 pub use byway_btl::{
     Element, Error as TransportError, LayoutError, Placement, Source, Strided, Target,
 };
-pub use byway_pml::collective::{Group, Rank};
 pub use byway_pml::{
-    Atomics, Counters, Envelope, Error, Event, LockKind, MAX_OUTSTANDING, Number, Op, Pattern,
-    Peer, Place, Protocols, RailCounters, Result, Rights, Status, Tag,
+    Atomics, Counters, Envelope, Error, Event, Group, LockKind, MAX_OUTSTANDING, Number, Op,
+    Pattern, Peer, Place, Protocols, RailCounters, Rank, Result, Rights, Status, Tag,
 };
 
-pub use self::active::Handlers;
+/// The crate whose traits make a type an [`Element`].
+pub use zerocopy;
+
+pub use self::buffer::{Buffer, BufferMut, Section};
 pub use self::config::{Config, External, Transport, read_secret};
-pub use self::endpoint::{Endpoint, Monitor, SharedEndpoint, Timed};
+pub use self::endpoint::{
+    AsyncWindowLock, Endpoint, GroupWindow, Handlers, Monitor, SharedEndpoint, Timed, WindowLock,
+};
 pub use self::error::{SettingError, StartError};
 pub use self::job::Job;
 #[cfg(feature = "testing")]
-#[doc(hidden)]
 pub use self::job::pmi_client;
 pub use self::log::LogLevel;
-pub use self::message::Message;
+pub use self::message::{Message, OwnedMessage};
 pub use self::registered::{Pool, Registered};
-pub use self::request::{Buffer, BufferMut, Completion, Landing, Request, Scope, Section};
-pub use self::window::{GroupWindow, Key, Operands, RemoteWindow, Window, WindowLock};
+pub use self::request::{Completion, Landing, Request, Scope};
+pub use self::window::{Key, Operands, RemoteWindow, Window};
 
-/// The transports of [`Endpoint::handle`].
-#[doc(hidden)]
+/// The transports of [`Endpoint::worker`], which is for bindings.
 pub type Transports = transport::AnyBtl;
 
 /// Compiles and runs the manual's samples.

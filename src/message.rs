@@ -1,138 +1,100 @@
-//! Blocking sends and receives, and looking at messages before they are received.
+//! Messages that have been claimed, and are yet to be received.
 
-use std::mem::ManuallyDrop;
+use byway_pml::{Loan, Started, UnexpectedMessage};
 
-use byway_pml::{Arrival, Entered};
+use crate::buffer::{Lent, target_of};
+use crate::transport::{Worker, WorkerRef};
+use crate::{BufferMut, Completion, Request, Result, Status, Target};
 
-use crate::{BufferMut, Endpoint, Envelope, Pattern, Request, Result, Source, Status, Target};
+const TAKEN: &str = "only receiving a message takes it";
 
-impl Endpoint {
-    /// Sends a message, and returns when `data` may be changed.
-    ///
-    /// A short message is then on its way. A long or [synchronous](Envelope::synchronous) one has
-    /// been taken by a receive, so two peers that both send first should use
-    /// [`send_recv`](Self::send_recv).
-    #[inline(always)]
-    pub fn send<'a>(&self, to: impl Into<Envelope>, data: impl Into<Source<'a>>) -> Result<()> {
-        self.handle.send(to.into(), data.into())
-    }
-
-    /// Receives the earliest message that matches.
-    ///
-    /// # Errors
-    /// [`Truncated`](crate::Error::Truncated) if it is longer than `buffer`. The buffer then holds
-    /// its start, and later messages are unharmed.
-    #[inline]
-    pub fn recv<'a>(
-        &self,
-        from: impl Into<Pattern>,
-        buffer: impl Into<Target<'a>>,
-    ) -> Result<Status> {
-        self.handle.receive(from.into(), buffer.into())
-    }
-
-    /// Sends one message while it receives another, so that peers in a ring cannot block each other.
-    pub fn send_recv<'a>(
-        &self,
-        to: impl Into<Envelope>,
-        data: impl Into<Source<'a>>,
-        from: impl Into<Pattern>,
-        buffer: impl Into<Target<'a>>,
-    ) -> Result<Status> {
-        self.handle.exchange((to.into(), data.into()), (from.into(), buffer.into()))
-    }
-
-    /// Receives a message of unknown length. One longer than `limit` bytes is discarded, and
-    /// reported as [`Truncated`](crate::Error::Truncated).
-    pub fn recv_vec(&self, from: impl Into<Pattern>, limit: usize) -> Result<(Vec<u8>, Status)> {
-        let message = self.claim(from)?;
-        let mut bytes = vec![0; message.status().len.min(limit)];
-        let status = message.recv(&mut bytes)?;
-        Ok((bytes, status))
-    }
-
-    /// Waits for a message that matches, and describes it without receiving it.
-    pub fn probe(&self, from: impl Into<Pattern>) -> Result<Status> {
-        let pattern = from.into();
-        self.handle.wait(|engine| engine.probe(pattern).transpose())?
-    }
-
-    /// As [`probe`](Self::probe), but does not wait.
-    pub fn try_probe(&self, from: impl Into<Pattern>) -> Result<Option<Status>> {
-        let pattern = from.into();
-        self.handle.test(|engine| engine.probe(pattern).transpose())?.transpose()
-    }
-
-    /// Waits for a message that matches, and sets it aside where no other receive can take it. This
-    /// is MPI's matched probe.
-    pub fn claim(&self, from: impl Into<Pattern>) -> Result<Message<'_>> {
-        let pattern = from.into();
-        Ok(Message::new(self, self.handle.wait(|engine| engine.claim(pattern).transpose())??))
-    }
-
-    /// As [`claim`](Self::claim), but does not wait.
-    pub fn try_claim(&self, from: impl Into<Pattern>) -> Result<Option<Message<'_>>> {
-        let pattern = from.into();
-        let arrival = self.handle.test(|engine| engine.claim(pattern).transpose())?.transpose()?;
-        Ok(arrival.map(|arrival| Message::new(self, arrival)))
-    }
-}
-
-/// A message that has been [claimed](Endpoint::claim). Dropping it discards the message.
+/// A message that has been [claimed](crate::Endpoint::claim). Dropping it discards the message.
+///
+/// Receiving it gives [`Withdrawn`](crate::Error::Withdrawn) if its sender has taken it back meanwhile.
 #[must_use = "dropping a claimed message discards it"]
 pub struct Message<'e> {
-    endpoint: &'e Endpoint,
-    arrival: ManuallyDrop<Arrival>,
+    worker: &'e Worker,
+    message: Option<UnexpectedMessage>,
 }
 
 impl<'e> Message<'e> {
-    pub(crate) fn new(endpoint: &'e Endpoint, arrival: Arrival) -> Self {
-        Self { endpoint, arrival: ManuallyDrop::new(arrival) }
+    pub(crate) fn new(worker: &'e Worker, message: UnexpectedMessage) -> Self {
+        Self { worker, message: Some(message) }
     }
 
     /// Its sender, tag and length.
     pub fn status(&self) -> Status {
-        self.arrival.status()
-    }
-
-    fn into_parts(self) -> (&'e Endpoint, Arrival) {
-        let mut message = ManuallyDrop::new(self);
-        // SAFETY: the message is never dropped, so the arrival is taken only here.
-        (message.endpoint, unsafe { ManuallyDrop::take(&mut message.arrival) })
+        self.message.as_ref().expect(TAKEN).status()
     }
 
     /// Receives it.
-    pub fn recv<'a>(self, buffer: impl Into<Target<'a>>) -> Result<Status> {
-        let buffer = buffer.into().into_convertor();
-        let (endpoint, arrival) = self.into_parts();
-        let mut engine = endpoint.handle.enter()?;
-        // SAFETY: the buffer is borrowed until `finish_rare` has taken the outcome.
-        let id = unsafe { engine.receive_arrival(arrival, buffer) };
-        endpoint.handle.finish_rare(engine, id)
+    pub fn recv<'a>(mut self, buffer: impl Into<Target<'a>>) -> Result<Status> {
+        let (buffer, mut entered) = (buffer.into().into_convertor(), self.worker.enter()?);
+        let message = self.message.take().expect(TAKEN);
+        // SAFETY: the buffer is borrowed until `finish` has taken the outcome.
+        let id = unsafe { entered.core().receive_claimed(message, buffer, self.worker.loan()) };
+        self.worker.finish(entered, id)
     }
 
     /// Starts to receive it. If the request is dropped, the message can be matched again.
-    pub fn start_recv<B: BufferMut>(self, mut buffer: B) -> Request<'e, B> {
-        let target = buffer.target().into_convertor();
-        let (status, (endpoint, arrival)) = (self.status(), self.into_parts());
-        // SAFETY: the request keeps the buffer until the outcome is taken.
-        let start =
-            |mut engine: Entered<_>| Some(unsafe { engine.receive_arrival(arrival, target) });
-        Request::of(endpoint, endpoint.handle.enter().map(start), status, buffer)
+    pub fn start_recv<B: BufferMut>(mut self, buffer: B) -> Request<'e, B> {
+        let (status, message) = (self.status(), self.message.take().expect(TAKEN));
+        Request::begin(self.worker, (status.source, buffer), target_of, |core, target, loan| {
+            // SAFETY: the request keeps the buffer until the outcome is taken.
+            Ok(Started::Pending(unsafe { core.receive_claimed(message, target, loan) }))
+        })
     }
 }
 
 impl Drop for Message<'_> {
     /// The sender gets its credit or its buffer back, as after a truncated receive.
     fn drop(&mut self) {
-        let Ok(mut engine) = self.endpoint.handle.enter() else { return };
-        // SAFETY: the arrival is not used again.
-        engine.discard(unsafe { ManuallyDrop::take(&mut self.arrival) });
+        self.message.take().map(|message| self.worker.with(|core| core.discard(message)));
+    }
+}
+
+/// As a [`Message`], but it does not borrow its endpoint, so a task can keep it while it awaits.
+#[must_use = "dropping a claimed message discards it"]
+pub struct OwnedMessage {
+    worker: WorkerRef,
+    message: Option<UnexpectedMessage>,
+}
+
+impl OwnedMessage {
+    pub(crate) fn new(worker: WorkerRef, message: UnexpectedMessage) -> Self {
+        Self { worker, message: Some(message) }
+    }
+
+    /// Its sender, tag and length.
+    pub fn status(&self) -> Status {
+        self.message.as_ref().expect(TAKEN).status()
+    }
+
+    /// Starts to receive it. If the future is dropped, the message can be matched again.
+    pub fn recv<B: BufferMut>(mut self, buffer: B) -> Completion<B> {
+        let (message, mut buffer) = (self.message.take().expect(TAKEN), Lent::new(buffer));
+        let target = target_of(buffer.get());
+        // SAFETY: the future keeps the buffer until the outcome is taken.
+        let started =
+            self.worker.with(|core| unsafe { core.receive_claimed(message, target, Loan::Firm) });
+        Completion::new(self.worker.clone(), started, buffer)
+    }
+}
+
+impl Drop for OwnedMessage {
+    fn drop(&mut self) {
+        self.message.take().map(|message| self.worker.with(|core| core.discard(message)));
     }
 }
 
 impl std::fmt::Debug for Message<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Message").field(&self.status()).finish()
+    }
+}
+
+impl std::fmt::Debug for OwnedMessage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("OwnedMessage").field(&self.status()).finish()
     }
 }

@@ -8,12 +8,11 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use byway_btl::SharedMemory;
-use byway_pml::Visitor;
 use byway_process::Origin;
 
-use crate::request::sealed;
-use crate::transport::AnyBtl;
-use crate::{Element, Endpoint, Error, Placement, Result, Source, Target};
+use crate::buffer::slices;
+use crate::transport::{Worker, WorkerRef};
+use crate::{Buffer, BufferMut, Element, Error, Placement, Result, Source, Target};
 
 /// Buffers start on a cache line, so that two never share one.
 const LINE: usize = 64;
@@ -35,7 +34,7 @@ impl Drop for Pages {
 
 /// One registration, cut into equal buffers.
 struct Arena<T> {
-    visitor: Visitor<AnyBtl>,
+    worker: WorkerRef,
     bytes: *mut [u8],
     /// The first elements of the buffers that nobody has taken.
     idle: Mutex<Vec<*mut T>>,
@@ -49,11 +48,26 @@ unsafe impl<T: Element> Send for Arena<T> {}
 // SAFETY: as above.
 unsafe impl<T: Element> Sync for Arena<T> {}
 
+impl<T> Arena<T> {
+    /// # Safety
+    /// `bytes` must last as long as the arena, and hold `len` elements apart at each of `idle`.
+    unsafe fn new(
+        worker: &Worker,
+        (bytes, file): (*mut [u8], Option<OwnedFd>),
+        idle: Vec<*mut T>,
+        len: usize,
+        _owner: Box<dyn Any + Send + Sync>,
+    ) -> Result<Arc<Arena<T>>> {
+        // SAFETY: the arena unregisters the bytes before it lets go of them.
+        unsafe { worker.enter()?.core().register(bytes, file)? };
+        Ok(Arc::new(Arena { worker: worker.reference(), bytes, idle: idle.into(), len, _owner }))
+    }
+}
+
 impl<T> Drop for Arena<T> {
     fn drop(&mut self) {
-        let Ok(mut engine) = self.visitor.enter() else { return };
         // SAFETY: an operation borrows or owns its buffer, and every buffer keeps the arena.
-        unsafe { engine.unregister(self.bytes) };
+        let _forked = self.worker.with(|core| unsafe { core.unregister(self.bytes) });
     }
 }
 
@@ -85,9 +99,23 @@ unsafe impl<T: Element> Send for Registered<T> {}
 // SAFETY: as above.
 unsafe impl<T: Element> Sync for Registered<T> {}
 
-impl Endpoint {
-    /// Makes `count` registered buffers of `len` elements each, which are zero at first.
-    pub fn pool<T: Element>(&self, count: usize, len: usize, place: Placement) -> Result<Pool<T>> {
+impl<T: Element> Registered<T> {
+    pub(crate) fn from_vec(worker: &Worker, mut vector: Vec<T>) -> Result<Self, (Error, Vec<T>)> {
+        let (start, len) = (vector.as_mut_ptr(), vector.len());
+        let bytes = std::ptr::slice_from_raw_parts_mut(start.cast(), len * size_of::<T>());
+        // SAFETY: the elements stay put when the vector moves, and the arena is about to own it.
+        match unsafe { Arena::new(worker, (bytes, None), Vec::new(), len, Box::new(())) } {
+            Ok(mut arena) => {
+                Arc::get_mut(&mut arena).expect("it was just made")._owner = Box::new(vector);
+                Ok(Registered { arena, start })
+            }
+            Err(error) => Err((error, vector)),
+        }
+    }
+}
+
+impl<T: Element> Pool<T> {
+    pub(crate) fn new(worker: &Worker, count: usize, len: usize, place: Placement) -> Result<Self> {
         let stride = len.checked_mul(size_of::<T>()).filter(|_| align_of::<T>() <= 4096);
         let stride =
             stride.and_then(|it| it.max(1).checked_next_multiple_of(LINE.max(align_of::<T>())));
@@ -102,57 +130,15 @@ impl Endpoint {
         idle.extend((0..count).rev().map(|at| bytes.cast::<T>().wrapping_byte_add(at * stride)));
         let file = file.filter(|_| stride >= SMALLEST_MAPPED);
         // SAFETY: the fresh mapping holds every buffer, and zeros are elements.
-        unsafe { self.arena((bytes, file), idle, len, Box::new(Pages(memory, Origin::here()))) }
-            .map(Pool)
-    }
-
-    /// Makes one registered buffer of `len` zeroed elements.
-    pub fn allocate<T: Element>(&self, len: usize) -> Result<Registered<T>> {
-        Ok(self.pool(1, len, Placement::default())?.take().expect("the pool has one buffer"))
-    }
-
-    /// Registers a vector's elements where they are. If that fails, the vector comes back.
-    pub fn register<T: Element>(
-        &self,
-        mut vector: Vec<T>,
-    ) -> Result<Registered<T>, (Error, Vec<T>)> {
-        let (start, len) = (vector.as_mut_ptr(), vector.len());
-        let bytes = std::ptr::slice_from_raw_parts_mut(start.cast(), len * size_of::<T>());
-        // SAFETY: the elements stay put when the vector moves, and the arena is about to own it.
-        match unsafe { self.arena((bytes, None), Vec::new(), len, Box::new(())) } {
-            Ok(mut arena) => {
-                Arc::get_mut(&mut arena).expect("it was just made")._owner = Box::new(vector);
-                Ok(Registered { arena, start })
-            }
-            Err(error) => Err((error, vector)),
+        unsafe {
+            Arena::new(worker, (bytes, file), idle, len, Box::new(Pages(memory, Origin::here())))
         }
+        .map(Pool)
     }
 
-    /// # Safety
-    /// `bytes` must last as long as the arena, and hold `len` elements apart at each of `idle`.
-    unsafe fn arena<T: Element>(
-        &self,
-        (bytes, file): (*mut [u8], Option<OwnedFd>),
-        idle: Vec<*mut T>,
-        len: usize,
-        _owner: Box<dyn Any + Send + Sync>,
-    ) -> Result<Arc<Arena<T>>> {
-        // SAFETY: the arena unregisters the bytes before it lets go of them.
-        unsafe { self.handle.enter()?.register(bytes, file)? };
-        Ok(Arc::new(Arena {
-            visitor: self.handle.visitor(),
-            bytes,
-            idle: idle.into(),
-            len,
-            _owner,
-        }))
-    }
-}
-
-impl<T: Element> Pool<T> {
     /// A buffer, with whatever its last holder left in it, unless all are taken.
     pub fn take(&self) -> Option<Registered<T>> {
-        self.0.visitor.check_origin().ok()?;
+        self.0.worker.check_origin().ok()?;
         let start = self.0.idle.lock().unwrap_or_else(PoisonError::into_inner).pop()?;
         Some(Registered { arena: self.0.clone(), start })
     }
@@ -160,7 +146,7 @@ impl<T: Element> Pool<T> {
 
 impl<T: Element> Drop for Registered<T> {
     fn drop(&mut self) {
-        if self.arena.visitor.check_origin().is_ok() {
+        if self.arena.worker.check_origin().is_ok() {
             self.arena.idle.lock().unwrap_or_else(PoisonError::into_inner).push(self.start);
         }
     }
@@ -184,17 +170,7 @@ impl<T: Element> DerefMut for Registered<T> {
     }
 }
 
-impl<T: Element> sealed::Read for Registered<T> {
-    fn source(&self) -> Source<'_> {
-        self[..].into()
-    }
-}
-
-impl<T: Element> sealed::Write for Registered<T> {
-    fn target(&mut self) -> Target<'_> {
-        (&mut self[..]).into()
-    }
-}
+slices!(write [T: Element] Registered<T>);
 
 impl<T: Element> std::fmt::Debug for Registered<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -205,5 +181,11 @@ impl<T: Element> std::fmt::Debug for Registered<T> {
 impl<T: Element> std::fmt::Debug for Pool<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Pool({} elements a buffer)", self.0.len)
+    }
+}
+
+impl<T: Element> AsRef<[T]> for Registered<T> {
+    fn as_ref(&self) -> &[T] {
+        self
     }
 }

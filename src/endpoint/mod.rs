@@ -1,22 +1,36 @@
 //! The endpoint: opening and closing one, and its peers.
 //!
-//! Its other methods are beside the types that they concern: messages, requests, windows.
+//! Its other methods are in the modules below, by subject. Their futures are in [`shared`].
 
+mod access;
+mod active;
+mod atomic;
 mod collective;
+mod group_window;
+mod messages;
 mod monitor;
+mod registered;
+mod requests;
 mod shared;
+mod sync;
+mod waiter;
 mod waiting;
+mod window;
 
 use std::time::Instant;
 
 use byway_btl::control::{Incarnation, Reach, Service};
-use byway_pml::{Engine, Handle, Settings};
+use byway_pml::{NO_PEER, Settings};
 use byway_process::Plugged;
 
+pub use self::active::Handlers;
+pub use self::group_window::GroupWindow;
 pub use self::monitor::Monitor;
 pub use self::shared::SharedEndpoint;
+pub use self::sync::{AsyncWindowLock, WindowLock};
+use self::waiter::{Waiter, block};
 pub use self::waiting::Timed;
-use crate::transport::{self, AnyBtl};
+use crate::transport::{self, Worker};
 use crate::{Address, Config, Counters, Error, Listen, Peer, Result, Secret, StartError, log};
 
 /// One end of any number of connections.
@@ -24,10 +38,8 @@ use crate::{Address, Config, Counters, Error, Listen, Peer, Result, Secret, Star
 /// One thread at a time uses an endpoint, and two endpoints share nothing. For many threads on one
 /// endpoint, [`share`](Self::share) it. Dropping it [closes](Self::close) it.
 pub struct Endpoint {
-    pub(crate) handle: Handle<AnyBtl>,
+    pub(crate) worker: Worker,
     address: Address,
-    /// A job's tie to its launcher, which hears that we are done once the handle has closed.
-    pub(crate) launcher: Option<Box<dyn Send>>,
 }
 
 impl Endpoint {
@@ -46,7 +58,9 @@ impl Endpoint {
         let mut btls = transport::open_all(config)?;
         btls.push(transport::own());
         let secret = config.secret.map_or_else(Secret::random, Ok).map_err(Error::from)?;
-        let Config { credit, departed_limit, connect_timeout, silence_timeout, .. } = *config;
+        let Config {
+            credit, departed_limit, connect_timeout, silence_timeout, close_timeout, ..
+        } = *config;
         let settings = Settings {
             secret,
             incarnation,
@@ -54,30 +68,32 @@ impl Endpoint {
             departed_limit,
             connect_timeout,
             silence_timeout,
+            close_timeout,
         };
         // SAFETY: only the safe API drives the engine, and that keeps every promise to the peers.
-        let mut engine = unsafe { Engine::new(btls, settings)? };
-        engine.listen(config.listen, &Reach { ports: config.ports.clone(), ..Reach::default() })?;
-        let address = engine.address();
-        Ok(Self { handle: Handle::start(engine, config.close_timeout)?, address, launcher: None })
+        let worker = unsafe { Worker::open(btls, settings)? };
+        let mut endpoint = Self { address: worker.with(|core| core.address())?, worker };
+        endpoint
+            .listen(config.listen, &Reach { ports: config.ports.clone(), ..Reach::default() })?;
+        Ok(endpoint)
     }
 
     /// Lets other hosts connect to an endpoint that listened only on its own.
     pub(crate) fn listen(&mut self, listen: Listen, reach: &Reach) -> Result<()> {
-        let mut engine = self.handle.enter()?;
-        engine.listen(listen, reach)?;
-        self.address = engine.address();
+        self.address =
+            self.worker.with(|core| core.listen(listen, reach).map(|()| core.address()))??;
         Ok(())
     }
 
-    /// The way into the engine, for an adapter that keeps buffers by another interface's rules.
+    /// The endpoint's worker, for a binding that keeps buffers by another interface's rules. Its type is
+    /// `byway-pml`'s, and may change in any release.
     ///
     /// # Safety
-    /// The engine must stay in its place, and only whoever started a request may take its outcome.
-    #[doc(hidden)]
+    /// Only whoever started an operation may take its outcome or end it. The caller must leave peers' windows
+    /// alone whenever they have been promised that, as between the fences of a group.
     #[inline(always)]
-    pub unsafe fn handle(&self) -> &Handle<AnyBtl> {
-        &self.handle
+    pub unsafe fn worker(&self) -> &Worker {
+        &self.worker
     }
 
     /// What a peer needs in order to connect. It holds the secret.
@@ -89,33 +105,40 @@ impl Endpoint {
     ///
     /// Adding a known peer gives the same [`Peer`], and lets a failed connection be tried again.
     pub fn add_peer(&self, address: &Address) -> Peer {
-        self.handle.enter().map_or(Peer::NOBODY, |mut engine| engine.add_peer(address))
+        self.worker.with(|core| core.add_peer(address)).unwrap_or(NO_PEER)
     }
 
     /// Connects to the endpoint that listens at `host:port`, and has the same
     /// [secret](Config::secret) as this one. A service that has restarted is a new peer.
     pub fn connect(&self, service: &str) -> Result<Peer, StartError> {
-        let failure = |cause| StartError::Service { service: service.into(), cause };
-        let Settings { secret, connect_timeout, .. } = self.handle.enter()?.settings();
-        let left = self.handle.deadline().map(|at| at.saturating_duration_since(Instant::now()));
-        let patience = left.map_or(connect_timeout, |left| left.min(connect_timeout));
-        let named = Service::parse(service)
-            .ok_or_else(|| failure("a service is named as host:port".into()))?;
-        let address =
-            named.look_up(secret, patience).map_err(|error| failure(error.to_string()))?;
-        let peer = self.add_peer(&address);
-        self.transports_to(peer).map(|_| peer).map_err(|error| {
-            self.cut_off(peer);
-            failure(error.to_string())
+        let address = self.lookup(service)?();
+        block(connect(self, service, address))
+    }
+
+    /// The search for a service's address, which blocks on name servers and on the service.
+    fn lookup(
+        &self,
+        service: &str,
+    ) -> Result<impl FnOnce() -> Result<Address, String> + Send + use<>> {
+        let Settings { secret, connect_timeout, .. } = self.worker.with(|core| core.settings())?;
+        let left = self.worker.deadline().map(|at| at.saturating_duration_since(Instant::now()));
+        let (patience, service) =
+            (left.map_or(connect_timeout, |left| left.min(connect_timeout)), service.to_owned());
+        Ok(move || {
+            let named = Service::parse(&service).ok_or("a service is named as host:port")?;
+            named.look_up(secret, patience).map_err(|error| error.to_string())
         })
+    }
+
+    /// Refuses every peer that calls from now on, while those that are connected carry on. It is the first step
+    /// of a service's graceful shutdown.
+    pub fn stop_accepting(&self) {
+        let _forked = self.worker.with(|core| core.stop_accepting());
     }
 
     /// The transports that carry a peer's traffic, quickest first. This connects if need be.
     pub fn transports_to(&self, peer: Peer) -> Result<Vec<String>> {
-        self.handle.wait(|engine| {
-            let rails = engine.is_connected(peer).map(|is| is.then(|| engine.rails_to(peer)));
-            rails.transpose()
-        })?
+        block(transports_to(self, peer))
     }
 
     /// Delivers what was sent to a peer, disconnects it and forgets it.
@@ -127,34 +150,63 @@ impl Endpoint {
     /// [`Error::TimedOut`] if delivery outlasts [`Config::close_timeout`]. If the peer has gone
     /// without all that was sent to it, the error that says how it went.
     pub fn remove_peer(&self, peer: Peer) -> Result<()> {
-        self.handle.remove_peer(peer)
+        self.worker.run(|core, _| core.remove_peer(peer))
     }
 
     /// Cuts a peer off without waiting, forgets it, and discards its unread messages. Whatever is
     /// pending with it fails with [`Error::PeerLost`] and gives its buffer back. The peer sees this
     /// endpoint as lost. It may have left already.
+    ///
+    /// A peer on this host that is stopped in the middle of a copy keeps that one buffer, until it resumes or dies.
     pub fn cut_off(&self, peer: Peer) {
-        self.handle.enter().into_iter().for_each(|mut engine| engine.cut_off(peer));
+        let _forked = self.worker.with(|core| core.cut_off(peer));
     }
 
     /// What the endpoint has done so far, by protocol and by rail.
     pub fn counters(&self) -> Counters {
-        self.handle.enter().map(|engine| engine.counters()).unwrap_or_default()
+        self.worker.with(|core| core.counters()).unwrap_or_default()
     }
 
     /// Removes every peer as [`remove_peer`](Self::remove_peer) does, and frees everything. Dropping
     /// the endpoint does the same, and logs the error.
-    pub fn close(mut self) -> Result<()> {
-        self.handle.close()
+    pub fn close(self) -> Result<()> {
+        self.worker.close()
     }
+}
+
+async fn transports_to(waiter: &impl Waiter, peer: Peer) -> Result<Vec<String>> {
+    loop {
+        waiter.run(|core| core.connect(peer)).await?;
+        // The connection may have ended already.
+        if let Some(rails) = waiter
+            .worker()
+            .with(|core| core.is_connected(peer).map(|is| is.then(|| core.rails_to(peer))))??
+        {
+            return Ok(rails);
+        }
+    }
+}
+
+/// Connects to the address that was found for a service.
+async fn connect(
+    waiter: &impl Waiter,
+    service: &str,
+    address: Result<Address, String>,
+) -> Result<Peer, StartError> {
+    let failure = |cause| StartError::Service { service: service.into(), cause };
+    let address = address.map_err(failure)?;
+    let peer = waiter.worker().with(|core| core.add_peer(&address))?;
+    if let Err(error) = transports_to(waiter, peer).await {
+        waiter.worker().with(|core| core.cut_off(peer))?;
+        return Err(failure(error.to_string()));
+    }
+    Ok(peer)
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        match self.handle.enter().map(drop) {
-            Ok(()) => log::summarise(|| self.counters()),
-            // A forked child must not tell the launcher that its parent is done.
-            Err(_) => std::mem::forget(self.launcher.take()),
+        if self.worker.enter().is_ok() {
+            log::summarise(|| self.counters());
         }
     }
 }

@@ -1,19 +1,17 @@
 //! Watching an endpoint's connections from another thread.
 
-use byway_pml::Visitor;
-
-use crate::transport::AnyBtl;
+use crate::transport::WorkerRef;
 use crate::{Endpoint, Peer, Result};
 
 /// A view of an [`Endpoint`]'s connections, for a thread that supervises the one that uses it.
 ///
 /// It answers while that thread is blocked in a call, and it does not keep the endpoint open.
-pub struct Monitor(Visitor<AnyBtl>);
+pub struct Monitor(WorkerRef);
 
 impl Endpoint {
     /// Makes a [`Monitor`]. Unlike [`share`](Self::share), this adds no lock to the endpoint's calls.
     pub fn monitor(&self) -> Monitor {
-        Monitor(self.handle.visitor())
+        Monitor(self.worker.reference())
     }
 }
 
@@ -23,7 +21,7 @@ impl Monitor {
     /// # Errors
     /// The error that a send to the peer would give, such as [`PeerLost`](crate::Error::PeerLost).
     pub fn is_connected(&self, peer: Peer) -> Result<bool> {
-        self.0.enter()?.is_connected(peer)
+        self.0.with(|core| core.is_connected(peer))?
     }
 }
 

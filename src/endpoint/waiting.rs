@@ -10,10 +10,21 @@ use crate::{Endpoint, Event, Result};
 
 /// A view of an endpoint in which every blocking call has a deadline. Futures have none.
 ///
-/// At the deadline a call cancels its operation and gives [`Error::TimedOut`](crate::Error). It
-/// returns only when nothing can touch its buffer any more, so a transfer that has begun runs to
-/// its end, or to the peer's death, and then reports its own outcome. A peer that stays silent for
-/// [`Config::close_timeout`](crate::Config::close_timeout) past the deadline is cut off.
+/// At the deadline a call gives [`Error::TimedOut`](crate::Error) and its buffers back, whatever its peer
+/// is doing, and the peer is kept.
+///
+/// | The call | Has then |
+/// |---|---|
+/// | A send | Delivered nothing. A [confirmed](crate::Envelope::confirmed) one may yet arrive, whole |
+/// | A receive | Lost no message. One that had begun to arrive goes to the next receive that matches |
+/// | A get | Filled any part of its buffer |
+/// | A put, an accumulate or an atomic | Taken effect in part, in whole or not at all, or may yet. A signal never shows without its data |
+/// | A collective or a fence | Closed its group |
+/// | A lock | Withdrawn its request |
+/// | A flush, an unlock or a revocation | Been left to run on |
+///
+/// For that, no peer and no device is ever given the buffer of such a call. So a long transfer is copied once
+/// more than it would be, except on `sm`.
 pub struct Timed<'e>(ManuallyDrop<Endpoint>, PhantomData<&'e Endpoint>);
 
 impl Deref for Timed<'_> {
@@ -50,27 +61,24 @@ impl Endpoint {
     #[inline]
     fn timed(&self, deadline: Option<Instant>) -> Timed<'_> {
         // SAFETY: `Timed` borrows this endpoint, gives out only `&Endpoint`, and never drops it.
-        let handle = ManuallyDrop::into_inner(unsafe { self.handle.view(deadline) });
-        Timed(
-            ManuallyDrop::new(Self { handle, address: self.address, launcher: None }),
-            PhantomData,
-        )
+        let worker = ManuallyDrop::into_inner(unsafe { self.worker.view(deadline) });
+        Timed(ManuallyDrop::new(Self { worker, address: self.address }), PhantomData)
     }
 
     /// The oldest unread news of a peer joining or leaving, if there is any.
     pub fn try_event(&self) -> Option<Event> {
-        self.handle.enter().ok()?.next_event()
+        self.worker.with(|core| core.next_event()).ok()??.ok()
     }
 
     /// Waits for news of a peer joining or leaving.
     pub fn event(&self) -> Result<Event> {
-        self.handle.wait(|engine| engine.next_event())
+        self.worker.wait(|core| core.next_event())?
     }
 
     /// Waits until anything has happened since this last returned on this thread: a message, a completion, an
     /// event. A loop that tries several things without blocking ends each turn with it.
     pub fn idle(&self) -> Result<()> {
-        self.handle.idle()
+        self.worker.idle()
     }
 
     /// Prepares for a sleep of your own on the endpoint's [descriptor](AsFd), which becomes
@@ -78,13 +86,13 @@ impl Endpoint {
     /// sleep. One thread calls it before each sleep, and nobody reads the descriptor.
     #[must_use]
     pub fn arm(&self) -> bool {
-        self.handle.arm()
+        self.worker.arm()
     }
 }
 
 impl AsFd for Endpoint {
     /// The descriptor that [`arm`](Endpoint::arm) prepares.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.handle.descriptor()
+        self.worker.descriptor()
     }
 }

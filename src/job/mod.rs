@@ -8,6 +8,8 @@ mod store;
 
 use std::ops::Deref;
 
+use byway_pml::job_group;
+
 use self::launch::{Deadline, is_one_of_many_tasks};
 use self::pmi::Pmi;
 #[cfg(feature = "testing")]
@@ -58,7 +60,7 @@ impl Job {
             Err(StartError::Join(cause.into()))
         } else {
             let endpoint = Endpoint::open(config)?;
-            let world = Group::of_job(vec![endpoint.add_peer(&endpoint.address())], Rank(0))?;
+            let world = job_group(vec![endpoint.add_peer(&endpoint.address())], Rank(0))?;
             Ok(Self { endpoint, world })
         }
     }

@@ -15,11 +15,12 @@ use std::time::Duration;
 
 use byway_btl::control::{HostMarker, Incarnation};
 use byway_btl::ip;
+use byway_pml::job_group;
 use serde::{Deserialize, Serialize};
 
 use super::Job;
 use super::launch::{Deadline, Seat, listen};
-use crate::{Address, Config, Endpoint, Error, Group, Listen, Rank, StartError};
+use crate::{Address, Config, Endpoint, Error, Listen, Rank, StartError};
 
 /// A launcher. Values hold secrets, so no error quotes one. Dropping it leaves the job.
 pub trait Store: Send + 'static {
@@ -76,16 +77,16 @@ pub fn join(mut store: impl Store, config: &Config, by: Deadline) -> Result<Job,
         let store = launcher.upgrade().ok_or("the job is over")?;
         fetch_address(&mut *store.lock().unwrap_or_else(PoisonError::into_inner), rank, patience)
     };
-    let members =
-        endpoint.handle.enter()?.add_listed((0..size).map(incarnation), Box::new(directory));
+    let members = endpoint.worker.add_listed((0..size).map(incarnation), directory)?;
     {
         // Nobody calls before all have listed all, which makes each peer's number its rank.
         let mut store = store.lock().unwrap_or_else(PoisonError::into_inner);
         store.fence(by)?;
         store.commit();
     }
-    endpoint.launcher = Some(Box::new(store));
-    Ok(Job { endpoint, world: Group::of_job(members, Rank(rank))? })
+    // The launcher hears that this rank is done only once its peers have had their goodbyes.
+    endpoint.worker.keep_until_closed(Box::new(store));
+    Ok(Job { endpoint, world: job_group(members, Rank(rank))? })
 }
 
 fn agree(store: &mut impl Store, by: Deadline) -> Result<Plan, StartError> {

@@ -4,23 +4,21 @@
 //! depends on a destructor: a forgotten request leaks its buffer, and a scope waits for all of its
 //! operations whatever became of their requests.
 
-mod buffer;
 mod future;
 mod persistent;
 mod scope;
-mod wait;
 
 use std::mem::ManuallyDrop;
 
-use byway_pml::{Engine, RequestId};
+use byway_btl::Convertor;
+use byway_pml::{Loan, OpId, Started};
 
-pub(crate) use self::buffer::sealed;
-pub use self::buffer::{Buffer, BufferMut, Section};
 pub use self::future::Completion;
-use self::persistent::Recipe;
+pub(crate) use self::persistent::Recipe;
 pub use self::scope::{Landing, Scope};
-use crate::transport::AnyBtl;
-use crate::{Endpoint, Envelope, Error, Pattern, Result, Status};
+use crate::buffer::Lent;
+use crate::transport::{Core, Worker};
+use crate::{Buffer, Envelope, Error, Peer, Result, Status, Tag};
 
 /// An operation that has been started. The endpoint's `wait` and `test` methods complete it, and
 /// one that owns its buffer can also be awaited.
@@ -28,16 +26,16 @@ use crate::{Endpoint, Envelope, Error, Pattern, Result, Status};
 /// If a receive that owns its buffer is dropped before a wait or a test has found it over, its message
 /// goes to the next receive that matches. Anything else runs on. A [`Scope`]'s requests, whose `B` is `()`, may be dropped freely.
 pub struct Request<'e, B = ()> {
-    endpoint: &'e Endpoint,
+    worker: &'e Worker,
     state: State,
     /// `None` in a scope, and once it has been given back.
     buffer: Option<Owned<B>>,
 }
 
 struct Owned<B> {
-    buffer: B,
+    buffer: Lent<B>,
     /// Lets the engine take the buffer over from a request that is dropped.
-    erase: fn(B) -> Box<dyn Send>,
+    erase: fn(Lent<B>) -> Box<dyn Send>,
     recipe: Option<Recipe<B>>,
 }
 
@@ -57,7 +55,7 @@ impl Drop for Failure {
 }
 
 enum State {
-    Pending(RequestId),
+    Pending(OpId),
     /// It is over, and no `wait_any` or `test_any` has picked it.
     Fresh(Result<Status, Failure>),
     Reported(Result<Status, Failure>),
@@ -66,11 +64,11 @@ enum State {
 }
 
 impl State {
-    /// The state of an operation that has `status` if it needed no request.
+    /// The state of an operation that has `status` if it was done at once.
     #[inline(always)]
-    fn of(started: Result<Option<RequestId>>, status: Status) -> Self {
+    fn of(started: Result<Started>, status: Status) -> Self {
         match started {
-            Ok(Some(id)) => Self::Pending(id),
+            Ok(Started::Pending(id)) => Self::Pending(id),
             other => Self::over(other.map(|_| status)),
         }
     }
@@ -78,13 +76,6 @@ impl State {
     #[inline(always)]
     fn over(outcome: Result<Status>) -> Self {
         Self::Fresh(outcome.map_err(|error| Failure(ManuallyDrop::new(error.into()))))
-    }
-
-    /// Takes the outcome from the engine if there is one, and says whether the operation is over.
-    #[inline]
-    fn update(&mut self, engine: &mut Engine<AnyBtl>) -> bool {
-        let Self::Pending(id) = *self else { return true };
-        engine.take(id).map(|outcome| *self = Self::over(outcome)).is_some()
     }
 
     #[inline]
@@ -108,54 +99,59 @@ impl State {
     }
 }
 
-impl Endpoint {
-    /// Starts to send a buffer, which the request gives back.
-    #[must_use = "the request reports the outcome, and holds the buffer"]
-    pub fn start_send<B: Buffer>(&self, to: impl Into<Envelope>, buffer: B) -> Request<'_, B> {
-        self.prepare_send(to, buffer).begun()
-    }
-
-    /// Starts to receive into a buffer, which the request gives back.
-    #[must_use = "dropping the request cancels the receive"]
-    pub fn start_recv<B: BufferMut>(&self, from: impl Into<Pattern>, buffer: B) -> Request<'_, B> {
-        self.prepare_recv(from, buffer).begun()
-    }
+/// The status of a one-sided operation on `len` bytes of a peer's window.
+#[inline(always)]
+fn status_of_access(peer: Peer, len: usize) -> Status {
+    Envelope::new(peer, Tag(0)).status(len)
 }
 
 impl<'e, B: Buffer> Request<'e, B> {
-    fn owning(endpoint: &'e Endpoint, state: State, buffer: B, recipe: Option<Recipe<B>>) -> Self {
-        let erase = |buffer| -> Box<dyn Send> { Box::new(buffer) };
-        Self { endpoint, state, buffer: Some(Owned { buffer, erase, recipe }) }
+    /// A request that has not been started.
+    #[inline]
+    pub(crate) fn new(worker: &'e Worker, buffer: B, recipe: Option<Recipe<B>>) -> Self {
+        let (buffer, erase) = (Lent::new(buffer), |buffer| -> Box<dyn Send> { Box::new(buffer) });
+        Self { worker, state: State::Unstarted, buffer: Some(Owned { buffer, erase, recipe }) }
     }
 
-    /// Keeps the buffer of an operation that has `status` if it needed no request.
-    pub(crate) fn of(
-        endpoint: &'e Endpoint,
-        started: Result<Option<RequestId>>,
-        status: Status,
-        buffer: B,
+    /// Starts an operation with `peer`, and keeps its buffer. `describe` runs outside the engine, since it
+    /// may be the user's code.
+    pub(crate) fn begin(
+        worker: &'e Worker,
+        (peer, buffer): (Peer, B),
+        describe: fn(&mut B) -> Convertor,
+        start: impl FnOnce(&mut Core, Convertor, Loan) -> Result<Started>,
     ) -> Self {
-        Self::owning(endpoint, State::of(started, status), buffer, None)
+        let mut request = Self::new(worker, buffer, None);
+        let memory = describe(request.buffer().expect("it has not started"));
+        let started = worker.with(|core| start(core, memory, worker.loan())).flatten();
+        request.state = State::of(started, status_of_access(peer, memory.remaining()));
+        request
     }
 
     /// Waits for the outcome, and gives the buffer back whatever that is.
     pub fn finish(mut self) -> (Result<Status>, B) {
-        let handle = &self.endpoint.handle;
-        match (handle.enter(), &self.state) {
-            (Ok(engine), &State::Pending(id)) => {
-                self.state = State::over(handle.finish_rare(engine, id))
+        match (self.worker.enter(), &self.state) {
+            (Ok(entered), &State::Pending(id)) => {
+                self.state = State::over(self.worker.finish(entered, id))
             }
-            (Ok(mut engine), _) => engine.end_burst(),
+            (Ok(mut entered), _) => entered.core().end_burst(),
             (Err(forked), _) => self.state = State::over(Err(forked)),
         }
         let outcome = self.state.report().unwrap_or(Err(Error::TimedOut));
-        (outcome, self.buffer.take().expect("only `finish` and `into_future` take it").buffer)
+        (
+            outcome,
+            self.buffer
+                .take()
+                .expect("only `finish` and `into_future` take it")
+                .buffer
+                .into_inner(),
+        )
     }
 
     /// The buffer, once a wait or a test has found the operation over.
     pub fn buffer(&mut self) -> Option<&mut B> {
         let is_free = !matches!(self.state, State::Pending(_));
-        self.buffer.as_mut().filter(|_| is_free).map(|owned| &mut owned.buffer)
+        self.buffer.as_mut().filter(|_| is_free).map(|owned| owned.buffer.get())
     }
 }
 
@@ -165,14 +161,35 @@ impl<B> Request<'_, B> {
         self.state.outcome()
     }
 
-    /// Asks for a send or receive to end without effect. It does if nothing has matched it, and its
-    /// outcome is then [`Error::Cancelled`]. Otherwise it completes as usual.
+    /// Asks for the operation to end without effect. It does if it has not begun to move data, which for
+    /// a send or a receive means that nothing has matched it. Its outcome is then [`Error::Cancelled`].
+    /// Otherwise it completes as usual.
     pub fn cancel(&mut self) {
-        if let State::Pending(id) = self.state
-            && let Ok(mut engine) = self.endpoint.handle.enter()
-        {
-            engine.cancel(id);
+        if let State::Pending(id) = self.state {
+            let _forked = self.worker.with(|core| core.cancel(id));
         }
+    }
+
+    pub(crate) fn belongs_to(&self, worker: &Worker) -> bool {
+        self.worker.is_same(worker)
+    }
+
+    /// Takes the outcome from the engine if there is one, and says whether the operation is over.
+    #[inline]
+    pub(crate) fn update(&mut self, core: &mut Core) -> bool {
+        let State::Pending(id) = self.state else { return true };
+        core.take(id).map(|outcome| self.state = State::over(outcome)).is_some()
+    }
+
+    /// Whether it has been started, and no wait or test has reported its outcome.
+    pub(crate) fn is_unreported(&self) -> bool {
+        matches!(self.state, State::Pending(_) | State::Fresh(_))
+    }
+
+    /// The outcome, which now counts as reported.
+    #[inline]
+    pub(crate) fn report(&mut self) -> Option<Result<Status>> {
+        self.state.report()
     }
 }
 
@@ -194,14 +211,13 @@ impl<B> Request<'_, B> {
             (&State::Pending(id), _) => {
                 // Entering can panic, which must not free the buffer.
                 let keep = ManuallyDrop::new(erase(buffer));
-                if let Ok(mut engine) = self.endpoint.handle.enter() {
-                    engine.orphan(id, ManuallyDrop::into_inner(keep));
-                }
+                let _forked =
+                    self.worker.with(|core| core.orphan(id, ManuallyDrop::into_inner(keep)));
             }
             (State::Fresh(Err(failure)), Some(Recipe::Send(to))) => {
-                if let Ok(mut engine) = self.endpoint.handle.enter() {
-                    engine.note_unseen_refusal(to.status(0).source, &failure.0);
-                }
+                let _forked = self
+                    .worker
+                    .with(|core| core.note_unseen_refusal(to.status(0).source, &failure.0));
             }
             _ => {}
         }

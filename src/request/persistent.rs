@@ -1,40 +1,16 @@
 //! Persistent requests: a send or receive that is described once and started many times.
 
-use byway_btl::Target;
-use byway_pml::Mode;
+use byway_btl::Convertor;
+use byway_pml::{Loan, Mode};
 
-use super::{Buffer, BufferMut, Owned, Request, State};
-use crate::{Endpoint, Envelope, Error, Pattern, Result};
+use super::{Owned, Request, State};
+use crate::buffer::source_of;
+use crate::{Buffer, Envelope, Error, Pattern, Result};
 
 /// What starting a request does.
 pub enum Recipe<B> {
     Send(Envelope),
-    Receive(Pattern, fn(&mut B) -> Target<'_>),
-}
-
-impl Endpoint {
-    /// Describes a send, for [`Request::start`].
-    #[inline]
-    #[must_use = "nothing is sent until the request is started"]
-    pub fn prepare_send<B: Buffer>(&self, to: impl Into<Envelope>, buffer: B) -> Request<'_, B> {
-        Request::owning(self, State::Unstarted, buffer, Some(Recipe::Send(to.into())))
-    }
-
-    /// Describes a receive, for [`Request::start`].
-    #[inline]
-    #[must_use = "nothing is received until the request is started"]
-    pub fn prepare_recv<B: BufferMut>(
-        &self,
-        from: impl Into<Pattern>,
-        buffer: B,
-    ) -> Request<'_, B> {
-        Request::owning(
-            self,
-            State::Unstarted,
-            buffer,
-            Some(Recipe::Receive(from.into(), B::target)),
-        )
-    }
+    Receive(Pattern, fn(&mut B) -> Convertor),
 }
 
 impl<B: Buffer> Request<'_, B> {
@@ -48,18 +24,25 @@ impl<B: Buffer> Request<'_, B> {
         let Some(Owned { buffer, recipe: Some(recipe), .. }) = &mut self.buffer else {
             return Err(Error::Misuse("only a send or a receive can be started again"));
         };
-        let mut engine = self.endpoint.handle.enter()?;
+        let loan = self.worker.loan();
         self.state = match *recipe {
             Recipe::Send(envelope) => {
-                let data = buffer.source().convertor();
+                let (data, loan) = (
+                    source_of(buffer.get()),
+                    if loan == Loan::Firm { Loan::Cancellable } else { loan },
+                );
                 // SAFETY: the request gives no access to its buffer while it is pending.
-                let started = unsafe { engine.send(envelope, data, Mode::NonBlocking) };
+                let started = self
+                    .worker
+                    .with(|core| unsafe { core.send(envelope, data, Mode::NonBlocking, loan) })?;
                 State::of(started, envelope.status(data.remaining()))
             }
-            Recipe::Receive(pattern, target) => {
+            Recipe::Receive(pattern, describe) => {
+                let target = describe(buffer.get());
                 // SAFETY: as above.
-                let started =
-                    unsafe { engine.receive_returnably(pattern, target(buffer).into_convertor()) };
+                let started = self
+                    .worker
+                    .with(|core| unsafe { core.receive_returnably(pattern, target, loan) })?;
                 started.map_or_else(|error| State::over(Err(error)), State::Pending)
             }
         };
@@ -67,7 +50,7 @@ impl<B: Buffer> Request<'_, B> {
     }
 
     #[inline]
-    pub(super) fn begun(mut self) -> Self {
+    pub(crate) fn begun(mut self) -> Self {
         if let Err(forked) = self.start() {
             self.state = State::over(Err(forked));
         }

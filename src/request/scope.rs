@@ -4,28 +4,31 @@ use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 
 use byway_btl::Convertor;
-use byway_pml::{Engine, Entered, Mode, RequestId};
+use byway_pml::{Access, Action, Entered, Loan, Mode, OpId, Started};
 
-use super::{Request, State};
-use crate::transport::AnyBtl;
-use crate::{Endpoint, Envelope, Error, Pattern, Result, Source, Status, Target};
+use super::{Request, State, status_of_access};
+use crate::transport::{AnyBtl, Core, Worker};
+use crate::{
+    Envelope, Error, Number, Op, Operands, Pattern, Place, RemoteWindow, Result, Source, Status,
+    Target,
+};
 
 /// The longest list that is kept for the next scope.
 const MAX_SPARE: usize = 1 << 16;
 
 thread_local! {
     /// The last scope's list, so that the next one allocates nothing.
-    static SPARE: Cell<Vec<RequestId>> = const { Cell::new(Vec::new()) };
+    static SPARE: Cell<Vec<OpId>> = const { Cell::new(Vec::new()) };
 }
 
 /// Makes a lifetime invariant, so that it names one scope and no other.
 type Brand<'a> = PhantomData<fn(&'a ()) -> &'a ()>;
 
-/// Starts operations that borrow their buffers; see [`Endpoint::scope`].
+/// Starts operations that borrow their buffers; see [`Endpoint::scope`](crate::Endpoint::scope).
 pub struct Scope<'scope, 'env: 'scope> {
-    endpoint: &'env Endpoint,
+    worker: &'env Worker,
     /// Every request that may still exist, oldest first.
-    started: RefCell<Vec<RequestId>>,
+    started: RefCell<Vec<OpId>>,
     _brands: (Brand<'scope>, Brand<'env>),
 }
 
@@ -34,73 +37,23 @@ pub struct Scope<'scope, 'env: 'scope> {
 #[derive(Clone, Copy, Debug)]
 pub struct Landing<'scope>(Convertor, Brand<'scope>);
 
-impl Endpoint {
-    /// Runs `work`, and then waits for every operation that it started.
-    ///
-    /// The result is `work`'s, or else the first failure that no wait or test has taken. If `work`
-    /// fails or panics, or the deadline passes, what has not matched yet is cancelled, and the rest
-    /// run to their end. If the deadline cancels nothing, it is no failure. To learn which receives of a
-    /// failed scope have their messages, wait for or test their requests in `work`.
-    ///
-    /// ```
-    /// # use byway::{Config, Endpoint, Tag};
-    /// # let endpoint = Endpoint::open(&Config::default())?;
-    /// # let peer = endpoint.add_peer(&endpoint.address());
-    /// let (outgoing, mut incoming) = (vec![7_u64; 100_000], vec![0_u64; 100_000]);
-    /// endpoint.scope(|scope| {
-    ///     scope.recv((peer, Tag(1)), &mut incoming)?;
-    ///     scope.send((peer, Tag(1)), &outgoing)?;
-    ///     Ok(())
-    /// })?;
-    /// assert_eq!(incoming, outgoing);
-    /// # Ok::<(), byway::StartError>(())
-    /// ```
-    ///
-    /// A buffer must outlive the scope:
-    ///
-    /// ```compile_fail,E0597
-    /// # let endpoint = byway::Endpoint::open(&byway::Config::default()).unwrap();
-    /// endpoint.scope(|scope| {
-    ///     let mut buffer = [0_u8; 8];
-    ///     scope.recv(byway::Tag(1), &mut buffer).map(drop)
-    /// });
-    /// ```
-    #[inline]
-    pub fn scope<'env, T>(
-        &'env self,
-        work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
-    ) -> Result<T> {
-        let started = SPARE.try_with(Cell::take).unwrap_or_default().into();
-        let scope = Scope { endpoint: self, started, _brands: Default::default() };
-        // Nothing outside this function can forget the guard, so it always runs.
-        let _guard = Leaving(self, &scope.started);
-        let value = work(&scope)?;
-        drain(self, &mut scope.started.borrow_mut()).map(|()| value)
-    }
-}
-
 /// Waits for the requests that nobody else has taken. It empties the list.
 #[inline(never)]
-fn drain(endpoint: &Endpoint, started: &mut Vec<RequestId>) -> Result<()> {
+fn drain(worker: &Worker, started: &mut Vec<OpId>) -> Result<()> {
     let (mut left, mut result) = (&started[..], Ok(()));
-    let waited = endpoint.handle.wait(|engine| {
-        while let Some(&id) = left.first() {
-            if engine.is_pending(id) {
-                return None;
+    let waited = worker.wait(|core| {
+        while let [id, rest @ ..] = left {
+            if core.take_success(*id).is_none() {
+                (!core.is_pending(*id)).then_some(())?;
+                result = std::mem::replace(&mut result, Ok(()))
+                    .and(core.take(*id).transpose().map(drop));
             }
-            let taken = engine.take_successes(left);
-            if taken == 0
-                && let Some(Err(error)) = engine.take(id)
-                && result.is_ok()
-            {
-                result = Err(error);
-            }
-            left = &left[taken.max(1)..];
+            left = rest;
         }
         Some(())
     });
     if let Err(why) = waited {
-        return result.and(abort(endpoint, started, why));
+        return result.and(abort(worker, started, why));
     }
     started.clear();
     result
@@ -108,18 +61,28 @@ fn drain(endpoint: &Endpoint, started: &mut Vec<RequestId>) -> Result<()> {
 
 /// Cancels what it can, waits for the rest, and gives the first failure: `why`, for a cancelled one.
 #[cold]
-fn abort(endpoint: &Endpoint, started: &mut Vec<RequestId>, why: Error) -> Result<()> {
-    let mut engine = endpoint.handle.enter().inspect_err(|_| started.clear())?;
-    started.retain(|&id| engine.has_request(id));
+fn abort(worker: &Worker, started: &mut Vec<OpId>, why: Error) -> Result<()> {
     // Newest first, so that no message is sent whose predecessor was cancelled.
-    started.iter().rev().for_each(|&id| engine.cancel(id));
-    drop(engine);
-    let outcomes = started.drain(..).map(|id| endpoint.handle.abort(id).map(drop));
-    outcomes.fold(Ok(()), Result::and).map_err(|it| if it == Error::Cancelled { why } else { it })
+    for &id in started.iter().rev() {
+        let _forked = worker.with(|core| core.cancel(id));
+    }
+    let end = |id| {
+        let mut entered = worker.enter()?;
+        match entered.core().exists(id) {
+            false => Ok(()),
+            true if why == Error::TimedOut => {
+                drop(entered);
+                worker.abort(id, Error::Cancelled).map(drop)
+            }
+            true => worker.finish(entered, id).map(drop),
+        }
+    };
+    let outcome = started.drain(..).map(end).fold(Ok(()), Result::and);
+    outcome.map_err(|it| if it == Error::Cancelled { why } else { it })
 }
 
 /// Ends whatever is left of a scope's requests.
-struct Leaving<'a>(&'a Endpoint, &'a RefCell<Vec<RequestId>>);
+struct Leaving<'a>(&'a Worker, &'a RefCell<Vec<OpId>>);
 
 impl Drop for Leaving<'_> {
     #[inline]
@@ -137,7 +100,21 @@ impl Drop for Leaving<'_> {
     }
 }
 
-impl<'scope> Scope<'scope, '_> {
+impl<'scope, 'env> Scope<'scope, 'env> {
+    /// Does the work of [`Endpoint::scope`](crate::Endpoint::scope).
+    #[inline]
+    pub(crate) fn run<T>(
+        worker: &'env Worker,
+        work: impl for<'s> FnOnce(&'s Scope<'s, 'env>) -> Result<T>,
+    ) -> Result<T> {
+        let started = SPARE.try_with(Cell::take).unwrap_or_default().into();
+        let scope = Scope { worker, started, _brands: Default::default() };
+        // Nothing outside this function can forget the guard, so it always runs.
+        let _guard = Leaving(worker, &scope.started);
+        let value = work(&scope)?;
+        drain(worker, &mut scope.started.borrow_mut()).map(|()| value)
+    }
+
     /// Starts a send.
     #[inline(always)]
     pub fn send(
@@ -146,10 +123,12 @@ impl<'scope> Scope<'scope, '_> {
         data: impl Into<Source<'scope>>,
     ) -> Result<Request<'scope>> {
         let (envelope, data) = (to.into(), data.into().convertor());
-        let mut engine = self.endpoint.handle.enter()?;
         // SAFETY: the data is borrowed until the scope has taken the outcome.
-        let started = unsafe { engine.send(envelope, data, Mode::NonBlocking)? };
-        Ok(self.adopt(engine, started, envelope.status(data.remaining())))
+        self.start(
+            envelope.status(data.remaining()),
+            #[inline(always)]
+            |core, loan| unsafe { core.send(envelope, data, Mode::NonBlocking, loan) },
+        )
     }
 
     /// Starts a receive.
@@ -176,50 +155,112 @@ impl<'scope> Scope<'scope, '_> {
         landing: Landing<'scope>,
     ) -> Result<Request<'scope>> {
         let pattern = from.into();
-        let mut engine = self.endpoint.handle.enter()?;
+        let mut entered = self.worker.enter()?;
         // SAFETY: the buffer is borrowed, and unreadable, until the scope has taken the outcome.
-        let id = unsafe { engine.receive(pattern, landing.0)? };
-        Ok(self.track(engine, id))
+        let id = unsafe { entered.core().receive(pattern, landing.0, self.worker.loan())? };
+        Ok(self.track(entered, id))
     }
 
-    pub(crate) fn endpoint(&self) -> &'scope Endpoint {
-        self.endpoint
+    /// Starts a [`put`](crate::Endpoint::put).
+    #[inline]
+    pub fn put<'a>(
+        &'scope self,
+        window: &RemoteWindow,
+        at: impl Into<Place<'a>>,
+        data: impl Into<Source<'scope>>,
+    ) -> Result<Request<'scope>> {
+        let (id, at, data) = (window.id_at(self.worker)?, at.into(), data.into().convertor());
+        // SAFETY: the data is borrowed until the scope has taken the outcome.
+        self.start(
+            status_of_access(window.owner(), data.remaining()),
+            #[inline(always)]
+            |core, loan| unsafe { core.put(id, at, data, loan) },
+        )
     }
 
-    /// The request for an operation that has `status` if the engine needed none.
-    ///
-    /// It leaves the engine first. With nothing left to drop, the result stays in registers.
+    /// Starts a [`get`](crate::Endpoint::get).
+    #[inline]
+    pub fn get<'a>(
+        &'scope self,
+        window: &RemoteWindow,
+        at: impl Into<Place<'a>>,
+        buffer: impl Into<Target<'scope>>,
+    ) -> Result<Request<'scope>> {
+        let (id, at, buffer) =
+            (window.id_at(self.worker)?, at.into(), buffer.into().into_convertor());
+        // SAFETY: the buffer is borrowed until the scope has taken the outcome.
+        self.start(
+            status_of_access(window.owner(), buffer.remaining()),
+            #[inline(always)]
+            |core, loan| unsafe { core.get(id, at, buffer, loan) },
+        )
+    }
+
+    /// Starts an [`accumulate`](crate::Endpoint::accumulate).
+    pub fn accumulate<'a, T: Number>(
+        &'scope self,
+        window: &RemoteWindow,
+        at: impl Into<Place<'a>>,
+        op: Op<T>,
+        operands: impl Into<Operands<'scope, T>>,
+    ) -> Result<Request<'scope>> {
+        self.combine(window, at.into(), operands.into().action(op, None)?)
+    }
+
+    /// Starts a [`get_accumulate`](crate::Endpoint::get_accumulate).
+    pub fn get_accumulate<'a, T: Number>(
+        &'scope self,
+        window: &RemoteWindow,
+        at: impl Into<Place<'a>>,
+        op: Op<T>,
+        operands: impl Into<Operands<'scope, T>>,
+        old: impl Into<Target<'scope>>,
+    ) -> Result<Request<'scope>> {
+        self.combine(window, at.into(), operands.into().action(op, Some(old.into()))?)
+    }
+
+    fn combine(&self, window: &RemoteWindow, at: Place, action: Action) -> Result<Request<'scope>> {
+        let (access, status) = (
+            Access::new(window.id_at(self.worker)?, at, action),
+            status_of_access(window.owner(), action.local().remaining()),
+        );
+        // SAFETY: the buffers are borrowed until the scope has taken the outcome.
+        self.start(status, |core, loan| unsafe { core.access(access, loan) })
+    }
+
+    /// Starts an operation that has `status` if it is done at once.
     #[inline(always)]
-    pub(crate) fn adopt(
+    fn start(
         &self,
-        engine: Entered<'_, AnyBtl>,
-        started: Option<RequestId>,
         status: Status,
-    ) -> Request<'scope> {
-        match started {
-            Some(id) => self.track(engine, id),
-            None => {
-                drop(engine);
-                Request { endpoint: self.endpoint, state: State::Fresh(Ok(status)), buffer: None }
+        start: impl FnOnce(&mut Core, Loan) -> Result<Started>,
+    ) -> Result<Request<'scope>> {
+        let mut entered = self.worker.enter()?;
+        Ok(match start(&mut entered.core(), self.worker.loan())? {
+            Started::Pending(id) => self.track(entered, id),
+            Started::Done => {
+                // With nothing left to drop, the result stays in registers.
+                drop(entered);
+                Request { worker: self.worker, state: State::Fresh(Ok(status)), buffer: None }
             }
-        }
+        })
     }
 
     #[inline(always)]
-    fn track(&self, engine: Entered<'_, AnyBtl>, id: RequestId) -> Request<'scope> {
+    fn track(&self, mut entered: Entered<'_, AnyBtl>, id: OpId) -> Request<'scope> {
         let mut started = self.started.borrow_mut();
         if started.len() == started.capacity() {
-            make_room(&mut started, &engine);
+            make_room(&mut started, entered.core());
         }
         started.push(id);
-        drop((started, engine));
-        Request { endpoint: self.endpoint, state: State::Pending(id), buffer: None }
+        drop((started, entered));
+        Request { worker: self.worker, state: State::Pending(id), buffer: None }
     }
 }
 
 /// Forgets the requests that have been waited for, so that a long-lived scope stays small.
 #[cold]
-fn make_room(started: &mut Vec<RequestId>, engine: &Engine<AnyBtl>) {
-    started.retain(|&id| engine.has_request(id));
+fn make_room(started: &mut Vec<OpId>, mut core: Core) {
+    started.retain(|&id| core.exists(id));
     started.reserve(started.len().max(1));
 }

@@ -11,6 +11,10 @@ use byway_verbs::roce::{Progress, Roce};
 pub use self::any::AnyBtl;
 use crate::{Config, StartError, Transport};
 
+pub type Worker = byway_pml::Worker<AnyBtl>;
+pub type WorkerRef = byway_pml::WorkerRef<AnyBtl>;
+pub type Core<'a> = byway_pml::Core<'a, AnyBtl>;
+
 /// The endpoint's link to itself, which is always there.
 pub fn own() -> AnyBtl {
     AnyBtl::Own(Own::default())

@@ -2,26 +2,17 @@
 //!
 //! This file is the owner's side. `docs/one-sided.md` states the memory model.
 
-mod atomic;
-mod group;
-mod nic;
 mod remote;
-mod sync;
 
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
-use byway_pml::{KeyId, Memory, Visitor};
+use byway_pml::{KeyId, Memory};
 
-pub use self::atomic::Operands;
-pub use self::group::GroupWindow;
-pub use self::remote::RemoteWindow;
-pub use self::sync::WindowLock;
-use crate::transport::AnyBtl;
-use crate::{
-    Atomics, Element, Endpoint, Error, Number, Op, Place, Placement, Result, Rights, Source, Target,
-};
+pub use self::remote::{Operands, RemoteWindow};
+use crate::transport::{Worker, WorkerRef};
+use crate::{Element, Error, Number, Op, Place, Result, Rights, Source, Target};
 
 /// Memory that this endpoint can open to peers, by giving them a [`key`](Self::key).
 ///
@@ -47,13 +38,13 @@ use crate::{
 /// # Ok::<(), byway::StartError>(())
 /// ```
 pub struct Window<B = ()> {
-    visitor: Visitor<AnyBtl>,
+    worker: WorkerRef,
     memory: Arc<Memory>,
     buffer: PhantomData<B>,
 }
 
 /// Opens part of a [`Window`] to any peer that has its bytes, until it is
-/// [revoked](Endpoint::revoke) or the window is dropped.
+/// [revoked](crate::Endpoint::revoke) or the window is dropped.
 #[derive(Clone)]
 pub struct Key {
     id: KeyId,
@@ -61,102 +52,31 @@ pub struct Key {
 }
 
 impl Key {
-    /// What a peer passes to [`Endpoint::attach`]. It can travel through any channel.
+    /// What a peer passes to [`Endpoint::attach`](crate::Endpoint::attach). It can travel through any channel.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// What a peer passes to [`Endpoint::attach_by_id`], where there is room for only 64 bits.
+    /// What a peer passes to [`Endpoint::attach_by_id`](crate::Endpoint::attach_by_id), where there is room for only 64 bits.
     pub fn id(&self) -> u64 {
         self.id.0
     }
 }
 
-impl Endpoint {
-    /// Makes a window of `len` zeroed bytes, which peers on this host map and use directly.
-    pub fn window(&self, len: usize) -> Result<Window> {
-        self.window_with(len, Placement::default(), Atomics::default())
-    }
-
-    /// As [`window`](Self::window), with a choice of pages and of how atomics are done.
-    pub fn window_with(&self, len: usize, place: Placement, atomics: Atomics) -> Result<Window> {
-        self.window_of(Memory::allocate(len, place, atomics)?)
-    }
-
-    /// Makes a window of a vector's elements, which [`Window::into_vec`] gives back.
-    pub fn window_from<T: Element>(
-        &self,
-        mut vector: Vec<T>,
-        atomics: Atomics,
-    ) -> Result<Window<Vec<T>>> {
-        let bytes = std::ptr::slice_from_raw_parts_mut(
-            vector.as_mut_ptr().cast(),
-            size_of_val(&vector[..]),
-        );
-        // SAFETY: the elements stay put when the vector moves, and nothing else can reach them.
-        self.window_of(unsafe { Memory::adopt(bytes, Box::new(vector), atomics)? })
-    }
-
-    /// Makes a window of memory that something else owns, such as a mapped file.
-    ///
-    /// # Safety
-    /// The bytes must be writable, and no reference may lead into them, for as long as the window
-    /// or any key to it can be used. A key's use has ended when [`revoke`](Self::revoke) or
-    /// [`revoke_all`](Self::revoke_all) has succeeded, or the endpoint has been closed. Dropping the
-    /// window does not wait for that.
-    pub unsafe fn window_over(&self, bytes: *mut [u8], atomics: Atomics) -> Result<Window> {
-        // SAFETY: passed on to the caller.
-        self.window_of(unsafe { Memory::adopt(bytes, Box::new(()), atomics)? })
-    }
-
-    fn window_of<B>(&self, memory: Memory) -> Result<Window<B>> {
-        self.handle.enter()?.atomic_rail(&memory)?;
-        Ok(Window { visitor: self.handle.visitor(), memory: memory.into(), buffer: PhantomData })
-    }
-
-    /// Ends a key, and returns once no peer can use it and all their writes have landed. After a
-    /// deadline it can be called again.
-    pub fn revoke(&self, key: &Key) -> Result<()> {
-        self.handle.enter()?.revoke_key(key.id, &key.bytes)?;
-        self.handle.wait(|engine| (!engine.has_key(key.id)).then_some(()))
-    }
-
-    /// [Revokes](Self::revoke) every key to a window.
-    pub fn revoke_all<B>(&self, window: &Window<B>) -> Result<()> {
-        let memory = window.memory_at(self)?;
-        self.handle.enter()?.revoke_keys_to(memory);
-        self.handle.wait(|engine| (engine.count_keys_to(memory) == 0).then_some(()))
-    }
-
-    /// Waits until `is_due` accepts the 64-bit word at `offset` of one of this endpoint's windows,
-    /// and returns the word. A [`put_signal`](Self::put_signal) ends the wait at once, and any other
-    /// change within 10 ms. A plain put may be seen half done.
-    pub fn wait_signal<B>(
-        &self,
-        window: &Window<B>,
-        offset: usize,
-        is_due: impl Fn(u64) -> bool,
-    ) -> Result<u64> {
-        let mut watch = window.memory_at(self)?.watch(offset)?;
-        // The test is the user's code, so it runs outside the engine.
-        let mut value = watch.read();
-        while !is_due(value) {
-            self.handle.watch(|| watch.has_changed(value).then_some(()))?;
-            value = watch.read();
-        }
-        Ok(value)
-    }
-}
-
 impl<B> Window<B> {
-    fn memory_at(&self, endpoint: &Endpoint) -> Result<&Memory> {
-        let is_ours = endpoint.handle.is_visited_by(&self.visitor);
+    pub(crate) fn new(worker: &Worker, memory: Memory) -> Result<Self> {
+        worker.with(|core| core.check_window(&memory))??;
+        Ok(Self { worker: worker.reference(), memory: memory.into(), buffer: PhantomData })
+    }
+
+    pub(crate) fn memory_at(&self, worker: &Worker) -> Result<&Arc<Memory>> {
+        let is_ours = worker.is_behind(&self.worker);
         is_ours.then_some(self.memory()?).ok_or(Error::Misuse("the window is another endpoint's"))
     }
 
     /// A forked child is kept from the memory, which it may share with its parent.
-    fn memory(&self) -> Result<&Memory> {
-        self.visitor.check_origin().map(|()| &*self.memory)
+    fn memory(&self) -> Result<&Arc<Memory>> {
+        self.worker.check_origin().map(|()| &self.memory)
     }
 
     /// Its length in bytes.
@@ -184,7 +104,8 @@ impl<B> Window<B> {
     /// On an RDMA device this registers the range, which stays pinned until the key has ended.
     pub fn key(&self, range: impl RangeBounds<usize>, rights: Rights) -> Result<Key> {
         let range = self.range(range)?;
-        let (id, bytes) = self.visitor.enter()?.open_key(&self.memory, range, rights)?;
+        let (id, bytes) =
+            self.worker.with(|core| core.open_key(None, &self.memory, range, rights))??;
         Ok(Key { id, bytes })
     }
 
@@ -203,7 +124,8 @@ impl<B> Window<B> {
         self.memory()?.source(at.into(), len)
     }
 
-    /// As [`Endpoint::fetch_op`], and atomic with respect to peers' calls of that.
+    /// As [`Endpoint::fetch_op`](crate::Endpoint::fetch_op), and atomic with respect to peers' calls of that. It waits for the window's
+    /// mutex with no deadline. For a deadline or a future, attach the window's own key.
     pub fn fetch_op<T: Number>(&self, offset: usize, op: Op<T>, operand: T) -> Result<T> {
         self.memory()?.fetch_op(offset, op, operand)
     }
@@ -219,7 +141,7 @@ impl<B> Window<B> {
     /// ```
     pub fn slice<T: Element>(&mut self, range: impl RangeBounds<usize>) -> Result<&mut [T]> {
         let range = self.range(range)?;
-        if self.visitor.enter()?.is_exposed(&self.memory, &range) {
+        if self.worker.with(|core| core.is_exposed(&self.memory, &range))? {
             return Err(Error::Misuse("a key that has not been revoked covers some of that range"));
         }
         // SAFETY: no peer can reach the range, and no key can be made while the slice lives.
@@ -228,7 +150,10 @@ impl<B> Window<B> {
 
     /// # Safety
     /// The range must lie within the window, and no key may be used on it while the slice lives.
-    unsafe fn slice_unchecked<T: Element>(&mut self, range: Range<usize>) -> Result<&mut [T]> {
+    pub(crate) unsafe fn slice_unchecked<T: Element>(
+        &mut self,
+        range: Range<usize>,
+    ) -> Result<&mut [T]> {
         self.memory.check_private()?;
         let start = self.memory.bytes().cast::<u8>().wrapping_add(range.start).cast::<T>();
         let element = size_of::<T>();
@@ -241,7 +166,7 @@ impl<B> Window<B> {
 }
 
 impl<T: Element> Window<Vec<T>> {
-    /// The vector, or the window again if a key to it has not been [revoked](Endpoint::revoke_all).
+    /// The vector, or the window again if a key to it has not been [revoked](crate::Endpoint::revoke_all).
     pub fn into_vec(mut self) -> Result<Vec<T>, Self> {
         let owner = Arc::get_mut(&mut self.memory).and_then(Memory::take_owner);
         owner.and_then(|owner| owner.downcast().ok()).map(|vector| *vector).ok_or(self)
@@ -250,7 +175,10 @@ impl<T: Element> Window<Vec<T>> {
 
 impl<B> Drop for Window<B> {
     fn drop(&mut self) {
-        self.visitor.enter().into_iter().for_each(|mut engine| engine.revoke_keys_to(&self.memory));
+        let _forked = self.worker.with(|core| {
+            let started = core.revoke(&core.keys_to(&self.memory));
+            core.forget(started);
+        });
     }
 }
 

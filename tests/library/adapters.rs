@@ -1,11 +1,11 @@
 //! What an adapter such as the libfabric provider needs: injected and confirmed sends, a queue of
 //! outcomes, and keys by id.
 
-use byway::{Envelope, Error, Event, Op, Rights, Tag};
+use byway::{Envelope, Error, Event, Op, Rights, Source, Tag};
 use byway_btl::{Convertor, Placement};
-use byway_pml::{Atomics, KeyId, Memory};
+use byway_pml::{Atomics, KeyId, Loan, Memory, Mode};
 
-use crate::rig::{MOMENT, Network, Side, assert_fails, handle, noise};
+use crate::rig::{MOMENT, Network, Side, assert_fails, noise, worker};
 
 on_every_btl!(
     an_injected_buffer_is_free_at_once,
@@ -14,10 +14,13 @@ on_every_btl!(
 );
 
 fn inject(side: &Side, bytes: &[u8]) -> byway::Result<()> {
-    let mut engine = handle(side).enter().unwrap();
-    let started = engine.inject(side.tag(0).into(), bytes)?;
-    started.into_iter().for_each(|id| engine.orphan(id, Box::new(())));
-    Ok(())
+    let (envelope, data) = (side.tag(0).into(), Source::from(bytes).convertor());
+    worker(side).with(|core| {
+        // SAFETY: an injected send needs its data only for the call.
+        let started = unsafe { core.send(envelope, data, Mode::Inject, Loan::Firm) }?;
+        core.forget(Ok(started));
+        Ok(())
+    })?
 }
 
 fn an_injected_buffer_is_free_at_once(network: Network) {
@@ -74,29 +77,31 @@ fn queued_outcomes_come_once_each_in_the_order_of_completion() {
     near.send(near.tag(3), "").unwrap();
     far.probe(far.tag(3)).unwrap();
     let receives = [0, 1, 2, 3].map(|tag| {
-        let mut engine = handle(far).enter().unwrap();
+        let mut entered = worker(far).enter().unwrap();
         // SAFETY: an empty buffer cannot dangle.
-        let id = unsafe { engine.receive(far.tag(tag).into(), Convertor::EMPTY) }.unwrap();
-        engine.queue_outcome(id);
+        let id =
+            unsafe { entered.core().receive(far.tag(tag).into(), Convertor::EMPTY, Loan::Firm) }
+                .unwrap();
+        entered.core().queue_outcome(id);
         id
     });
-    handle(far).enter().unwrap().cancel(receives[1]);
+    worker(far).enter().unwrap().core().cancel(receives[1]);
     [2, 0].into_iter().for_each(|tag| near.send(near.tag(tag), "").unwrap());
     for (n, expected) in
         [(3, Ok(Tag(3))), (1, Err(Error::Cancelled)), (2, Ok(Tag(2))), (0, Ok(Tag(0)))]
     {
-        let (id, outcome) = handle(far).wait(|engine| engine.next_finished()).unwrap();
+        let (id, outcome) = worker(far).wait(|core| core.next_finished()).unwrap();
         assert_eq!((id, outcome.map(|status| status.tag)), (receives[n], expected));
     }
     near.carry(far, 8);
-    assert_eq!(handle(far).enter().unwrap().next_finished(), None);
+    assert_eq!(worker(far).enter().unwrap().core().next_finished(), None);
 }
 
 #[test]
 fn a_kept_guest_can_be_added_and_heard_after_it_has_left() {
     let network = Network::sm();
     let host = network.open(0);
-    handle(&host).enter().unwrap().keep_guests();
+    worker(&host).enter().unwrap().core().keep_guests();
     let guest = Side::facing(network.open(1), &host.address());
     let address = guest.address();
     guest.say(8);
@@ -130,13 +135,13 @@ fn a_key_can_be_fetched_by_its_id_until_it_is_revoked(network: Network) {
 fn a_chosen_id_names_one_key_at_a_time() {
     let ([near, far], id) = (&Network::sm().pair(), KeyId(7));
     let memory = Memory::allocate(16, Placement::default(), Atomics::Lock).unwrap().into();
-    let open = |len| handle(far).enter().unwrap().open_key_as(id, &memory, 0..len, Rights::READ);
+    let open =
+        |len| worker(far).enter().unwrap().core().open_key(Some(id), &memory, 0..len, Rights::READ);
     for len in [8, 16] {
         open(len).unwrap();
         assert_fails(open(4), &["another key has that id"]);
         let remote = near.attach_by_id(near.peer, id.0).unwrap();
         assert_eq!(remote.size(), len);
-        handle(far).enter().unwrap().revoke(id);
-        handle(far).wait(|engine| (!engine.has_key(id)).then_some(())).unwrap();
+        worker(far).run(|core, _| core.revoke(&[id])).unwrap();
     }
 }

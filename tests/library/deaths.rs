@@ -8,7 +8,7 @@ use byway_verbs::fake::{Fabric, Model};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::rig::isolation::apart_until_killed;
-use crate::rig::{MOMENT, Network, Side, assert_fails, config, handle, noise, open_on, verbs};
+use crate::rig::{MOMENT, Network, Side, assert_fails, config, noise, open_on, verbs, worker};
 
 on!([sm, tcp, udp]:
     a_receive_ends_at_whichever_step_its_sender_is_killed,
@@ -26,7 +26,8 @@ fn die_while_sending(side: &Side) {
     side.recv(side.tag(0), &mut order).unwrap();
     let [len, steps] = order;
     let _send = side.start_send(byway::Envelope::from(side.tag(1)).synchronous(), noise(len));
-    let (mut engine, start) = (handle(side).enter().unwrap(), std::time::Instant::now());
+    let (mut entered, start) = (worker(side).enter().unwrap(), std::time::Instant::now());
+    let mut engine = entered.core();
     for _ in 0..steps {
         let before = engine.activity();
         while engine.activity() == before && start.elapsed() < 10 * MOMENT {
@@ -254,7 +255,7 @@ fn a_dead_queue_pair_fails_one_peer_and_the_error_names_both_ends_and_the_cause(
     [to_doomed, to_healthy].into_iter().for_each(|peer| _ = hub.transports_to(peer).unwrap());
 
     // Its helper would otherwise see the failure first, and hang up.
-    let _asleep = handle(&doomed).enter().unwrap();
+    let _asleep = worker(&doomed).enter().unwrap();
     assert!(fabric.fail_queue_pair(fabric.queue_pairs("fake1")[0]));
     let sent = hub.send(byway::Envelope::new(to_doomed, Tag(1)).synchronous(), "lost");
     let devices = "from verbs:fake0 to its verbs:fake1";

@@ -78,7 +78,7 @@ fn a_group_refuses_a_member_twice_a_rank_that_is_anothers_and_another_endpoints_
     Network::sm().job(2, |end, world| {
         let &[first, second]: &[Peer; 2] = world.members().try_into().unwrap();
         assert_fails(Group::new(1, vec![first, second, first], world.rank()), &["twice"]);
-        assert_fails(Group::of_job(vec![first, second, first], world.rank()), &["twice"]);
+        assert_fails(byway_pml::job_group(vec![first, second, first], world.rank()), &["twice"]);
 
         let both_first = Group::new(1, vec![first, second], Rank(0)).unwrap();
         let cause = ["out of step", "not this endpoint"][world.rank().0 as usize];

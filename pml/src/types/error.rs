@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use byway_btl::LayoutError;
+use byway_btl::control::AddressError;
 
 use super::{MAX_OUTSTANDING, Peer, Rights, Status};
 
@@ -131,6 +132,13 @@ pub enum Error {
     /// The arguments do not fit together.
     #[error("{0}")]
     Misuse(&'static str),
+    /// An endpoint could not be opened, a service reached, or a job joined. This is the text of a
+    /// `StartError`, so that one type of error can serve a whole program.
+    #[error("{0}")]
+    Start(Arc<str>),
+    /// The bytes are not an address.
+    #[error(transparent)]
+    Address(#[from] AddressError),
     /// The system or a device refused something.
     #[error("{0}")]
     System(Arc<str>),

@@ -114,12 +114,12 @@ impl FairMutex {
     }
 
     pub fn lock(&self) {
-// SAFETY: the mutex is boxed, and is dropped after the guard.
+        // SAFETY: the mutex is boxed, and is dropped after the guard.
         let mutex = unsafe { &*std::ptr::from_ref(&**self.mutex.get_or_init(Box::default)) };
         self.guard.set(mutex.lock().ok());
     }
 
     pub unsafe fn unlock(&self) {
-self.guard.take();
+        self.guard.take();
     }
 }

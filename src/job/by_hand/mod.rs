@@ -20,13 +20,14 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use byway_btl::control::{ConnectionManager, Event, Incarnation, SILENCE_RANGE, Service};
+use byway_pml::job_group;
 use serde::{Deserialize, Serialize};
 
 use self::attendee::Attendee;
 use self::root::Root;
 use super::Job;
 use super::launch::{Deadline, Outside, Seat, listen, required, variable};
-use crate::{Address, Config, Endpoint, Error, Group, Listen, Rank, Secret, StartError};
+use crate::{Address, Config, Endpoint, Error, Listen, Rank, Secret, StartError};
 
 /// The wait before a step that has failed is tried again.
 const RETRY: Duration = Duration::from_millis(50);
@@ -106,7 +107,7 @@ fn take_part(
     };
     let members = all.chunks(Address::LEN).enumerate().map(add).collect::<Result<_, _>>()?;
     side.disperse()?;
-    Ok(Job { world: Group::of_job(members, rank)?, endpoint })
+    Ok(Job { world: job_group(members, rank)?, endpoint })
 }
 
 /// What both sides have.

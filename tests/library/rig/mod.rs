@@ -97,7 +97,7 @@ pub fn assert_fails<T>(outcome: Result<T, impl ToString>, phrases: &[&str]) {
 }
 
 /// The way into an endpoint's engine, as an adapter has it.
-pub fn handle(endpoint: &byway::Endpoint) -> &byway_pml::Handle<byway::Transports> {
-    // SAFETY: no test moves an engine, or takes an outcome that the safe API waits for.
-    unsafe { endpoint.handle() }
+pub fn worker(endpoint: &byway::Endpoint) -> &byway_pml::Worker<byway::Transports> {
+    // SAFETY: no test takes an outcome that the safe API waits for.
+    unsafe { endpoint.worker() }
 }

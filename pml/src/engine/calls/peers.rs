@@ -65,10 +65,14 @@ impl<B: Btl> Core<'_, B> {
         self.0.layers.base.channels.next_event().map(Ok).or_else(|| self.nothing_yet())
     }
 
-    /// Starts to connect to a peer, unless it is connected.
+    /// Whether a peer is connected. If not, this starts a connection, or says why none can be made.
+    pub fn is_connected(&mut self, peer: Peer) -> Result<bool> {
+        self.start(|it, _| it.base.channels.connect(peer).map(|channel| channel.is_open()))
+    }
+
+    /// Starts to wait until a peer is connected.
     pub fn connect(&mut self, peer: Peer) -> Result<Started> {
-        let is_open = self.0.layers.base.channels.connect(peer)?.is_open();
-        Ok(if is_open {
+        Ok(if self.0.layers.base.channels.connect(peer)?.is_open() {
             Started::Done
         } else {
             Started::Pending(self.0.start_wait(Wait::Open(peer)))

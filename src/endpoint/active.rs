@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use byway_pml::Context;
 
-use crate::{Endpoint, Envelope, Error, Result, Source, Status, Tag};
+use crate::transport::Core;
+use crate::{Buffer, Endpoint, Envelope, Error, Request, Result, Source, Status, Tag};
 
 type Handler<'h> = Box<dyn FnMut(&Endpoint, Status, &[u8]) -> Result<()> + 'h>;
 
@@ -52,8 +53,13 @@ impl<'h> Handlers<'h> {
         self
     }
 
+    /// Takes the next call that is all here, and its bytes.
+    pub(super) fn next_call(&mut self, core: &mut Core) -> Option<Result<Status>> {
+        core.next_call(self.limit, &mut self.payload)
+    }
+
     /// Runs the handler for a call whose bytes are in `payload`.
-    fn run(&mut self, endpoint: &Endpoint, call: Result<Status>) -> Result<Status> {
+    pub(super) fn run(&mut self, endpoint: &Endpoint, call: Result<Status>) -> Result<Status> {
         let status = match call {
             Ok(status) | Err(Error::Truncated { status, .. }) => status,
             Err(error) => return Err(error),
@@ -73,19 +79,27 @@ impl Endpoint {
         self.send(Context::ACTIVE.envelope(to.into()), data)
     }
 
+    /// Starts a [`send_active`](Self::send_active) of a buffer, which the request gives back.
+    #[must_use = "the request reports the outcome, and holds the buffer"]
+    pub fn start_send_active<B: Buffer>(
+        &self,
+        to: impl Into<Envelope>,
+        buffer: B,
+    ) -> Request<'_, B> {
+        self.start_send(Context::ACTIVE.envelope(to.into()), buffer)
+    }
+
     /// Waits for an active message, runs its handler, and describes the call. An error concerns
     /// that one call, or is the handler's own, so serving can go on. Each sender's calls run in order,
     /// and one that is slow to deliver a long call holds up no other sender.
     pub fn serve(&self, handlers: &mut Handlers) -> Result<Status> {
-        let call =
-            self.handle.wait(|engine| engine.next_call(handlers.limit, &mut handlers.payload));
+        let call = self.worker.wait(|core| handlers.next_call(core));
         handlers.run(self, call?)
     }
 
     /// As [`serve`](Self::serve), but does not wait.
     pub fn try_serve(&self, handlers: &mut Handlers) -> Result<Option<Status>> {
-        let call =
-            self.handle.test(|engine| engine.next_call(handlers.limit, &mut handlers.payload))?;
+        let call = self.worker.test(|core| handlers.next_call(core))?;
         call.map(|call| handlers.run(self, call)).transpose()
     }
 }
