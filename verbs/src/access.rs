@@ -91,6 +91,12 @@ impl Sge {
         self.key
     }
 
+    /// Its first `len` bytes, or all of them if it has fewer.
+    #[inline]
+    pub fn truncated(self, len: usize) -> Self {
+        Self { len: len.min(self.len as usize) as u32, ..self }
+    }
+
     /// Initialises the front of `room` with a list, and counts it. Empty entries are left out,
     /// because some devices read a length of 0 as 2 GiB.
     #[inline(always)]

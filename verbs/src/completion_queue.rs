@@ -33,6 +33,18 @@ impl<P: Provider> CompletionQueue<P> {
         Ok(Self { cq, device: device.clone() })
     }
 
+    /// Makes room for `depth` completions, which must be more than before. None is lost.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new), and if the device cannot resize a queue. The queue is unchanged.
+    pub fn grow(&mut self, depth: u32) -> Result<()> {
+        let device = &self.device;
+        device.require("a completion queue's depth", depth, device.limits().completion_depth)?;
+        P::grow_cq(&mut self.cq, depth)
+            .map_err(|cause| device.pinning_error("enlarge a completion queue", cause))
+    }
+
     /// Moves the oldest completions to the front of `batch`, and counts them. It never blocks.
     ///
     /// # Errors

@@ -83,7 +83,7 @@ pub use info::{Atomics, EnginePort, Lid, Limits, Link, Mtu, PartitionKey, PortIn
 pub use port::{PortOptions, PortSettings};
 pub use provider::Provider;
 pub use queue_pair::{QueuePair, QueuePairConfig, Receives};
-pub use receive::ReceiveCapacity;
+pub use receive::{ReceiveCapacity, ReceiveChain};
 pub use region::MemoryRegion;
 pub use send::{Operation, Payload, SendCapacity, SendFlags};
 pub use shared_receive_queue::SharedReceiveQueue;

@@ -121,6 +121,9 @@ pub(crate) unsafe trait Backend: Sized + 'static {
     /// Makes a queue for at least `depth` completions.
     fn create_cq(context: &Self::Context, depth: u32) -> io::Result<Self::Cq>;
 
+    /// Makes room in a queue for at least `depth` completions, and keeps those that it has.
+    fn grow_cq(cq: &mut Self::Cq, depth: u32) -> io::Result<()>;
+
     /// Moves completions to the front of `batch`, and counts them.
     fn poll(cq: &mut Self::Cq, batch: &mut [Completion]) -> io::Result<usize>;
 

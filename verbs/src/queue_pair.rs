@@ -107,6 +107,11 @@ impl<P: Provider> QueuePair<P> {
         })
     }
 
+    /// The device that it is on.
+    pub fn device(&self) -> &Device<P> {
+        &self.device
+    }
+
     /// Its number, which its completions and events carry.
     #[inline]
     pub fn number(&self) -> QpNumber {

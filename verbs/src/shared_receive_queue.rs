@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use crate::{PostError, ProtectionDomain, Provider, ReceiveCapacity, Result, Sge, receive};
+use crate::{
+    PostError, ProtectionDomain, Provider, ReceiveCapacity, ReceiveChain, Result, Sge, receive,
+};
 
 /// Receive buffers that any attached queue pair may take.
 ///
@@ -46,6 +48,22 @@ impl<P: Provider> SharedReceiveQueue<P> {
         receives: impl IntoIterator<Item = (u64, [Sge; N])>,
     ) -> Result<(), PostError> {
         receive::post(receives, self.capacity, |chain| P::post_shared(&mut self.srq, chain))
+    }
+
+    /// Posts a chain's receives with one doorbell. The chain is left empty, even by an error.
+    ///
+    /// # Errors
+    ///
+    /// If the queue fills up part of the way.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post). Also, no entry may be empty, because some devices read a length
+    /// of 0 as 2 GiB.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub unsafe fn post_chain(&mut self, chain: &mut ReceiveChain) -> Result<(), PostError> {
+        chain.post(self.capacity, |requests| P::post_shared(&mut self.srq, requests))
     }
 
     pub(crate) fn handle(&self) -> &P::Srq {

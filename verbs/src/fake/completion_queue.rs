@@ -56,6 +56,16 @@ impl State {
         Ok(id)
     }
 
+    pub(super) fn grow_cq(&mut self, id: Id, depth: u32) -> io::Result<()> {
+        let added = (depth as usize).saturating_sub(self.cqs[id].depth);
+        require(added > 0)?;
+        self.grow_queue(id, added as u64)?;
+        let cq = &mut self.cqs[id];
+        cq.depth += added;
+        cq.entries.reserve(cq.depth - cq.entries.len());
+        Ok(())
+    }
+
     pub(super) fn complete(
         &mut self,
         id: Id,

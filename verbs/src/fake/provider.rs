@@ -106,6 +106,10 @@ unsafe impl Backend for Fabric {
         Ok(Pollable { handle: handle.child(id, &[]), signal })
     }
 
+    fn grow_cq(cq: &mut Self::Cq, depth: u32) -> io::Result<()> {
+        cq.handle.with(|state, id| state.grow_cq(id, depth))
+    }
+
     fn poll(cq: &mut Self::Cq, batch: &mut [Completion]) -> io::Result<usize> {
         cq.handle.with(|state, id| {
             state.run();

@@ -176,6 +176,13 @@ impl State {
         Ok(id)
     }
 
+    /// Pins more slots for a queue.
+    pub(super) fn grow_queue(&mut self, id: Id, slots: u64) -> io::Result<()> {
+        let (node, bytes) = &mut self.pins[id];
+        *bytes += self.nodes[*node].pin(0, slots * SLOT_BYTES)?;
+        Ok(())
+    }
+
     pub(super) fn open(&mut self, node: usize, signal: Signal) -> Owner {
         let context = self.new_id();
         self.contexts.insert(context, Context { node, events: VecDeque::new(), signal });

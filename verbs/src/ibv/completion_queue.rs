@@ -38,6 +38,12 @@ impl Cq {
         Ok(cq)
     }
 
+    pub(super) fn resize(&mut self, depth: u32) -> io::Result<()> {
+        let depth = c_int::try_from(depth).map_err(|_| io::ErrorKind::InvalidInput)?;
+        // SAFETY: the queue is alive, and the borrow keeps anyone from polling it meanwhile.
+        check(unsafe { sys::ibv_resize_cq(self.raw(), depth) })
+    }
+
     #[inline]
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
         self.0.raw()

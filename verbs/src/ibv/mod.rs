@@ -81,6 +81,10 @@ unsafe impl Backend for Ibv {
         completion_queue::Cq::new(context, depth)
     }
 
+    fn grow_cq(cq: &mut Self::Cq, depth: u32) -> io::Result<()> {
+        cq.resize(depth)
+    }
+
     #[inline]
     fn poll(cq: &mut Self::Cq, batch: &mut [Completion]) -> io::Result<usize> {
         cq.poll(batch)

@@ -174,6 +174,11 @@ unsafe impl Backend for Roce {
         Ok(Cq { queue, bell, pillow, is_newly_armed: false })
     }
 
+    fn grow_cq(cq: &mut Cq, depth: u32) -> io::Result<()> {
+        cq.queue.roce.lock().link.engine.shared.completions.grow(cq.queue.id, depth);
+        Ok(())
+    }
+
     #[inline]
     fn poll(cq: &mut Cq, batch: &mut [Completion]) -> io::Result<usize> {
         let (id, mut station) = (cq.queue.id, cq.queue.roce.lock());

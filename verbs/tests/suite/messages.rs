@@ -172,3 +172,35 @@ pub fn a_sleeper_is_woken_by_its_own_request(devices: &Devices<impl Provider, im
     assert!(readable(&a.cq, PATIENCE));
     assert_eq!(a.outcome(), (2, Status::Success));
 }
+
+pub fn a_receive_chain_is_reused_at_any_length(devices: &Devices<impl Provider, impl Provider>) {
+    let (mut a, mut b) = ends(devices);
+    let capacity = ReceiveCapacity { depth: 4, entries: 1 };
+    let mut srq = SharedReceiveQueue::new(&b.domain, capacity).unwrap();
+    let (mut qp, mut chain) = (queue_pair(&b.domain, &b.cq, Some(&srq)), ReceiveChain::new(4));
+    connect(&mut a.qp, &mut qp);
+    for len in [2, 4, 0, 1, 3] {
+        (0..len).for_each(|slot| chain.push((10 * len + slot) as u64, &b.sge(slot, 1)));
+        assert_eq!(chain.is_full(), len == 4);
+        // SAFETY: an end's memory is writable, and lasts as long as its completion queue.
+        unsafe { srq.post_chain(&mut chain) }.unwrap();
+        for slot in 0..len {
+            assert!(a.run(send(&[a.stage(0, &[len as u8])])).succeeded());
+            assert_eq!(b.outcome(), ((10 * len + slot) as u64, Status::Success));
+        }
+        assert_eq!(b.bytes(0, len), vec![len as u8; len]);
+    }
+}
+
+pub fn a_completion_queue_grows_and_loses_nothing(devices: &Devices<impl Provider, impl Provider>) {
+    let (mut a, mut b) = (End::new(&devices.0), End::with_completions(&devices.1, 3));
+    connect(&mut a.qp, &mut b.qp);
+    for id in 0..DEPTH.into() {
+        if id == 2 {
+            b.cq.grow(2 * DEPTH).unwrap();
+        }
+        b.receive(id, 0, 8);
+        assert!(a.run(send(&[a.sge(0, 8)])).succeeded());
+    }
+    (0..DEPTH.into()).for_each(|id| assert_eq!(b.outcome(), (id, Status::Success)));
+}

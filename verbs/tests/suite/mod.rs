@@ -19,6 +19,8 @@ macro_rules! instantiate {
             messages::a_chain_runs_in_order_and_completes_where_signalled,
             messages::a_send_waits_for_a_late_receive,
             messages::a_shared_queue_serves_several_queue_pairs,
+            messages::a_receive_chain_is_reused_at_any_length,
+            messages::a_completion_queue_grows_and_loses_nothing,
             messages::an_armed_queue_notifies_once,
             messages::only_a_solicited_message_wakes_a_solicited_sleeper,
             messages::a_sleeper_is_woken_by_its_own_request,

@@ -46,6 +46,12 @@ impl Completions {
         CqId(self.queues.insert(queue))
     }
 
+    pub fn grow(&mut self, cq: CqId, depth: u32) {
+        let queue = &mut self.queues[cq.0];
+        queue.depth = queue.depth.max(depth as usize);
+        queue.completions.reserve(queue.depth - queue.completions.len());
+    }
+
     pub fn destroy(&mut self, cq: CqId) {
         self.queues.remove(cq.0);
     }
@@ -99,6 +105,10 @@ impl Completions {
     }
 }
 
+/// A receive queue allocates room for more than this only when more are posted, so that a deep
+/// queue that is mostly empty stays in the cache.
+const RESERVED_RECEIVES: u32 = 256;
+
 struct ReceiveQueue {
     /// Each receive's id, and how many of `entries` are its own.
     receives: VecDeque<(u64, usize)>,
@@ -111,10 +121,11 @@ pub struct Receives(Slab<ReceiveQueue>);
 
 impl Receives {
     pub fn create(&mut self, capacity: ReceiveCapacity) -> RqId {
-        let depth = capacity.depth as usize;
-        let entries = VecDeque::with_capacity(depth * capacity.entries as usize);
+        let (depth, room) =
+            (capacity.depth as usize, capacity.depth.min(RESERVED_RECEIVES) as usize);
+        let entries = VecDeque::with_capacity(room * capacity.entries as usize);
         RqId(self.0.insert(ReceiveQueue {
-            receives: VecDeque::with_capacity(depth),
+            receives: VecDeque::with_capacity(room),
             entries,
             depth,
         }))
