@@ -5,6 +5,8 @@
 mod failures;
 #[path = "verbs_fake/memory.rs"]
 mod memory;
+#[path = "verbs_fake/stalls.rs"]
+mod stalls;
 #[path = "verbs_fake/traffic.rs"]
 mod traffic;
 
@@ -28,12 +30,12 @@ fn bench(fabric: &Fabric) -> Pair {
     Bench::new(open(fabric, "fake0"), open(fabric, "fake1"), PATH)
 }
 
-fn offer(btl: &mut Verbs<Fabric>, role: Role) -> (Link, Card) {
+fn offer(btl: &mut impl Btl, role: Role) -> (Link, Card) {
     btl.offer(Contact::new(PeerIndex(7), role, PATH)).unwrap()
 }
 
 /// Joins a bench's ends by one more link, and gives its near and far names.
-fn add_link(bench: &mut Pair) -> (Link, Link) {
+fn add_link(bench: &mut Bench<impl Btl>) -> (Link, Link) {
     let (near, call) = offer(&mut bench.near().btl, Role::Initiator);
     let (far, answer) = offer(&mut bench.far().btl, Role::Acceptor);
     assert_eq!(bench.far().btl.connect(far, call).unwrap(), Linked::Up);
@@ -43,7 +45,7 @@ fn add_link(bench: &mut Pair) -> (Link, Link) {
 }
 
 /// Sends one fragment without polling, unless the link is busy.
-fn try_send(btl: &mut Verbs<Fabric>, link: Link, payload: &[u8], urgency: Urgency) -> bool {
+fn try_send(btl: &mut impl Btl, link: Link, payload: &[u8], urgency: Urgency) -> bool {
     match btl.sendi(link, HEADER, &mut payload.into(), urgency) {
         Sendi::Sent => true,
         // SAFETY: the descriptor is fresh, and is not in place.
@@ -59,7 +61,7 @@ fn counter(end: &End<Verbs<Fabric>>, name: &str) -> u64 {
 }
 
 /// Registers memory that is never freed, and gives the local side and the segment.
-fn expose(btl: &mut Verbs<Fabric>, len: usize, access: Access) -> (Local, Vec<u8>) {
+fn expose(btl: &mut impl Btl, len: usize, access: Access) -> (Local, Vec<u8>) {
     let words = vec![0_u64; len / 8].leak();
     let memory = std::ptr::slice_from_raw_parts_mut(words.as_mut_ptr().cast(), len);
     // SAFETY: the memory is leaked.

@@ -62,7 +62,7 @@ impl AnyBtl {
 fn send_inline(
     verbs: &mut Verbs<Ibv>,
     link: Link,
-    header: &[u8; 24],
+    header: &[u8; byway_btl::verbs::SHORT_HEADER],
     payload: *const [u8],
 ) -> bool {
     let data = Convertor::contiguous(payload.cast_mut().cast(), payload.len());
@@ -114,21 +114,21 @@ unsafe impl Btl for AnyBtl {
         match self {
             Self::Sm(sm) => sm.sendi(link, header, data, urgency),
             other => {
-                // A message's header is spilled too, if it is of the fast path's short kind.
+                // The header is copied for the same reason that `spill` copies the source.
+                #[cfg(feature = "ibv")]
+                if let (Self::Verbs(verbs), Urgency::Now) = (&mut *other, urgency)
+                    && let Ok(header) = header.try_into()
+                    && let Some(payload) = { *data }.take_in_place(usize::MAX)
+                    && send_inline(verbs, link, &{ header }, payload)
+                {
+                    data.take_in_place(usize::MAX);
+                    return Sendi::Sent;
+                }
                 let mut short = [0; 32];
                 let header = short.get_mut(..header.len()).map_or(header, |short| {
                     short.copy_from_slice(header);
                     short
                 });
-                #[cfg(feature = "ibv")]
-                if let (Self::Verbs(verbs), Urgency::Now) = (&mut *other, urgency)
-                    && let Ok(header) = header.try_into()
-                    && let Some(payload) = { *data }.take_in_place(usize::MAX)
-                    && send_inline(verbs, link, header, payload)
-                {
-                    data.take_in_place(usize::MAX);
-                    return Sendi::Sent;
-                }
                 let mut rest = spill(*data);
                 let outcome = other.sendi_apart(link, header, &mut rest, urgency);
                 *data = rest;

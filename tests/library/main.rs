@@ -32,6 +32,7 @@ mod requests;
 mod sandbox;
 mod services;
 mod shutdown;
+mod stalled_rails;
 mod stalls;
 mod stops;
 mod strangers;

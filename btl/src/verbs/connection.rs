@@ -1,215 +1,409 @@
-//! A link's life: offered, connected, probed, and torn down.
+//! One end of a link: its handshake, its probe, the frames that it sends and receives, and its end.
 //!
-//! Once `disconnect` returns, no completion or event of the old queue pair exists anywhere. That is
-//! what makes it safe for the device to reuse its number, and for the BTL to reuse its link.
+//! A failure stops the queue pair at once, but what the link had received is still delivered until
+//! the failure is reported. The link keeps its buffers and slots until it is destroyed.
 
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use byway_verbs::{
-    Provider, QpAddress, QpNumber, QueuePair, QueuePairConfig, Receives, RemoteAddress, RemoteKey,
+    Operation, Payload, Provider, QpAddress, QpNumber, QueuePair, RemoteAddress, RemoteKey, Sge,
 };
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Verbs;
 use super::credits::Credits;
-use super::rdma::{BEACON, VerbsSegment, describe};
-use super::send_queue::{HeldFrame, SendQueue};
-use super::sender::CHAIN;
-use crate::{Card, Contact, Error, Link, Linked, PeerIndex, Role, sleep_on};
+use super::frame;
+use super::port::{SCRATCH, VerbsSegment, unreachable};
+use super::rdma::{OneSided, WORD};
+use super::send_queue::{CompletionAction, Report, SendQueue};
+use super::shared::Shared;
+use super::sizes::Sizes;
+use crate::{Card, Contact, Error, Link, Linked, PeerIndex, Posted, Role, Sink, Token};
 
-/// By default the device gives up much sooner. This bounds a probe under any retry timeout.
-pub(super) const PROBE_PATIENCE: Duration = Duration::from_secs(8);
 /// Hardware says within microseconds that a stopped queue pair has let go of the shared receive
 /// queue. Soft-RoCE may never say so.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(5);
-
 /// A port that goes down takes longer than this to train its link again.
 const BRIEFEST_PORT_OUTAGE: Duration = Duration::from_secs(2);
 
 /// The bytes of a card.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Introduction {
+struct CardBody {
     address: QpAddress,
     /// The credits that this end grants.
     window: U32,
     /// The size of its receive buffers.
     frame: U32,
-    beacon: VerbsSegment,
+    scratch: VerbsSegment,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum State {
+enum State {
     Offered(Role),
-    /// The probe waits for room.
-    Unproven,
+    /// The probe waits for room in the completion queue.
+    AwaitingProbe,
     Probing,
     Up,
-    /// What it received before it failed is still delivered.
-    Failing,
-    /// Nothing more is delivered.
+    /// Nothing more is delivered or reported.
     Down,
 }
 
-/// This end of a link.
 pub(super) struct Connection<P: Provider> {
-    pub(super) peer: PeerIndex,
-    pub(super) number: QpNumber,
-    pub(super) state: State,
-    pub(super) queue: SendQueue<P>,
-    pub(super) credits: Credits,
-    /// Oldest first. The last may still grow.
-    pub(super) held: Vec<HeldFrame>,
-    /// Whether it is among the links that the next push visits.
-    pub(super) is_due: bool,
-    /// The peer's beacon, which probes and flushes read.
-    pub(super) beacon: RemoteAddress,
-    /// The request numbers of the last put, and of the last flush to complete.
-    pub(super) last_put: u64,
-    pub(super) last_flush: u64,
-    /// Whether the device has said that it will take no more receive buffers.
-    pub(super) is_drained: bool,
-    /// When a stopped queue pair is given up as drained.
-    drain_deadline: Option<Instant>,
-    /// Whether it is patient enough to wait for its port to come back.
-    pub(super) outlasts_port: bool,
-}
-
-impl<P: Provider> Verbs<P> {
-    pub(super) fn make_link(&mut self, contact: Contact) -> Result<(Link, Card), Error> {
-        self.check_device()?;
-        if self.doubts_address {
-            self.device().check_address()?;
-            self.doubts_address = false;
-        }
-        let config = QueuePairConfig::new(
-            &self.completions,
-            self.sizes.send_queue,
-            Receives::Shared(&self.receives.queue),
-        );
-        let qp = QueuePair::new(&self.domain, &config)?;
-        let introduction = Introduction {
-            address: qp.address(),
-            window: self.sizes.window.into(),
-            frame: (self.sizes.frame as u32).into(),
-            beacon: describe(&self.beacon),
-        };
-        let link = Link(self.links.vacant_key() as u32);
-        self.numbers.links.insert(qp.number(), link);
-        self.links.insert(Connection {
-            peer: contact.peer,
-            number: qp.number(),
-            state: State::Offered(contact.role),
-            queue: SendQueue::new(qp),
-            credits: Credits::granting(self.sizes.window),
-            held: Vec::with_capacity(CHAIN),
-            is_due: false,
-            beacon: RemoteAddress { address: 0, key: RemoteKey(0) },
-            last_put: 0,
-            last_flush: 0,
-            is_drained: false,
-            drain_deadline: None,
-            outlasts_port: false,
-        });
-        self.due.reserve(self.links.len());
-        Ok((link, Card { bytes: introduction.as_bytes().into(), descriptors: Vec::new() }))
-    }
-
-    pub(super) fn join_link(&mut self, link: Link, card: &Card) -> Result<Linked, Error> {
-        let theirs = Introduction::read_from_bytes(&card.bytes)
-            .ok()
-            .filter(|theirs| theirs.window > 0)
-            .ok_or(Error::Malformed("an invalid verbs card"))?;
-        let address = theirs.beacon.locate(0, BEACON)?;
-        if theirs.frame.get() as usize != self.sizes.frame {
-            return Err(self.unreachable(format_args!(
-                "its largest frame has {} bytes and this end's {}",
-                theirs.frame, self.sizes.frame
-            )));
-        }
-        let connection = &mut self.links[link.0 as usize];
-        let State::Offered(role) = connection.state else {
-            return Err(self.unreachable("the queue pair failed before it was connected"));
-        };
-        if connection.queue.qp.connect(&theirs.address)?.initiator_reads == 0 {
-            return Err(self.unreachable("the two devices cannot do RDMA reads"));
-        }
-        connection.credits.open(theirs.window.get());
-        connection.beacon = RemoteAddress { address, key: RemoteKey(theirs.beacon.key().get()) };
-        if role == Role::Acceptor {
-            connection.state = State::Up;
-            return Ok(Linked::Up);
-        }
-        connection.state = State::Unproven;
-        self.probes.push((link, Instant::now() + PROBE_PATIENCE));
-        connection.make_due(link, &mut self.due);
-        self.push_due();
-        Ok(Linked::Probing)
-    }
-
-    pub(super) fn end_link(&mut self, link: Link) {
-        while !self.stop(link) {
-            sleep_on([self.domain.device().as_fd()], self.links[link.0 as usize].drain_deadline);
-        }
-        // Some drivers erase a queue pair's completions with it, and their buffers would be lost.
-        self.drain_completions();
-        let connection = self.links.remove(link.0 as usize);
-        let number = connection.number;
-        self.numbers.links.remove(&number);
-        connection.queue.destroy(&mut self.supplies);
-        for frame in connection.held {
-            self.supplies.pool.give_back(frame.buffer);
-        }
-        // Others leave them, and may have added some since.
-        self.drain_completions();
-        self.read_events();
-        for stale in self.backlog.extract_if(.., |completion| completion.qp() == number) {
-            self.receives.discard(&stale);
-        }
-        self.refill();
-        // A busy link may have room now.
-        self.alarm.raise();
-    }
-
-    /// Moves a queue pair to the error state, and says whether it has let go of its receives.
-    pub(super) fn stop(&mut self, link: Link) -> bool {
-        let connection = &mut self.links[link.0 as usize];
-        if connection.drain_deadline.is_none() {
-            connection.abort();
-            connection.state = State::Down;
-            connection.is_drained |= connection.queue.qp.connection().is_none();
-            connection.drain_deadline = Some(Instant::now() + DRAIN_PATIENCE);
-            self.due.retain(|&due| due != link);
-            self.probes.retain(|&(probed, _)| probed != link);
-            self.failures.retain(|&(failed, _)| failed != link);
-        }
-        self.read_events();
-        let connection = &self.links[link.0 as usize];
-        connection.is_drained || connection.drain_deadline <= Some(Instant::now())
-    }
+    link: Link,
+    peer: PeerIndex,
+    state: State,
+    queue: SendQueue<P>,
+    credits: Credits,
+    /// Whether it is among the due links of the worklist.
+    is_due: bool,
+    /// This end's scratch page, and the peer's.
+    scratch: Sge,
+    their_scratch: RemoteAddress,
+    /// How long an outage it should wait out.
+    patience: Duration,
+    /// Whether the device has said that the queue pair will take no more receive buffers.
+    is_drained: bool,
+    /// When it began to quiesce.
+    stopped_at: Option<Instant>,
 }
 
 impl<P: Provider> Connection<P> {
-    pub(super) fn set_patience(&mut self, patience: Duration) {
-        self.queue.qp.set_patience(patience);
-        self.outlasts_port = patience > BRIEFEST_PORT_OUTAGE;
+    /// Makes this end of a link, and the card for the other end.
+    pub(super) fn offer(
+        link: Link,
+        contact: Contact,
+        qp: QueuePair<P>,
+        (scratch, segment): (Sge, VerbsSegment),
+        sizes: &Sizes,
+    ) -> (Self, Card) {
+        let (window, frame) = (sizes.window.into(), (sizes.frame as u32).into());
+        let body = CardBody { address: qp.address(), window, frame, scratch: segment };
+        let connection = Self {
+            link,
+            peer: contact.peer,
+            state: State::Offered(contact.role),
+            queue: SendQueue::new(qp, link),
+            credits: Credits::granting(sizes.window),
+            is_due: false,
+            scratch,
+            their_scratch: RemoteAddress { address: 0, key: RemoteKey(0) },
+            patience: Duration::ZERO,
+            is_drained: false,
+            stopped_at: None,
+        };
+        (connection, Card { bytes: body.as_bytes().into(), descriptors: Vec::new() })
     }
 
-    pub(super) fn abort(&mut self) {
-        // It fails only with the whole device, which then moves no more bytes either.
-        if let Err(error) = self.queue.qp.abort() {
-            tracing::debug!(%error, "cannot stop a queue pair");
+    #[inline(always)]
+    pub(super) fn number(&self) -> QpNumber {
+        self.queue.qp().number()
+    }
+
+    pub(super) fn set_patience(&mut self, patience: Duration) {
+        self.patience = patience;
+    }
+
+    /// Whether it is patient enough to wait for a port that has gone down to come back.
+    pub(super) fn outlasts_port_outage(&self) -> bool {
+        self.patience > BRIEFEST_PORT_OUTAGE
+    }
+
+    /// Connects to the end that made `card`. An initiator's probe leaves at the next push.
+    pub(super) fn connect(
+        &mut self,
+        card: &Card,
+        sizes: &Sizes,
+        shared: &mut Shared<P>,
+    ) -> Result<Linked, Error> {
+        let theirs = CardBody::read_from_bytes(&card.bytes)
+            .ok()
+            .filter(|theirs| theirs.window > 0)
+            .ok_or(Error::Malformed("an invalid verbs card"))?;
+        let (address, device) = (theirs.scratch.locate(0, SCRATCH)?, self.queue.qp().device());
+        if theirs.frame.get() as usize != sizes.frame {
+            let (theirs, ours) = (theirs.frame, sizes.frame);
+            let why = format_args!("its largest frame has {theirs} bytes and this end's {ours}");
+            return Err(unreachable(device, why));
+        }
+        let (State::Offered(role), false) = (self.state, self.queue.has_stopped()) else {
+            return Err(unreachable(device, "the queue pair failed before it was connected"));
+        };
+        if self.queue.connect(&theirs.address, self.patience)?.initiator_reads == 0 {
+            return Err(unreachable(
+                self.queue.qp().device(),
+                "the two devices cannot do RDMA reads",
+            ));
+        }
+        self.credits.open(theirs.window.get());
+        self.their_scratch = RemoteAddress { address, key: RemoteKey(theirs.scratch.key().get()) };
+        if role == Role::Acceptor {
+            self.state = State::Up;
+            return Ok(Linked::Up);
+        }
+        self.state = State::AwaitingProbe;
+        self.make_due(shared);
+        Ok(Linked::Probing)
+    }
+
+    /// Whether its probe has yet to succeed or fail.
+    pub(super) fn is_probing(&self) -> bool {
+        matches!(self.state, State::AwaitingProbe | State::Probing) && !self.has_stopped()
+    }
+
+    /// Reads a full packet from the peer. That proves the path both ways and its MTU one way, and
+    /// needs nothing of the peer's CPU.
+    fn probe(&mut self, shared: &mut Shared<P>) {
+        self.state = State::Probing;
+        let agreed = self.queue.qp().connection();
+        let len = agreed.map_or(0, |agreed| agreed.mtu.bytes().min(agreed.max_message));
+        self.read_scratch(len as usize, CompletionAction::Probe, shared);
+    }
+
+    /// A write's completion says only that the peer's card has the bytes. A later read on the same
+    /// queue pair is answered after they have reached memory, so a flush is a read.
+    pub(super) fn flush(&mut self, token: Token, shared: &mut Shared<P>) -> Option<Posted> {
+        if !self.queue.needs_flush() {
+            return Some(Posted::Done);
+        }
+        self.post_held(shared);
+        self.queue.has_room_to_read(shared).then(|| {
+            shared.counters.flushes += 1;
+            // A read of no bytes could be answered without a trip to memory.
+            self.read_scratch(WORD, CompletionAction::Flush(token), shared);
+            Posted::Pending
+        })
+    }
+
+    fn read_scratch(&mut self, len: usize, action: CompletionAction, shared: &mut Shared<P>) {
+        let (into, from) = (&[self.scratch.truncated(len)], self.their_scratch);
+        self.queue.post(Operation::Read { into, from }, Some(action), shared);
+    }
+
+    /// Posts the frames that came first, so that a put, get or atomic can follow them.
+    pub(super) fn one_sided<'a>(&'a mut self, shared: &'a mut Shared<P>) -> OneSided<'a, P> {
+        self.post_held(shared);
+        OneSided::new(&mut self.queue, shared)
+    }
+
+    #[inline(always)]
+    pub(super) fn queue(&self) -> &SendQueue<P> {
+        &self.queue
+    }
+
+    /// Whether a new frame has a credit, a slot and a completion entry.
+    #[inline(always)]
+    pub(super) fn can_send(&self, shared: &Shared<P>) -> bool {
+        if !self.credits.can_send() {
+            std::hint::cold_path();
+            return false;
+        }
+        self.queue.has_room(shared)
+    }
+
+    /// Posts a frame that fits inline. The link must be able to send, and must hold no frame.
+    #[inline(always)]
+    pub(super) fn send_inline(&mut self, frame: &[u8], shared: &mut Shared<P>) {
+        self.credits.spend();
+        shared.counters.inline_sends += 1;
+        let immediate = Some(self.credits.repay());
+        self.queue.post(
+            Operation::Send { data: Payload::Inline(&[frame]), immediate },
+            None,
+            shared,
+        );
+    }
+
+    /// Starts a held frame, unless the link is busy. The frame has its credit, slot and buffer from
+    /// the start, so a push can always post it.
+    #[inline]
+    pub(super) fn start_frame(&mut self, shared: &mut Shared<P>) -> bool {
+        if self.queue.is_chain_full() {
+            self.post_held(shared);
+        }
+        let has_started = self.can_send(shared) && self.queue.start_frame(shared);
+        if has_started {
+            self.credits.spend();
+            self.make_due(shared);
+        }
+        has_started
+    }
+
+    /// Adds `size` bytes to the last held frame, for the caller to fill.
+    #[inline(always)]
+    pub(super) fn extend_frame(&mut self, size: usize) -> Option<&mut [u8]> {
+        self.queue.extend_frame(size)
+    }
+
+    #[inline]
+    pub(super) fn post_held(&mut self, shared: &mut Shared<P>) {
+        if self.queue.holds_frames() {
+            self.queue.post_frames(self.credits.repay(), shared);
         }
     }
 
     /// Has the next push visit this link.
     #[inline]
-    pub(super) fn make_due(&mut self, link: Link, due: &mut Vec<Link>) {
+    fn make_due(&mut self, shared: &mut Shared<P>) {
         if !self.is_due {
             self.is_due = true;
-            due.push(link);
+            shared.work.add_due(self.link);
         }
+    }
+
+    /// Posts the held frames, the probe and the credit update of a due link, and says whether it is
+    /// still due. One that waits for a slot of its own is not, or a stopped peer would cost every
+    /// poll a visit. It becomes due again when a request is retired.
+    #[inline]
+    pub(super) fn push(&mut self, shared: &mut Shared<P>) -> bool {
+        self.post_held(shared);
+        if self.state == State::AwaitingProbe && self.queue.has_room(shared) {
+            self.probe(shared);
+        }
+        if self.credits.is_update_due() && self.queue.has_room(shared) {
+            shared.counters.credit_updates += 1;
+            let (data, immediate) = (Payload::Registered(&[]), Some(self.credits.repay()));
+            self.queue.post(Operation::Send { data, immediate }, None, shared);
+        }
+        let has_more = self.state == State::AwaitingProbe || self.credits.is_update_due();
+        self.is_due = has_more && self.queue.has_slot();
+        self.is_due
+    }
+
+    /// Passes on the fragments of a frame, whose immediate value returned `credits`.
+    #[inline(always)]
+    pub(super) fn receive(
+        &mut self,
+        frame: &[u8],
+        credits: u32,
+        shared: &mut Shared<P>,
+        sink: &mut impl Sink,
+    ) {
+        if self.state == State::Down {
+            return;
+        }
+        if let Err(fault) = self.credits.take_back(credits) {
+            return self.reject(fault, shared);
+        }
+        let Some((header, payload)) = frame::read_short(frame) else {
+            return self.receive_any(frame, shared, sink);
+        };
+        if self.count_frame(shared) {
+            sink.fragment(self.peer, header, payload);
+        }
+    }
+
+    #[inline(never)]
+    fn receive_any(&mut self, frame: &[u8], shared: &mut Shared<P>, sink: &mut impl Sink) {
+        // An empty frame is a credit update, which costs no credit.
+        if !frame.is_empty() && self.count_frame(shared) {
+            let peer = self.peer;
+            let read = frame::read(
+                frame,
+                #[inline(always)]
+                |header, payload| _ = sink.fragment(peer, header, payload),
+            );
+            read.unwrap_or_else(|fault| self.reject(fault, shared));
+        }
+    }
+
+    /// Counts an incoming frame against the peer's window, and says whether it was within it.
+    #[inline(always)]
+    fn count_frame(&mut self, shared: &mut Shared<P>) -> bool {
+        let counted = self.credits.count_frame();
+        match counted {
+            Ok(false) => {}
+            Ok(true) => self.make_due(shared),
+            Err(fault) => self.reject(fault, shared),
+        }
+        counted.is_ok()
+    }
+
+    /// Takes a credit update while there is no sink, and says whether it was a valid one.
+    #[inline]
+    pub(super) fn absorb_update(&mut self, credits: u32) -> bool {
+        self.state == State::Up && self.credits.take_back(credits).is_ok()
+    }
+
+    /// Finishes the requests up to `number`, and reports those that the sink must hear of.
+    #[inline(always)]
+    pub(super) fn retire(&mut self, number: u64, shared: &mut Shared<P>, sink: &mut impl Sink) {
+        if self.state == State::Down {
+            return;
+        }
+        self.free_slots(number, shared);
+        while let Some(report) = self.queue.next_report(shared) {
+            match report {
+                Report::Completed(token, value) => sink.completed(self.peer, token, value),
+                Report::Probed if self.is_probing() => {
+                    self.state = State::Up;
+                    sink.link_up(self.peer, self.link);
+                }
+                Report::Probed => {}
+            }
+        }
+    }
+
+    /// Finishes the requests up to `number` unless that may need a sink, and says whether it did.
+    #[inline(always)]
+    pub(super) fn retire_quietly(&mut self, number: u64, shared: &mut Shared<P>) -> bool {
+        if self.state != State::Up || self.queue.owes_reports() {
+            return false;
+        }
+        self.free_slots(number, shared);
+        self.queue.next_report(shared).is_none()
+    }
+
+    #[inline(always)]
+    fn free_slots(&mut self, number: u64, shared: &mut Shared<P>) {
+        self.queue.retire(number, shared);
+        if self.credits.is_update_due() {
+            self.make_due(shared);
+        }
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        self.queue.has_stopped()
+    }
+
+    pub(super) fn fail(&mut self, error: Error, shared: &mut Shared<P>) {
+        self.queue.fail(error, shared);
+    }
+
+    /// Fails the link over what its peer sent.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn reject(&mut self, fault: &'static str, shared: &mut Shared<P>) {
+        self.fail(Error::Malformed(fault), shared);
+        // Whatever follows would arrive with a gap before it.
+        self.state = State::Down;
+    }
+
+    pub(super) fn report_failure(&mut self, error: Error, sink: &mut impl Sink) {
+        self.state = State::Down;
+        sink.link_down(self.peer, self.link, error);
+    }
+
+    /// Stops the link for good. Nothing more is posted or reported for it.
+    pub(super) fn stop(&mut self, shared: &mut Shared<P>) {
+        self.queue.stop();
+        self.state = State::Down;
+        self.stopped_at.get_or_insert_with(Instant::now);
+        shared.work.forget(self.link);
+    }
+
+    pub(super) fn mark_drained(&mut self) {
+        self.is_drained = true;
+    }
+
+    /// Until when to wait for a stopped queue pair to let go of its receive buffers, if at all.
+    pub(super) fn drain_deadline(&self) -> Option<Instant> {
+        let deadline = self.stopped_at? + DRAIN_PATIENCE;
+        let may_hold_receives = self.queue.qp().connection().is_some() && !self.is_drained;
+        (may_hold_receives && Instant::now() < deadline).then_some(deadline)
+    }
+
+    pub(super) fn destroy(self, shared: &mut Shared<P>) {
+        self.queue.destroy(shared);
     }
 }

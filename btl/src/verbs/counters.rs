@@ -3,7 +3,8 @@
 /// The manual says what each one counts.
 #[derive(Default)]
 pub(super) struct Counters {
-    pub(super) work_requests: u64,
+    /// Work requests that shared the doorbell of an earlier one.
+    pub(super) chained_requests: u64,
     pub(super) inline_sends: u64,
     pub(super) doorbells: u64,
     pub(super) signalled: u64,
@@ -19,7 +20,7 @@ pub(super) struct Counters {
 impl Counters {
     pub(super) fn named(&self) -> Vec<(&'static str, u64)> {
         vec![
-            ("work_requests", self.work_requests),
+            ("work_requests", self.doorbells + self.chained_requests),
             ("inline_sends", self.inline_sends),
             ("doorbells", self.doorbells),
             ("signalled", self.signalled),

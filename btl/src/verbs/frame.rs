@@ -8,6 +8,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::MAX_HEADER;
 
+/// The length of a plain message's header. The fastest send and receive are compiled for it.
+pub const SHORT_HEADER: usize = 24;
+
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Prefix {
@@ -31,6 +34,16 @@ pub(super) fn write<'a>(room: &'a mut [u8], header: &[u8]) -> &'a mut [u8] {
     prefix.copy_from_slice(lengths.as_bytes());
     place.copy_from_slice(header);
     payload
+}
+
+/// The header and payload of a frame that is exactly one fragment with a [`SHORT_HEADER`].
+#[inline(always)]
+pub(super) fn read_short(frame: &[u8]) -> Option<(&[u8; SHORT_HEADER], &[u8])> {
+    let (start, payload) = frame.split_first_chunk::<{ size(SHORT_HEADER, 0) }>()?;
+    let (prefix, header) = Prefix::ref_from_prefix(start).ok()?;
+    let is_exact =
+        usize::from(prefix.header) == SHORT_HEADER && usize::from(prefix.payload) == payload.len();
+    Some((header.try_into().ok()?, payload)).filter(|_| is_exact)
 }
 
 /// Passes on the header and payload of each fragment, up to the first that is not well formed.

@@ -4,90 +4,65 @@
 //! queue and two pools of registered buffers, so a link costs little more than its send queue.
 //! `docs/verbs.md` is the manual.
 //!
+//! Each module imports only from the rows below its own.
+//!
 //! | Module | Job |
 //! |---|---|
-//! | `sizes`, `locator` | What follows from the device: limits, and whom it may reach |
-//! | `frame`, `credits` | The protocol |
-//! | `pool`, `send_queue`, `receive_queue` | Buffers and slots, and when they come back |
-//! | `connection`, `numbers`, `failure` | A link's start, its queue pair's number, and its end |
-//! | `sender`, `rdma`, `progress` | Fragments out, one-sided operations, and completions in |
+//! | `poller` | Takes completions from the device, hands them out, and prepares to sleep |
+//! | `table`, `receive_queue` | Finds connections and fails them; keeps receive buffers posted |
+//! | `connection` | One end of a link: handshake, credits, frames in and out |
+//! | `rdma` | Turns puts, gets and atomics into work requests |
+//! | `send_queue` | One link's slots, held frames and completion actions |
+//! | `shared` | The bundle of parts that the table lends to a connection |
+//! | `send_pool`, `budget`, `worklist`, `counters`, `sizes` | Those parts, and their sizes |
+//! | `port`, `pool`, `locator`, `frame`, `credits` | The device, its memory, and the protocol |
 
+mod budget;
 mod connection;
 mod counters;
 mod credits;
-mod failure;
 mod frame;
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
 mod locator;
-mod numbers;
+mod poller;
 mod pool;
-mod progress;
+mod port;
 mod rdma;
 mod receive_queue;
+mod send_pool;
 mod send_queue;
-mod sender;
+mod shared;
 mod sizes;
+mod table;
+mod worklist;
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 #[cfg(feature = "ibv")]
 pub use byway_verbs::ibv::Ibv;
-use byway_verbs::{Access as Rights, Completion, CompletionQueue, MemoryRegion, ProtectionDomain};
 pub use byway_verbs::{
     Device, DeviceInfo, Error as DeviceError, PortOptions, PortSettings, Provider,
 };
-use rustix::event::epoll;
-use slab::Slab;
 use zerocopy::IntoBytes;
 
-use self::connection::Connection;
+pub use self::frame::SHORT_HEADER;
 use self::locator::Locator;
-use self::numbers::Numbers;
-use self::progress::BATCH;
-use self::receive_queue::ReceiveQueue;
-use self::send_queue::Supplies;
+use self::poller::Poller;
+use self::port::{Port, unreachable};
+use self::rdma::OneSided;
 use self::sizes::{INLINE, Sizes};
-use crate::error::During;
+use self::table::ConnectionTable;
 use crate::*;
 
 /// The `verbs` BTL.
 pub struct Verbs<P: Provider> {
-    /// First, so that a drop stops every queue pair before it frees any memory.
-    links: Slab<Connection<P>>,
-    numbers: Numbers,
-    /// The links that may have held frames, a probe or a credit update to post.
-    due: Vec<Link>,
-    /// The links that are not yet proven, and when to give up on each.
-    probes: Vec<(Link, Instant)>,
-    /// The failures that are yet to be reported.
-    failures: Vec<(Link, Error)>,
-    /// Why the device can no longer be used.
-    fatal: Option<String>,
-    /// The port's address may have changed. It often changes back, as when a cable is put in again.
-    doubts_address: bool,
-
-    supplies: Supplies<P>,
+    /// First, so that a drop stops every queue pair before it frees the receive buffers.
+    table: ConnectionTable<P>,
+    poller: Poller<P>,
     /// Where an inline frame is put together.
     staging: [u8; INLINE],
-    receives: ReceiveQueue<P>,
-    regions: Slab<MemoryRegion<P>>,
-    beacon: MemoryRegion<P>,
-
-    completions: CompletionQueue<P>,
-    batch: [Completion; BATCH],
-    backlog: Vec<Completion>,
-    /// A send has made room since the last `arm`, perhaps on another link, whose sender must hear.
-    has_reaped: bool,
-    /// When a poll next looks for asynchronous events.
-    next_check: Instant,
-    /// Raised for what happens outside a poll and wakes no other descriptor.
-    alarm: Signal,
-    /// An epoll of the alarm, the completion queue and the device.
-    signal: OwnedFd,
-
-    domain: ProtectionDomain<P>,
     locator: Locator,
     sizes: Sizes,
     attributes: Attributes,
@@ -96,60 +71,134 @@ pub struct Verbs<P: Provider> {
 impl<P: Provider> Verbs<P> {
     /// Opens the BTL on the named device, or else on the first that suits the options.
     pub fn open(provider: &P, name: Option<&str>, options: &PortOptions) -> Result<Self, Error> {
-        // The BTL consumes the device's events, so it has an opening of its own.
+        // The BTL consumes the device's events, so it opens the device for itself.
         let device = Device::open(provider, name, options)?;
         let sizes = Sizes::of(&device)?;
-        let domain = ProtectionDomain::new(&device)?;
-        let completions = CompletionQueue::new(&device, sizes.completions)?;
-        let alarm = Signal::new()?;
-        let signal = epoll::create(epoll::CreateFlags::CLOEXEC).during("make an epoll")?;
-        for source in [alarm.as_fd(), completions.as_fd(), device.as_fd()] {
-            epoll::add(&signal, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
-                .during("watch an RDMA device")?;
-        }
-        let beacon_rights = Rights::LOCAL_WRITE | Rights::REMOTE_READ;
-        let mut btl = Self {
-            links: Slab::new(),
-            numbers: Numbers::new(),
-            due: Vec::new(),
-            probes: Vec::new(),
-            failures: Vec::new(),
-            fatal: None,
-            supplies: Supplies::new(&domain, &sizes)?,
-            staging: [0; INLINE],
-            receives: ReceiveQueue::new(&domain, &sizes)?,
-            regions: Slab::new(),
-            beacon: MemoryRegion::new(&domain, rdma::BEACON, beacon_rights)?,
-            completions,
-            batch: [Completion::default(); BATCH],
-            backlog: Vec::with_capacity(BATCH),
-            has_reaped: false,
-            doubts_address: false,
-            next_check: Instant::now(),
-            alarm,
-            signal,
-            domain,
-            locator: Locator::of(&device),
-            sizes,
-            attributes: sizes.attributes(&device),
-        };
-        btl.refill();
-        btl.check_device()?;
-        Ok(btl)
+        let table = ConnectionTable::new(Port::new(&device)?, sizes)?;
+        let (poller, locator) = (Poller::new(&table, &sizes)?, Locator::of(&device));
+        let attributes = sizes.attributes(&device);
+        Ok(Self { table, poller, staging: [0; INLINE], locator, sizes, attributes })
     }
 
     /// The device, for its limits and the values in force on its port. Its events are the BTL's
     /// to read.
     pub fn device(&self) -> &Device<P> {
-        self.domain.device()
+        self.table.port().device()
     }
 
-    /// Stops watching a failed device, whose descriptors may stay readable for good.
-    fn ignore_device(&self) {
-        for source in [self.completions.as_fd(), self.device().as_fd()] {
-            // It fails only for a descriptor that is not watched.
-            let _ = epoll::delete(&self.signal, source);
+    /// The first way that [`sendi`](Btl::sendi) tries: one inline work request, now. If that cannot
+    /// be, nothing has been sent. A caller may compile it apart from the rest of `sendi`, for a
+    /// header whose length it knows.
+    #[inline(always)]
+    pub fn send_inline(&mut self, link: Link, header: &[u8], data: &mut Source) -> bool {
+        if data.len() > INLINE - frame::size(header.len(), 0) {
+            return false;
         }
+        // Gathering here suits any layout and any device, and is cheaper than a driver's list walk.
+        let (size, mut rest) = (frame::size(header.len(), data.len()), *data);
+        rest.pack(frame::write(&mut self.staging[..size], header));
+        let is_sent = self.post_staged(link, size);
+        if is_sent {
+            *data = rest;
+        }
+        is_sent
+    }
+
+    #[inline(always)]
+    fn post_staged(&mut self, link: Link, size: usize) -> bool {
+        let (connection, shared) = self.table.get(link);
+        if !connection.queue().fits_inline(size) || connection.queue().holds_frames() {
+            return false;
+        }
+        if !connection.can_send(shared) {
+            return self.reap_and_post_staged(link, size);
+        }
+        connection.send_inline(&self.staging[..size], shared);
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn reap_and_post_staged(&mut self, link: Link, size: usize) -> bool {
+        self.poller.reap(&mut self.table);
+        let (connection, shared) = self.table.get(link);
+        connection.can_send(shared) && self.post_staged(link, size)
+    }
+
+    #[inline(never)]
+    fn send_buffered(
+        &mut self,
+        link: Link,
+        header: &[u8],
+        data: &mut Source,
+        urgency: Urgency,
+    ) -> Sendi {
+        let len = data.len().min(self.attributes.eager_limit);
+        let Some((descriptor, payload)) = self.alloc(link, header, len) else { return Sendi::Busy };
+        data.pack(payload);
+        if self.table.get(link).0.queue().fits_inline(frame::size(header.len(), len)) {
+            self.release(link, urgency);
+            return Sendi::Sent;
+        }
+        Sendi::Prepared(descriptor)
+    }
+
+    /// Adds `size` bytes to a link's last held frame, or to a new one. `None` means busy.
+    #[inline(always)]
+    fn reserve(&mut self, link: Link, size: usize) -> Option<&mut [u8]> {
+        let (connection, shared) = self.table.get(link);
+        if connection.queue().can_extend_frame(size) {
+            shared.counters.coalesced_fragments += 1;
+        } else if !self.start_frame(link) {
+            return None;
+        }
+        self.table.get(link).0.extend_frame(size)
+    }
+
+    #[inline(never)]
+    fn start_frame(&mut self, link: Link) -> bool {
+        let (connection, shared) = self.table.get(link);
+        if !connection.can_send(shared) {
+            // What is held may be all that there is to wait for.
+            self.table.push();
+        }
+        self.recover_buffers(link);
+        let (connection, shared) = self.table.get(link);
+        connection.start_frame(shared)
+    }
+
+    /// If the send pool has no buffer for a link, takes back what it can before the pool grows.
+    #[inline(always)]
+    fn recover_buffers(&mut self, link: Link) {
+        let (connection, shared) = self.table.get(link);
+        if !connection.queue().finds_buffer(shared) {
+            // Held frames free their buffers only once they are posted.
+            self.table.push();
+            self.poller.reap(&mut self.table);
+        }
+    }
+
+    /// Posts a link's held frames, unless they may wait.
+    #[inline]
+    fn release(&mut self, link: Link, urgency: Urgency) {
+        if urgency == Urgency::Now {
+            let (connection, shared) = self.table.get(link);
+            connection.post_held(shared);
+        }
+    }
+
+    fn one_sided(&mut self, link: Link) -> OneSided<'_, P> {
+        self.recover_buffers(link);
+        let (connection, shared) = self.table.get(link);
+        connection.one_sided(shared)
+    }
+
+    /// Stops a link, and gives the time until which to wait for its queue pair to drain, if any.
+    fn stop(&mut self, link: Link) -> Option<Instant> {
+        let (connection, shared) = self.table.get(link);
+        connection.stop(shared);
+        self.table.read_events();
+        self.table.get(link).0.drain_deadline()
     }
 }
 
@@ -163,7 +212,7 @@ unsafe impl<P: Provider> Btl for Verbs<P> {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        [self.supplies.counters.named(), self.device().counters()].concat()
+        [self.table.shared().counters.named(), self.device().counters()].concat()
     }
 
     fn locator(&self) -> Vec<u8> {
@@ -171,38 +220,55 @@ unsafe impl<P: Provider> Btl for Verbs<P> {
     }
 
     fn affinity(&self, _path: Path, locator: &[u8]) -> Result<u8, Error> {
-        self.check_device()?;
-        self.locator.affinity(locator).map_err(|why| self.unreachable(why))
+        self.table.port().check()?;
+        self.locator.affinity(locator).map_err(|why| unreachable(self.device(), why))
     }
 
     fn offer(&mut self, contact: Contact) -> Result<(Link, Card), Error> {
-        self.make_link(contact)
+        self.table.port().check()?;
+        self.table.port_mut().check_address()?;
+        let qp = self.poller.create_queue_pair(&mut self.table, &self.sizes)?;
+        Ok(self.table.offer(contact, qp))
     }
 
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {
-        self.join_link(link, &card)
+        self.table.connect(link, &card)
     }
 
     fn set_patience(&mut self, link: Link, patience: Duration) {
-        self.links[link.0 as usize].set_patience(patience);
+        self.table.get(link).0.set_patience(patience);
     }
 
     fn quiesce(&mut self, link: Link) -> bool {
-        self.stop(link)
+        self.stop(link).is_none()
     }
 
     fn disconnect(&mut self, link: Link) {
-        self.end_link(link);
+        while let Some(deadline) = self.stop(link) {
+            sleep_on([self.device().as_fd()], Some(deadline));
+        }
+        self.poller.destroy_link(link, &mut self.table);
     }
 
     #[inline(always)]
     fn sendi(&mut self, link: Link, header: &[u8], data: &mut Source, urgency: Urgency) -> Sendi {
-        self.send_at_once(link, header, data, urgency)
+        let size = frame::size(header.len(), data.len());
+        match urgency {
+            Urgency::Now if self.send_inline(link, header, data) => Sendi::Sent,
+            Urgency::Hold if size <= INLINE => {
+                let Some(room) = self.reserve(link, size) else { return Sendi::Busy };
+                data.pack(frame::write(room, header));
+                Sendi::Sent
+            }
+            _ => self.send_buffered(link, header, data, urgency),
+        }
     }
 
+    /// The fragment is part of its frame from here on, since `send` must be the next call.
     #[inline]
     fn alloc(&mut self, link: Link, header: &[u8], len: usize) -> Option<(Descriptor, &mut [u8])> {
-        self.allocate(link, header, len)
+        let room = self.reserve(link, frame::size(header.len(), len))?;
+        Some((Descriptor { slot: 0, len, in_place: None }, frame::write(room, header)))
     }
 
     #[inline]
@@ -213,52 +279,58 @@ unsafe impl<P: Provider> Btl for Verbs<P> {
 
     #[inline]
     fn push(&mut self) {
-        if !self.due.is_empty() {
-            self.push_due();
-        }
+        self.table.push();
     }
 
     unsafe fn register(&mut self, region: Region<'_>) -> Result<Registration, Error> {
         // SAFETY: passed on to the caller.
-        unsafe { self.pin(region) }
+        let registration = unsafe { self.table.port_mut().register(region) }?;
+        self.table.shared_mut().counters.registrations += 1;
+        Ok(registration)
     }
 
     fn segment(&self, registration: Registration, out: &mut Vec<u8>) {
-        out.extend_from_slice(rdma::describe(&self.regions[registration.0 as usize]).as_bytes());
+        out.extend_from_slice(self.table.port().segment(registration).as_bytes());
     }
 
     fn revoke(&mut self, registration: Registration) {
-        self.unpin(registration);
+        if let Err(error) = self.table.port_mut().revoke(registration) {
+            // The key still works and the memory is about to be reused, so no peer may stay.
+            self.table.fail_device(error);
+        }
     }
 
     unsafe fn put(&mut self, link: Link, from: Local, to: Remote, token: Token) -> Attempt {
+        let from = (from.memory, self.table.port().entry(from));
         // SAFETY: passed on to the caller.
-        unsafe { self.write(link, from, to, token) }
+        unsafe { self.one_sided(link).put(from, to, token) }
     }
 
     unsafe fn get(&mut self, link: Link, to: Local, from: Remote, token: Token) -> Attempt {
+        let to = (to.memory, self.table.port().entry(to));
         // SAFETY: passed on to the caller.
-        unsafe { self.read(link, to, from, token) }
+        unsafe { self.one_sided(link).get(to, from, token) }
     }
 
     unsafe fn atomic(&mut self, link: Link, op: Atomic, at: Remote, token: Token) -> Attempt {
-        self.apply(link, op, at, token)
+        self.one_sided(link).atomic(op, at, token)
     }
 
     fn flush(&mut self, link: Link, token: Token) -> Attempt {
-        Ok(self.flush_writes(link, token))
+        let (connection, shared) = self.table.get(link);
+        Ok(connection.flush(token, shared))
     }
 
-    #[inline]
+    #[inline(never)]
     fn poll(&mut self, now: Instant, sink: &mut impl Sink) {
-        self.progress(now, sink);
+        self.poller.poll(now, &mut self.table, sink);
     }
 
     fn arm(&mut self) -> Armed {
-        self.prepare_to_sleep()
+        self.poller.arm(&mut self.table)
     }
 
     fn signal(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.signal.as_fd())
+        Some(self.poller.signal())
     }
 }

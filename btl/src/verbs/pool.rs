@@ -1,106 +1,77 @@
-//! Pools of registered buffers, each as large as the largest frame.
+//! Registered buffers, each as large as the largest frame.
 //!
-//! A pool is one memory region, pinned when the BTL opens. It never grows.
+//! A [`Buffer`] has one owner at a time. While a work request names it, the owner is a send queue
+//! or the receive queue, which leaves its bytes alone until the request has completed. A [`Pool`]
+//! is dropped only with the whole BTL, after the queue pairs.
 
-use std::slice;
+use std::{ptr, slice};
 
-use byway_verbs::{Access, MemoryRegion, ProtectionDomain, Provider, Sge};
+use byway_verbs::{Access, Device, MemoryRegion, ProtectionDomain, Provider, Result, Sge};
 
 const CACHE_LINE: usize = 64;
 
-/// One buffer of a pool, by its offset. Only a pool makes one, so it is always in range.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Buffer(u32);
+/// The exclusive right to one buffer of a pool.
+pub(super) struct Buffer(Sge);
 
 impl Buffer {
-    /// What [`Pool::find`] knows it by.
-    pub(super) fn id(self) -> u32 {
-        self.0
+    /// Names the whole buffer for a work request.
+    #[inline(always)]
+    pub(super) fn entry(&self) -> &Sge {
+        &self.0
+    }
+
+    #[inline(always)]
+    pub(super) fn bytes(&self) -> &[u8] {
+        // SAFETY: the pool keeps the memory, and an owner reads it only while the device does not
+        // write it.
+        unsafe { slice::from_raw_parts(self.start(), self.0.len() as usize) }
+    }
+
+    #[inline(always)]
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the pool keeps the memory, buffers do not overlap, and an owner writes one only
+        // while no work request names it.
+        unsafe { slice::from_raw_parts_mut(self.start(), self.0.len() as usize) }
+    }
+
+    #[inline(always)]
+    fn start(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.0.address() as usize)
     }
 }
 
+/// The memory regions behind a set of buffers.
 pub(super) struct Pool<P: Provider> {
-    region: MemoryRegion<P>,
+    regions: Vec<MemoryRegion<P>>,
     /// Bytes in a buffer.
     size: usize,
-    /// A stack, so that the next buffer is the one most likely to be in the cache.
-    free: Vec<Buffer>,
+    domain: ProtectionDomain<P>,
 }
 
 impl<P: Provider> Pool<P> {
-    pub(super) fn new(
-        domain: &ProtectionDomain<P>,
-        count: u32,
-        size: usize,
-    ) -> byway_verbs::Result<Self> {
-        let stride = size.next_multiple_of(CACHE_LINE);
-        let region = MemoryRegion::new(domain, count as usize * stride, Access::LOCAL_WRITE)?;
-        let free = (0..count).rev().map(|index| Buffer(index * stride as u32)).collect();
-        Ok(Self { region, size, free })
+    /// Makes a pool with no buffers yet.
+    pub(super) fn new(domain: &ProtectionDomain<P>, size: usize) -> Self {
+        Self { regions: Vec::new(), size, domain: domain.clone() }
     }
 
-    #[inline]
-    pub(super) fn take(&mut self) -> Option<Buffer> {
-        self.free.pop()
+    pub(super) fn device(&self) -> &Device<P> {
+        self.domain.device()
     }
 
-    #[inline]
-    pub(super) fn give_back(&mut self, buffer: Buffer) {
-        self.free.push(buffer);
+    /// Registers one more region, and appends its `count` buffers to `buffers`.
+    pub(super) fn grow(&mut self, count: usize, buffers: &mut Vec<Buffer>) -> Result<()> {
+        let stride = self.size.next_multiple_of(CACHE_LINE);
+        let region = MemoryRegion::new(&self.domain, count * stride, Access::LOCAL_WRITE)?;
+        let entries = (0..count).filter_map(|index| region.sge(index * stride, self.size));
+        buffers.extend(entries.map(Buffer));
+        self.regions.push(region);
+        Ok(())
     }
 
-    #[inline]
-    pub(super) fn is_exhausted(&self) -> bool {
-        self.free.is_empty()
+    /// Frees every region but the first. `buffers` must hold all of the pool's buffers.
+    pub(super) fn shrink(&mut self, buffers: &mut Vec<Buffer>) {
+        let first = self.regions[0].sge(0, 0).map(Sge::key);
+        buffers.retain(|buffer| Some(buffer.0.key()) == first);
+        self.regions.truncate(1);
     }
-
-    #[inline]
-    pub(super) fn available(&self) -> usize {
-        self.free.len()
-    }
-
-    /// Takes every free buffer, whole.
-    #[inline]
-    pub(super) fn take_all(&mut self) -> impl Iterator<Item = (Buffer, Sge)> {
-        let (region, size) = (&self.region, self.size);
-        self.free.drain(..).map(move |buffer| (buffer, entry(region, buffer, size)))
-    }
-
-    /// The buffer that a device names in a completion, if it lies within the pool.
-    #[inline]
-    pub(super) fn find(&self, id: u32) -> Option<Buffer> {
-        (id as usize + self.size <= self.region.len()).then_some(Buffer(id))
-    }
-
-    /// Names the first `len` bytes of a buffer for a work request.
-    #[inline]
-    pub(super) fn entry(&self, buffer: Buffer, len: usize) -> Sge {
-        entry(&self.region, buffer, len)
-    }
-
-    /// # Safety
-    /// `buffer` must be of this pool, and no unfinished work request may name it.
-    #[inline(always)]
-    pub(super) unsafe fn bytes(&self, buffer: Buffer) -> &[u8] {
-        // SAFETY: the buffer lies within the region, and the device is not writing it.
-        unsafe { slice::from_raw_parts(self.start(buffer), self.size) }
-    }
-
-    /// # Safety
-    /// As for [`bytes`](Self::bytes).
-    #[inline(always)]
-    pub(super) unsafe fn bytes_mut(&mut self, buffer: Buffer) -> &mut [u8] {
-        // SAFETY: the buffer lies within the region, and the device is not using it.
-        unsafe { slice::from_raw_parts_mut(self.start(buffer), self.size) }
-    }
-
-    #[inline(always)]
-    fn start(&self, buffer: Buffer) -> *mut u8 {
-        self.region.as_ptr().as_ptr().wrapping_add(buffer.0 as usize)
-    }
-}
-
-#[inline]
-fn entry<P: Provider>(region: &MemoryRegion<P>, buffer: Buffer, len: usize) -> Sge {
-    region.sge(buffer.0 as usize, len).expect("a buffer lies within its pool")
 }

@@ -1,46 +1,28 @@
-//! A link's send queue: its slots, which requests are signalled, and what each completion releases.
+//! A link's queue pair as a sender sees it: its slots, the frames that wait to be posted, which
+//! requests are signalled, and what each completion releases.
 //!
-//! Requests are numbered from 1, and a completion retires its own and all before it.
-//!
-//! - **The completion queue cannot overrun.** A failure completes every request, signalled or not,
-//!   so each reserves an entry until it is retired.
-//! - **Nothing is stranded.** A post that holds a buffer or owes a report ends in a signalled
-//!   request. What an idle link keeps is an unsignalled tail, shorter than half its queue, and all
-//!   tails together get half the entries. So whoever finds no room has a completion on its way.
+//! Requests are numbered from 1, and a completion retires its own request and all before it. A post
+//! that holds a buffer or owes a report ends in a signalled request. The unsignalled tail that an
+//! idle link keeps is shorter than half its queue, so a full queue always has a completion coming.
 
 use std::collections::VecDeque;
 use std::mem;
+use std::time::Duration;
 
 use byway_verbs::{
-    Operation, Payload, ProtectionDomain, Provider, QueuePair, Refusal, SendChain, SendFlags,
+    Operation, Payload, Provider, QpAddress, QueuePair, Refusal, SendChain, SendFlags,
 };
 
-use super::counters::Counters;
-use super::pool::{Buffer, Pool};
-use super::sizes::Sizes;
-use crate::{Convertor, Token};
+use super::pool::Buffer;
+use super::port::fault;
+use super::shared::Shared;
+use crate::{Convertor, Error, Link, Token};
 
-/// What all send queues share.
-pub(super) struct Supplies<P: Provider> {
-    pub(super) pool: Pool<P>,
-    pub(super) counters: Counters,
-    /// Completion-queue entries that no request or receive has reserved.
-    entries: u32,
-    /// How many more requests may join unsignalled tails.
-    tail_allowance: u32,
-}
-
-impl<P: Provider> Supplies<P> {
-    pub(super) fn new(domain: &ProtectionDomain<P>, sizes: &Sizes) -> byway_verbs::Result<Self> {
-        let pool = Pool::new(domain, sizes.send_buffers, sizes.frame)?;
-        let entries = sizes.completions - sizes.receive_buffers;
-        Ok(Self { pool, counters: Counters::default(), entries, tail_allowance: entries / 2 })
-    }
-}
+/// The most frames that wait for one doorbell. More would leave the wire idle while they fill.
+const CHAIN: usize = 4;
 
 /// What is left to do when a request completes.
-#[derive(Clone, Copy)]
-pub(super) enum Sequel {
+pub(super) enum CompletionAction {
     /// Free the buffer that it sent.
     Free(Buffer),
     /// Report a put from registered memory.
@@ -57,9 +39,9 @@ pub(super) enum Sequel {
     Probe,
 }
 
-impl Sequel {
-    pub(super) fn buffer(&self) -> Option<Buffer> {
-        match *self {
+impl CompletionAction {
+    fn into_buffer(self) -> Option<Buffer> {
+        match self {
             Self::Free(buffer) | Self::BouncedGet(_, buffer, _) | Self::Atomic(_, buffer) => {
                 Some(buffer)
             }
@@ -73,34 +55,111 @@ impl Sequel {
     }
 }
 
-/// A frame in a send buffer, with a slot reserved, that has yet to be posted.
-#[derive(Clone, Copy)]
-pub(super) struct HeldFrame {
-    pub(super) buffer: Buffer,
-    pub(super) len: usize,
+/// What the sink must hear of a request that has completed.
+pub(super) enum Report {
+    Completed(Token, u64),
+    Probed,
+}
+
+/// A frame that has its buffer and its slot, and has yet to be posted.
+struct HeldFrame {
+    buffer: Buffer,
+    len: usize,
 }
 
 pub(super) struct SendQueue<P: Provider> {
-    pub(super) qp: QueuePair<P>,
+    qp: QueuePair<P>,
+    link: Link,
+    /// Whether the queue pair is in the error state.
+    has_stopped: bool,
+    /// Oldest first. The last may still grow.
+    held: Vec<HeldFrame>,
     /// Slots that are not reserved.
     slots: u32,
-    /// The numbers of the last request posted, and the last retired.
-    posted: u64,
-    retired: u64,
+    /// Send buffers that its frames and requests hold.
+    buffers: u32,
+    /// Reads and atomics in flight.
+    reads: u8,
     /// Requests posted since the last signalled one.
     tail: u32,
     longest_tail: u32,
-    /// Reads and atomics in flight.
-    reads: u8,
-    sequels: VecDeque<(u64, Sequel)>,
+    /// The numbers of the last request posted, and of the last retired.
+    posted: u64,
+    retired: u64,
+    /// The numbers of the last write posted, and of the last flush retired.
+    last_write: u64,
+    last_flush: u64,
+    /// The number of the last request whose completion the sink must hear of.
+    last_reported: u64,
+    actions: VecDeque<(u64, CompletionAction)>,
 }
 
 impl<P: Provider> SendQueue<P> {
-    pub(super) fn new(qp: QueuePair<P>) -> Self {
+    pub(super) fn new(qp: QueuePair<P>, link: Link) -> Self {
         let slots = qp.capacity().depth;
-        let sequels = VecDeque::with_capacity(slots as usize);
-        let longest_tail = slots.saturating_sub(1) / 2;
-        Self { qp, slots, posted: 0, retired: 0, tail: 0, longest_tail, reads: 0, sequels }
+        Self {
+            qp,
+            link,
+            has_stopped: false,
+            held: Vec::with_capacity(CHAIN),
+            slots,
+            buffers: 0,
+            reads: 0,
+            tail: 0,
+            longest_tail: slots.saturating_sub(1) / 2,
+            posted: 0,
+            retired: 0,
+            last_write: 0,
+            last_flush: 0,
+            last_reported: 0,
+            actions: VecDeque::with_capacity(slots as usize),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn qp(&self) -> &QueuePair<P> {
+        &self.qp
+    }
+
+    /// Connects the queue pair, and gives what the two devices agreed on.
+    pub(super) fn connect(
+        &mut self,
+        peer: &QpAddress,
+        patience: Duration,
+    ) -> Result<byway_verbs::Connection, Error> {
+        self.qp.set_patience(patience);
+        Ok(self.qp.connect(peer)?)
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        self.has_stopped
+    }
+
+    /// Moves the queue pair to the error state.
+    pub(super) fn stop(&mut self) {
+        // It fails only with the whole device, which then moves no more bytes either.
+        if !mem::replace(&mut self.has_stopped, true)
+            && let Err(error) = self.qp.abort()
+        {
+            tracing::debug!(%error, "cannot stop a queue pair");
+        }
+    }
+
+    /// Stops the queue pair, and lists its first failure for a poll to report. If it is not yet
+    /// connected, the caller hears of the failure from `connect` instead.
+    #[cold]
+    pub(super) fn fail(&mut self, error: Error, shared: &mut Shared<P>) {
+        if !self.has_stopped && self.qp.connection().is_some() {
+            shared.work.add_failure(self.link, error);
+        }
+        self.stop();
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fail_post(&mut self, refusal: Refusal, shared: &mut Shared<P>) {
+        let error = fault(self.qp.device(), format_args!("cannot post a work request: {refusal}"));
+        self.fail(error, shared);
     }
 
     #[inline(always)]
@@ -108,133 +167,224 @@ impl<P: Provider> SendQueue<P> {
         len <= self.qp.capacity().inline as usize
     }
 
-    /// The number of the last request posted.
-    pub(super) fn posted(&self) -> u64 {
-        self.posted
+    #[inline(always)]
+    pub(super) fn has_slot(&self) -> bool {
+        self.slots > 0
     }
 
+    /// Whether one more request has a slot here and an entry in the completion queue.
     #[inline(always)]
-    pub(super) fn has_room(&self, supplies: &Supplies<P>) -> bool {
-        self.slots > 0 && supplies.entries > 0
+    pub(super) fn has_room(&self, shared: &Shared<P>) -> bool {
+        self.has_slot() && shared.entries.has(1)
     }
 
     /// A device would queue a read past the limit, but would stall every fragment behind it.
-    pub(super) fn may_read(&self) -> bool {
-        self.qp.connection().is_some_and(|agreed| self.reads < agreed.initiator_reads)
+    pub(super) fn has_room_to_read(&self, shared: &Shared<P>) -> bool {
+        self.has_room(shared)
+            && self.qp.connection().is_some_and(|agreed| self.reads < agreed.initiator_reads)
     }
 
-    /// Takes the room that [`has_room`](Self::has_room) found.
+    /// Whether a write has been posted that no completed flush has followed.
+    pub(super) fn needs_flush(&self) -> bool {
+        self.last_write > self.last_flush
+    }
+
+    /// Whether the pool has a buffer for this link as it is, without growing.
+    #[inline]
+    pub(super) fn finds_buffer(&self, shared: &Shared<P>) -> bool {
+        shared.buffers.has_buffer_for(self.buffers)
+    }
+
+    /// Takes a send buffer, which must come back in a [`CompletionAction`].
+    #[inline]
+    pub(super) fn take_buffer(&mut self, shared: &mut Shared<P>) -> Option<Buffer> {
+        shared.buffers.take(self.buffers).inspect(|_| self.buffers += 1)
+    }
+
     #[inline(always)]
-    pub(super) fn reserve(&mut self, supplies: &mut Supplies<P>) {
+    fn reserve_slot(&mut self, shared: &mut Shared<P>) {
         self.slots -= 1;
-        supplies.entries -= 1;
+        shared.entries.reserve(1);
     }
 
-    /// Posts one request, for which there must be room.
+    #[inline(always)]
+    pub(super) fn holds_frames(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// Whether the held frames must be posted before another is started.
+    pub(super) fn is_chain_full(&self) -> bool {
+        self.held.len() == CHAIN
+    }
+
+    /// Starts an empty held frame, for which there must be room, unless there is no buffer for it.
+    #[inline]
+    pub(super) fn start_frame(&mut self, shared: &mut Shared<P>) -> bool {
+        let Some(buffer) = self.take_buffer(shared) else { return false };
+        self.reserve_slot(shared);
+        self.held.push(HeldFrame { buffer, len: 0 });
+        true
+    }
+
+    /// Whether the last held frame has room for `size` more bytes.
+    #[inline(always)]
+    pub(super) fn can_extend_frame(&self, size: usize) -> bool {
+        self.held.last().is_some_and(|frame| frame.len + size <= frame.buffer.bytes().len())
+    }
+
+    /// Adds `size` bytes to the last held frame, for the caller to fill.
+    #[inline(always)]
+    pub(super) fn extend_frame(&mut self, size: usize) -> Option<&mut [u8]> {
+        let HeldFrame { buffer, len } = self.held.last_mut()?;
+        let start = mem::replace(len, *len + size);
+        Some(&mut buffer.bytes_mut()[start..*len])
+    }
+
+    /// Posts the held frames, of which there must be some, with one doorbell. The first frame
+    /// returns `credits`.
+    pub(super) fn post_frames(&mut self, mut credits: u32, shared: &mut Shared<P>) {
+        let (first, count) = (self.posted + 1, self.held.len() as u32);
+        let holds_buffers = self.held.iter().any(|frame| !self.fits_inline(frame.len));
+        let last_flags = self.account_for_post(count, holds_buffers, shared);
+        let mut chain = SendChain::new();
+        let built =
+            (first..).zip(&self.held).try_for_each(|(number, HeldFrame { buffer, len })| {
+                let data = match self.fits_inline(*len) {
+                    true => Payload::Inline(&[&buffer.bytes()[..*len]]),
+                    false => Payload::Registered(&[buffer.entry().truncated(*len)]),
+                };
+                let flags = if number == self.posted { last_flags } else { SendFlags::empty() };
+                let immediate = Some(mem::take(&mut credits));
+                chain.push(number, flags, Operation::Send { data, immediate })
+            });
+        let posted = built.and_then(|()| self.qp.post_chain(&mut chain).map_err(|it| it.refusal));
+        let inline = self.qp.capacity().inline as usize;
+        for (number, HeldFrame { buffer, len }) in (first..).zip(self.held.drain(..)) {
+            if len <= inline {
+                shared.counters.inline_sends += 1;
+                shared.buffers.give_back(buffer);
+                self.buffers -= 1;
+            } else {
+                self.actions.push_back((number, CompletionAction::Free(buffer)));
+            }
+        }
+        posted.unwrap_or_else(|refusal| self.fail_post(refusal, shared));
+    }
+
+    /// Posts one request. There must be room for it, and no held frame.
     #[inline(always)]
     pub(super) fn post(
         &mut self,
-        supplies: &mut Supplies<P>,
         operation: Operation<'_, '_>,
-        sequel: Option<Sequel>,
-    ) -> Result<(), Refusal> {
-        self.reserve(supplies);
-        self.posted += 1;
-        if let Some(sequel) = sequel {
-            self.reads += u8::from(sequel.is_read());
-            self.sequels.push_back((self.posted, sequel));
+        action: Option<CompletionAction>,
+        shared: &mut Shared<P>,
+    ) {
+        self.reserve_slot(shared);
+        let flags = self.account_for_post(1, action.is_some(), shared);
+        if let Operation::Write { .. } = operation {
+            self.last_write = self.posted;
         }
-        let flags = self.end_post(supplies, 1, sequel.is_some());
-        self.qp.post(self.posted, flags, operation)
-    }
-
-    /// Posts frames with one doorbell. The first returns `credits`.
-    pub(super) fn post_frames(
-        &mut self,
-        supplies: &mut Supplies<P>,
-        frames: &[HeldFrame],
-        mut credits: u32,
-    ) -> Result<(), Refusal> {
-        let first = self.posted + 1;
-        let mut holds_buffers = false;
-        for frame in frames {
-            self.posted += 1;
-            if self.fits_inline(frame.len) {
-                // No one can take it before the post below has copied it.
-                supplies.pool.give_back(frame.buffer);
-                supplies.counters.inline_sends += 1;
-            } else {
-                self.sequels.push_back((self.posted, Sequel::Free(frame.buffer)));
-                holds_buffers = true;
+        if let Some(action) = action {
+            if !matches!(action, CompletionAction::Free(_)) {
+                self.last_reported = self.posted;
             }
+            self.reads += u8::from(action.is_read());
+            self.actions.push_back((self.posted, action));
         }
-        let last_flags = self.end_post(supplies, frames.len() as u32, holds_buffers);
-        let mut chain = SendChain::new();
-        for (number, &HeldFrame { buffer, len }) in (first..).zip(frames) {
-            let flags = if number == self.posted { last_flags } else { SendFlags::empty() };
-            let data = if self.fits_inline(len) {
-                // SAFETY: no request names the buffer of a held frame.
-                Payload::Inline(&[&unsafe { supplies.pool.bytes(buffer) }[..len]])
-            } else {
-                Payload::Registered(&[supplies.pool.entry(buffer, len)])
-            };
-            let immediate = Some(mem::take(&mut credits));
-            chain.push(number, flags, Operation::Send { data, immediate })?;
+        if let Err(refusal) = self.qp.post(self.posted, flags, operation) {
+            self.fail_post(refusal, shared);
         }
-        self.qp.post_chain(&mut chain).map_err(|error| error.refusal)
     }
 
-    /// Accounts for a post of `count` requests, and gives the flags for the last of them.
+    /// Numbers and counts a post of `count` requests, and gives the flags for the last of them.
     #[inline(always)]
-    fn end_post(&mut self, supplies: &mut Supplies<P>, count: u32, awaited: bool) -> SendFlags {
-        supplies.counters.work_requests += u64::from(count);
-        supplies.counters.doorbells += 1;
-        if !awaited
-            && self.tail + count <= self.longest_tail
-            && let Some(left) = supplies.tail_allowance.checked_sub(count)
-        {
-            supplies.tail_allowance = left;
+    fn account_for_post(&mut self, count: u32, awaited: bool, shared: &mut Shared<P>) -> SendFlags {
+        self.posted += u64::from(count);
+        shared.counters.doorbells += 1;
+        shared.counters.chained_requests += u64::from(count - 1);
+        if !awaited && self.tail + count <= self.longest_tail && shared.entries.extend_tail(count) {
             self.tail += count;
             return SendFlags::empty();
         }
-        self.end_tail(supplies);
+        std::hint::cold_path();
+        shared.entries.end_tail(mem::take(&mut self.tail));
+        shared.counters.signalled += 1;
         SendFlags::SIGNALLED
     }
 
-    #[cold]
-    fn end_tail(&mut self, supplies: &mut Supplies<P>) {
-        supplies.tail_allowance += mem::take(&mut self.tail);
-        supplies.counters.signalled += 1;
+    /// Whether a request in flight will have a [`Report`].
+    #[inline]
+    pub(super) fn owes_reports(&self) -> bool {
+        self.last_reported > self.retired
     }
 
     /// Frees the slots of the requests up to `number`, which came from the device.
-    #[inline]
-    pub(super) fn retire(&mut self, supplies: &mut Supplies<P>, number: u64) {
-        let count = number.clamp(self.retired, self.posted) - self.retired;
+    #[inline(always)]
+    pub(super) fn retire(&mut self, number: u64, shared: &mut Shared<P>) {
+        let count = number.min(self.posted).saturating_sub(self.retired);
         self.retired += count;
         self.slots += count as u32;
-        supplies.entries += count as u32;
+        shared.entries.release(count as u32);
     }
 
-    pub(super) fn has_sequels(&self) -> bool {
-        !self.sequels.is_empty()
+    /// Carries out the actions of retired requests, up to the next one that has a report.
+    #[inline(always)]
+    pub(super) fn next_report(&mut self, shared: &mut Shared<P>) -> Option<Report> {
+        if self.actions.is_empty() { None } else { self.run_actions(shared) }
     }
 
-    /// The number and sequel of the oldest retired request that has one.
-    #[inline]
-    pub(super) fn next_sequel(&mut self) -> Option<(u64, Sequel)> {
-        let (number, sequel) = self.sequels.pop_front_if(|(number, _)| *number <= self.retired)?;
-        self.reads -= u8::from(sequel.is_read());
-        Some((number, sequel))
+    #[inline(never)]
+    fn run_actions(&mut self, shared: &mut Shared<P>) -> Option<Report> {
+        loop {
+            let (number, action) = self.actions.pop_front_if(|(at, _)| *at <= self.retired)?;
+            if let Some(report) = self.run_action(number, action, shared) {
+                return Some(report);
+            }
+        }
     }
 
-    /// Destroys the queue pair, and then gives back all that its requests held.
-    pub(super) fn destroy(self, supplies: &mut Supplies<P>) {
-        supplies.entries += self.qp.capacity().depth - self.slots;
-        supplies.tail_allowance += self.tail;
+    fn run_action(
+        &mut self,
+        number: u64,
+        mut action: CompletionAction,
+        shared: &mut Shared<P>,
+    ) -> Option<Report> {
+        self.reads -= u8::from(action.is_read());
+        let report = match &mut action {
+            CompletionAction::Free(_) => None,
+            CompletionAction::Put(token) | CompletionAction::Get(token) => {
+                Some(Report::Completed(*token, 0))
+            }
+            CompletionAction::BouncedGet(token, buffer, target) => {
+                // SAFETY: the target of a get stays writable until the get is reported.
+                unsafe { target.unpack(buffer.bytes()) };
+                Some(Report::Completed(*token, 0))
+            }
+            CompletionAction::Atomic(token, buffer) => {
+                let old = buffer.bytes().first_chunk().expect("a buffer holds a word");
+                Some(Report::Completed(*token, u64::from_ne_bytes(*old)))
+            }
+            CompletionAction::Flush(token) => {
+                self.last_flush = number;
+                Some(Report::Completed(*token, 0))
+            }
+            CompletionAction::Probe => Some(Report::Probed),
+        };
+        if let Some(buffer) = action.into_buffer() {
+            self.buffers -= 1;
+            shared.buffers.give_back(buffer);
+        }
+        report
+    }
+
+    /// Destroys the queue pair, and then gives back all that its frames and requests held.
+    pub(super) fn destroy(self, shared: &mut Shared<P>) {
+        shared.entries.release(self.qp.capacity().depth - self.slots);
+        shared.entries.end_tail(self.tail);
         drop(self.qp);
-        for buffer in self.sequels.iter().filter_map(|(_, sequel)| sequel.buffer()) {
-            supplies.pool.give_back(buffer);
+        let posted = self.actions.into_iter().filter_map(|(_, action)| action.into_buffer());
+        for buffer in posted.chain(self.held.into_iter().map(|frame| frame.buffer)) {
+            shared.buffers.give_back(buffer);
         }
     }
 }

@@ -6,7 +6,7 @@ use byway_verbs::{Atomics, Device, Provider, SendCapacity};
 
 use super::credits::UNREAD_UPDATES;
 use super::frame;
-use super::rdma::VerbsSegment;
+use super::port::VerbsSegment;
 use crate::{Attributes, MAX_HEADER, MIN_EAGER_LIMIT, Rdma};
 
 /// The most inline data that is asked for. It fills a ConnectX request to a 64-byte boundary.
@@ -16,7 +16,6 @@ pub(super) const INLINE: usize = 188;
 const SEND_DEPTH: u32 = 15;
 const COMPLETIONS: u32 = 8191;
 const RECEIVE_BUFFERS: u32 = 255;
-const SEND_BUFFERS: u32 = 128;
 const WINDOW: u32 = 32;
 const EAGER_LIMIT: usize = 8 << 10;
 /// Below this, copying at both ends costs less than a handshake and two registrations.
@@ -31,12 +30,14 @@ const MAX_TRANSFER: usize = 64 << 10;
 pub(super) struct Sizes {
     /// Bytes in the largest frame, and so in a buffer.
     pub(super) frame: usize,
-    pub(super) send_buffers: u32,
+    /// The receive buffers that a rail starts with, and the most that it may come to have.
     pub(super) receive_buffers: u32,
-    /// Those that are left over when as many links as can have filled their windows.
+    pub(super) receive_depth: u32,
+    /// The receive buffers left over when as many links as possible have filled their windows.
     pub(super) spare_receives: u32,
     /// The credits that each link is granted.
     pub(super) window: u32,
+    /// The entries that the completion queue starts with.
     pub(super) completions: u32,
     pub(super) send_queue: SendCapacity,
 }
@@ -60,8 +61,9 @@ impl Sizes {
         let window = (receive_buffers / 2).saturating_sub(UNREAD_UPDATES).clamp(1, WINDOW);
         Ok(Self {
             frame: frame::size(MAX_HEADER, EAGER_LIMIT).min(max_message),
-            send_buffers: SEND_BUFFERS,
             receive_buffers,
+            // On Byway's own engine a deep queue costs nothing until it is used, and pins nothing.
+            receive_depth: device.port().engine.map_or(receive_buffers, |_| limits.shared_depth),
             spare_receives: receive_buffers % (window + UNREAD_UPDATES),
             window,
             completions,

@@ -1,0 +1,126 @@
+//! The device's port as a rail uses it: its health, its registered memory, and errors that name it.
+
+use std::fmt::Display;
+use std::ptr::{self, NonNull};
+
+use byway_verbs::{Access as Rights, Device, MemoryRegion, ProtectionDomain, Provider, Sge};
+use slab::Slab;
+use zerocopy::little_endian::U32;
+
+use crate::{Error, Local, Region, Registration, Segment};
+
+/// The base segment and a remote key.
+pub(super) type VerbsSegment = Segment<U32>;
+
+/// Bytes in a scratch page: one packet of the largest MTU.
+pub(super) const SCRATCH: usize = 4096;
+
+impl From<byway_verbs::Error> for Error {
+    fn from(error: byway_verbs::Error) -> Self {
+        Self::Device(error.into())
+    }
+}
+
+/// The error for something that went wrong in a device.
+#[cold]
+pub(super) fn fault<P: Provider>(device: &Device<P>, what: impl Display) -> Error {
+    Error::Device(format!("{}: {what}", device.name()).into())
+}
+
+/// The error for a peer that a device cannot reach.
+pub(super) fn unreachable<P: Provider>(device: &Device<P>, why: impl Display) -> Error {
+    Error::Unreachable(format!("{} does not reach the peer: {why}", device.name()))
+}
+
+pub(super) struct Port<P: Provider> {
+    regions: Slab<MemoryRegion<P>>,
+    /// A page whose contents mean nothing. Probes and flushes read the peer's into this one.
+    scratch: MemoryRegion<P>,
+    /// Why the device can no longer be used.
+    failure: Option<String>,
+    /// The port's address may have changed. It often changes back, as when a cable is put in again.
+    doubts_address: bool,
+    domain: ProtectionDomain<P>,
+}
+
+impl<P: Provider> Port<P> {
+    pub(super) fn new(device: &Device<P>) -> Result<Self, Error> {
+        let domain = ProtectionDomain::new(device)?;
+        let scratch =
+            MemoryRegion::new(&domain, SCRATCH, Rights::LOCAL_WRITE | Rights::REMOTE_READ)?;
+        Ok(Self { regions: Slab::new(), scratch, failure: None, doubts_address: false, domain })
+    }
+
+    pub(super) fn domain(&self) -> &ProtectionDomain<P> {
+        &self.domain
+    }
+
+    pub(super) fn device(&self) -> &Device<P> {
+        self.domain.device()
+    }
+
+    /// The scratch page, as this end's requests name it and as a peer's do.
+    pub(super) fn scratch(&self) -> (Sge, VerbsSegment) {
+        (self.scratch.sge(0, SCRATCH).expect("it is that long"), describe(&self.scratch))
+    }
+
+    /// Gives the device up for good.
+    pub(super) fn fail(&mut self, error: &Error) {
+        tracing::error!(%error, "giving up an RDMA device");
+        self.failure = Some(error.to_string());
+    }
+
+    /// Fails if the device has been given up.
+    pub(super) fn check(&self) -> Result<(), Error> {
+        self.failure.as_deref().map_or(Ok(()), |cause| Err(Error::Device(cause.into())))
+    }
+
+    pub(super) fn doubt_address(&mut self) {
+        self.doubts_address = true;
+    }
+
+    /// Fails if the port's address is no longer the one that it was opened with.
+    pub(super) fn check_address(&mut self) -> Result<(), Error> {
+        if self.doubts_address {
+            self.device().check_address()?;
+            self.doubts_address = false;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Btl::register`](crate::Btl::register).
+    pub(super) unsafe fn register(&mut self, region: Region<'_>) -> Result<Registration, Error> {
+        let mut rights = Rights::empty();
+        rights.set(Rights::LOCAL_WRITE, region.access.local_write);
+        rights.set(Rights::REMOTE_READ, region.access.remote_read);
+        rights.set(Rights::REMOTE_WRITE, region.access.remote_write);
+        rights.set(Rights::REMOTE_ATOMIC, region.access.remote_atomic);
+        let memory = NonNull::new(region.memory).expect("a region has an address");
+        // SAFETY: the caller keeps the memory valid for these rights until it is revoked.
+        let region = unsafe { MemoryRegion::register(&self.domain, memory, rights) }?;
+        Ok(Registration(self.regions.insert(region) as u32))
+    }
+
+    pub(super) fn revoke(&mut self, registration: Registration) -> Result<(), Error> {
+        Ok(self.regions.remove(registration.0 as usize).deregister()?)
+    }
+
+    pub(super) fn segment(&self, registration: Registration) -> VerbsSegment {
+        describe(&self.regions[registration.0 as usize])
+    }
+
+    /// Names the local side of a put or get for a work request, if it is registered.
+    pub(super) fn entry(&self, local: Local) -> Option<Sge> {
+        let region = &self.regions[local.registration?.0 as usize];
+        let offset = local.memory.addr().wrapping_sub(region.as_ptr().addr().get());
+        Some(region.sge(offset, local.memory.len()).expect("the registration covers the memory"))
+    }
+}
+
+/// The segment that opens a region to peers.
+fn describe<P: Provider>(region: &MemoryRegion<P>) -> VerbsSegment {
+    let key = region.remote(0).expect("a region is not empty").key;
+    let memory = ptr::slice_from_raw_parts_mut(region.as_ptr().as_ptr(), region.len());
+    Segment::new(memory, key.0.into())
+}

@@ -1,0 +1,89 @@
+//! The send buffers that all links share, for frames and for unregistered puts, gets and atomics.
+//!
+//! A link whose peer is stopped keeps its buffers indefinitely. So every link is guaranteed a few,
+//! and the pool grows if that is the only way to give them. A link gets more than its guarantee
+//! only while fewer than [`INITIAL`] are in use, which bounds the pool.
+
+use std::mem;
+
+use byway_verbs::{ProtectionDomain, Provider, Result};
+
+use super::pool::{Buffer, Pool};
+
+/// The buffers that the pool starts with, and shrinks back to.
+const INITIAL: usize = 128;
+/// The buffers that a link can have whatever the others hold.
+const GUARANTEED: u32 = 4;
+/// The buffers that one registration adds.
+const GROWTH: usize = 32;
+
+pub(super) struct SendPool<P: Provider> {
+    /// A stack, so that the next buffer is the one most likely to be in the cache.
+    free: Vec<Buffer>,
+    /// How many buffers there are beyond the initial ones.
+    added: usize,
+    /// Whether the initial buffers have been too few since the last review.
+    was_short: bool,
+    /// Whether a registration has failed since the last review, and whether one ever has.
+    is_growth_paused: bool,
+    has_warned: bool,
+    pool: Pool<P>,
+}
+
+impl<P: Provider> SendPool<P> {
+    pub(super) fn new(domain: &ProtectionDomain<P>, size: usize) -> Result<Self> {
+        let (mut pool, mut free) = (Pool::new(domain, size), Vec::new());
+        pool.grow(INITIAL, &mut free)?;
+        let (was_short, is_growth_paused, has_warned) = Default::default();
+        Ok(Self { free, added: 0, was_short, is_growth_paused, has_warned, pool })
+    }
+
+    /// Whether a link that already has `held` buffers can have one more, without the pool growing.
+    #[inline]
+    pub(super) fn has_buffer_for(&self, held: u32) -> bool {
+        self.free.len() > if held < GUARANTEED { 0 } else { self.added }
+    }
+
+    /// Takes a buffer for a link that already has `held`.
+    #[inline]
+    pub(super) fn take(&mut self, held: u32) -> Option<Buffer> {
+        if self.free.len() <= self.added {
+            self.was_short = true;
+            if held >= GUARANTEED {
+                return None;
+            }
+            if self.free.is_empty() && !self.is_growth_paused {
+                self.grow();
+            }
+        }
+        self.free.pop()
+    }
+
+    #[inline]
+    pub(super) fn give_back(&mut self, buffer: Buffer) {
+        self.free.push(buffer);
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        match self.pool.grow(GROWTH, &mut self.free) {
+            Ok(()) => self.added += GROWTH,
+            Err(error) => {
+                self.is_growth_paused = true;
+                if !mem::replace(&mut self.has_warned, true) {
+                    tracing::warn!("peers must wait for each other's send buffers: {error}");
+                }
+            }
+        }
+    }
+
+    /// Frees the added buffers if none has been needed since the last review, and lets a failed
+    /// growth be tried again.
+    pub(super) fn review(&mut self) {
+        let is_idle = !mem::take(&mut self.was_short) && self.free.len() == INITIAL + self.added;
+        if is_idle && mem::take(&mut self.added) > 0 {
+            self.pool.shrink(&mut self.free);
+        }
+        self.is_growth_paused = false;
+    }
+}
