@@ -127,9 +127,9 @@ fn receives_that_time_out_at_any_step_lose_nothing(network: Network) {
 }
 
 #[test]
-fn a_scope_whose_deadline_cancels_nothing_succeeds() {
+fn a_scope_whose_deadline_cuts_nothing_short_succeeds() {
     let [near, far] = &Network::tcp().pair();
-    let (len, mut buffer) = (64 << 20, vec![0_u8; 64 << 20]);
+    let (len, mut buffer) = (64 << 10, vec![0_u8; 64 << 10]);
     let send = near.start_send(near.tag(1), noise(len));
     far.probe(far.tag(1)).unwrap();
     let received =

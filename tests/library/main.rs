@@ -8,9 +8,11 @@ mod rig;
 
 mod active;
 mod adapters;
+mod awaiting;
 mod bad_input;
 mod collectives;
 mod copies;
+mod deadlines;
 mod deaths;
 mod dropped;
 mod failover;

@@ -53,18 +53,6 @@ fn a_client_that_stalls_in_a_long_call_holds_up_only_its_own_later_calls() {
 }
 
 #[test]
-fn a_deadline_ends_a_send_to_a_peer_that_never_answers_by_cutting_it_off() {
-    let silent = Quirks::default();
-    let probe = silent.probe.clone();
-    let (near, far) = (on_mock(Quirks::default(), MOMENT), on_mock(silent, MOMENT));
-    let peer = near.add_peer(&far.address());
-    near.transports_to(peer).unwrap();
-    probe.held.store(true, Ordering::SeqCst);
-    let sent = near.within(MOMENT).send(Envelope::new(peer, Tag(1)).synchronous(), "hello");
-    assert_fails(sent, &["lost peer", "did not answer"]);
-}
-
-#[test]
 fn a_dead_clients_unsent_message_fails_nobody_elses_receive() {
     let server = on_sm();
     let mut quick_to_close = config(&[Transport::Sm]);

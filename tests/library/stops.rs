@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, kill_process, 
 
 use crate::rig::Victim;
 use crate::rig::isolation::apart;
-use crate::rig::{MOMENT, Network, Side, config, loopback, noise};
+use crate::rig::{MOMENT, Network, Side, config, eventually, loopback, noise};
 
 on!([sm, tcp, udp]:
     a_receiver_that_is_stopped_under_a_flood_resumes_with_nothing_lost,
@@ -105,8 +105,8 @@ fn a_peer_on_the_roce_engine_is_kept_however_long_it_is_stopped() {
 /// Longer than a page on any machine.
 const HALF: usize = 64 << 10;
 
-/// Adds ones to a mapped window, and stops on reaching the second half of them.
-fn stop_while_accumulating(side: &Side) {
+/// Has this process stop when it reaches the second half of a buffer, of `HALF` bytes or more.
+fn stop_halfway(buffer: &mut [u8]) {
     extern "C" fn stop(_: libc::c_int, fault: *mut libc::siginfo_t, _: *mut libc::c_void) {
         // SAFETY: the kernel describes the fault, and a handler may make these calls.
         unsafe {
@@ -115,17 +115,66 @@ fn stop_while_accumulating(side: &Side) {
             libc::raise(libc::SIGSTOP);
         }
     }
-    let remote = side.attach(&side.recv_vec(side.tag(0), 4096).unwrap().0).unwrap();
-    let mut ones = side.allocate::<u8>(2 * HALF).unwrap();
-    ones.fill(1);
+    let half = buffer.len() / 2;
     // SAFETY: the pages are the buffer's alone, and the handler gives them back.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         (action.sa_sigaction, action.sa_flags) = (stop as *const () as usize, libc::SA_SIGINFO);
         libc::sigaction(libc::SIGSEGV, &action, std::ptr::null_mut());
-        libc::mprotect(ones[HALF..].as_mut_ptr().cast(), HALF, libc::PROT_NONE);
+        libc::mprotect(buffer[half..].as_mut_ptr().cast(), HALF, libc::PROT_NONE);
     }
+}
+
+/// Adds ones to a mapped window, and stops on reaching the second half of them.
+fn stop_while_accumulating(side: &Side) {
+    let remote = side.attach(&side.recv_vec(side.tag(0), 4096).unwrap().0).unwrap();
+    let mut ones = side.allocate::<u8>(2 * HALF).unwrap();
+    ones.fill(1);
+    stop_halfway(&mut ones);
     side.accumulate(&remote, 0, Op::Sum, &ones[..]).unwrap();
+}
+
+#[test]
+fn a_peer_that_is_stopped_in_a_copy_keeps_that_buffer_and_holds_up_nothing_else() {
+    let mut hasty = config(&[Transport::Sm]);
+    hasty.close_timeout = MOMENT;
+    let receiver = |side: &Side| {
+        let child = hear_pid(side);
+        for is_cut_off in [true, false] {
+            let (endpoint, healthy) =
+                (Endpoint::open(&hasty).unwrap(), Endpoint::open(&hasty).unwrap());
+            let (near, far) = (Side::facing(healthy, &endpoint.address()), endpoint.share());
+            side.send(side.tag(0), &far.address().to_bytes()).unwrap();
+            // The sender copies the second half of its message straight into this buffer.
+            let pool = far.pool::<u8>(1, 16 * HALF, Default::default()).unwrap();
+            let message = far.claim(Tag(1)).unwrap();
+            let (sender, receive) =
+                (message.status().source, message.start_recv(pool.take().unwrap()).into_future());
+            await_stop(child);
+
+            if is_cut_off {
+                far.cut_off(sender);
+            }
+            near.send(near.tag(2), "healthy").unwrap();
+            assert_eq!(far.recv_vec(Tag(2), 64).unwrap().0, b"healthy");
+            assert_eq!(far.close().is_ok(), is_cut_off);
+            drop((receive, far));
+            std::thread::sleep(5 * MOMENT);
+            assert!(pool.take().is_none(), "a buffer came back while a peer could write it");
+            kill_process(child, Signal::CONT).unwrap();
+            eventually(|| pool.take().is_some());
+        }
+    };
+    apart(config(&[Transport::Sm]), &[], receiver, |side| {
+        tell_pid(side);
+        for _ in 0..2 {
+            let address =
+                byway::Address::from_bytes(&side.recv_vec(side.tag(0), 4096).unwrap().0).unwrap();
+            let mut data = side.allocate::<u8>(16 * HALF).unwrap();
+            stop_halfway(&mut data);
+            assert!(side.send((side.add_peer(&address), Tag(1)), &data[..]).is_err());
+        }
+    });
 }
 
 #[test]
@@ -134,7 +183,8 @@ fn a_process_that_is_stopped_with_a_windows_atomics_lock_stalls_no_engine() {
         let (child, window) = (hear_pid(owner), owner.window(2 * HALF).unwrap());
         let key = window.key(.., Rights::all()).unwrap();
         let open = |transport| Endpoint::open(&config(&[transport])).unwrap();
-        let (far, near) = (Side::facing(open(loopback()), &owner.address()), open(Transport::Sm));
+        let (far, near) =
+            (Side::facing(open(loopback()), &owner.address()), open(Transport::Sm).share());
         near.add_peer(&owner.address());
         let (to_near, remote) =
             (owner.add_peer(&near.address()), far.attach(key.as_bytes()).unwrap());
@@ -143,10 +193,26 @@ fn a_process_that_is_stopped_with_a_windows_atomics_lock_stalls_no_engine() {
         await_stop(child);
 
         std::thread::scope(|threads| {
-            let waiter = threads.spawn(move || near.fetch_op(&mapped, 1, Op::Sum, 5_u8));
+            assert_eq!(
+                near.within(MOMENT).fetch_op(&mapped, 1, Op::Sum, 9_u8),
+                Err(Error::TimedOut)
+            );
+            assert_eq!(
+                owner.within(MOMENT).wait_signal(&window, 0, |_| true),
+                Err(Error::TimedOut)
+            );
+            let waiter = threads.spawn(|| near.fetch_op(&mapped, 1, Op::Sum, 5_u8));
             far.accumulate(&remote, 0, Op::Sum, &[2_u8]).unwrap();
             far.accumulate(&remote, 0, Op::Max, &[2_u8]).unwrap();
             assert_eq!(far.within(5 * MOMENT).flush(far.peer), Err(Error::TimedOut));
+
+            // Together they are far more than the owner would keep.
+            let zeros = std::sync::Arc::<[u8]>::from(vec![0; 2 * HALF]);
+            (0..400).for_each(|_| drop(far.start_accumulate(&remote, 0, Op::Sum, zeros.clone())));
+            let long = owner.start_recv(Tag(2), vec![0_u8; 1 << 20]);
+            far.send(far.tag(2), &noise(1 << 20)).unwrap();
+            assert!(long.finish().1 == noise(1 << 20));
+            assert_eq!(near.within(MOMENT).recv(Tag(9), &mut [0_u8]), Err(Error::TimedOut));
 
             let patient = Duration::from_secs(30);
             far.within(patient).send(Envelope::from(far.tag(1)).confirmed(), "on").unwrap();

@@ -69,10 +69,10 @@ fn the_hash_table_loses_nothing_when_ranks_race() {
 }
 
 #[test]
-fn the_tokio_service_gets_every_block_back_from_clients_that_leave_or_are_killed() {
+fn the_tokio_service_serves_its_clients_beside_stopped_ones_and_shuts_down() {
     for transport in ["sm", "tcp:lo"] {
         let output = run(&mut command(example("blocks"), &[("BYWAY_BTL", transport)])).expect(0);
-        assert_has(&output.stdout, &["6 clients came and went, and every block is back"]);
+        assert_has(&output.stdout, &["while 10 were stopped", "cut off 10 clients and closed, and every block is back"]);
     }
 }
 
