@@ -258,6 +258,12 @@ impl Transfers {
         waiting.into_iter().flatten().for_each(|transfer| ops.release(transfer));
     }
 
+    /// How much it keeps for operations. That is 0 once all have ended.
+    #[cfg(test)]
+    pub fn leftovers(&self) -> usize {
+        self.all.len()
+    }
+
     /// Gives back the memory of a peak.
     pub fn shrink(&mut self) {
         self.all.shrink_to_fit();

@@ -43,6 +43,11 @@ impl Allowance {
         self.spent = self.spent.wrapping_add(cost(len) as u32);
     }
 
+    #[cfg(test)]
+    pub fn spent(&self) -> u32 {
+        self.spent
+    }
+
     /// Takes the peer's running total from a header.
     #[inline(always)]
     pub fn update(&mut self, released: u32) {

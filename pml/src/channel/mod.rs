@@ -24,6 +24,8 @@ mod rails;
 mod retransmit;
 mod sequence;
 mod state;
+#[cfg(test)]
+mod vitals;
 mod wireup;
 
 use std::collections::VecDeque;
@@ -50,6 +52,8 @@ pub use self::retransmit::Bounds;
 use self::retransmit::Store;
 pub use self::state::Channel;
 use self::state::Queued;
+#[cfg(test)]
+pub use self::vitals::Vitals;
 #[cfg(any(test, feature = "testing"))]
 pub use self::wireup::Message as ControlMessage;
 use crate::op::{OpRef, Ops};
@@ -298,17 +302,5 @@ impl Channels {
             channel.queue.shrink_to_fit();
             channel.failover.iter_mut().for_each(|failover| failover.copies.shrink());
         }
-    }
-
-    /// Sets the bounds on copies, so that a test can reach them.
-    #[cfg(test)]
-    pub fn bound_copies(&mut self, bounds: Bounds) {
-        self.store.bounds = bounds;
-    }
-
-    /// The bytes that copies take, and how many disconnected links are still held.
-    #[cfg(test)]
-    pub fn leftovers(&self) -> (usize, usize) {
-        (self.store.used, self.remains.len())
     }
 }

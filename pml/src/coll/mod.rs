@@ -181,6 +181,12 @@ impl Collectives {
         }
     }
 
+    /// How much it keeps for operations. That is 0 once all have ended.
+    #[cfg(test)]
+    pub fn leftovers(&self) -> usize {
+        self.calls.len()
+    }
+
     /// When [`expire`](Self::expire) next has something to do, if nothing arrives.
     pub fn timer(&self) -> Option<Instant> {
         self.calls.iter().filter_map(|(_, call)| call.timer()).min()

@@ -122,6 +122,24 @@ impl<B: Btl> Engine<B> {
         (&mut self.layers.base, &mut self.rails)
     }
 
+    /// What each layer still keeps.
+    #[cfg(test)]
+    pub fn leftovers(&self) -> [usize; 9] {
+        let Layers { base, transfers, messages, origin, owner, collectives } = &self.layers;
+        let (copies, remains) = base.channels.leftovers();
+        [
+            base.ops.leftovers(),
+            base.registry.leftovers(),
+            copies,
+            remains,
+            transfers.leftovers(),
+            messages.leftovers(),
+            origin.leftovers(),
+            owner.leftovers(),
+            collectives.leftovers(),
+        ]
+    }
+
     /// A number that changes whenever something happens.
     #[inline(always)]
     pub fn activity(&self) -> u64 {

@@ -2,58 +2,74 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use byway_btl::Convertor;
 use byway_btl::testing::{Mock, Quirks};
 
-use super::{engine, turn};
-use crate::header::Body;
-use crate::{Context, Engine, Envelope, Event, MAX_OUTSTANDING, Mode, Peer, Tag};
+use super::{engine, is_connected, turn};
+use crate::wire::{Body, Label};
+use crate::{Context, Event, MAX_OUTSTANDING, OpId, Tag};
 
 const BURST: usize = 1000;
 
-/// Repeats `misbehave` at an engine that cannot send. It gives the count at which that one cut the
-/// connection, and why.
-fn flood(mut misbehave: impl FnMut(&mut Engine<Mock<0>>, Peer)) -> (usize, String) {
-    let quirks = [(); 2].map(|()| Quirks { depth: BURST, ..Quirks::default() });
-    let [mut rogue, mut victim] = quirks.clone().map(|it| engine(vec![Mock::new(it)], 4096));
-    let peer = rogue.add_peer(&victim.address());
-    while rogue.is_connected(peer) == Ok(false) {
+/// Sends numbered fragments to an engine that cannot send. It gives the count at which that one cut
+/// the connection, and why.
+fn flood(fragments: fn(usize) -> Vec<Body>) -> (usize, String) {
+    let quirks = [(); 2].map(|()| Quirks { depth: 4 * BURST, ..Quirks::default() });
+    let [mut rogue, mut victim] = quirks.clone().map(|it| engine(vec![Mock::<0>::new(it)], 4096));
+    let peer = rogue.core().add_peer(&victim.core().address());
+    while is_connected(&mut rogue, peer) == Ok(false) {
         turn(&mut victim);
         turn(&mut rogue);
     }
     turn(&mut victim);
-    assert!(matches!(victim.next_event(), Some(Event::Joined(_))));
+    assert!(matches!(victim.core().next_event(), Some(Ok(Event::Joined(_)))));
     quirks[1].probe.held.store(true, Relaxed);
     for count in (0..5 * MAX_OUTSTANDING).step_by(BURST) {
-        (0..BURST).for_each(|_| misbehave(&mut rogue, peer));
+        let (base, rails) = rogue.parts();
+        let mut outlet = base.outlet(rails, peer).unwrap();
+        for body in (count..count + BURST).flat_map(fragments) {
+            assert!(outlet.send_with(body, Context::ACTIVE, &[]).is_ok());
+        }
         rogue.progress();
         victim.progress();
-        victim.next_call(1, &mut Vec::new());
-        if let Some(Event::Left(_, error)) = victim.next_event() {
-            return (count, error.to_string());
+        victim.core().next_call(1, &mut Vec::new());
+        if let Some(Ok(Event::Left(_, error))) = victim.core().next_event() {
+            return (count + BURST, error.to_string());
         }
     }
     panic!("the victim takes it all");
 }
 
+fn id(number: usize) -> OpId {
+    zerocopy::transmute!(number)
+}
+
+fn rts(number: usize) -> Body {
+    let label = Label { tag: Tag(1), len: 1, data: 0, has_data: 0 };
+    Body::Rts { label, send: id(number), reach: 0, is_tentative: 1, has_keys: 0 }
+}
+
 #[test]
 fn a_peer_that_asks_without_reading_the_answers_is_cut_off() {
-    let (count, error) = flood(|rogue, peer| {
-        let connection = rogue.state.peers.connection(peer).unwrap();
-        let request = zerocopy::transmute!(0_u64);
-        connection.reply(Body::Flush { request }, &mut rogue.state.agenda);
-    });
+    let (count, error) = flood(|number| vec![Body::Flush { op: id(number) }]);
     assert!(count >= 4 * MAX_OUTSTANDING && error.contains("reads no answer"), "{count}: {error}");
 }
 
 #[test]
+fn a_peer_that_offers_more_sends_than_it_may_have_is_cut_off() {
+    let (count, error) = flood(|number| vec![rts(number)]);
+    assert!(
+        count >= MAX_OUTSTANDING && error.contains("too many announcements"),
+        "{count}: {error}"
+    );
+}
+
+#[test]
 fn a_peer_that_piles_calls_behind_an_unfinished_one_is_cut_off() {
-    let (count, error) = flood(|rogue, peer| {
-        rogue.state.peers.connection(peer).unwrap().operations = 0;
-        let call = Context::ACTIVE.envelope(Envelope::new(peer, Tag(1)).synchronous());
-        let data = Convertor::contiguous(b"x".as_ptr().cast_mut(), 1);
-        // SAFETY: the data is static.
-        unsafe { rogue.send(call, data, Mode::Blocking) }.unwrap();
+    // Each but the first is withdrawn once it is in line, so that it counts as an offer no longer.
+    let (count, error) = flood(|number| {
+        let earlier = number.checked_sub(2 * BURST).filter(|&earlier| earlier > 0);
+        let withdrawal = earlier.map(|it| Body::Withdraw { send: id(it), is_final: 1 });
+        [rts(number)].into_iter().chain(withdrawal).collect()
     });
     assert!(count >= 3 * MAX_OUTSTANDING && error.contains("too many calls"), "{count}: {error}");
 }

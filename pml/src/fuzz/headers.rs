@@ -1,4 +1,5 @@
 //! The harness for fragments: two engines do random work, over mocks that damage some of it.
+//! They also forge whole fragments that name real operations, which damage alone would seldom do.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,7 +8,9 @@ use byway_btl::testing::fuzz::{Result, Unstructured, one_in, some_bytes};
 use byway_btl::testing::{Fault, Mock, Probe, Quirks};
 use byway_btl::{Convertor, Strided};
 
-use super::{engine, turn};
+use super::{engine, is_connected, turn};
+use crate::engine::Engine;
+use crate::wire::Body;
 use crate::*;
 
 /// The bytes on each side of a buffer, and their value. All other bytes start as 0.
@@ -37,10 +40,10 @@ struct Side {
     probe: Arc<Probe>,
     peer: Peer,
     key: (KeyId, Vec<u8>),
-    requests: Vec<RequestId>,
+    requests: Vec<OpId>,
     /// Our way into the peer's window, and the request for it until that has succeeded.
-    attachment: Option<(AttachmentId, Option<RequestId>)>,
-    lock: Option<RequestId>,
+    attachment: Option<(AttachmentId, Option<OpId>)>,
+    lock: Option<OpId>,
     successes: usize,
 }
 
@@ -56,6 +59,10 @@ fn length(input: &mut Unstructured) -> Result<usize> {
     Ok(input.choose(&[0, 0, 0, 4000, 9000, 33 << 10])? + 8 * input.int_in_range(0..=16)?)
 }
 
+fn loan(input: &mut Unstructured) -> Result<Loan> {
+    input.choose(&[Loan::Firm, Loan::Cancellable, Loan::Recallable]).copied()
+}
+
 impl Side {
     fn new(quirks: &Quirks, lanes: u8, credit: u32, memory: &mut Vec<Guarded>) -> Self {
         let probe = Arc::<Probe>::default();
@@ -66,33 +73,82 @@ impl Side {
         let bytes = std::ptr::slice_from_raw_parts_mut(window.0.as_mut_ptr(), window.0.len());
         // SAFETY: the bytes outlive both engines, and are read only after them.
         let adopted = unsafe { Memory::adopt(bytes, Box::new(()), Atomics::default()) };
-        let key =
-            engine.open_key(&adopted.expect("a window").into(), window.inside(), Rights::all());
+        let key = engine.core().open_key(
+            None,
+            &adopted.expect("a window").into(),
+            window.inside(),
+            Rights::all(),
+        );
         let (key, peer, requests) = (key.expect("a key"), Peer::ANY, Vec::new());
         Self { engine, probe, peer, key, requests, attachment: None, lock: None, successes: 0 }
     }
 
     fn turn(&mut self) {
         turn(&mut self.engine);
-        while self.engine.next_call(0, &mut Vec::new()).is_some() {}
+        while self.engine.core().next_call(0, &mut Vec::new()).is_some() {}
         if let Some((id, Some(request))) = self.attachment {
-            match self.engine.take(request) {
+            match self.engine.core().take(request) {
                 Some(Ok(_)) => self.attachment = Some((id, None)),
                 Some(Err(_)) => self.detach(),
                 None => {}
             }
         }
         self.requests.retain(|&id| {
-            self.engine.take(id).map(|outcome| self.successes += outcome.iter().count()).is_none()
+            self.engine
+                .core()
+                .take(id)
+                .map(|outcome| self.successes += outcome.iter().count())
+                .is_none()
         });
     }
 
     fn detach(&mut self) {
         if let Some((id, request)) = self.attachment.take() {
-            self.engine.release_attachment(id);
-            self.requests.extend(request.filter(|&request| self.engine.has_request(request)));
+            self.engine.core().release(id);
+            self.requests.extend(request.filter(|&request| self.engine.core().exists(request)));
         }
         self.lock = None;
+    }
+
+    fn keep(&mut self, started: crate::Result<Started>) {
+        if let Ok(Started::Pending(id)) = started {
+            self.requests.push(id);
+        }
+    }
+
+    /// Cancels, abandons or drops one of the operations.
+    fn interrupt(&mut self, input: &mut Unstructured) -> Result<()> {
+        let Ok(index) = input.choose_index(self.requests.len()) else { return Ok(()) };
+        let (id, mut core) = (self.requests[index], self.engine.core());
+        match input.int_in_range(0..=2)? {
+            0 => core.cancel(id),
+            1 if core.abandon(id).is_none() => {}
+            1 => _ = self.requests.remove(index),
+            _ => core.orphan(self.requests.remove(index), Box::new(())),
+        }
+        Ok(())
+    }
+
+    /// Sends a fragment that the protocol does not call for.
+    fn forge(&mut self, input: &mut Unstructured, far: &Self) -> Result<()> {
+        let (Ok(&ours), Ok(&op)) = (input.choose(&self.requests), input.choose(&far.requests))
+        else {
+            return Ok(());
+        };
+        let (len, key, flag) = (length(input)?, far.key.0, input.int_in_range(0..=1)?);
+        let bodies = [
+            Body::Matched { send: op, receive: ours, total: len },
+            Body::Keys { receive: op },
+            Body::Cts { send: op, receive: ours, offset: 0, len, base: 0, total: len },
+            Body::Withdraw { send: ours, is_final: flag },
+            Body::Withdrawn { send: op },
+            Body::Applied { cost: len },
+            Body::Attach { op: ours, key },
+            Body::Attached { op },
+            Body::Reply { op },
+        ];
+        self.engine.parts().0.channels.post(self.peer, *input.choose(&bodies)?);
+        Ok(())
     }
 
     fn message(&mut self, input: &mut Unstructured, data: Convertor) -> Result<()> {
@@ -103,12 +159,20 @@ impl Side {
         // SAFETY: the buffer is this request's alone, and outlives both engines.
         let started = unsafe {
             if input.arbitrary()? {
-                self.engine.send(*input.choose(&envelopes)?, data, Mode::NonBlocking)
+                self.engine.core().send(
+                    *input.choose(&envelopes)?,
+                    data,
+                    Mode::NonBlocking,
+                    loan(input)?,
+                )
             } else {
-                self.engine.receive((self.peer, tag).into(), data).map(Some)
+                self.engine
+                    .core()
+                    .receive_returnably((self.peer, tag).into(), data, loan(input)?)
+                    .map(Started::Pending)
             }
         };
-        self.requests.extend(started.ok().flatten());
+        self.keep(started);
         Ok(())
     }
 
@@ -123,28 +187,35 @@ impl Side {
         // At either end of the key's range, where a small error crosses into a guard.
         let offset = |extent| WINDOW.saturating_sub(extent);
         let places = [0.into(), offset(len).into(), (offset(layout.extent()), &layout).into()];
-        let (at, engine): (Place, _) = (*input.choose(&places)?, &mut self.engine);
-        // SAFETY: the buffers are this request's alone, are whole words, and outlive both engines.
-        let started = unsafe {
-            match input.int_in_range(0..=6)? {
-                0 => engine.put(id, at, data, Route::Fastest),
-                1 => engine.put(id, at, data, Route::InOrder),
-                2 => engine.get(id, at, data),
-                3 => engine.accumulate(id, at, (Op::<u64>::And, data), None),
-                4 => {
-                    engine.accumulate(id, at, (Op::<f64>::Product, data), Some(buffer(memory, len)))
-                }
-                5 => engine.flush(self.peer),
-                _ => match self.lock.take() {
-                    Some(lock) => engine.unlock(id, lock).map(Some),
-                    None => {
-                        self.lock = engine.lock(id, LockKind::Exclusive).ok();
-                        Ok(self.lock)
-                    }
-                },
-            }
+        let (at, mut core): (Place, _) = (*input.choose(&places)?, self.engine.core());
+        let accumulate = |reduction: crate::Result<_>, old| Action::Accumulate {
+            reduction: reduction.expect("it suits its type"),
+            operands: data,
+            old,
         };
-        self.requests.extend(started.ok().flatten());
+        let signal = Signal { offset: WINDOW - 8, op: Op::Sum, operand: 1 };
+        let choice = input.int_in_range(0..=6)?;
+        let action = match choice {
+            0 | 1 => Action::Put(data),
+            2 => Action::Get(data),
+            3 => accumulate(Reduction::of(Op::<u64>::And), None),
+            _ => accumulate(Reduction::of(Op::<f64>::Product), Some(buffer(memory, len))),
+        };
+        let access =
+            Access { signal: (choice == 1).then_some(signal), ..Access::new(id, at, action) };
+        let started = match choice {
+            // SAFETY: the buffers are this access's alone, are whole words, and outlive both engines.
+            0..=4 => unsafe { core.access(access, loan(input)?) },
+            5 => core.flush(self.peer),
+            _ => match self.lock.take() {
+                Some(lock) => core.unlock(id, lock),
+                None => core
+                    .lock(id, LockKind::Exclusive)
+                    .inspect(|&it| self.lock = Some(it))
+                    .map(Started::Pending),
+            },
+        };
+        self.keep(started);
         Ok(())
     }
 
@@ -154,7 +225,7 @@ impl Side {
         far: &Self,
         memory: &mut Vec<Guarded>,
     ) -> Result<()> {
-        match (input.int_in_range(0..=31)?, self.attachment) {
+        match (input.int_in_range(0..=34)?, self.attachment) {
             (0..=11, _) => {
                 let data = buffer(memory, length(input)?);
                 self.message(input, data)?;
@@ -165,14 +236,18 @@ impl Side {
             }
             (choice @ 12..=25, None) => {
                 let started = match choice % 2 {
-                    0 => self.engine.attach(&far.key.1),
-                    _ => self.engine.attach_by_id(self.peer, far.key.0),
+                    0 => self.engine.core().attach(&far.key.1),
+                    _ => self.engine.core().attach_by_id(self.peer, far.key.0),
                 };
                 self.attachment = started.ok().map(|(id, request)| (id, Some(request)));
             }
-            (26, _) => self.requests.last().into_iter().for_each(|&id| self.engine.cancel(id)),
+            (26 | 32 | 33, _) => self.interrupt(input)?,
+            (34, _) => self.forge(input, far)?,
             (27, Some((_, None))) => self.detach(),
-            (28, _) if one_in(input, 4)? => self.engine.revoke(self.key.0),
+            (28, _) if one_in(input, 4)? => {
+                let started = self.engine.core().revoke(&[self.key.0]);
+                self.engine.core().forget(started);
+            }
             (29..=31, _) => {
                 let mut recipes = self.probe.recipes.lock().expect("no mock has panicked");
                 recipes.extend(vec![Vec::new(); input.int_in_range(0..=2)?]);
@@ -193,9 +268,9 @@ pub fn headers(input: &mut Unstructured) -> Result<usize> {
     let (lanes, credit) = (input.int_in_range(1..=2)?, *input.choose(&[64 << 10, 300])?);
     let mut memory = Vec::new();
     let [mut near, mut far] = [(); 2].map(|()| Side::new(&quirks, lanes, credit, &mut memory));
-    near.peer = near.engine.add_peer(&far.engine.address());
-    far.peer = far.engine.add_peer(&near.engine.address());
-    while near.engine.is_connected(near.peer) == Ok(false) {
+    near.peer = near.engine.core().add_peer(&far.engine.core().address());
+    far.peer = far.engine.core().add_peer(&near.engine.core().address());
+    while is_connected(&mut near.engine, near.peer) == Ok(false) {
         turn(&mut far.engine);
         turn(&mut near.engine);
     }
@@ -213,7 +288,7 @@ pub fn headers(input: &mut Unstructured) -> Result<usize> {
     }
     let successes = near.successes + far.successes;
     for mut side in [near, far] {
-        side.engine.cut_off(side.peer);
+        side.engine.core().cut_off(side.peer);
         side.turn();
         assert_eq!(side.requests, [], "requests outlive their peer");
     }

@@ -4,11 +4,10 @@ use byway_btl::testing::fuzz::{Result, Unstructured, edgy, one_in, sometimes_man
 use byway_btl::{MAX_SEGMENT, Segment, Strided};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::bml::{MAX_RAILS, RailIndex, begin_entry, find_segment};
-use crate::window::key::{self, Head};
-use crate::window::site::Scope;
-use crate::window::{Site, SiteWords};
-use crate::{KeyId, Rights};
+use crate::types::{KeyId, MAX_RAILS, RailIndex, Rights};
+use crate::wire::key::{self, Head};
+use crate::wire::segments::{begin_entry, find};
+use crate::wire::{Scope, Site, SiteWords};
 
 type Keyed = Segment<[u8; 4]>;
 
@@ -60,7 +59,7 @@ pub fn keys(input: &mut Unstructured) -> Result<usize> {
         let stretch = site.layout.stretch(position);
         let offset = site.offset + stretch.start;
         assert!(offset + stretch.len <= head.len);
-        let Some(start) = find_segment(segments, RailIndex(input.int_in_range(0..=3)?)) else {
+        let Some(start) = find(segments, RailIndex(input.int_in_range(0..=3)?)) else {
             continue;
         };
         assert!(start.segment.len() <= MAX_SEGMENT);

@@ -10,22 +10,33 @@ mod refusals;
 
 use std::time::Duration;
 
-use byway_btl::control::Secret;
+use byway_btl::control::{ConnectionManager, Secret};
 use byway_btl::testing::fuzz::{Relay, Result, Unstructured, two_rails};
 use byway_btl::{Btl, Convertor};
 
 pub use self::headers::headers;
 pub use self::keys::keys;
-use crate::{Engine, Envelope, Pattern, Settings, Tag};
+use crate::engine::Engine;
+use crate::{Envelope, Loan, Mode, Pattern, Peer, Settings, Started, Tag};
 
 fn engine<B: Btl>(btls: Vec<B>, credit: u32) -> Engine<B> {
     let (secret, minute) = (Secret::from_phrase(b"fuzz"), Duration::from_secs(60));
-    let (incarnation, connect_timeout, silence_timeout) = (None, minute, minute);
-    let departed_limit = 1 << 20;
-    let settings =
-        Settings { incarnation, secret, credit, departed_limit, connect_timeout, silence_timeout };
-    // SAFETY: its only peers are the harness's own engines, which lend out no window.
-    unsafe { Engine::new(btls, settings) }.expect("an engine")
+    let settings = Settings {
+        incarnation: None,
+        secret,
+        credit,
+        departed_limit: 1 << 20,
+        connect_timeout: minute,
+        silence_timeout: minute,
+        close_timeout: minute,
+    };
+    let control = ConnectionManager::open(None, secret, minute, minute).expect("a listener");
+    Engine::new(btls, settings, Box::new(control)).expect("an engine")
+}
+
+/// Whether the channel to a peer is open. It is started if there is none.
+fn is_connected(engine: &mut Engine<impl Btl>, peer: Peer) -> crate::Result<bool> {
+    engine.parts().0.channels.connect(peer).map(|channel| channel.is_open())
 }
 
 fn turn(engine: &mut Engine<impl Btl>) {
@@ -38,21 +49,26 @@ pub fn wireup(input: &mut Unstructured) -> Result<usize> {
     let mut received = [0_u8; 5];
     // SAFETY: an engine gives each card to its peer alone.
     let [mut caller, mut callee] = [(); 2].map(|()| engine(unsafe { two_rails() }, 4096));
-    let mut relay = Relay::to(callee.address());
-    let peer = caller.add_peer(&relay.address());
+    let mut relay = Relay::to(callee.core().address());
+    let peer = caller.core().add_peer(&relay.address());
     let buffer = Convertor::contiguous(received.as_mut_ptr(), received.len());
     // SAFETY: the buffer outlives the engine, and is read only once the outcome is taken.
-    let receive = unsafe { callee.receive(Pattern::ANY, buffer) }.expect("a receive");
-    let send = caller.inject(Envelope::new(peer, Tag(1)), b"hello").expect("a send");
+    let receive =
+        unsafe { callee.core().receive(Pattern::ANY, buffer, Loan::Firm) }.expect("a receive");
+    let (envelope, data) =
+        (Envelope::new(peer, Tag(1)), Convertor::contiguous(b"hello".as_ptr().cast_mut(), 5));
+    // SAFETY: the data is static.
+    let send = unsafe { caller.core().send(envelope, data, Mode::Inject, Loan::Firm) };
+    let Ok(Started::Pending(send)) = send else { panic!("a first send waits for its channel") };
     for _ in 0..12 {
         turn(&mut caller);
         relay.serve(input)?;
         turn(&mut callee);
         relay.serve(input)?;
     }
-    caller.cut_off(peer);
-    assert!(send.is_none_or(|send| caller.take(send).is_some()), "the send never ends");
-    let has_arrived = matches!(callee.take(receive), Some(Ok(_)));
+    caller.core().cut_off(peer);
+    assert!(caller.core().take(send).is_some(), "the send never ends");
+    let has_arrived = matches!(callee.core().take(receive), Some(Ok(_)));
     assert!(!has_arrived || received == *b"hello");
     Ok(has_arrived.into())
 }

@@ -6,9 +6,10 @@ use byway_btl::control::{self, ConnectionManager};
 use byway_btl::testing::{Mock, Quirks};
 use byway_btl::{Btl, Contact, PeerIndex};
 
-use super::{engine, turn};
-use crate::bml::{MAX_RAILS, RailIndex, WireupMessage};
-use crate::{Engine, Event};
+use super::{engine, is_connected, turn};
+use crate::channel::ControlMessage;
+use crate::engine::Engine;
+use crate::types::{Event, MAX_RAILS, RailIndex};
 
 /// Well short of the engines' own timeouts.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -30,9 +31,9 @@ fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
 /// Offers and keeps a link for each pair of rails, ours first, and gives why the callee hung up.
 fn refusal_of(pairs: &[(u8, u8)]) -> String {
     let mut callee = engine(vec![mock(), mock()], 4096);
-    let (address, mut rail) = (callee.address(), mock());
+    let (address, mut rail) = (callee.core().address(), mock());
     let mut caller =
-        ConnectionManager::open(None, callee.settings().secret, PATIENCE, PATIENCE).unwrap();
+        ConnectionManager::open(None, callee.core().settings().secret, PATIENCE, PATIENCE).unwrap();
     caller.dial(&address).unwrap();
     until(|| {
         if let Some((peer, control::Event::Established(role, path))) = caller.poll() {
@@ -40,13 +41,13 @@ fn refusal_of(pairs: &[(u8, u8)]) -> String {
                 let (_, card) = rail.offer(Contact::new(PeerIndex(0), role, path)).unwrap();
                 let (pair, card) = ((RailIndex(from), RailIndex(to)), card.bytes);
                 caller
-                    .send(peer, &WireupMessage::Offer { pair, is_alone: false, card }, &[])
+                    .send(peer, &ControlMessage::Offer { pair, is_alone: false, card }, &[])
                     .unwrap();
-                caller.send(peer, &WireupMessage::Keep, &[]).unwrap();
+                caller.send(peer, &ControlMessage::Keep, &[]).unwrap();
             }
         }
         turn(&mut callee);
-        let Event::Left(_, error) = callee.next_event()? else { return None };
+        let Ok(Event::Left(_, error)) = callee.core().next_event()? else { return None };
         Some(error.to_string())
     })
 }
@@ -63,18 +64,26 @@ fn an_offer_of_a_rail_that_is_taken_or_past_the_limit_is_refused() {
 fn a_closing_engine_answers_calls_until_it_has_closed_but_takes_no_new_peer() {
     let call = |callee: &mut Engine<Mock<0>>| {
         let mut caller = engine(vec![mock()], 4096);
-        let peer = caller.add_peer(&callee.address());
+        let peer = caller.core().add_peer(&callee.core().address());
         until(|| {
             turn(callee);
             turn(&mut caller);
-            caller.is_connected(peer).err().map(|error| error.to_string())
+            is_connected(&mut caller, peer).err().map(|error| error.to_string())
         })
     };
     let mut callee = engine(vec![mock()], 4096);
-    callee.begin_closing();
+    // A peer that does not answer the goodbye keeps the callee from closing.
+    let mut silent = engine(vec![mock()], 4096);
+    let peer = callee.core().add_peer(&silent.core().address());
+    until(|| {
+        turn(&mut silent);
+        turn(&mut callee);
+        is_connected(&mut callee, peer).unwrap().then_some(())
+    });
+    let closing = callee.core().close();
     let error = call(&mut callee);
     assert!(error.contains("it hung up, so it has closed its endpoint"), "{error}");
-    let _ = callee.finish_closing();
+    assert!(callee.core().abandon(closing).is_some());
     let error = call(&mut callee);
     assert!(error.contains("does not answer"), "{error}");
 }

@@ -40,6 +40,12 @@ impl Registry {
         (offset + memory.len() <= resident.len).then_some((resident, offset))
     }
 
+    /// The bytes that are pinned for single operations.
+    #[cfg(test)]
+    pub fn leftovers(&self) -> usize {
+        self.pinned
+    }
+
     /// Whether `memory` stays registered.
     pub fn holds(&self, memory: *mut [u8]) -> bool {
         self.find(memory).is_some()

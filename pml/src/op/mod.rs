@@ -262,6 +262,12 @@ impl Ops {
         self.slots.is_oversized()
     }
 
+    /// How many operations have yet to be freed, and how many wakers are kept.
+    #[cfg(test)]
+    pub fn leftovers(&self) -> usize {
+        self.slots.occupied() + self.wakers
+    }
+
     /// Gives back the memory of a peak.
     pub fn shrink(&mut self) {
         self.slots.shrink();

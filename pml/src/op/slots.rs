@@ -63,6 +63,13 @@ impl Slots {
         self.vacate_if(id, |_| true);
     }
 
+    /// How many slots hold an operation. None may have been set aside.
+    #[cfg(test)]
+    pub fn occupied(&self) -> usize {
+        let next = |&at: &u32| self.all.get(at as usize).map(|slot| slot.next_vacant);
+        self.all.len() + 1 - std::iter::successors(Some(self.vacant), next).count()
+    }
+
     /// Puts a slot that is below the limit at the head of the list.
     #[cold]
     fn find_vacancy(&mut self) {

@@ -19,8 +19,8 @@ pub use owner::{LockKind, Owner};
 
 /// The bytes of accumulates that an origin may have sent, and not yet heard to be applied. The owner
 /// may have to store them while the window's mutex is held, and likewise the old values that they
-/// fetch.
-const ACCUMULATE_CREDIT: usize = 2 << 20;
+/// fetch. The simulator has less, so that it often runs out.
+pub const ACCUMULATE_CREDIT: usize = if cfg!(test) { 8 << 10 } else { 2 << 20 };
 
 /// What an accumulate of `len` bytes takes of that credit.
 fn accumulate_cost(len: usize) -> usize {

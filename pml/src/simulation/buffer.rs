@@ -1,10 +1,13 @@
 //! The memory that simulated operations borrow. It outlives the run, so that a use after an
 //! operation has ended shows as wrong bytes.
 
+use std::cell::RefCell;
 use std::sync::LazyLock;
 
 use byway_btl::{Convertor, Strided};
 use fastrand::Rng;
+
+use super::network::Network;
 
 /// No buffer is longer.
 pub const LONGEST: usize = 5 << 20;
@@ -25,6 +28,7 @@ pub fn is_poisoned(bytes: &[u8]) -> bool {
     bytes.chunks(4096).all(|chunk| chunk == &[POISON; 4096][..chunk.len()])
 }
 
+/// Dropping one poisons it, and leaves its memory in the [`Graveyard`].
 pub struct Buffer {
     bytes: Vec<u8>,
     layout: Option<Box<Strided>>,
@@ -53,27 +57,59 @@ impl Buffer {
         }
     }
 
+    pub fn contiguous(bytes: &[u8]) -> Self {
+        Self { bytes: bytes.into(), layout: None }
+    }
+
+    /// All of a buffer that is contiguous.
+    pub fn bytes(&mut self) -> &mut [u8] {
+        &mut self.bytes
+    }
+
+    /// Whether it starts with these bytes, and any gap is untouched.
     pub fn holds(&self, expected: &[u8]) -> bool {
-        let (front, back) = expected.split_at(expected.len() / 2);
-        let (ours, rest) = self.bytes.split_at(front.len());
-        let (gap, rest) = rest.split_at(rest.len() - back.len());
-        ours == front && is_poisoned(gap) && rest == back
+        let block = self.layout.as_ref().map_or(self.bytes.len(), |it| it.block_len());
+        let (ours, rest) = self.bytes.split_at(block);
+        let (gap, rest) = rest.split_at(rest.len().min(8));
+        let (front, back) = expected.split_at(expected.len().min(block));
+        ours.starts_with(front) && is_poisoned(gap) && rest.starts_with(back)
     }
 }
 
-/// The buffers of operations that have ended.
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        poison(&mut self.bytes);
+        let remains = (std::mem::take(&mut self.bytes), self.layout.take());
+        GRAVEYARD.with_borrow_mut(|it| it.buffers.push(remains));
+    }
+}
+
+pub fn poison(bytes: &mut [u8]) {
+    // SAFETY: the range is the slice's own. Unlike `fill`, this is quick in a debug build.
+    unsafe { bytes.as_mut_ptr().write_bytes(POISON, bytes.len()) };
+}
+
+thread_local!(pub static GRAVEYARD: RefCell<Graveyard> = RefCell::default());
+
+/// The buffers that their callers have had back.
 #[derive(Default)]
-pub struct Graveyard(Vec<Buffer>);
+pub struct Graveyard {
+    buffers: Vec<(Vec<u8>, Option<Box<Strided>>)>,
+    /// How many are known to be out of the network's reach.
+    checked: usize,
+}
 
 impl Graveyard {
-    pub fn bury(&mut self, mut buffer: Buffer) {
-        // SAFETY: the range is the vector's own. Unlike `fill`, this is quick in a debug build.
-        unsafe { buffer.bytes.as_mut_ptr().write_bytes(POISON, buffer.bytes.len()) };
-        self.0.push(buffer);
+    pub fn check_newest(&mut self, network: &Network) {
+        for (bytes, _) in &self.buffers[self.checked..] {
+            assert!(!network.can_reach(bytes), "a buffer came back while a link could touch it");
+        }
+        self.checked = self.buffers.len();
     }
 
-    pub fn check(&self) {
-        let is_intact = self.0.iter().all(|buffer| is_poisoned(&buffer.bytes));
+    /// Checks all the buffers, and frees them.
+    pub fn clear(&mut self) {
+        let is_intact = std::mem::take(self).buffers.iter().all(|(bytes, _)| is_poisoned(bytes));
         assert!(is_intact, "a buffer was written after its operation had ended");
     }
 }

@@ -10,8 +10,7 @@ use byway_btl::{Path, Role};
 use zerocopy::IntoBytes;
 
 use super::network::{Network, Shared};
-use crate::bml::Control;
-use crate::bml::WireupMessage;
+use crate::channel::{Control, ControlMessage};
 
 /// A rank's address, all of whose bytes but the version and the count of candidates are its number.
 pub fn address_of(rank: usize) -> Address {
@@ -101,7 +100,7 @@ impl Control for Calls {
     fn send(
         &mut self,
         peer: Incarnation,
-        message: &WireupMessage,
+        message: &ControlMessage,
         _: &[OwnedFd],
     ) -> Result<(), ControlError> {
         self.network.get().tell(self.rank, rank_of(peer), Event::Message(Frame::of(message)));
@@ -122,7 +121,7 @@ impl Control for Calls {
     }
 
     fn signal(&self) -> BorrowedFd<'_> {
-        unreachable!("a simulated rank never sleeps")
+        unreachable!("a simulated rank sleeps on no descriptor")
     }
 }
 

@@ -1,15 +1,19 @@
 //! A deterministic simulator: real engines, on a network and a clock that a seed decides.
 //!
-//! A seed chooses the ranks, their rails, the traffic, every delay and every fault. A model checks
-//! that each operation ends, with the right bytes exactly once, or else with an error for which a
-//! dead peer or the lasting loss of every rail is to blame.
+//! A seed chooses the ranks, their rails, the traffic, every delay and every fault, and the operations
+//! that are cancelled, dropped or abandoned at a deadline. A model checks that each operation ends,
+//! with the right bytes exactly once, or else with an error for which its caller, a dead peer or the
+//! lasting loss of every rail is to blame. No buffer is touched once its caller has it back, and a
+//! closed engine keeps nothing.
 //!
 //! `SIMULATION_SEEDS=17` repeats one seed, and `SIMULATION_SEEDS=0..1000000` runs more.
 
 mod buffer;
+mod collectives;
 mod control;
 mod messages;
 mod network;
+mod operation;
 mod rail;
 mod run;
 mod windows;
@@ -49,19 +53,39 @@ impl Tally {
 const EXPECTED: &[&str] = &[
     "fault: busy link",
     "fault: control message lost",
-    "fault: cut one way",
-    "fault: cut during the wire-up",
     "fault: cut before the wire-up",
     "fault: cut during a failover",
+    "fault: cut during a goodbye",
+    "fault: cut during the wire-up",
+    "fault: cut one way",
     "fault: cut that is reported",
     "fault: cut that is silent",
-    "fault: cut during a goodbye",
     "fault: death",
+    "fault: draining link wrote a buffer",
     "fault: landing cut short",
+    "fault: link slow to drain",
     "fault: paused rank",
     "fault: put lost after its local completion",
     "fault: refused registration",
     "fault: write arrived after its sender gave up",
+    "interrupted: access abandoned",
+    "interrupted: access cancelled",
+    "interrupted: access dropped",
+    "interrupted: access to a paused peer abandoned",
+    "interrupted: accumulate cut short",
+    "interrupted: collective",
+    "interrupted: message withdrawn from its receive",
+    "interrupted: put cut short",
+    "interrupted: receive abandoned",
+    "interrupted: receive cancelled",
+    "interrupted: receive dropped",
+    "interrupted: send abandoned",
+    "interrupted: send cancelled",
+    "interrupted: send cancelled without an answer",
+    "interrupted: send dropped",
+    "interrupted: send to a paused peer abandoned",
+    "protocol: accumulate beyond its credit",
+    "protocol: copy by a CPU",
     "protocol: eager",
     "protocol: inline",
     "protocol: pipelined",
@@ -74,6 +98,7 @@ const EXPECTED: &[&str] = &[
     "protocol: window in fragments",
     "recovery: atomic in doubt, and applied",
     "recovery: atomic in doubt, and not applied",
+    "recovery: collective failed with a member",
     "recovery: copies at their bound",
     "recovery: cut waited out",
     "recovery: duplicate dropped",
@@ -85,8 +110,11 @@ const EXPECTED: &[&str] = &[
     "recovery: standby took over",
     "recovery: transfer redone",
     "recovery: waiting with no rail",
+    "recovery: woken by a timer",
     "verified: accumulate",
     "verified: atomic",
+    "verified: collective",
+    "verified: credit",
     "verified: get",
     "verified: lock",
     "verified: message",

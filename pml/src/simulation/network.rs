@@ -1,7 +1,8 @@
 //! The simulated network: what is on each link, and what a cut does to it.
 //!
 //! It is as unhelpful as the BTL contract allows. An operation reads the caller's memory late, a put
-//! completes before it lands, and what is in flight may land after its sender has disconnected.
+//! completes before it lands, and what is in flight may land after its sender has disconnected. A
+//! link that is draining goes on reading and writing the memory at its end.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
@@ -73,6 +74,8 @@ pub struct Medium {
     pub depth: usize,
     /// An end learns that the other has disconnected, even with nothing to send.
     pub tells_of_closing: bool,
+    /// The most ticks that a link takes to drain.
+    pub drain: u64,
 }
 
 /// One end of a link.
@@ -94,6 +97,26 @@ pub struct End {
     pub landing: Option<*mut u8>,
     /// The tick at which it reports a failure.
     pub fails_at: Option<u64>,
+    /// Once it has been asked to quiesce, the tick at which it has drained.
+    pub quiet_at: Option<u64>,
+    /// It has refused something since it was last polled.
+    pub was_busy: bool,
+}
+
+impl End {
+    /// The caller's memory that it has yet to read or write, given what is on its way here.
+    fn loans<'a>(&'a self, far: &'a Self) -> impl Iterator<Item = *const u8> {
+        let asked = self.queued.iter().map(|it| &it.0).chain(self.flying.iter().map(|it| &it.1));
+        let asked =
+            asked.filter_map(|it| if let Packet::Read(_, to, _) = it { Some(to) } else { None });
+        let answered = far.flying.iter().map(|it| &it.1).chain(&self.arrived).filter_map(|it| {
+            if let Packet::Answer(Answer::Read(to, ..)) = it { Some(to) } else { None }
+        });
+        let written = asked.chain(answered).map(|to| to.cast()).chain(self.landing);
+        written
+            .map(<*mut u8>::cast_const)
+            .chain(self.queued.iter().filter_map(|it| Some(it.1?.0.cast())))
+    }
 }
 
 pub struct Network {
@@ -122,10 +145,64 @@ impl Network {
         (end.is_open, end.queued, end.arrived) = Default::default();
     }
 
+    /// Whether a registration or a link could still touch any of these bytes.
+    pub fn can_reach(&self, bytes: &[u8]) -> bool {
+        let is_within = |at: *const u8| bytes.as_ptr_range().contains(&at);
+        let mut open = self.ends.iter().filter(|end| end.is_open);
+        self.regions.iter().flatten().any(|(memory, _)| is_within(memory.cast_const().cast()))
+            || open.any(|end| end.far.is_some_and(|far| end.loans(&self.ends[far]).any(is_within)))
+    }
+
+    /// Whether a rank that sleeps would be woken by one of its links.
+    pub fn has_news(&self, rank: usize) -> bool {
+        self.ends
+            .iter()
+            .filter(|end| end.rank == rank && end.is_open && end.quiet_at.is_none())
+            .any(|end| {
+                end.was_busy
+                    || !end.arrived.is_empty()
+                    || end.fails_at.is_some_and(|at| at <= self.tick)
+            })
+    }
+
+    /// Has a draining end finish one of the writes that it had begun, and report nothing.
+    fn drain(&mut self, near: usize) {
+        let end = &mut self.ends[near];
+        let (to, bytes) = match (end.arrived.pop_front(), end.landing.take()) {
+            (Some(Packet::Fragment(_, bytes)), Some(place)) => (place, bytes),
+            (Some(Packet::Answer(Answer::Read(to, bytes, _))), _) => (to.cast(), bytes),
+            _ => return,
+        };
+        // SAFETY: the memory is lent until the link is disconnected.
+        unsafe { to.copy_from(bytes.as_ptr(), bytes.len()) };
+        self.tally.add("fault: draining link wrote a buffer", 1);
+    }
+
+    /// Whether a CPU can copy across a link now. If it never will, the link fails.
+    pub fn can_copy(&mut self, near: usize) -> bool {
+        let far = self.ends[near].far.expect("it is connected");
+        let is_clear = self.ends[far].is_open && !self.is_cut(near, far);
+        if !is_clear && !self.will_pass(near, far) {
+            self.doom(near);
+        }
+        self.ends[near].was_busy |= !is_clear;
+        is_clear
+    }
+
+    /// Whether an end will wait out the cut that holds it up.
+    fn will_pass(&self, near: usize, far: usize) -> bool {
+        self.ends[near].is_patient
+            && self.ends[far].is_open
+            && self.cut_until(near, far) != FOR_GOOD
+    }
+
     pub fn step(&mut self) {
         self.tick += 1;
         for near in 0..self.ends.len() {
             let Some(far) = self.ends[near].far else { continue };
+            if self.ends[near].quiet_at.is_some() {
+                self.drain(near);
+            }
             if !self.ends[near].queued.is_empty() {
                 self.depart(near, far);
             }
@@ -178,8 +255,7 @@ impl Network {
             return self.tally.add("fault: put lost after its local completion", puts as u64);
         }
         if self.is_cut(near, far) || !self.ends[far].is_open {
-            let will_pass = self.ends[far].is_open && self.cut_until(near, far) != FOR_GOOD;
-            if will_pass && self.ends[near].is_patient {
+            if self.will_pass(near, far) {
                 return self.tally.add("recovery: cut waited out", 1);
             }
             // Whoever waits for a packet to be answered gives up in the end.

@@ -28,6 +28,9 @@ impl Design {
         rdma.unregistered_limit = 256 << rng.u8(..4);
         (rdma.put, rdma.get, rdma.atomics) = (moves != 0, moves != 1, true);
         rdma.cpu_driven = moves == 2;
+        if rdma.cpu_driven && rng.u8(..4) > 0 {
+            rdma.unregistered_limit = usize::MAX;
+        }
         let mut attributes = Attributes::new("simulated");
         attributes.name = format!("simulated:{rail}");
         attributes.eager_limit = eager_limit;
@@ -38,7 +41,8 @@ impl Design {
         attributes.endurance = if rng.bool() { Duration::MAX } else { Duration::ZERO };
         attributes.rdma = (rng.u8(..4) > 0).then_some(rdma);
         let (delay, depth) = (1 << rng.u8(..4), 2 << rng.u8(..4));
-        let medium = Medium { delay, depth, tells_of_closing: rng.bool() };
+        let drain = [0, 0, 10, 60][rng.usize(..4)];
+        let medium = Medium { delay, depth, tells_of_closing: rng.bool(), drain };
         let (works_in_place, refuses_some_registrations) = (rng.bool(), rng.u8(..8) == 0);
         Self { attributes, medium, works_in_place, refuses_some_registrations }
     }
@@ -50,6 +54,7 @@ pub struct Rail {
     design: Design,
     network: Shared,
     links: Vec<usize>,
+    draining: Vec<usize>,
     staged: (Vec<u8>, Vec<u8>),
     /// Its registrations that are not revoked.
     pub registered: usize,
@@ -57,14 +62,15 @@ pub struct Rail {
 
 impl Rail {
     pub fn new((rank, index): (usize, usize), design: Design, network: Shared) -> Self {
-        let (links, staged) = Default::default();
-        Self { rank, index, design, network, links, staged, registered: 0 }
+        let (links, draining, staged) = Default::default();
+        Self { rank, index, design, network, links, draining, staged, registered: 0 }
     }
 
     fn is_busy(&self, link: Link) -> bool {
         assert!(self.links.contains(&(link.0 as usize)), "a link was used after its end");
         let mut network = self.network.get();
         let is_busy = network.ends[link.0 as usize].queued.len() >= self.design.medium.depth;
+        network.ends[link.0 as usize].was_busy |= is_busy;
         is_busy.then(|| network.tally.add("fault: busy link", 1)).is_some()
     }
 
@@ -106,6 +112,26 @@ impl Rail {
             None => assert!(len <= rdma.unregistered_limit),
         }
         spot_of(remote, len)
+    }
+
+    /// Does a put or a get at once, as a CPU would, unless the link is cut.
+    fn copy(&self, link: Link, (local, spot): (Local, Spot), is_put: bool) -> Attempt {
+        if self.is_busy(link) || !self.network.get().can_copy(link.0 as usize) {
+            return Ok(None);
+        }
+        let allows =
+            if is_put { |it: Access| it.remote_write } else { |it: Access| it.remote_read };
+        let mut network = self.network.get();
+        let remote = network.open(spot, local.memory.len(), allows);
+        let (from, to) = if is_put { (local.memory, remote) } else { (remote, local.memory) };
+        // SAFETY: the caller lends one side, and the other is registered.
+        unsafe { (*to).copy_from_slice(&*from) };
+        network.tally.add("protocol: copy by a CPU", 1);
+        Ok(Some(Posted::Done))
+    }
+
+    fn is_cpu_driven(&self) -> bool {
+        self.design.attributes.rdma.is_some_and(|it| it.cpu_driven)
     }
 
     /// Hands over the first thing that has arrived, and says whether there may be more.
@@ -181,6 +207,8 @@ unsafe impl Btl for Rail {
             arrived: VecDeque::new(),
             landing: None,
             fails_at: None,
+            quiet_at: None,
+            was_busy: false,
         });
         self.links.push(link);
         Ok((Link(link as u32), Card { bytes: link.to_le_bytes().into(), descriptors: Vec::new() }))
@@ -202,9 +230,19 @@ unsafe impl Btl for Rail {
             patience.min(self.design.attributes.endurance) >= SILENCE;
     }
 
+    fn quiesce(&mut self, link: Link) -> bool {
+        let (index, mut network) = (link.0 as usize, self.network.get());
+        self.draining.extend(self.links.extract_if(.., |&mut it| it == index));
+        let (tick, wait) = (network.tick, network.rng.u64(..=self.design.medium.drain));
+        let is_quiet = *network.ends[index].quiet_at.get_or_insert(tick + wait) <= tick;
+        network.tally.add("fault: link slow to drain", (!is_quiet).into());
+        is_quiet
+    }
+
     fn disconnect(&mut self, link: Link) {
-        let position = self.links.iter().position(|&it| it == link.0 as usize);
-        self.network.get().close(self.links.remove(position.expect("a link ends once")));
+        assert!(self.quiesce(link), "the engine waited for a link to drain");
+        let position = self.draining.iter().position(|&it| it == link.0 as usize);
+        self.network.get().close(self.draining.remove(position.expect("a link ends once")));
     }
 
     fn sendi(&mut self, link: Link, header: &[u8], data: &mut Source, urgency: Urgency) -> Sendi {
@@ -263,6 +301,9 @@ unsafe impl Btl for Rail {
 
     unsafe fn put(&mut self, link: Link, from: Local, to: Remote, token: Token) -> Attempt {
         let spot = self.locate(from, to, |_| true);
+        if self.is_cpu_driven() {
+            return self.copy(link, (from, spot), true);
+        }
         if self.is_busy(link) {
             return Ok(None);
         }
@@ -276,7 +317,11 @@ unsafe impl Btl for Rail {
     }
 
     unsafe fn get(&mut self, link: Link, to: Local, from: Remote, token: Token) -> Attempt {
-        self.post(link, Packet::Read(self.locate(to, from, |it| it.local_write), to.memory, token))
+        let spot = self.locate(to, from, |it| it.local_write);
+        if self.is_cpu_driven() {
+            return self.copy(link, (to, spot), false);
+        }
+        self.post(link, Packet::Read(spot, to.memory, token))
     }
 
     unsafe fn atomic(&mut self, link: Link, op: Atomic, at: Remote, token: Token) -> Attempt {
@@ -290,6 +335,7 @@ unsafe impl Btl for Rail {
     fn poll(&mut self, _: Instant, sink: &mut impl Sink) {
         let mut network = self.network.get();
         for &link in &self.links {
+            network.ends[link].was_busy = false;
             while self.deliver(&mut network, link, sink) {}
             let end = &network.ends[link];
             if end.fails_at.is_some_and(|tick| tick <= network.tick) {
@@ -299,7 +345,7 @@ unsafe impl Btl for Rail {
     }
 
     fn arm(&mut self) -> Armed {
-        Armed::Busy
+        Armed::Until(None)
     }
 
     fn signal(&self) -> Option<BorrowedFd<'_>> {
@@ -309,6 +355,6 @@ unsafe impl Btl for Rail {
 
 impl Drop for Rail {
     fn drop(&mut self) {
-        self.links.iter().for_each(|&link| self.network.get().close(link));
+        self.links.iter().chain(&self.draining).for_each(|&link| self.network.get().close(link));
     }
 }

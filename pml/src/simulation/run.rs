@@ -2,19 +2,22 @@
 
 use std::time::{Duration, Instant};
 
+use byway_btl::Armed;
 use byway_btl::control::Secret;
 use fastrand::Rng;
 
-use super::buffer::Graveyard;
+use super::buffer::{GRAVEYARD, Graveyard};
+use super::collectives::Team;
 use super::control::{Calls, address_of};
 use super::messages::Stream;
 use super::network::{End, FOR_GOOD, MAX_RAILS, MAX_RANKS, SILENCE, Shared};
 use super::rail::{Design, Rail};
 use super::windows::{Client, Memories, Owner};
 use super::{NOW, Tally};
-use crate::bml::{Bounds, Lane, Standing};
-use crate::connection::Connection;
-use crate::{Engine, Error, Peer, Settings};
+use crate::channel::{Bounds, Lane, Vitals};
+use crate::engine::Engine;
+use crate::op::Deferred;
+use crate::{Core, Error, OpId, Peer, Settings};
 
 /// Many times what the slowest run takes.
 const MAX_TICKS: u64 = 200_000;
@@ -30,7 +33,11 @@ pub struct World {
     pub network: Shared,
     /// A dead rank has none.
     pub engines: Vec<Option<Engine<Rail>>>,
-    pub graveyard: Graveyard,
+    /// The tick until which each rank does nothing.
+    paused_until: [u64; MAX_RANKS],
+    /// The ranks that poll no more until there is news, or until this time if there is one.
+    asleep: [Option<Option<Instant>>; MAX_RANKS],
+    closings: [Option<OpId>; MAX_RANKS],
     rails: usize,
     /// For each pair, the lower rank first, a bit for each rail that has been cut for good.
     /// There is nothing for a pair that has had no cut at all.
@@ -45,6 +52,34 @@ pub fn peer(rank: usize) -> Peer {
 impl World {
     pub fn count(&mut self, what: &'static str) {
         self.network.get().tally.add(what, 1);
+    }
+
+    pub fn tick(&self) -> u64 {
+        self.network.get().tick
+    }
+
+    /// A living rank's engine, for a look that gives it no work.
+    pub fn engine(&mut self, rank: usize) -> &mut Engine<Rail> {
+        self.engines[rank].as_mut().expect("the rank is alive")
+    }
+
+    /// Enters a living rank's engine, which ends its sleep.
+    pub fn core(&mut self, rank: usize) -> Core<'_, Rail> {
+        self.asleep[rank] = None;
+        self.engine(rank).core()
+    }
+
+    /// Wakes the tasks, and drops the buffers, that a rank's engine has let go of.
+    pub fn run_deferred(&mut self, rank: usize) {
+        self.engine(rank).ops().take_deferred().into_iter().for_each(Deferred::run);
+    }
+
+    pub fn is_paused(&self, rank: usize) -> bool {
+        self.paused_until[rank] > self.tick()
+    }
+
+    pub fn is_closing(&self, rank: usize) -> bool {
+        self.closings[rank].is_some()
     }
 
     pub fn has_cut(&self, a: usize, b: usize) -> bool {
@@ -73,8 +108,8 @@ impl World {
         });
     }
 
-    fn connection(&mut self, rank: usize, other: usize) -> Option<&mut Connection> {
-        self.engines[rank].as_mut()?.state.peers.connection(peer(other))
+    fn vitals(&mut self, rank: usize, other: usize) -> Option<Vitals> {
+        self.engines[rank].as_mut()?.parts().0.channels.vitals(peer(other))
     }
 
     /// The sender, receiver and rail of a packet that is on its way.
@@ -87,11 +122,8 @@ impl World {
 
     /// Cuts a rail between two ranks: for good, or for a while, which excuses no error.
     fn cut(&mut self, a: usize, b: usize, rail: usize) {
-        let states = [(a, b), (b, a)].map(|(rank, other)| {
-            let connection = self.connection(rank, other)?;
-            let is_recovering = connection.failover.as_ref().is_some_and(|it| it.is_recovering);
-            Some((connection.is_open(), is_recovering))
-        });
+        let states = [(a, b), (b, a)]
+            .map(|(rank, other)| self.vitals(rank, other).map(|it| (it.is_open, it.is_recovering)));
         let mut network = self.network.get();
         match states {
             [None, None] => network.tally.add("fault: cut before the wire-up", 1),
@@ -100,8 +132,9 @@ impl World {
             }
             _ => network.tally.add("fault: cut during the wire-up", 1),
         }
-        let is_closing = |rank: usize| self.engines[rank].as_ref().is_some_and(|it| it.is_closing);
-        network.tally.add("fault: cut during a goodbye", (is_closing(a) || is_closing(b)).into());
+        network
+            .tally
+            .add("fault: cut during a goodbye", (self.is_closing(a) || self.is_closing(b)).into());
 
         let is_for_good = self.rng.u8(..3) == 0;
         let until = if is_for_good { FOR_GOOD } else { network.tick + self.rng.u64(1..40) };
@@ -127,8 +160,7 @@ impl World {
     fn reroute(&mut self) {
         let ranks = self.engines.len();
         for (a, b) in (0..ranks).flat_map(|a| (0..a).map(move |b| (a, b))) {
-            let mut is_open =
-                |rank, other| self.connection(rank, other).is_some_and(|it| it.is_open());
+            let mut is_open = |rank, other| self.vitals(rank, other).is_some_and(|it| it.is_open);
             if is_open(a, b) && is_open(b, a) {
                 self.network.get().reroute(a, b);
             }
@@ -136,8 +168,8 @@ impl World {
     }
 
     fn kill(&mut self, rank: usize) {
-        let Some(engine) = self.engines[rank].take() else { return };
-        let (counters, mut network) = (engine.counters(), self.network.get());
+        let Some(mut engine) = self.engines[rank].take() else { return };
+        let (counters, mut network) = (engine.core().counters(), self.network.get());
         let protocols = counters.protocols;
         for (what, count) in [
             ("protocol: eager", protocols.eager),
@@ -167,8 +199,11 @@ pub struct Run<'a> {
     streams: Vec<Stream>,
     owners: Vec<Owner<'a>>,
     clients: Vec<Client>,
-    /// The tick until which each rank does nothing.
-    paused_until: [u64; MAX_RANKS],
+    team: Team,
+    /// Whether the ranks sleep when they can, and so rely on their timers.
+    is_sleepy: bool,
+    /// The last that was seen of each rank's channel to each other.
+    vitals: [[Vitals; MAX_RANKS]; MAX_RANKS],
     /// The faults still to come, and the tick of the next.
     faults: (u8, u64),
     last_cut: (usize, usize),
@@ -190,12 +225,16 @@ impl<'a> Run<'a> {
                 departed_limit: 0,
                 connect_timeout: Duration::MAX,
                 silence_timeout: SILENCE,
+                close_timeout: Duration::MAX,
             };
             let calls = Box::new(Calls { rank, network: network.clone() });
             let btls = designs.iter().cloned().enumerate().map(rail).collect();
-            let mut engine = Engine::with_control(btls, settings, calls).unwrap();
-            engine.state.store.bounds = BOUNDS;
-            (0..ranks).for_each(|it| assert_eq!(engine.add_peer(&address_of(it)), peer(it)));
+            let mut engine = Engine::new(btls, settings, calls).unwrap();
+            engine.parts().0.channels.bound_copies(BOUNDS);
+            if rng.u8(..4) == 0 {
+                engine.share();
+            }
+            (0..ranks).for_each(|it| assert_eq!(engine.core().add_peer(&address_of(it)), peer(it)));
             engine
         };
         let mut engines = Vec::from_iter((0..ranks).map(open));
@@ -206,16 +245,17 @@ impl<'a> Run<'a> {
         let streams = pairs.clone().map(|pair| Stream::new(&mut rng, pair, ranks)).collect();
         let clients = pairs.map(|pair| Client::new(&mut rng, pair, ranks)).collect();
         let faults = (rng.u8(..=2 * ranks as u8), rng.u64(..150));
-        let (engines, (graveyard, cuts)) =
-            (engines.into_iter().map(Some).collect(), Default::default());
-        let world = World { rng, network, engines, graveyard, rails, cuts };
-        Self { world, streams, owners, clients, paused_until: [0; _], faults, last_cut: (0, 1) }
+        let (team, is_sleepy) = (Team::new(&mut rng, ranks), rng.bool());
+        let engines = engines.into_iter().map(Some).collect();
+        let (paused_until, asleep, closings, cuts, vitals) = Default::default();
+        let world = World { rng, network, engines, paused_until, asleep, closings, rails, cuts };
+        Self { world, streams, owners, clients, team, is_sleepy, vitals, faults, last_cut: (0, 1) }
     }
 
     /// Runs until every rank has closed or died.
     pub fn finish(mut self) -> Tally {
         let mut tick = 0;
-        while self.world.engines.iter().flatten().any(|it| !is_closed(it)) {
+        while self.world.engines.iter().flatten().any(|it| !it.is_finished()) {
             tick += 1;
             assert!(tick < MAX_TICKS, "it stalled");
             NOW.set(NOW.get().map(|now| now + TICK));
@@ -227,26 +267,46 @@ impl<'a> Run<'a> {
                 self.world.reroute();
             }
             for rank in 0..self.world.engines.len() {
-                if self.paused_until[rank] <= tick && self.world.rng.u8(..4) > 0 {
+                if !self.world.is_paused(rank) && self.world.rng.u8(..4) > 0 {
                     self.turn(rank);
                 }
             }
         }
         self.clients.iter().for_each(|client| client.check(&mut self.owners[client.target]));
-        self.world.graveyard.check();
-        for rank in 0..self.world.engines.len() {
-            if let Some(engine) = &mut self.world.engines[rank] {
-                let _ = engine.finish_closing();
-                let Engine { rails, state, .. } = engine;
-                assert!(rails.all.iter().all(|rail| rail.btl.registered == 0));
-                let left = [rails.pinned, state.store.used, state.copied, state.transfers.len()];
-                assert_eq!(left, [0; 4], "rank {rank} leaked");
-            }
-            self.world.kill(rank);
-        }
+        self.streams.iter().for_each(|stream| stream.check(&self.world));
+        self.check_credit();
+        (0..self.world.engines.len()).for_each(|rank| self.check_closed(rank));
+        (0..self.world.engines.len()).for_each(|rank| self.world.kill(rank));
+        drop((self.streams, self.clients, self.team));
+        GRAVEYARD.with_borrow_mut(Graveyard::clear);
         let mut network = self.world.network.get();
         network.tally.add("ticks", tick);
         std::mem::take(&mut network.tally)
+    }
+
+    /// Checks that each message took the credit at its receiver that its sender had spent on it.
+    fn check_credit(&mut self) {
+        let ranks = self.world.engines.len();
+        for (a, b) in (0..ranks).flat_map(|a| (0..ranks).map(move |b| (a, b))) {
+            // The notices of a failed collective may cross a goodbye.
+            if a != b && !self.team.is_broken && !self.world.may_be_parted(a, b) {
+                assert_eq!(self.vitals[a][b].spent, self.vitals[b][a].taken, "credit was lost");
+                self.world.count("verified: credit");
+            }
+        }
+    }
+
+    /// Checks that a rank's close has succeeded or has an excuse, and has left nothing behind.
+    fn check_closed(&mut self, rank: usize) {
+        let world = &mut self.world;
+        let (Some(_), Some(closing)) = (&world.engines[rank], world.closings[rank]) else { return };
+        if let Err(error) = world.core(rank).take(closing).expect("closing has an outcome") {
+            let other = error.gone_peer().expect("only a peer fails a close").index().0 as usize;
+            world.excuse(rank, other, error);
+        }
+        let engine = world.engine(rank);
+        assert!(engine.parts().1.btls().all(|(_, rail)| rail.registered == 0));
+        assert_eq!(engine.leftovers(), [0; _], "rank {rank} leaked");
     }
 
     fn strike(&mut self, tick: u64) {
@@ -254,13 +314,13 @@ impl<'a> Run<'a> {
         let is_soon = rng.u8(..3) == 0;
         self.faults = (self.faults.0 - 1, tick + rng.u64(..if is_soon { 20 } else { 100 }));
         let (rank, rail) = (rng.usize(..engines.len()), rng.usize(..*rails));
-        match rng.u8(..12) {
+        match rng.u8(..13) {
             0 => {
                 self.world.count("fault: death");
                 self.world.kill(rank);
             }
-            1 => {
-                self.paused_until[rank] = tick + rng.u64(..200);
+            1 | 12 => {
+                self.world.paused_until[rank] = tick + rng.u64(..200);
                 self.world.count("fault: paused rank");
             }
             2..4 => self.world.cut(self.last_cut.0, self.last_cut.1, rail),
@@ -275,14 +335,10 @@ impl<'a> Run<'a> {
 
     /// Lets a rank poll, and do its part of the traffic.
     fn turn(&mut self, rank: usize) {
-        let world = &mut self.world;
-        let Some(engine) = &mut world.engines[rank] else { return };
-        if world.network.get().has_control_event(rank) {
-            engine.serve_control();
+        if self.world.engines[rank].is_none() {
+            return;
         }
-        engine.progress();
-        self.watch_copies(rank);
-
+        self.poll(rank);
         let (world, mut is_done) = (&mut self.world, true);
         for stream in &mut self.streams {
             is_done &= stream.advance(world, rank);
@@ -290,39 +346,67 @@ impl<'a> Run<'a> {
         for client in &mut self.clients {
             is_done &= client.advance(world, &mut self.owners, rank);
         }
-        if let Some(engine) = world.engines[rank].as_mut().filter(|it| is_done && !it.is_closing) {
-            engine.begin_closing();
+        is_done &= self.team.advance(world, rank);
+        self.watch_channels(rank);
+        let world = &mut self.world;
+        if is_done && !world.is_closing(rank) {
+            world.closings[rank] = Some(world.core(rank).close());
         }
+        world.run_deferred(rank);
+        GRAVEYARD.with_borrow_mut(|it| it.check_newest(&world.network.get()));
     }
 
-    fn watch_copies(&mut self, rank: usize) {
+    /// Polls a rank's engine, unless it is asleep and nothing would wake it.
+    fn poll(&mut self, rank: usize) {
+        let world = &mut self.world;
+        if world.network.get().has_control_event(rank) {
+            world.engine(rank).serve_control();
+        } else if let Some(until) =
+            world.asleep[rank].filter(|_| !world.network.get().has_news(rank))
+        {
+            if until.is_none_or(|until| Some(until) > NOW.get()) {
+                return;
+            }
+            world.count("recovery: woken by a timer");
+        }
+        if !self.is_sleepy {
+            return world.engine(rank).progress();
+        }
+        world.asleep[rank] = match world.engine(rank).arm() {
+            Armed::Until(until) => Some(until),
+            Armed::Busy => None,
+        };
+    }
+
+    fn watch_channels(&mut self, rank: usize) {
         let ranks = self.world.engines.len();
-        let Some(Engine { state, rails, .. }) = &mut self.world.engines[rank] else { return };
+        let (base, rails) = self.world.engines[rank].as_mut().expect("the rank is alive").parts();
         let most = ((ranks - 1) * BOUNDS.per_peer).min(BOUNDS.total + (ranks - 1) * BOUNDS.floor);
-        assert!(state.store.used <= most + (ranks - 1) * SLACK, "the copies passed their bound");
+        let (copies, _) = base.channels.leftovers();
+        assert!(copies <= most + (ranks - 1) * SLACK, "the copies passed their bound");
         let tally = &mut self.world.network.get().tally;
         for other in 0..ranks {
-            let Some(connection) = state.peers.connection(peer(other)) else { continue };
-            let Some(failover) = &connection.failover else { continue };
-            if !failover.copies.has_room(&state.store) {
+            let Some(vitals) = base.channels.vitals(peer(other)) else { continue };
+            self.vitals[rank][other] = vitals;
+            let Some(channel) = base.channels.get(peer(other)).filter(|it| it.has_failover())
+            else {
+                continue;
+            };
+            if vitals.is_full {
                 tally.add("recovery: copies at their bound", 1);
             }
-            let is_back = |lane: &&Lane| lane.standing == Standing::Active && lane.epoch > 1;
-            if connection.lanes.iter().filter(is_back).any(|lane| lane.in_flight > 0) {
+            let lanes = channel.lanes();
+            let is_back = |&lane: &usize| lanes[lane].is_active() && lanes[lane].epoch() > 1;
+            if (0..lanes.len()).filter(is_back).any(|lane| channel.depth(lane) > 0) {
                 tally.add("recovery: rail came back and carried", 1);
             }
-            if !connection.lanes.iter().any(Lane::is_living) {
+            if !lanes.iter().any(Lane::is_living) {
                 tally.add("recovery: waiting with no rail", 1);
             }
-            let class = |lane: usize| rails.attributes(connection.lanes[lane].rail).exclusivity;
-            if connection.lanes[0].standing == Standing::Lost && class(connection.first) < class(0)
-            {
+            let class = |lane: &Lane| rails.attributes(lane.rail()).exclusivity;
+            if !lanes[0].is_living() && class(channel.first_lane()) < class(&lanes[0]) {
                 tally.add("recovery: standby took over", 1);
             }
         }
     }
-}
-
-fn is_closed(engine: &Engine<Rail>) -> bool {
-    engine.is_closing && engine.state.peers.connected().next().is_none()
 }

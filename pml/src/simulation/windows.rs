@@ -3,26 +3,32 @@
 //! Each origin has a plot of its own in each window, and works on it in rounds. The moment that a
 //! round is flushed, the model looks at the owner's memory and poisons what was put. So a put that
 //! is missing shows at once, and one that comes late or twice shows by the next round.
+//!
+//! An access that is cancelled has no effect, one that is dropped has all of it, and one that is
+//! abandoned may have any part.
 
 use std::sync::Arc;
 
-use byway_btl::{Atomic, Placement};
+use byway_btl::Placement;
 use fastrand::Rng;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::buffer::{Buffer, POISON, is_poisoned, noise};
-use super::messages::random_len;
+use super::buffer::{Buffer, POISON, is_poisoned, noise, poison};
+use super::messages::{random_fickleness, random_len};
 use super::network::MAX_RANKS;
+use super::operation::{Interruption, Operation, Plan};
 use super::rail::Rail;
 use super::run::{World, peer};
-use crate::window::NOT_THROUGH_NIC;
+use crate::engine::Engine;
+use crate::rma::ACCUMULATE_CREDIT;
+use crate::types::NOT_THROUGH_NIC;
 use crate::{
-    Atomics, AttachmentId, Engine, Error, KeyId, LockKind, Memory, Op, RequestId, Result, Rights,
-    Route,
+    Access, Action, Atomics, AttachmentId, Error, KeyId, LockKind, Memory, Op, OpId, Reduction,
+    Result, Rights, Signal, Started, Status,
 };
 
 /// A plot is this many sums, and then room for puts and gets.
-const SUMS: usize = 700;
+const SUMS: usize = 1500;
 const LONGEST: usize = 2 << 20;
 const MAX_PUTS: usize = 4;
 const PLOT: usize = 8 * SUMS + MAX_PUTS * LONGEST;
@@ -50,7 +56,11 @@ pub struct Owner<'a> {
 impl<'a> Owner<'a> {
     pub fn new(memories: &'a Memories, (rank, engine): (usize, &mut Engine<Rail>)) -> Self {
         let open = |(id, memory): (u64, &Arc<Memory>)| {
-            engine.open_key_as(KeyId(id), memory, 0..memory.bytes().len(), Rights::all()).ok()
+            engine
+                .core()
+                .open_key(Some(KeyId(id)), memory, 0..memory.bytes().len(), Rights::all())
+                .ok()
+                .map(|(_, packed)| packed)
         };
         let memories = &memories.0[rank];
         let keys = (0..).zip(memories).map_while(open).collect();
@@ -78,32 +88,67 @@ struct Plot<'a> {
     word: &'a mut u64,
 }
 
-/// What to do when the request that ends a step is complete.
+/// What to do when the operation that ends a step is complete.
 enum Then {
     Nothing,
-    PutUnderLock(RequestId),
-    ExpectPut(&'static [u8]),
-    ExpectSums,
-    ExpectWord,
+    PutUnderLock(OpId),
+    /// The accesses of the round have been flushed, and their effects are to be checked.
+    Check,
 }
 
-/// A request, its buffers, and what the first must hold afterwards.
-type Operation = (RequestId, Vec<Buffer>, Option<Vec<u8>>);
+/// What one access of a round does.
+enum Deed {
+    /// Puts these bytes at an offset in the plot, and may then add 1 to the first sum.
+    Put(usize, &'static [u8], bool),
+    Get(&'static [u8]),
+    /// Adds an amount to this many sums. Each of a round's amounts has bits of its own.
+    Accumulate(usize, u64),
+    /// Adds 1 to the word, by the NIC.
+    Atomic,
+}
+
+/// How much of its effect an access has.
+#[derive(Clone, Copy, PartialEq)]
+enum Effect {
+    All,
+    Nothing,
+    Some,
+    /// Its link failed under it.
+    Uncertain,
+}
+
+struct Step {
+    deed: Deed,
+    effect: Effect,
+    operation: Option<Operation>,
+    /// The buffers of an access that has succeeded, if it fills the last of them.
+    filled: Vec<Buffer>,
+}
 
 /// One origin's work on one owner's windows.
 pub struct Client {
     origin: usize,
     pub target: usize,
     rounds: usize,
+    fickleness: u8,
     attachments: Vec<AttachmentId>,
-    operations: Vec<Operation>,
-    /// The request that ends the step.
-    last: Option<(RequestId, Then)>,
+    round: Vec<Step>,
+    /// The operation that ends the step.
+    last: Option<(OpId, Then)>,
     /// What the plot must hold between rounds: sums, a word, and this much poison.
     sums: Vec<u64>,
     word: u64,
     poisoned: usize,
     has_failed: bool,
+}
+
+fn sum(operands: &mut Buffer, old: Option<&mut Buffer>) -> Action {
+    let reduction = Reduction::of(Op::<u64>::Sum).unwrap();
+    Action::Accumulate {
+        reduction,
+        operands: operands.convertor(),
+        old: old.map(Buffer::convertor),
+    }
 }
 
 impl Client {
@@ -112,8 +157,9 @@ impl Client {
             origin,
             target,
             rounds: rng.usize(..64 / ranks.pow(2)),
+            fickleness: random_fickleness(rng),
             attachments: Vec::new(),
-            operations: Vec::new(),
+            round: Vec::new(),
             last: None,
             sums: vec![0; SUMS],
             word: 0,
@@ -123,7 +169,7 @@ impl Client {
     }
 
     fn is_idle(&self) -> bool {
-        self.operations.is_empty() && self.last.is_none()
+        self.last.is_none() && self.round.iter().all(|step| step.operation.is_none())
     }
 
     /// Does the rank's part, and says whether it is free to leave.
@@ -134,8 +180,13 @@ impl Client {
             world.excuse(self.origin, self.target, error);
             (self.has_failed, self.rounds) = (true, 0);
         }
-        let is_involved = rank == self.origin || rank == self.target;
-        !is_involved || world.engines[self.origin].is_none() || (self.rounds == 0 && self.is_idle())
+        let is_over = self.rounds == 0 && self.is_idle();
+        if rank == self.origin && is_over {
+            self.attachments.drain(..).for_each(|it| world.core(rank).release(it));
+        }
+        is_over
+            || (rank != self.origin && rank != self.target)
+            || world.engines[self.origin].is_none()
     }
 
     /// Checks that nothing has touched the plot since the last round.
@@ -147,36 +198,34 @@ impl Client {
         }
     }
 
-    fn engine<'a>(&self, world: &'a mut World) -> &'a mut Engine<Rail> {
-        world.engines[self.origin].as_mut().unwrap()
-    }
-
     fn step(&mut self, world: &mut World, owner: &mut Owner) -> Result<()> {
-        while let Some(at) =
-            self.operations.iter().position(|it| !self.engine(world).is_pending(it.0))
-        {
-            let (request, buffers, expected) = self.operations.remove(at);
-            let outcome = self.engine(world).take(request).unwrap();
-            if let (Ok(_), Some(expected)) = (&outcome, expected) {
-                assert!(buffers[0].holds(&expected), "a get or a fetch has wrong bytes");
-                world.count("verified: get");
+        for index in 0..self.round.len() {
+            if let Some(outcome) =
+                self.round[index].operation.as_mut().and_then(|it| it.poll(world))
+            {
+                self.end_access(world, index, outcome)?;
             }
-            buffers.into_iter().for_each(|buffer| world.graveyard.bury(buffer));
-            outcome?;
         }
-        if let Some((request, then)) =
-            self.last.take_if(|it| !world.engines[self.origin].as_ref().unwrap().is_pending(it.0))
+        if let Some((id, _)) = self.last
+            && !world.engine(self.origin).ops().is_pending(id)
         {
-            let outcome = self.engine(world).take(request).unwrap();
-            self.conclude(world, owner, then, outcome.map(|status| status.data))?;
+            let mut accesses = self.round.iter().filter_map(|step| step.operation.as_ref());
+            let is_early = accesses.any(|it| it.is_pending(world));
+            // A future that is to be dropped has not told its outcome yet.
+            if is_early || self.round.iter().all(|step| step.operation.is_none()) {
+                let (_, then) = self.last.take().unwrap();
+                world.core(self.origin).take(id).unwrap()?;
+                assert!(!is_early, "a flush ended before an earlier access");
+                self.conclude(world, owner, then)?;
+            }
         }
         if !self.is_idle() || self.rounds == 0 || world.rng.u8(..4) > 0 {
             return Ok(());
         }
         if let Some(key) = owner.keys.get(self.attachments.len()) {
-            let (attachment, request) = self.engine(world).attach(key)?;
+            let (attachment, id) = world.core(self.origin).attach(key)?;
             self.attachments.push(attachment);
-            self.last = Some((request, Then::Nothing));
+            self.last = Some((id, Then::Nothing));
             return Ok(());
         }
         self.check(owner);
@@ -184,37 +233,103 @@ impl Client {
         self.begin_round(world, owner)
     }
 
-    fn begin_round(&mut self, world: &mut World, owner: &mut Owner) -> Result<()> {
-        let window = self.attachments[0];
-        match (world.rng.u8(..10), self.attachments.get(1)) {
-            (0, _) => {
-                let claim = self.engine(world).lock(window, LockKind::Exclusive)?;
-                self.last = Some((claim, Then::PutUnderLock(claim)));
-                Ok(())
+    fn end_access(
+        &mut self,
+        world: &mut World,
+        index: usize,
+        outcome: Option<Result<Status>>,
+    ) -> Result<()> {
+        let step = &mut self.round[index];
+        let Operation { plan, buffers, .. } = step.operation.take().unwrap();
+        match outcome {
+            Some(Ok(_)) if matches!(step.deed, Deed::Get(_)) || buffers.len() > 1 => {
+                step.filled = buffers
             }
-            (1..3, Some(&words)) => {
-                let add =
-                    self.engine(world).nic_atomic(words, 8 * self.origin, Atomic::FetchAdd(1));
-                self.last = Some((add?, Then::ExpectWord));
-                Ok(())
+            Some(Ok(_)) => {}
+            None => {
+                // Nobody hears how an atomic by the NIC has gone.
+                step.effect = if let Deed::Atomic = step.deed { Effect::Some } else { Effect::All };
+                world.count("interrupted: access dropped");
             }
-            (3..5, _) => {
-                self.accumulate(world)?;
-                self.flush(world, owner, Then::ExpectSums)
+            Some(Err(Error::Cancelled)) if plan.is(Interruption::Cancel) => {
+                step.effect = Effect::Nothing;
+                world.count("interrupted: access cancelled");
             }
-            (5..7, _) => self.get(world, owner),
-            _ => {
-                let bytes = self.put(world, owner)?;
-                self.flush(world, owner, Then::ExpectPut(bytes))
+            Some(Err(Error::Cancelled)) => {
+                step.effect = Effect::Some;
+                world.count(match world.is_paused(self.target) {
+                    true => "interrupted: access to a paused peer abandoned",
+                    false => "interrupted: access abandoned",
+                });
             }
+            Some(Err(Error::Uncertain(_))) => {
+                assert!(
+                    matches!(step.deed, Deed::Atomic) && world.has_cut(self.origin, self.target)
+                );
+                step.effect = Effect::Uncertain;
+            }
+            Some(Err(error)) if error == NOT_THROUGH_NIC => step.effect = Effect::Nothing,
+            Some(Err(error)) => return Err(error),
         }
+        Ok(())
     }
 
-    fn flush(&mut self, world: &mut World, owner: &mut Owner, then: Then) -> Result<()> {
-        match self.engine(world).flush(peer(self.target))? {
-            Some(request) => self.last = Some((request, then)),
-            None => self.conclude(world, owner, then, Ok(None))?,
+    fn begin_round(&mut self, world: &mut World, owner: &mut Owner) -> Result<()> {
+        match (world.rng.u8(..10), self.attachments.get(1)) {
+            (0, _) => {
+                let claim =
+                    world.core(self.origin).lock(self.attachments[0], LockKind::Exclusive)?;
+                self.last = Some((claim, Then::PutUnderLock(claim)));
+                return Ok(());
+            }
+            (1..3, Some(&words)) => {
+                let mut one = Buffer::contiguous(1_u64.as_bytes());
+                let mut old = Buffer::new(&mut world.rng, 8);
+                let add =
+                    Access::new(words, (8 * self.origin).into(), sum(&mut one, Some(&mut old)));
+                match self.start(world, (Deed::Atomic, self.fickleness), add, vec![one, old]) {
+                    Err(error) if error == NOT_THROUGH_NIC => {}
+                    started => started?,
+                }
+            }
+            (3..5, _) => self.accumulate(world)?,
+            (5..7, _) => self.get(world, owner)?,
+            _ => _ = self.put(world, owner, self.fickleness)?,
         }
+        let flush = world.core(self.origin).flush(peer(self.target))?;
+        self.check_after(world, owner, flush)
+    }
+
+    fn check_after(&mut self, world: &mut World, owner: &mut Owner, flush: Started) -> Result<()> {
+        let id = match flush {
+            Started::Pending(id) => id,
+            Started::Done if self.is_idle() => return self.conclude(world, owner, Then::Check),
+            // The accesses are complete, and their outcomes have yet to be taken.
+            Started::Done => {
+                let ops = world.engine(self.origin).ops();
+                let id = ops.start_local(None);
+                ops.complete(id);
+                id
+            }
+        };
+        self.last = Some((id, Then::Check));
+        Ok(())
+    }
+
+    fn start(
+        &mut self,
+        world: &mut World,
+        (deed, fickleness): (Deed, u8),
+        access: Access,
+        buffers: Vec<Buffer>,
+    ) -> Result<()> {
+        let plan = Plan::random(&mut world.rng, fickleness);
+        // SAFETY: the buffers' memory lasts as long as the run, and is not read before the outcome.
+        let operation = match unsafe { world.core(self.origin).access(access, plan.loan)? } {
+            Started::Pending(id) => Some(Operation::new(world, self.origin, id, plan, buffers)),
+            Started::Done => None,
+        };
+        self.round.push(Step { deed, effect: Effect::All, operation, filled: Vec::new() });
         Ok(())
     }
 
@@ -222,29 +337,30 @@ impl Client {
         self.origin * PLOT + 8 * SUMS
     }
 
-    fn poison(&mut self, owner: &mut Owner, len: usize) {
-        let bytes = &mut owner.plot(self.origin).bytes[..len];
-        // SAFETY: the range is the slice's own. Unlike `fill`, this is quick in a debug build.
-        unsafe { bytes.as_mut_ptr().write_bytes(POISON, len) };
-        self.poisoned = len;
-    }
-
-    /// Starts a few puts that lie end to end, and returns their bytes.
-    fn put(&mut self, world: &mut World, owner: &mut Owner) -> Result<&'static [u8]> {
+    /// Starts a few puts that lie end to end, and returns their bytes. The last may have a signal.
+    fn put(
+        &mut self,
+        world: &mut World,
+        owner: &mut Owner,
+        fickleness: u8,
+    ) -> Result<&'static [u8]> {
         let count = world.rng.usize(1..=MAX_PUTS);
-        let lengths = Vec::from_iter((0..count).map(|_| random_len(&mut world.rng, LONGEST / 2)));
-        let (all, mut offset) = (noise(&mut world.rng, lengths.iter().sum()), 0);
-        self.poison(owner, all.len());
-        for len in lengths {
-            let mut buffer = Buffer::holding(&mut world.rng, &all[offset..][..len]);
-            let route = if world.rng.u8(..5) == 0 { Route::InOrder } else { Route::Fastest };
-            let (window, at) = (self.attachments[0], (self.start_of_bytes() + offset).into());
-            // SAFETY: the buffer lasts as long as the run.
-            match unsafe { self.engine(world).put(window, at, buffer.convertor(), route)? } {
-                Some(request) => self.operations.push((request, vec![buffer], None)),
-                None => world.graveyard.bury(buffer),
-            }
-            offset += len;
+        let lengths = Vec::from_iter((0..count).map(|_| random_len(&mut world.rng, LONGEST)));
+        let (all, mut offset) =
+            (noise(&mut world.rng, lengths.iter().sum::<usize>().min(2 * LONGEST)), 0);
+        poison(&mut owner.plot(self.origin).bytes[..all.len()]);
+        self.poisoned = all.len();
+        for (number, len) in (1..).zip(lengths) {
+            let bytes = &all[offset..all.len().min(offset + len)];
+            let mut buffer = Buffer::holding(&mut world.rng, bytes);
+            let at = (self.start_of_bytes() + offset).into();
+            let mut put = Access::new(self.attachments[0], at, Action::Put(buffer.convertor()));
+            let signal = Signal { offset: self.origin * PLOT, op: Op::Sum, operand: 1 };
+            put.signal = (number == count && world.rng.bool()).then_some(signal);
+            put.is_flushed = world.rng.u8(..8) == 0;
+            let deed = Deed::Put(offset, bytes, put.signal.is_some());
+            self.start(world, (deed, fickleness), put, vec![buffer])?;
+            offset += bytes.len();
         }
         Ok(all)
     }
@@ -254,67 +370,43 @@ impl Client {
         let (bytes, mut buffer) = (noise(&mut world.rng, len), Buffer::new(&mut world.rng, len));
         owner.plot(self.origin).bytes[..len].copy_from_slice(bytes);
         self.poisoned = 0;
-        let (window, at) = (self.attachments[0], self.start_of_bytes().into());
-        // SAFETY: the buffer lasts as long as the run, and is not read until the outcome is taken.
-        let request = unsafe { self.engine(world).get(window, at, buffer.convertor())? };
-        self.operations.extend(request.map(|request| (request, vec![buffer], Some(bytes.into()))));
-        Ok(())
+        let get = Access::new(
+            self.attachments[0],
+            self.start_of_bytes().into(),
+            Action::Get(buffer.convertor()),
+        );
+        self.start(world, (Deed::Get(bytes), self.fickleness), get, vec![buffer])
     }
 
-    /// Starts an accumulate that fetches, after one that does not.
+    /// Starts a few accumulates, of which some fetch.
     fn accumulate(&mut self, world: &mut World) -> Result<()> {
-        for is_fetching in [false, true] {
-            let (count, amount) = (world.rng.usize(1..=SUMS), world.rng.u64(1..1000));
+        for number in 0..world.rng.u8(1..=3) {
+            let most = if world.rng.bool() { SUMS } else { 100 };
+            let (count, amount) = (world.rng.usize(1..=most), 1_u64 << (4 * number));
             let mut operands = Buffer::holding(&mut world.rng, vec![amount; count].as_bytes());
-            let mut old = is_fetching.then(|| Buffer::new(&mut world.rng, 8 * count));
-            let expected = is_fetching.then(|| self.sums[..count].as_bytes().into());
-            self.sums[..count].iter_mut().for_each(|sum| *sum += amount);
-            let (window, at) = (self.attachments[0], (self.origin * PLOT).into());
-            let (sum, room) =
-                ((Op::<u64>::Sum, operands.convertor()), old.as_mut().map(Buffer::convertor));
-            // SAFETY: both buffers last as long as the run.
-            let request = unsafe { self.engine(world).accumulate(window, at, sum, room)?.unwrap() };
-            self.operations.push((request, old.into_iter().chain([operands]).collect(), expected));
+            let mut old = world.rng.bool().then(|| Buffer::new(&mut world.rng, 8 * count));
+            let add = Access::new(
+                self.attachments[0],
+                (self.origin * PLOT).into(),
+                sum(&mut operands, old.as_mut()),
+            );
+            let buffers = [operands].into_iter().chain(old).collect();
+            self.start(world, (Deed::Accumulate(count, amount), self.fickleness), add, buffers)?;
         }
         Ok(())
     }
 
-    fn conclude(
-        &mut self,
-        world: &mut World,
-        owner: &mut Owner,
-        then: Then,
-        outcome: Result<Option<u64>>,
-    ) -> Result<()> {
-        let Plot { sums, bytes, word } = owner.plot(self.origin);
-        match (then, outcome) {
-            (Then::ExpectWord, Ok(old)) => {
-                assert_eq!((old, *word), (Some(self.word), self.word + 1));
-                self.word += 1;
-                world.count("verified: atomic");
-            }
-            (Then::ExpectWord, Err(Error::Uncertain(_))) => {
-                assert!(world.has_cut(self.origin, self.target));
-                world.count(match *word - std::mem::replace(&mut self.word, *word) {
-                    0 => "recovery: atomic in doubt, and not applied",
-                    1 => "recovery: atomic in doubt, and applied",
-                    _ => panic!("an atomic was applied twice"),
-                });
-            }
-            (Then::ExpectWord, Err(error)) if error == NOT_THROUGH_NIC => {}
-            (_, Err(error)) => return Err(error),
-            (Then::Nothing, _) => {}
-            (Then::ExpectSums, _) => {
-                assert!(*sums == self.sums, "an accumulate was lost or doubled");
-                world.count("verified: accumulate");
-            }
-            (Then::ExpectPut(expected), _) => {
-                assert!(bytes[..expected.len()] == *expected, "a flushed put is missing");
-                self.poison(owner, expected.len());
+    fn conclude(&mut self, world: &mut World, owner: &mut Owner, then: Then) -> Result<()> {
+        match then {
+            Then::Nothing => {}
+            Then::Check => {
+                for step in std::mem::take(&mut self.round) {
+                    self.check_effect(world, owner.plot(self.origin), step);
+                }
+                self.check(owner);
                 owner.last_locked.take_if(|(holder, _)| *holder == self.origin);
-                world.count("verified: put");
             }
-            (Then::PutUnderLock(claim), _) => {
+            Then::PutUnderLock(claim) => {
                 // A holder has let go only once its puts are there, or it is cut off.
                 if let Some((holder, expected)) = owner.last_locked.take()
                     && !world.may_be_parted(holder, self.target)
@@ -322,13 +414,83 @@ impl Client {
                     let bytes = &owner.plot(holder).bytes[..expected.len()];
                     assert!(bytes == expected, "a lock passed on before its puts had landed");
                 }
-                let bytes = self.put(world, owner)?;
-                owner.last_locked = Some((self.origin, bytes));
-                let unlock = self.engine(world).unlock(self.attachments[0], claim)?;
-                self.last = Some((unlock, Then::ExpectPut(bytes)));
+                owner.last_locked = Some((self.origin, self.put(world, owner, 0)?));
+                let unlock = world.core(self.origin).unlock(self.attachments[0], claim)?;
                 world.count("verified: lock");
+                self.check_after(world, owner, unlock)?;
             }
         }
         Ok(())
+    }
+
+    /// Checks what an access has done and fetched, and brings the model of the plot up to date.
+    fn check_effect(
+        &mut self,
+        world: &mut World,
+        plot: Plot,
+        Step { deed, effect, filled, .. }: Step,
+    ) {
+        let (fetched, ours) = (filled.last(), &mut self.sums);
+        let check_count = |done: usize, whole: usize| match effect {
+            Effect::All => assert_eq!(done, whole, "a flushed access is missing, or was doubled"),
+            Effect::Nothing => assert_eq!(done, 0, "a cancelled access had an effect"),
+            Effect::Some | Effect::Uncertain => assert!(done <= whole, "an access was doubled"),
+        };
+        match deed {
+            Deed::Get(bytes) => {
+                assert!(fetched.is_none_or(|it| it.holds(bytes)), "a get has wrong bytes");
+                fetched.inspect(|_| world.count("verified: get"));
+            }
+            Deed::Put(offset, bytes, has_signal) => {
+                let there = &mut plot.bytes[offset..][..bytes.len()];
+                let is_whole = there == bytes;
+                match effect {
+                    Effect::All => assert!(is_whole, "a flushed put is missing"),
+                    Effect::Nothing => assert!(is_poisoned(there), "a cancelled put had an effect"),
+                    _ if is_whole || is_poisoned(there) => {}
+                    _ => {
+                        assert!(there.iter().zip(bytes).all(|(a, b)| a == b || *a == POISON));
+                        world.count("interrupted: put cut short");
+                    }
+                }
+                if has_signal {
+                    let signals = plot.sums[0] - std::mem::replace(&mut ours[0], plot.sums[0]);
+                    check_count(signals as usize, 1);
+                    assert!(is_whole || signals == 0, "a signal came without its data");
+                }
+                poison(there);
+                world.count("verified: put");
+            }
+            Deed::Accumulate(count, amount) => {
+                assert!(
+                    fetched.is_none_or(|it| it.holds(ours[..count].as_bytes())),
+                    "a fetch is wrong"
+                );
+                let is_applied = |&at: &usize| (plot.sums[at] - ours[at]) & amount != 0;
+                let applied = (0..count).take_while(is_applied).count();
+                check_count(applied, count);
+                ours[..applied].iter_mut().for_each(|sum| *sum += amount);
+                world.count(match applied {
+                    _ if 0 < applied && applied < count => "interrupted: accumulate cut short",
+                    _ if 8 * applied > ACCUMULATE_CREDIT => {
+                        "protocol: accumulate beyond its credit"
+                    }
+                    _ => "verified: accumulate",
+                });
+            }
+            Deed::Atomic => {
+                assert!(
+                    fetched.is_none_or(|it| it.holds(self.word.as_bytes())),
+                    "a fetch is wrong"
+                );
+                let applied = *plot.word - std::mem::replace(&mut self.word, *plot.word);
+                check_count(applied as usize, 1);
+                world.count(match (effect, applied) {
+                    (Effect::Uncertain, 0) => "recovery: atomic in doubt, and not applied",
+                    (Effect::Uncertain, _) => "recovery: atomic in doubt, and applied",
+                    _ => "verified: atomic",
+                });
+            }
+        }
     }
 }

@@ -156,6 +156,12 @@ impl Messages {
         self.unexpected.is_oversized()
     }
 
+    /// How much it keeps for operations. That is 0 once all have ended.
+    #[cfg(test)]
+    pub fn leftovers(&self) -> usize {
+        self.tasks.len() + self.returned.len() + self.copied
+    }
+
     /// Gives back the memory of a peak.
     pub fn shrink(&mut self) {
         self.posted.shrink();

@@ -186,6 +186,12 @@ impl Origin {
         self.lost_puts.remove(&peer);
     }
 
+    /// How much it keeps for operations. That is 0 once all have ended.
+    #[cfg(test)]
+    pub fn leftovers(&self) -> usize {
+        self.tasks.len() + self.attachments.len() + self.lined
+    }
+
     /// Gives back the memory of a peak.
     pub fn shrink(&mut self) {
         self.tasks.shrink_to_fit();

@@ -103,6 +103,12 @@ impl Owner {
         }
     }
 
+    /// How much it keeps for operations. That is 0 once all have ended.
+    #[cfg(test)]
+    pub fn leftovers(&self) -> usize {
+        self.tasks.len() + self.keys.len() + self.windows.len()
+    }
+
     /// When [`expire`](Self::expire) next has something to do.
     pub fn timer(&self, now: Instant) -> Option<Instant> {
         self.watches.iter().map(|watch| watch.next_look(now)).chain(self.postponed.timer()).min()

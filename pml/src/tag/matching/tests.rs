@@ -49,7 +49,7 @@ fn accepts(receive: &Step, message: &Step) -> bool {
 
 fn pattern(source: Option<u32>, tag: u64, context: u8) -> Pattern {
     let source = source.map_or(Peer::ANY, |index| Peer::new(index, 0));
-    Context(context).pattern((source, Tag(tag)).into())
+    Context(context.into()).pattern((source, Tag(tag)).into())
 }
 
 fn request(step: usize) -> OpId {
@@ -66,7 +66,7 @@ proptest! {
                 Step::Arrive { source, tag, context } => {
                     let message = pattern(Some(source), tag, context);
                     let expected = receives.iter().position(|&at| accepts(&steps[at], step));
-                    prop_assert_eq!(posted.take(message), expected.map(|at| request(receives.remove(at))));
+                    prop_assert_eq!(posted.take(message).map(|it| it.0), expected.map(|at| request(receives.remove(at))));
                     if expected.is_none() {
                         unexpected.push(message, id);
                         messages.push(id);
