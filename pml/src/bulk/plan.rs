@@ -2,7 +2,7 @@
 //!
 //! Memory that must be pinned is taken a chunk at a time, so that one chunk is registered while
 //! the last is on the wire, and a transfer of any length pins little. A buffer that may be recalled
-//! is never given to a device. Each of its chunks is staged in a copy.
+//! is never registered or given to a device. Each of its chunks is staged in a copy.
 
 use byway_btl::{Access, Btl, Region};
 
@@ -120,7 +120,8 @@ impl Transfer {
         }
         let any_lane =
             |test: &dyn Fn(byway_btl::Rdma) -> bool| lanes.iter().any(|lane| all[lane].can(test));
-        let is_staged = parent.loan() == Loan::Recallable && any_lane(&|it| !it.cpu_driven);
+        let is_staged =
+            parent.loan() == Loan::Recallable && any_lane(&|it| !it.cpu_driven || it.pins());
         let longest = if is_staged { len.min(CHUNK) } else { block }.min(remote_block);
         let must_register = any_lane(&|it| longest > it.unregistered_limit);
         let is_pinning = is_staged || (must_register && !outlet.registry.holds(memory));
