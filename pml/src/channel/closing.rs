@@ -181,7 +181,11 @@ impl Base {
             wireup.abandon(rails);
         }
         channel.lanes.iter_mut().for_each(|lane| rails.disconnect(lane));
-        channel.failover.iter_mut().for_each(|it| it.copies.clear(&mut channels.store));
+        let mut held = channel.in_flight.take(None);
+        if let Some(failover) = &mut channel.failover {
+            failover.copies.clear(&mut channels.store);
+            held.append(&mut failover.held);
+        }
         channels.control.hang_up(channel.incarnation);
         for queued in channel.queue.drain(..) {
             if let Queued::Operation(operation) = queued {
@@ -201,7 +205,7 @@ impl Base {
             stored: channel.ledger.stored(),
             had_joined: !channel.is_calling(),
             is_undelivered: !has_said_goodbye && !channel.are_messages_acknowledged(),
-            remains: Remains { peer, serial: channel.serial, held: channel.in_flight.take(None) },
+            remains: Remains { peer, serial: channel.serial, held },
         })
     }
 }

@@ -28,7 +28,7 @@ use super::closing::Remains;
 use super::lane::Standing;
 use super::retransmit::{RetransmitQueue, Store};
 use super::wireup::{Message, Terms};
-use super::{Blocked, Channel, Channels, LaneSet, Outlet, Rails};
+use super::{Blocked, Channel, Channels, Held, LaneSet, Outlet, Rails};
 use crate::clock::now;
 use crate::types::{Context, Peer, RailIndex};
 use crate::wire::{Body, Epochs};
@@ -46,6 +46,9 @@ pub struct Failover {
     untold: LaneSet,
     /// The lanes that we have lost and the peer may still have, each with its epoch and the cause.
     unconfirmed: Vec<(usize, u32, String)>,
+    /// What the lost links had in flight. A put or an atomic on one may land until the peer has
+    /// lost it too.
+    pub held: Vec<Held>,
     /// The oldest copy when a lane was last lost, and how many losses it has outlived.
     stuck: Option<(u32, u8)>,
     /// Why a living lane was last lost.
@@ -62,6 +65,7 @@ impl Failover {
             is_recovering: false,
             untold: LaneSet::default(),
             unconfirmed: Vec::new(),
+            held: Vec::new(),
             stuck: None,
             cause: String::new(),
             outages: Outages::new(silence, terms.contact.role == Role::Initiator),
@@ -200,11 +204,11 @@ impl Channels {
             failover.outages.fail_trial(index, now());
         }
         failover.is_recovering = true;
+        failover.held.extend(channel.in_flight.take(Some((index, rail))));
         channel.arrange_lanes(rails);
-        let held = channel.in_flight.take(Some((index, rail)));
         let serial = channel.serial;
         // The new epoch is announced once this has been released.
-        self.keep_remains(Remains { peer, serial, held });
+        self.keep_remains(Remains { peer, serial, held: Vec::new() });
     }
 
     /// Tells the peer our epochs: on the control channel now, and on the lanes in their next turn.
@@ -279,6 +283,9 @@ impl<B: Btl> Outlet<'_, B> {
                 tracing::warn!("lost a link to {peer}, and went on over {heir}: {cause}");
             }
             self.rails[channel.lanes[lane].rail].counters.failovers += 1;
+        }
+        if failover.unconfirmed.is_empty() {
+            failover.held.drain(..).for_each(|held| drop(held.release(self.ops, None)));
         }
         if is_cut_off || !failover.untold.is_empty() || !failover.unconfirmed.is_empty() {
             return Err(Blocked);
