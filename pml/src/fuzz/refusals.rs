@@ -1,15 +1,18 @@
-//! Callers that have the secret, and that an engine must turn away all the same.
+//! Peers that have the secret, and that an engine must turn away all the same.
 
 use std::time::{Duration, Instant};
 
 use byway_btl::control::{self, ConnectionManager};
 use byway_btl::testing::{Mock, Quirks};
 use byway_btl::{Btl, Contact, PeerIndex};
+use zerocopy::IntoBytes;
 
 use super::{engine, is_connected, turn};
 use crate::channel::ControlMessage;
 use crate::engine::Engine;
-use crate::types::{Event, MAX_RAILS, RailIndex};
+use crate::types::{Event, KeyId, MAX_RAILS, RailIndex, Rights};
+use crate::wire::Body;
+use crate::wire::key::Head;
 
 /// Well short of the engines' own timeouts.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -86,4 +89,28 @@ fn a_closing_engine_answers_calls_until_it_has_closed_but_takes_no_new_peer() {
     assert!(callee.core().abandon(closing).is_some());
     let error = call(&mut callee);
     assert!(error.contains("does not answer"), "{error}");
+}
+
+#[test]
+fn a_key_whose_atomics_would_straddle_words_is_refused() {
+    let [mut origin, mut owner] = [(); 2].map(|()| engine(vec![mock()], 4096));
+    let address = owner.core().address();
+    let (peer, caller) =
+        (origin.core().add_peer(&address), owner.core().add_peer(&origin.core().address()));
+    let (_, op) = origin.core().attach_by_id(peer, KeyId(1)).unwrap();
+    let mut head = Head::new(address.incarnation(), KeyId(1), 4, 64, Rights::all());
+    head.nic = 0;
+    until(|| {
+        turn(&mut origin);
+        turn(&mut owner);
+        owner.core().next_event()
+    })
+    .unwrap();
+    owner.parts().0.channels.post_with(caller, Body::Attached { op }, head.as_bytes().into());
+    let outcome = until(|| {
+        turn(&mut owner);
+        turn(&mut origin);
+        origin.core().take(op)
+    });
+    assert!(outcome.unwrap_err().to_string().contains("a key that was not asked for"));
 }

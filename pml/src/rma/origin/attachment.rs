@@ -137,7 +137,15 @@ impl Origin {
         base.ops.hear_reply(peer, op)?;
         let attachment = self.attachment(id);
         if !packed.is_empty() {
-            let parts = key::parse(packed).ok().filter(|(head, _)| head.id == attachment.key);
+            // The atomics of a NIC take each element to lie within one word of the key's range.
+            let is_aligned = |it: &Head| {
+                it.nic == NO_RAIL
+                    || !it.rights.contains(Rights::ATOMIC)
+                    || it.start.is_multiple_of(8)
+            };
+            let parts = key::parse(packed)
+                .ok()
+                .filter(|(head, _)| head.id == attachment.key && is_aligned(head));
             let (Head { start, len, rights, nic, control, .. }, segments) =
                 parts.ok_or(Violation("a key that was not asked for"))?;
             (attachment.scope, attachment.control) = (Scope { start, len, rights }, control);
