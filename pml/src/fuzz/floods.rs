@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use byway_btl::testing::{Mock, Quirks};
 
-use super::{engine, is_connected, turn};
+use super::{engine, turn};
 use crate::wire::{Body, Label};
 use crate::{Context, Event, MAX_OUTSTANDING, OpId, Tag};
 
@@ -16,7 +16,7 @@ fn flood(fragments: fn(usize) -> Vec<Body>) -> (usize, String) {
     let quirks = [(); 2].map(|()| Quirks { depth: 4 * BURST, ..Quirks::default() });
     let [mut rogue, mut victim] = quirks.clone().map(|it| engine(vec![Mock::<0>::new(it)], 4096));
     let peer = rogue.core().add_peer(&victim.core().address());
-    while is_connected(&mut rogue, peer) == Ok(false) {
+    while rogue.core().is_connected(peer) == Ok(false) {
         turn(&mut victim);
         turn(&mut rogue);
     }

@@ -8,7 +8,7 @@ use byway_btl::testing::fuzz::{Result, Unstructured, one_in, some_bytes};
 use byway_btl::testing::{Fault, Mock, Probe, Quirks};
 use byway_btl::{Convertor, Strided};
 
-use super::{engine, is_connected, turn};
+use super::{engine, turn};
 use crate::engine::Engine;
 use crate::wire::Body;
 use crate::*;
@@ -270,7 +270,7 @@ pub fn headers(input: &mut Unstructured) -> Result<usize> {
     let [mut near, mut far] = [(); 2].map(|()| Side::new(&quirks, lanes, credit, &mut memory));
     near.peer = near.engine.core().add_peer(&far.engine.core().address());
     far.peer = far.engine.core().add_peer(&near.engine.core().address());
-    while is_connected(&mut near.engine, near.peer) == Ok(false) {
+    while near.engine.core().is_connected(near.peer) == Ok(false) {
         turn(&mut far.engine);
         turn(&mut near.engine);
     }

@@ -17,7 +17,7 @@ use byway_btl::{Btl, Convertor};
 pub use self::headers::headers;
 pub use self::keys::keys;
 use crate::engine::Engine;
-use crate::{Envelope, Loan, Mode, Pattern, Peer, Settings, Started, Tag};
+use crate::{Envelope, Loan, Mode, Pattern, Settings, Started, Tag};
 
 fn engine<B: Btl>(btls: Vec<B>, credit: u32) -> Engine<B> {
     let (secret, minute) = (Secret::from_phrase(b"fuzz"), Duration::from_secs(60));
@@ -32,11 +32,6 @@ fn engine<B: Btl>(btls: Vec<B>, credit: u32) -> Engine<B> {
     };
     let control = ConnectionManager::open(None, secret, minute, minute).expect("a listener");
     Engine::new(btls, settings, Box::new(control)).expect("an engine")
-}
-
-/// Whether the channel to a peer is open. It is started if there is none.
-fn is_connected(engine: &mut Engine<impl Btl>, peer: Peer) -> crate::Result<bool> {
-    engine.parts().0.channels.connect(peer).map(|channel| channel.is_open())
 }
 
 fn turn(engine: &mut Engine<impl Btl>) {

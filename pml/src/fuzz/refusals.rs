@@ -7,7 +7,7 @@ use byway_btl::testing::{Mock, Quirks};
 use byway_btl::{Btl, Contact, PeerIndex};
 use zerocopy::IntoBytes;
 
-use super::{engine, is_connected, turn};
+use super::{engine, turn};
 use crate::channel::ControlMessage;
 use crate::engine::Engine;
 use crate::types::{Event, KeyId, MAX_RAILS, RailIndex, Rights};
@@ -71,7 +71,7 @@ fn a_closing_engine_answers_calls_until_it_has_closed_but_takes_no_new_peer() {
         until(|| {
             turn(callee);
             turn(&mut caller);
-            is_connected(&mut caller, peer).err().map(|error| error.to_string())
+            caller.core().is_connected(peer).err().map(|error| error.to_string())
         })
     };
     let mut callee = engine(vec![mock()], 4096);
@@ -81,7 +81,7 @@ fn a_closing_engine_answers_calls_until_it_has_closed_but_takes_no_new_peer() {
     until(|| {
         turn(&mut silent);
         turn(&mut callee);
-        is_connected(&mut callee, peer).unwrap().then_some(())
+        callee.core().is_connected(peer).unwrap().then_some(())
     });
     let closing = callee.core().close();
     let error = call(&mut callee);
