@@ -57,13 +57,13 @@ pub struct Rail {
     draining: Vec<usize>,
     staged: (Vec<u8>, Vec<u8>),
     /// Its registrations that are not revoked.
-    pub registered: usize,
+    pub registered: Vec<u32>,
 }
 
 impl Rail {
     pub fn new((rank, index): (usize, usize), design: Design, network: Shared) -> Self {
-        let (links, draining, staged) = Default::default();
-        Self { rank, index, design, network, links, draining, staged, registered: 0 }
+        let (links, draining, staged, registered) = Default::default();
+        Self { rank, index, design, network, links, draining, staged, registered }
     }
 
     fn is_busy(&self, link: Link) -> bool {
@@ -284,7 +284,7 @@ unsafe impl Btl for Rail {
             network.tally.add("fault: refused registration", 1);
             return Err(Error::Unsupported("registration"));
         }
-        self.registered += 1;
+        self.registered.push(network.regions.len() as u32);
         network.regions.push(Some((region.memory, region.access)));
         Ok(Registration(network.regions.len() as u32 - 1))
     }
@@ -296,7 +296,7 @@ unsafe impl Btl for Rail {
 
     fn revoke(&mut self, Registration(key): Registration) {
         self.network.get().regions[key as usize].take().expect("a registration ends once");
-        self.registered -= 1;
+        self.registered.retain(|&it| it != key);
     }
 
     unsafe fn put(&mut self, link: Link, from: Local, to: Remote, token: Token) -> Attempt {
@@ -355,6 +355,8 @@ unsafe impl Btl for Rail {
 
 impl Drop for Rail {
     fn drop(&mut self) {
-        self.links.iter().chain(&self.draining).for_each(|&link| self.network.get().close(link));
+        let mut network = self.network.get();
+        self.links.iter().chain(&self.draining).for_each(|&link| network.close(link));
+        self.registered.iter().for_each(|&key| network.regions[key as usize] = None);
     }
 }

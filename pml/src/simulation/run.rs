@@ -305,7 +305,7 @@ impl<'a> Run<'a> {
             world.excuse(rank, other, error);
         }
         let engine = world.engine(rank);
-        assert!(engine.parts().1.btls().all(|(_, rail)| rail.registered == 0));
+        assert!(engine.parts().1.btls().all(|(_, rail)| rail.registered.is_empty()));
         assert_eq!(engine.leftovers(), [0; _], "rank {rank} leaked");
     }
 
