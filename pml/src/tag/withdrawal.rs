@@ -70,7 +70,7 @@ impl Messages {
         let Some(send) = self.send_of(&base.ops, id) else { return };
         let (operation, is_confirmed) = (&base.ops[id], send.until == Until::Delivered);
         let has_left = match send.stage {
-            _ if operation.is_severed() => return,
+            _ if operation.is_severed() => false,
             Stage::Queued => return self.cancel(base, id),
             Stage::Over => false,
             Stage::Matched(total) if operation.progress().unwrap_or(0) >= total => true,
@@ -105,7 +105,13 @@ impl Messages {
         }
         self.cancel(base, id);
         let receive = &mut base.ops[id];
-        if !receive.is_pending() || receive.is_severed() {
+        if !receive.is_pending() {
+            return None;
+        }
+        if receive.is_severed() {
+            // It has failed already, and waits only for a link to let go of its staging buffers.
+            // SAFETY: its loan has kept its own buffer from any peer or BTL.
+            unsafe { base.ops.detach(id, Ok(())) };
             return None;
         }
         let (len, filled) = (receive.received_len(), receive.progress().unwrap_or(0));
