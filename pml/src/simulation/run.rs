@@ -108,6 +108,24 @@ impl World {
         });
     }
 
+    /// What each rank still waits for.
+    fn describe(&mut self) -> String {
+        let mut text = String::new();
+        for (rank, engine) in self.engines.iter_mut().enumerate() {
+            let Some(ops) = engine.as_mut().map(Engine::ops) else { continue };
+            for it in ops.active(|_| true).into_iter().map(|id| &ops[id]) {
+                let waits = (it.continuation(), it.awaits(), it.references());
+                text += &format!(
+                    "\nrank {rank}: {waits:?}, {:?}, {:?}, {:?}",
+                    it.loan(),
+                    it.status(),
+                    it.error()
+                );
+            }
+        }
+        text
+    }
+
     fn vitals(&mut self, rank: usize, other: usize) -> Option<Vitals> {
         self.engines[rank].as_mut()?.parts().0.channels.vitals(peer(other))
     }
@@ -257,7 +275,7 @@ impl<'a> Run<'a> {
         let mut tick = 0;
         while self.world.engines.iter().flatten().any(|it| !it.is_finished()) {
             tick += 1;
-            assert!(tick < MAX_TICKS, "it stalled");
+            assert!(tick < MAX_TICKS, "it stalled, with {}", self.world.describe());
             NOW.set(NOW.get().map(|now| now + TICK));
             self.world.network.get().step();
             if self.faults.0 > 0 && self.faults.1 <= tick {
