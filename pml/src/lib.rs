@@ -57,4 +57,4 @@ pub use types::{
     Pattern, Peer, Protocols, RailCounters, Result, Rights, Status, Tag,
 };
 pub use wire::Place;
-pub use worker::{BiasedLock, Entered, Worker, WorkerRef};
+pub use worker::{BiasedLock, Entered, Watch, Worker, WorkerRef, wait_on_workers};

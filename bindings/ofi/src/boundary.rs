@@ -1,6 +1,7 @@
 //! The C boundary: entries of libfabric's tables, and the objects that an application holds.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use byway_process::Origin;
@@ -109,7 +110,7 @@ pub const fn zeroed<T: Copy>() -> T {
     unsafe { std::mem::zeroed() }
 }
 
-/// What an object can do unless it says more. It must add `close`.
+/// The entries that every kind of object starts from. Each must add `close`.
 pub const PLAIN: fi_ops = fi_ops {
     size: size_of::<fi_ops>(),
     bind: Unsupported::CALL,
@@ -130,22 +131,16 @@ pub fn header(class: u32, ops: &'static fi_ops, context: *mut c_void) -> fid {
 /// The struct `F` that the application sees, which starts with a `fid`, and our `T` behind it.
 #[repr(C)]
 pub struct Object<F, T> {
-    face: F,
+    base: F,
     origin: Origin,
     inner: T,
 }
 
 impl<F, T> Object<F, T> {
-    /// Makes an object, and hands it out.
-    ///
-    /// # Safety
-    /// `out` must be writable.
-    pub unsafe fn open(face: F, inner: T, out: *mut *mut F) -> Result<c_int> {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            out.write(Box::into_raw(Box::new(Self { face, origin: Origin::here(), inner })).cast())
-        };
-        Ok(0)
+    /// Makes an object, and hands it to the application.
+    pub fn open(base: F, inner: T, out: Output<F>) -> c_int {
+        out.write(Box::into_raw(Box::new(Self { base, origin: Origin::here(), inner })).cast());
+        0
     }
 
     /// Fails in a forked child, whose copy of the object shares the parent's connections.
@@ -155,7 +150,7 @@ impl<F, T> Object<F, T> {
     #[inline(always)]
     pub unsafe fn inner<'a>(object: *mut impl Sized) -> Result<&'a T> {
         let object = object.cast::<Self>();
-        // SAFETY: passed on to the caller. The application may write the face, so it is left out.
+        // SAFETY: passed on to the caller. The application may write `base`, so it is left out.
         unsafe { Errno::OPBADSTATE.unless((*object).origin.is_here()).map(|()| &(*object).inner) }
     }
 
@@ -172,6 +167,16 @@ impl<F, T> Object<F, T> {
         }
         Ok(0)
     }
+}
+
+/// Where a call that opens an object leaves it.
+pub type Output<'a, F> = &'a mut MaybeUninit<*mut F>;
+
+/// # Safety
+/// Unless it is null, `out` must be writable for `'a`.
+pub unsafe fn output<'a, F>(out: *mut *mut F) -> Result<Output<'a, F>> {
+    // SAFETY: passed on to the caller.
+    unsafe { out.cast::<MaybeUninit<_>>().as_mut() }.ok_or(Errno::INVAL)
 }
 
 /// An array of the caller's, which may be null if it is empty.

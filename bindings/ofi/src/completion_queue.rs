@@ -1,13 +1,11 @@
 //! Completion queues. One grows as it must, so it is never overrun, and errors keep their place.
 
 use std::collections::VecDeque;
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::Arc;
+use std::ffi::{c_char, c_void};
 
 use byway::Error;
 
-use crate::boundary::{Object, PLAIN, copy_text, header, table, zeroed};
-use crate::domain::{Domain, Member, check_wait_object, wait};
+use crate::boundary::copy_text;
 use crate::errno::{Errno, Result};
 use crate::info::MAX_ERROR_DATA;
 use crate::sys::*;
@@ -27,10 +25,6 @@ pub struct Entry {
 /// Marks an entry that has a [`Failure`]. libfabric leaves the bit to providers.
 const FAILED: u64 = 1 << 63;
 
-/// A read that would find nothing polls this many more times, for about a round trip between cores.
-/// An MPI's own loop around the read is many polls long, and may yield the CPU.
-const LINGER: u32 = 32;
-
 pub struct Failure {
     pub errno: Errno,
     /// The bytes that did not fit.
@@ -48,17 +42,40 @@ impl From<Errno> for Failure {
 pub struct CompletionQueue {
     entries: VecDeque<Entry>,
     failures: VecDeque<Failure>,
-    pub endpoints: Vec<usize>,
     format: fi_cq_format,
     can_wait: bool,
     signals: u64,
-    /// The signals that have ended a wait. Any other ends the next.
-    heeded: u64,
+    /// The signals that have ended a wait. A later one ends the next wait.
+    handled_signals: u64,
     /// The last failure's description, for a reader that brought no buffer.
     description: Vec<c_char>,
 }
 
 impl CompletionQueue {
+    pub fn new(format: fi_cq_format, can_wait: bool) -> Self {
+        Self { format, can_wait, ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn signal(&mut self) {
+        self.signals += 1;
+    }
+
+    /// The error that ends a wait which has found no entry, if any. Each wait counts signals from its
+    /// own `baseline`, which its first call sets, so that one signal ends them all.
+    pub fn interruption(&mut self, baseline: &mut Option<u64>) -> Option<Errno> {
+        if !self.can_wait {
+            return Some(Errno::NOSYS);
+        }
+        let baseline = *baseline.get_or_insert(self.handled_signals);
+        self.handled_signals = self.signals;
+        (self.signals != baseline).then_some(Errno::AGAIN)
+    }
+
     #[inline(always)]
     pub fn push(&mut self, entry: Entry) {
         self.entries.push_back(entry);
@@ -72,7 +89,7 @@ impl CompletionQueue {
     /// # Safety
     /// `to` must have room for `count` entries of the queue's format.
     #[inline(always)]
-    unsafe fn read(&mut self, to: *mut c_void, count: usize) -> Result<isize> {
+    pub unsafe fn read(&mut self, to: *mut c_void, count: usize) -> Result<isize> {
         let first = self.entries.front().ok_or(Errno::AGAIN)?;
         Errno::AVAIL.unless(first.flags & FAILED == 0)?;
         // SAFETY: passed on to the caller.
@@ -104,7 +121,7 @@ impl CompletionQueue {
     ///
     /// # Safety
     /// `to` must be an error entry, whose `err_data` has `err_data_size` bytes.
-    unsafe fn read_failure(&mut self, to: *mut fi_cq_err_entry) -> Result<isize> {
+    pub unsafe fn read_failure(&mut self, to: *mut fi_cq_err_entry) -> Result<isize> {
         let entry = self.entries.pop_front_if(|entry| entry.flags & FAILED != 0);
         let (entry, failure) =
             entry.and_then(|it| Some((it, self.failures.pop_front()?))).ok_or(Errno::AGAIN)?;
@@ -137,139 +154,4 @@ impl CompletionQueue {
         }
         Ok(1)
     }
-}
-
-/// `fi_cq_strerror`: an error's data is its description, unless it has none.
-///
-/// # Safety
-/// `data` must be null or the data of the error with this `prov_errno`, and `buffer` null or `room`
-/// bytes.
-pub unsafe fn describe(
-    prov_errno: c_int,
-    data: *const c_void,
-    buffer: *mut c_char,
-    room: usize,
-) -> *const c_char {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        let text = (prov_errno != 0 && !data.is_null()).then(|| CStr::from_ptr(data.cast()));
-        let text = text.filter(|text| !text.is_empty()).unwrap_or(c"the error number says it all");
-        if copy_text(text.to_bytes(), buffer, room) > 0 { buffer } else { text.as_ptr() }
-    }
-}
-
-/// # Safety
-/// As fi_cq(3) says.
-#[inline(always)]
-unsafe fn read(queue: &Member, to: *mut c_void, count: usize) -> Result<isize> {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        queue.domain.data(
-            #[inline(always)]
-            |state| {
-                let it = &state.sinks.queues[queue.key];
-                let lingers = it.entries.is_empty() && it.endpoints.len() == 1;
-                state.progress(
-                    if lingers { LINGER } else { 0 },
-                    #[inline(always)]
-                    |sinks| &sinks.queues[queue.key].endpoints,
-                );
-                state.sinks.queues[queue.key].read(to, count)
-            },
-        )
-    }
-}
-
-/// # Safety
-/// As fi_cq(3) says.
-unsafe fn await_entries(
-    queue: &Member,
-    to: *mut c_void,
-    count: usize,
-    timeout: c_int,
-) -> Result<isize> {
-    // Each wait counts from its own start, so that one signal ends them all.
-    let mut baseline = None;
-    let mut must_stop = |queue: &mut CompletionQueue| {
-        if !queue.can_wait {
-            return Some(Err(Errno::NOSYS));
-        }
-        let baseline = *baseline.get_or_insert(queue.heeded);
-        queue.heeded = queue.signals;
-        (queue.signals != baseline).then_some(Err(Errno::AGAIN))
-    };
-    // SAFETY: passed on to the caller.
-    let look = || unsafe {
-        match read(queue, to, count) {
-            Err(Errno::AGAIN) => queue.domain.data(|it| must_stop(&mut it.sinks.queues[queue.key])),
-            outcome => Some(outcome),
-        }
-    };
-    wait(timeout, look).unwrap_or(Err(Errno::AGAIN))
-}
-
-/// `FI_SOURCE` is not offered.
-///
-/// # Safety
-/// `sources` must have room for as many as were read.
-unsafe fn without_sources(read: isize, sources: *mut fi_addr_t) -> isize {
-    // SAFETY: passed on to the caller.
-    (0..read).for_each(|n| unsafe { sources.offset(n).write(FI_ADDR_UNSPEC) });
-    read
-}
-
-pub type Fid = Object<fid_cq, Member>;
-
-static FID: fi_ops = fi_ops {
-    close: call!(|queue| Fid::close(queue, |it| it.domain.control(|state| {
-        Errno::BUSY.unless(state.sinks.queues[it.key].endpoints.is_empty())?;
-        state.sinks.queues.remove(it.key);
-        Ok(())
-    }))),
-    ..PLAIN
-};
-
-static OPS: fi_ops_cq = fi_ops_cq {
-    size: size_of::<fi_ops_cq>(),
-    read: call!(|queue, to, count| read(Fid::inner(queue)?, to, count)),
-    readfrom: call!(|queue, to, count, sources| {
-        Ok(without_sources(read(Fid::inner(queue)?, to, count)?, sources))
-    }),
-    readerr: call!(|queue, to, _flags| {
-        let Member { domain, key } = Fid::inner(queue)?;
-        domain.data(|state| state.sinks.queues[*key].read_failure(to))
-    }),
-    sread: call!(|queue, to, count, _condition, timeout| {
-        await_entries(Fid::inner(queue)?, to, count, timeout)
-    }),
-    sreadfrom: call!(|queue, to, count, sources, _condition, timeout| {
-        Ok(without_sources(await_entries(Fid::inner(queue)?, to, count, timeout)?, sources))
-    }),
-    signal: call!(|queue| {
-        let Member { domain, key } = Fid::inner(queue)?;
-        domain.control(|state| state.sinks.queues[*key].signals += 1);
-        Ok(0)
-    }),
-    strerror: call!(|_queue, errno, data, buffer, len| Ok(describe(errno, data, buffer, len))),
-    ..zeroed()
-};
-
-/// # Safety
-/// `out` must be writable.
-pub unsafe fn open(
-    domain: &Arc<Domain>,
-    attributes: &mut fi_cq_attr,
-    out: *mut *mut fid_cq,
-    context: *mut c_void,
-) -> Result<c_int> {
-    check_wait_object(attributes.wait_obj)?;
-    Errno::BADFLAGS.unless(attributes.flags & !FI_AFFINITY == 0)?;
-    Errno::NOSYS.unless(attributes.format <= FI_CQ_FORMAT_TAGGED)?;
-    attributes.format = attributes.format.max(FI_CQ_FORMAT_CONTEXT);
-    let (format, can_wait) = (attributes.format, attributes.wait_obj != FI_WAIT_NONE);
-    let queue = CompletionQueue { format, can_wait, ..Default::default() };
-    let member = domain.admit(|state| state.sinks.queues.insert(queue));
-    let face = fid_cq { fid: header(FI_CLASS_CQ, &FID, context), ops: table(&OPS) };
-    // SAFETY: passed on to the caller.
-    unsafe { Fid::open(face, member, out) }
 }

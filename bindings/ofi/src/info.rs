@@ -7,7 +7,13 @@ use byway::{Address, MAX_OUTSTANDING};
 use crate::boundary::{array, zeroed};
 use crate::errno::{Errno, Result};
 use crate::sys::*;
-use crate::{NAME, version};
+
+/// The name of the provider, and of its one fabric and domain.
+pub const NAME: &CStr = c"byway";
+
+pub const fn version(major: u32, minor: u32) -> u32 {
+    major << 16 | minor
+}
 
 /// Every transport takes this much in a fragment or two.
 pub const INJECT_SIZE: usize = 4096;
@@ -69,7 +75,7 @@ pub fn capabilities(wanted: u64) -> Option<u64> {
 }
 
 /// The hints, with zeros for the parts that were left out.
-struct Wishes {
+struct Hints {
     info: fi_info,
     tx: fi_tx_attr,
     rx: fi_rx_attr,
@@ -86,7 +92,7 @@ fn data_progress(domain: *mut fi_domain_attr) -> *mut fi_progress {
         .wrapping_add(1)
 }
 
-impl Wishes {
+impl Hints {
     /// # Safety
     /// The hints' pointers must be null or valid.
     unsafe fn of(hints: Option<&fi_info>) -> Self {
@@ -96,20 +102,20 @@ impl Wishes {
         }
         let info = hints.copied().unwrap_or(zeroed());
         // SAFETY: passed on to the caller.
-        let mut wishes = unsafe {
+        let mut wanted = unsafe {
             let (tx, rx, endpoint) = (part(info.tx_attr), part(info.rx_attr), part(info.ep_attr));
             Self { info, tx, rx, endpoint, domain: zeroed(), fabric: part(info.fabric_attr) }
         };
         if info.domain_attr.is_null() {
-            wishes.domain.mr_mode = FI_MR_ALLOCATED as c_int;
+            wanted.domain.mr_mode = FI_MR_ALLOCATED as c_int;
         } else {
             let len = std::mem::offset_of!(fi_domain_attr, mr_cnt) + size_of::<usize>();
             // SAFETY: the caller's struct may be older and shorter than ours, but has this field.
             unsafe {
-                (&raw mut wishes.domain).cast::<u8>().copy_from(info.domain_attr.cast(), len)
+                (&raw mut wanted.domain).cast::<u8>().copy_from(info.domain_attr.cast(), len)
             };
         }
-        wishes
+        wanted
     }
 
     /// The capabilities to grant. One-sided access is a default only if `mr_mode` allows it.
@@ -129,9 +135,10 @@ impl Wishes {
     /// # Safety
     /// The names must be null or C strings, and the source address as long as it is said to be.
     unsafe fn are_met(&mut self) -> bool {
-        // SAFETY: the field is within the struct.
-        let progress = unsafe { *data_progress(&raw mut self.domain) };
         let Self { info, tx, rx, endpoint, domain, fabric } = self;
+        // SAFETY: the field is within the struct, and the caller vouches for the address.
+        let (progress, source) =
+            unsafe { (*data_progress(domain), array(info.src_addr.cast(), info.src_addrlen)) };
         // SAFETY: passed on to the caller.
         let is_ours = |name: *mut c_char| name.is_null() || unsafe { CStr::from_ptr(name) } == NAME;
         let bits = [
@@ -163,8 +170,7 @@ impl Wishes {
             && endpoint.protocol == FI_PROTO_UNSPEC
             && progress != FI_PROGRESS_AUTO
             && info.addr_format == FI_FORMAT_UNSPEC
-            // SAFETY: passed on to the caller.
-&& (info.src_addr.is_null() || unsafe { array(info.src_addr.cast(), info.src_addrlen) } == Ok(&ANY_SOURCE[..]))
+            && (info.src_addr.is_null() || source == Ok(&ANY_SOURCE[..]))
             && (info.dest_addr.is_null() || info.dest_addrlen == Address::LEN)
             && is_ours(domain.name)
             && is_ours(fabric.name)
@@ -175,7 +181,7 @@ impl Wishes {
     /// # Safety
     /// `info` must have all its parts.
     unsafe fn grant(&self, caps: u64, info: &mut fi_info) {
-        let or = |wish: u32, default: u32| if wish == 0 { default } else { wish };
+        let or = |hint: u32, default: u32| if hint == 0 { default } else { hint };
         // SAFETY: passed on to the caller.
         let (tx, rx, endpoint, domain) = unsafe {
             *data_progress(info.domain_attr) = FI_PROGRESS_MANUAL;
@@ -247,12 +253,12 @@ pub unsafe fn get(
     // SAFETY: the caller vouches for the hints and `found`. The result has all its parts, and
     // libfabric frees what they point to with `free`.
     unsafe {
-        let mut wishes = Wishes::of(hints);
-        let caps = wishes.capabilities().ok_or(Errno::NODATA)?;
-        Errno::NODATA.unless(wishes.are_met())?;
+        let mut wanted = Hints::of(hints);
+        let caps = wanted.capabilities().ok_or(Errno::NODATA)?;
+        Errno::NODATA.unless(wanted.are_met())?;
 
         let info = &mut *allocate().ok_or(Errno::NOMEM)?;
-        wishes.grant(caps, info);
+        wanted.grant(caps, info);
         (*info.domain_attr).name = libc::strdup(NAME.as_ptr());
         (*info.fabric_attr).name = libc::strdup(NAME.as_ptr());
         let duplicate = |address: *const u8| {
@@ -262,8 +268,8 @@ pub unsafe fn get(
             (copy, len)
         };
         (info.src_addr, info.src_addrlen) = duplicate(ANY_SOURCE.as_ptr());
-        if !wishes.info.dest_addr.is_null() {
-            (info.dest_addr, info.dest_addrlen) = duplicate(wishes.info.dest_addr.cast());
+        if !wanted.info.dest_addr.is_null() {
+            (info.dest_addr, info.dest_addrlen) = duplicate(wanted.info.dest_addr.cast());
         }
         found.write(info);
     }

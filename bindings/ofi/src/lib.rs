@@ -1,8 +1,8 @@
 //! Byway as a libfabric provider. `docs/mpi.md` is the manual.
 //!
-//! An endpoint here is one of Byway's, and each call starts one of its engine's operations. All of
-//! a domain's objects live in one `State`, and the `fid` that the application holds
-//! only says where. The files of `calls` and the tables beside each object are the C boundary.
+//! An endpoint here is one of Byway's, and each call starts one of its core's operations. A domain owns
+//! all of its objects, and the `fid` that the application holds only names one. `calls` has
+//! libfabric's tables of functions, and the modules below it have the objects.
 
 #![allow(clippy::needless_update, reason = "later headers have more fields")]
 
@@ -16,11 +16,10 @@ mod counter;
 mod domain;
 mod endpoint;
 mod errno;
-mod event_queue;
-mod fabric;
 mod info;
 mod launcher;
 mod region;
+mod resources;
 
 #[allow(warnings, missing_docs, unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks)]
 mod sys {
@@ -30,16 +29,10 @@ mod sys {
     pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 }
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 
+use info::{NAME, version};
 use sys::fi_provider;
-
-/// Of the provider, and of its one fabric and domain.
-const NAME: &CStr = c"byway";
-
-const fn version(major: u32, minor: u32) -> u32 {
-    major << 16 | minor
-}
 
 /// libfabric keeps its own notes in this, so it must be writable.
 static mut PROVIDER: fi_provider = fi_provider {
@@ -51,7 +44,10 @@ static mut PROVIDER: fi_provider = fi_provider {
     getinfo: call!(|api, node, service, flags, hints, found| {
         info::get(api, !node.is_null() || !service.is_null(), flags, hints.as_ref(), found)
     }),
-    fabric: call!(|_attributes, fabric, context| fabric::open(fabric, context)),
+    fabric: call!(|_attributes, fabric, context| Ok(calls::fabric::open(
+        boundary::output(fabric)?,
+        context
+    ))),
     ..boundary::zeroed()
 };
 

@@ -24,6 +24,7 @@ use byway_btl::control::{Address, ConnectionManager, Incarnation, SILENCE_RANGE}
 pub use self::lock::BiasedLock;
 use self::state::Shared;
 pub use self::state::{Entered, WorkerRef};
+pub use self::wait::{Watch, wait_on_workers};
 use crate::channel::Settings;
 use crate::engine::{Core, Engine};
 use crate::op::Loan;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, Wake, Waker};
 use std::thread::ThreadId;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use byway_btl::{Btl, Signal};
 use byway_process::Origin;
@@ -31,10 +31,6 @@ pub struct WorkerState<B> {
     pub thread_is_parked: bool,
     /// The owner sleeps in a wait, on the rails' descriptors.
     pub owner_is_asleep: bool,
-    /// The last yield let another thread run, so spinning would only keep it waiting.
-    pub is_crowded: bool,
-    /// Until then, waits sleep where they would have yielded.
-    pub no_yield_until: Instant,
     /// The engine's activity when each thread was last told that there was news.
     pub reported: HashMap<ThreadId, u64>,
 }
@@ -48,6 +44,10 @@ impl<B: Btl> WorkerState<B> {
         if !self.watchers.iter().any(|known| known.will_wake(waker)) {
             self.watchers.push(waker.clone());
         }
+    }
+
+    pub fn unwatch_activity(&mut self, waker: &Waker) {
+        self.watchers.retain(|known| !known.will_wake(waker));
     }
 
     pub fn has_watchers(&mut self) -> bool {
@@ -113,8 +113,6 @@ impl<B: Btl> Shared<B> {
                 watched_since: 0,
                 thread_is_parked: false,
                 owner_is_asleep: false,
-                is_crowded: false,
-                no_yield_until: Instant::now(),
                 reported: HashMap::default(),
             }),
         })

@@ -5,10 +5,11 @@ use std::ptr::null_mut;
 
 use byway::{Number, Op};
 use byway_btl::Convertor;
+use byway_pml::Reduction;
 
 use super::{Flags, access, bytes};
 use crate::boundary::{array, only, zeroed};
-use crate::endpoint::{Access, Action, Combine};
+use crate::endpoint::{Access, Action};
 use crate::errno::{Errno, Result};
 use crate::info::MAX_ATOMIC;
 use crate::sys::*;
@@ -26,46 +27,33 @@ enum Family {
 
 /// How an operation is done on a type.
 struct Method {
-    combine: Combine,
+    reduction: Reduction,
     size: usize,
     max_count: usize,
 }
 
-macro_rules! combine {
-    (|$expected:pat_param| $op:expr) => {
-        |engine, (id, offset), $expected, operands, old| {
-            // SAFETY: whoever calls a `Combine` lends the buffers, which are whole elements.
-            unsafe { engine.accumulate::<T>(id, offset.into(), ($op, operands), old) }
-        }
-    };
-}
-
-fn method_for<T: Number>(op: fi_op, family: Family) -> Option<Method> {
-    let combine: Combine = match (op, family) {
-        (FI_CSWAP, Family::Compare) if T::IS_INTEGER => {
-            combine!(|bits| Op::ReplaceIf(T::from_word(bits)))
-        }
+/// `expected` has the bits that a comparison looks for.
+fn method_for<T: Number>(op: fi_op, family: Family, expected: u64) -> Option<Method> {
+    let op = match (op, family) {
+        (FI_CSWAP, Family::Compare) if T::IS_INTEGER => Op::ReplaceIf(T::from_word(expected)),
         (_, Family::Compare) => return None,
-        (FI_ATOMIC_READ, Family::Fetch) => combine!(|_| Op::Read),
-        (FI_ATOMIC_WRITE, _) => combine!(|_| Op::Replace),
-        (FI_MIN, _) => combine!(|_| Op::Min),
-        (FI_MAX, _) => combine!(|_| Op::Max),
-        (FI_SUM, _) => combine!(|_| Op::Sum),
-        (FI_PROD, _) => combine!(|_| Op::Product),
-        (FI_BAND, _) if T::IS_INTEGER => combine!(|_| Op::And),
-        (FI_BOR, _) if T::IS_INTEGER => combine!(|_| Op::Or),
-        (FI_BXOR, _) if T::IS_INTEGER => combine!(|_| Op::Xor),
+        (FI_ATOMIC_READ, Family::Fetch) => Op::Read,
+        (FI_ATOMIC_WRITE, _) => Op::Replace,
+        (FI_MIN, _) => Op::Min,
+        (FI_MAX, _) => Op::Max,
+        (FI_SUM, _) => Op::Sum,
+        (FI_PROD, _) => Op::Product,
+        (FI_BAND, _) => Op::And,
+        (FI_BOR, _) => Op::Or,
+        (FI_BXOR, _) => Op::Xor,
         _ => return None,
     };
     let size = size_of::<T>();
-    Some(Method {
-        combine,
-        size,
-        max_count: if family == Family::Compare { 1 } else { MAX_ATOMIC / size },
-    })
+    let max_count = if family == Family::Compare { 1 } else { MAX_ATOMIC / size };
+    Some(Method { reduction: Reduction::of(op).ok()?, size, max_count })
 }
 
-fn method(datatype: fi_datatype, op: fi_op, family: Family) -> Result<Method> {
+fn method(datatype: fi_datatype, op: fi_op, family: Family, expected: u64) -> Result<Method> {
     let method_for = match datatype {
         FI_INT8 => method_for::<i8>,
         FI_UINT8 => method_for::<u8>,
@@ -79,7 +67,7 @@ fn method(datatype: fi_datatype, op: fi_op, family: Family) -> Result<Method> {
         FI_DOUBLE => method_for::<f64>,
         _ => return Err(Errno::OPNOTSUPP),
     };
-    method_for(op, family).ok_or(Errno::OPNOTSUPP)
+    method_for(op, family, expected).ok_or(Errno::OPNOTSUPP)
 }
 
 /// `fi_query_atomic`.
@@ -95,7 +83,7 @@ pub fn query(
         FI_COMPARE_ATOMIC => Family::Compare,
         _ => return Err(if flags & FI_TAGGED == 0 { Errno::BADFLAGS } else { Errno::OPNOTSUPP }),
     };
-    let Method { size, max_count, .. } = method(datatype, op, family)?;
+    let Method { size, max_count, .. } = method(datatype, op, family, 0)?;
     (out.size, out.count) = (size, max_count);
     Ok(0)
 }
@@ -106,7 +94,7 @@ fn validate(
     family: Family,
     count: Option<&mut usize>,
 ) -> Result<c_int> {
-    *count.ok_or(Errno::INVAL)? = method(datatype, op, family)?.max_count;
+    *count.ok_or(Errno::INVAL)? = method(datatype, op, family, 0)?.max_count;
     Ok(0)
 }
 
@@ -128,7 +116,7 @@ unsafe fn atomic(
     (mut flags, context): (Flags, *mut c_void),
 ) -> Result<isize> {
     let family = expected.map_or(old.map_or(Family::Plain, |_| Family::Fetch), |_| Family::Compare);
-    let Method { combine, size, max_count } = method(datatype, op, family)?;
+    let Method { mut reduction, size, max_count } = method(datatype, op, family, 0)?;
     if let Some(old) = old.filter(|_| op == FI_ATOMIC_READ) {
         operands = elements((&raw const ZEROS).cast(), old.count);
         if let Flags::Given(flags) = &mut flags {
@@ -143,9 +131,10 @@ unsafe fn atomic(
     unsafe {
         if let Some(expected) = expected {
             bits[..size].copy_from_slice(array(expected.addr.cast(), size)?);
+            reduction = method(datatype, op, family, u64::from_le_bytes(bits))?.reduction;
         }
         let old = old.map(|old| Convertor::contiguous(old.addr.cast(), len));
-        let action = Action::Atomic { combine, expected: u64::from_le_bytes(bits), old };
+        let action = Action::Atomic { reduction, old };
         let (bytes, context) = (bytes(operands.addr, len), context.expose_provenance());
         access(ep, Access { action, bytes, to, offset, key, context }, flags)
     }
@@ -217,23 +206,8 @@ pub static OPS: fi_ops_atomic = fi_ops_atomic {
     compwritemsg: call!(|ep, message, expected, _a, count, old, _b, olds, flags| {
         by_message(ep, message, [Some(only(old, olds)?), Some(only(expected, count)?)], flags)
     }),
-    writevalid: call!(|_ep, datatype, op, count| validate(
-        datatype,
-        op,
-        Family::Plain,
-        count.as_mut()
-    )),
-    readwritevalid: call!(|_ep, datatype, op, count| validate(
-        datatype,
-        op,
-        Family::Fetch,
-        count.as_mut()
-    )),
-    compwritevalid: call!(|_ep, datatype, op, count| validate(
-        datatype,
-        op,
-        Family::Compare,
-        count.as_mut()
-    )),
+    writevalid: call!(|_ep, datatype, op, n| validate(datatype, op, Family::Plain, n.as_mut())),
+    readwritevalid: call!(|_ep, datatype, op, n| validate(datatype, op, Family::Fetch, n.as_mut())),
+    compwritevalid: call!(|_ep, datatype, op, n| validate(datatype, op, Family::Compare, n.as_mut())),
     ..zeroed()
 };

@@ -3,58 +3,34 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::{atomic, enter, message, rma};
-use crate::boundary::{Object, PLAIN, Unsupported, copy_out, header, table, zeroed};
-use crate::domain::{Domain, Member};
-use crate::endpoint::{Endpoint, Resource};
+use super::{
+    EndpointFid as Fid, address_vector, atomic, completion_queue, counter, enter, message, rma,
+};
+use crate::boundary::{Output, PLAIN, Unsupported, copy_out, header, table, zeroed};
+use crate::domain::{Domain, Handle, Objects};
+use crate::endpoint::Endpoint;
 use crate::errno::{Errno, Result};
 use crate::info::{RX_FLAGS, TX_FLAGS, capabilities};
 use crate::sys::*;
-use crate::{address_vector, completion_queue, counter};
 
-pub type Fid = Object<fid_ep, Member>;
-
-/// # Safety
-/// It must be an open endpoint.
-unsafe fn with<T>(endpoint: *mut fid, work: impl FnOnce(&mut Endpoint) -> T) -> Result<T> {
-    // SAFETY: passed on to the caller.
-    let Member { domain, key } = unsafe { Fid::inner(endpoint)? };
-    Ok(domain.control(|state| work(&mut state.endpoints[*key])))
+fn with<T>(endpoint: &Handle, work: impl FnOnce(&mut Endpoint) -> T) -> T {
+    endpoint.domain.control(|objects| work(&mut objects.endpoints[endpoint.key]))
 }
 
-/// # Safety
-/// `to` must be one of this provider's open objects.
-unsafe fn bind(endpoint: &Member, to: *mut fid, flags: u64) -> Result<c_int> {
-    // SAFETY: passed on to the caller; the class says what the object is.
-    let (kind, member) = unsafe {
-        match to.as_ref().ok_or(Errno::INVAL)?.fclass as u32 {
-            FI_CLASS_AV => (Resource::AddressVector, address_vector::Fid::inner(to)?),
-            FI_CLASS_CQ => (Resource::Queue, completion_queue::Fid::inner(to)?),
-            FI_CLASS_CNTR => (Resource::Counter, counter::Fid::inner(to)?),
-            FI_CLASS_EQ => return Ok(0),
-            _ => return Err(Errno::INVAL),
+fn bind(endpoint: &Handle, (class, to): (u32, &Handle), flags: u64) -> Result<c_int> {
+    Errno::DOMAIN.unless(Arc::ptr_eq(&to.domain, &endpoint.domain))?;
+    let (key, to) = (endpoint.key, to.key);
+    endpoint.domain.control(|Objects { endpoints, completions, vectors, .. }| {
+        let endpoint = &mut endpoints[key];
+        match class {
+            FI_CLASS_AV => endpoint.bind_vector(&vectors[to]).map(|()| vectors.bind(to, key)),
+            FI_CLASS_CQ => {
+                endpoint.bind_queue(to, flags).map(|()| completions.queues.bind(to, key))
+            }
+            _ => endpoint.bind_counter(to, flags).map(|()| completions.counters.bind(to, key)),
         }
-    };
-    Errno::DOMAIN.unless(Arc::ptr_eq(&member.domain, &endpoint.domain))?;
-    endpoint.domain.control(|state| state.bind(endpoint.key, (kind, member.key), flags))?;
+    })?;
     Ok(0)
-}
-
-/// Gets or sets the default flags of the side that `flags` names.
-fn default_flags(endpoint: &mut Endpoint, flags: &mut u64, must_set: bool) -> Result<()> {
-    let ways = FI_TRANSMIT | FI_RECV;
-    let (side, known) = match *flags & ways {
-        FI_TRANSMIT => (&mut endpoint.books.tx, TX_FLAGS),
-        FI_RECV => (&mut endpoint.books.rx, RX_FLAGS),
-        _ => return Err(Errno::INVAL),
-    };
-    if must_set {
-        Errno::BADFLAGS.unless(*flags & !(ways | known) == 0)?;
-        side.flags = *flags & known;
-    } else {
-        *flags = side.flags;
-    }
-    Ok(())
 }
 
 /// The only option is `FI_OPT_MIN_MULTI_RECV`.
@@ -64,18 +40,28 @@ fn check_option(level: c_int, name: c_int) -> Result<()> {
 }
 
 static FID: fi_ops = fi_ops {
-    close: call!(|endpoint| Fid::close(endpoint, |Member { domain, key }| {
+    close: call!(|endpoint| Fid::close(endpoint, |Handle { domain, key }| {
         domain.close_endpoint(*key);
         Ok(())
     })),
-    bind: call!(|endpoint, to, flags| bind(Fid::inner(endpoint)?, to, flags)),
+    bind: call!(|endpoint, to, flags| {
+        let class = to.as_ref().ok_or(Errno::INVAL)?.fclass as u32;
+        let to = match class {
+            FI_CLASS_AV => address_vector::Fid::inner(to)?,
+            FI_CLASS_CQ => completion_queue::Fid::inner(to)?,
+            FI_CLASS_CNTR => counter::Fid::inner(to)?,
+            FI_CLASS_EQ => return Ok(0),
+            _ => return Err(Errno::INVAL),
+        };
+        bind(Fid::inner(endpoint)?, (class, to), flags)
+    }),
     control: call!(|endpoint, command, argument| {
-        let Member { domain, key } = Fid::inner(endpoint)?;
+        let endpoint @ Handle { domain, key } = Fid::inner(endpoint)?;
         match command as u32 {
-            FI_ENABLE => domain.control(|state| state.enable(*key))?,
+            FI_ENABLE => domain.control(|objects| objects.enable(*key))?,
             command @ (FI_GETOPSFLAG | FI_SETOPSFLAG) => {
                 let flags = argument.cast::<u64>().as_mut().ok_or(Errno::INVAL)?;
-                with(endpoint, |it| default_flags(it, flags, command == FI_SETOPSFLAG))??;
+                with(endpoint, |it| it.control_flags(flags, command == FI_SETOPSFLAG))?;
             }
             _ => return Err(Errno::NOSYS),
         }
@@ -89,13 +75,14 @@ static OPS: fi_ops_ep = fi_ops_ep {
     cancel: call!(|endpoint, context| enter(endpoint.cast(), |it| it.cancel(context.addr()))),
     getopt: call!(|endpoint, level, name, value, room| {
         check_option(level, name)?;
-        let least_room = with(endpoint, |it| it.books.multi.least_room)?;
-        copy_out(&least_room.to_ne_bytes(), value, room.as_mut().ok_or(Errno::INVAL)?)
+        let min_room = with(Fid::inner(endpoint)?, |it| *it.min_multi_receive());
+        copy_out(&min_room.to_ne_bytes(), value, room.as_mut().ok_or(Errno::INVAL)?)
     }),
     setopt: call!(|endpoint, level, name, value, len| {
         check_option(level, name)?;
         Errno::INVAL.unless(!value.is_null() && len == size_of::<usize>())?;
-        with(endpoint, |it| it.books.multi.least_room = value.cast::<usize>().read_unaligned())?;
+        let min_room = value.cast::<usize>().read_unaligned();
+        with(Fid::inner(endpoint)?, |it| *it.min_multi_receive() = min_room);
         Ok(0)
     }),
     tx_ctx: Unsupported::CALL,
@@ -108,7 +95,7 @@ static OPS: fi_ops_ep = fi_ops_ep {
 static CONNECTIONS: fi_ops_cm = fi_ops_cm {
     size: size_of::<fi_ops_cm>(),
     getname: call!(|endpoint, name, room| {
-        let address = with(endpoint, |it| it.engine().address())?;
+        let address = with(Fid::inner(endpoint)?, |it| it.with(|core| core.address()));
         copy_out(&address.to_bytes(), name, room.as_mut().ok_or(Errno::INVAL)?)
     }),
     setname: Unsupported::CALL,
@@ -127,7 +114,7 @@ static CONNECTIONS: fi_ops_cm = fi_ops_cm {
 pub unsafe fn open(
     domain: &Arc<Domain>,
     info: &fi_info,
-    out: *mut *mut fid_ep,
+    out: Output<fid_ep>,
     context: *mut c_void,
 ) -> Result<c_int> {
     // SAFETY: the caller vouches for the attributes.
@@ -141,9 +128,10 @@ pub unsafe fn open(
     let caps = capabilities(info.caps).filter(|_| kind == FI_EP_RDM).ok_or(Errno::INVAL)?;
     Errno::BADFLAGS.unless(tx & !TX_FLAGS == 0 && rx & !RX_FLAGS == 0)?;
     let inner =
-        byway::Endpoint::open(&domain.config).map_err(|error| Errno::IO.explained(error))?;
-    let member = domain.admit(|state| state.endpoints.insert(Endpoint::new(inner, caps, [tx, rx])));
-    let face = fid_ep {
+        byway::Endpoint::open(domain.config()).map_err(|error| Errno::IO.explained(error))?;
+    let handle =
+        domain.insert(|objects| objects.endpoints.insert(Endpoint::new(inner, caps, [tx, rx])));
+    let base = fid_ep {
         fid: header(FI_CLASS_EP, &FID, context),
         ops: table(&OPS),
         cm: table(&CONNECTIONS),
@@ -154,8 +142,7 @@ pub unsafe fn open(
         collective: table(&COLLECTIVES),
         ..zeroed()
     };
-    // SAFETY: passed on to the caller.
-    unsafe { Fid::open(face, member, out) }
+    Ok(Fid::open(base, handle, out))
 }
 
 static COLLECTIVES: fi_ops_collective = fi_ops_collective {

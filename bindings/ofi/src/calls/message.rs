@@ -30,7 +30,7 @@ unsafe fn send_inline(
         enter(
             endpoint,
             #[inline(always)]
-            |session| session.send(send, flags.resolve(session)?),
+            |endpoint| endpoint.send(send, flags.resolve(endpoint)?),
         )
     }
 }
@@ -61,9 +61,9 @@ unsafe fn receive(
         enter(
             endpoint,
             #[inline(always)]
-            |session| match flags {
-                Some(flags) if flags & PROBE_FLAGS != 0 => session.probe(receive, flags),
-                _ => session.receive(receive, flags.unwrap_or(session.books.rx.flags)),
+            |endpoint| match flags {
+                Some(flags) if flags & PROBE_FLAGS != 0 => endpoint.probe(receive, flags),
+                _ => endpoint.receive(receive, flags.unwrap_or(endpoint.default_flags(FI_RECV))),
             },
         )
     }

@@ -1,17 +1,42 @@
-//! An endpoint's tables. Each family's many calls come down to one or two of a [`Session`]'s.
+//! libfabric's tables of functions, in a module for each of its manual pages.
+//!
+//! An endpoint's many data calls come down to a few of [`Entered`]'s.
 
-pub mod atomic;
-pub mod endpoint;
+mod address_vector;
+mod atomic;
+mod completion_queue;
+mod counter;
+mod domain;
+mod endpoint;
+mod event_queue;
+pub mod fabric;
 mod message;
+mod region;
 mod rma;
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crate::domain::{Member, State};
-use crate::endpoint::{Access, QUIET, Session};
+use crate::boundary::Object;
+use crate::domain::{Domain, Handle};
+use crate::endpoint::{Access, Entered, QUIET};
 use crate::errno::{Errno, Result};
 use crate::info::TX_FLAGS;
 use crate::sys::*;
+
+type DomainFid = Object<fid_domain, Arc<Domain>>;
+type EndpointFid = Object<fid_ep, Handle>;
+
+/// The application can wait only through the provider's own calls.
+fn check_wait_object(kind: fi_wait_obj) -> Result<()> {
+    Errno::NOSYS.unless(matches!(kind, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD))
+}
+
+/// When a timeout ends. A negative one never does.
+fn deadline(milliseconds: c_int) -> Option<Instant> {
+    Some(Instant::now() + Duration::from_millis(milliseconds.try_into().ok()?))
+}
 
 /// Where an outbound operation's flags come from.
 #[derive(Clone, Copy)]
@@ -25,9 +50,9 @@ enum Flags {
 
 impl Flags {
     #[inline(always)]
-    fn resolve(self, session: &Session) -> Result<u64> {
+    fn resolve(self, endpoint: &Entered) -> Result<u64> {
         match self {
-            Self::Default => Ok(session.books.tx.flags),
+            Self::Default => Ok(endpoint.default_flags(FI_TRANSMIT)),
             Self::Inject => Ok(FI_INJECT | QUIET),
             Self::Given(flags) => {
                 let known = TX_FLAGS | FI_REMOTE_CQ_DATA | FI_MORE;
@@ -54,22 +79,22 @@ fn data_if(flags: u64, data: u64) -> Option<u64> {
 #[inline(always)]
 unsafe fn enter(
     endpoint: *mut fid_ep,
-    work: impl FnOnce(&mut Session) -> Result<()>,
+    work: impl FnOnce(&mut Entered) -> Result<()>,
 ) -> Result<isize> {
     // SAFETY: passed on to the caller.
     unsafe {
-        let Member { domain, key } = endpoint::Fid::inner(endpoint)?;
+        let Handle { domain, key } = EndpointFid::inner(endpoint)?;
         domain.data(
             #[inline(always)]
-            |State { endpoints, sinks, .. }| endpoints[*key].enter(sinks, work),
+            |objects| objects.enter(*key, work),
         )?;
     }
     Ok(0)
 }
 
 /// # Safety
-/// As for [`enter`] and [`Session::access`].
+/// As for [`enter`] and [`Entered::access`].
 unsafe fn access(endpoint: *mut fid_ep, access: Access, flags: Flags) -> Result<isize> {
     // SAFETY: passed on to the caller.
-    unsafe { enter(endpoint, |session| session.access(access, flags.resolve(session)?)) }
+    unsafe { enter(endpoint, |endpoint| endpoint.access(access, flags.resolve(endpoint)?)) }
 }

@@ -1,18 +1,27 @@
-//! From the engine's finished requests to the application's queues and counters.
+//! From the core's finished operations to the application's queues and counters.
 //!
-//! What a request means to the application is kept by the request's slot, so finding it is one step.
+//! What an operation means to the application is kept in a table that its slot indexes.
 
-use byway::{Error, Peer, Status};
+use byway::{Error, Status};
 use byway_btl::spill;
-use byway_pml::RequestId;
+use byway_pml::{OpId, Started};
 
-use super::{Books, Session};
-use crate::completion_queue::{Entry, Failure};
+use super::{EndpointState, Entered};
+use crate::completion_queue::{CompletionQueue, Entry, Failure};
+use crate::counter::Counter;
 use crate::errno::{Errno, Result};
+use crate::resources::Resources;
 use crate::sys::*;
 
 /// A table of operations that is longer than this is freed when it falls empty.
 const LARGE: usize = 1 << 16;
+
+/// A domain's completion queues and counters.
+#[derive(Default)]
+pub struct Completions {
+    pub queues: Resources<CompletionQueue>,
+    pub counters: Resources<Counter>,
+}
 
 /// What the application is told of an operation.
 #[derive(Clone, Copy)]
@@ -42,7 +51,7 @@ impl Operation {
     }
 }
 
-/// What a request is for.
+/// What an operation is for.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Send(Operation),
@@ -51,26 +60,24 @@ pub enum Purpose {
     ReceiveFrom(Operation),
     /// A receive into the multi-receive buffer of this key, at this address.
     Share(usize, usize),
-    /// A step of the access of this key.
+    /// The access of this key, or its notice.
     Access(usize),
-    /// Fetching one of this peer's keys.
-    Attach(Peer),
 }
 
 #[derive(Default)]
 pub struct Operations {
-    by_slot: Vec<Option<(RequestId, Purpose)>>,
+    by_slot: Vec<Option<(OpId, Purpose)>>,
     count: usize,
     /// Receives from peers that have closed their endpoints. They can only be cancelled, which an
     /// MPI program may well do after the other rank has finalised.
-    pub stranded: Vec<Operation>,
+    stranded: Vec<Operation>,
 }
 
 impl Operations {
     #[inline(always)]
-    fn take(&mut self, id: RequestId) -> Purpose {
+    fn take(&mut self, id: OpId) -> Purpose {
         self.count -= 1;
-        self.by_slot[id.slot()].take().expect("a queued request is tracked").1
+        self.by_slot[id.slot()].take().expect("a queued operation is tracked").1
     }
 
     #[inline(always)]
@@ -81,13 +88,13 @@ impl Operations {
     }
 
     #[cold]
-    fn grow(&mut self, slot: usize) -> &mut Option<(RequestId, Purpose)> {
+    fn grow(&mut self, slot: usize) -> &mut Option<(OpId, Purpose)> {
         self.by_slot.resize(slot + 1, None);
         &mut self.by_slot[slot]
     }
 }
 
-impl Books {
+impl EndpointState {
     #[inline(always)]
     fn queue_for(&self, flags: u64) -> Option<usize> {
         let is_inbound = flags & (FI_RECV | FI_MULTI_RECV | FI_REMOTE_WRITE) != 0;
@@ -100,42 +107,41 @@ impl Books {
     }
 }
 
-impl Session<'_> {
-    /// Notes what a request is for, to be acted on when it has finished.
+impl Entered<'_> {
+    /// Notes what an operation is for, to be acted on when it has finished.
     #[inline(always)]
-    pub(super) fn track(&mut self, id: RequestId, purpose: Purpose) {
-        let operations = &mut self.books.operations;
+    pub(super) fn track(&mut self, id: OpId, purpose: Purpose) {
+        let operations = &mut self.state.operations;
         operations.count += 1;
         match operations.by_slot.get_mut(id.slot()) {
             Some(slot) => *slot = Some((id, purpose)),
             None => *operations.grow(id.slot()) = Some((id, purpose)),
         }
-        self.engine.queue_outcome(id);
+        self.core.queue_outcome(id);
     }
 
-    /// Polls the engine, and reports all that has finished. While operations are under way and none
+    /// Polls the core, and reports all that has finished. While operations are under way and none
     /// has finished, it polls up to `extra_polls` more times.
     #[inline(always)]
     pub fn progress(&mut self, extra_polls: u32) {
         for _ in 0..extra_polls + 1 {
-            self.engine.spin();
-            if self.engine.has_finished() || self.books.operations.count == 0 {
+            self.core.spin();
+            if self.core.has_finished() || self.state.operations.count == 0 {
                 break;
             }
         }
-        if self.books.looked_at != self.engine.activity() {
-            self.books.looked_at = self.engine.activity();
-            self.books.operations.shrink_after_a_peak();
-            if self.books.usable & FI_REMOTE_WRITE != 0 || self.books.multi.is_holding() {
-                self.look_through_unexpected();
+        if self.state.looked_at != self.core.activity() {
+            self.state.looked_at = self.core.activity();
+            self.state.operations.shrink_after_a_peak();
+            if self.state.usable & (FI_WRITE | FI_REMOTE_WRITE) != 0
+                || self.state.multi.is_holding()
+            {
+                self.follow_up();
             }
         }
-        if self.books.accesses.has_retries() {
-            self.retry_accesses();
-        }
         loop {
-            while let Some((id, status)) = self.engine.next_success() {
-                match self.books.operations.take(id) {
+            while let Some((id, status)) = self.core.next_success() {
+                match self.state.operations.take(id) {
                     Purpose::Receive(it) | Purpose::ReceiveFrom(it) => {
                         self.succeed(it.entry_for(status))
                     }
@@ -143,14 +149,16 @@ impl Session<'_> {
                     purpose => self.conclude(purpose, Ok(spill(status))),
                 }
             }
-            let Some((id, outcome)) = self.engine.next_finished() else { return };
-            let purpose = self.books.operations.take(id);
+            let Some((id, outcome)) = self.core.next_finished() else { return };
+            let purpose = self.state.operations.take(id);
             self.conclude(purpose, outcome);
         }
     }
 
+    /// Does the work that waits for activity, and not for an operation.
     #[inline(never)]
-    fn look_through_unexpected(&mut self) {
+    fn follow_up(&mut self) {
+        self.retry_notices();
         self.report_remote_writes();
         self.serve_held_receives();
     }
@@ -159,15 +167,16 @@ impl Session<'_> {
     pub(super) fn conclude(&mut self, purpose: Purpose, outcome: byway::Result<Status>) {
         match (purpose, outcome) {
             (Purpose::ReceiveFrom(operation), Err(Error::PeerLeft(_))) => {
-                self.books.operations.stranded.push(operation);
+                self.state.operations.stranded.push(operation);
             }
             (Purpose::Receive(it) | Purpose::ReceiveFrom(it), outcome) => {
                 self.report_receive(it, 0, outcome);
             }
             (Purpose::Send(it), outcome) => self.report(it.entry(), outcome.map(drop)),
             (Purpose::Share(key, address), outcome) => self.finish_share(key, address, outcome),
-            (Purpose::Access(key), outcome) => self.advance_access(key, outcome.map(|_| None)),
-            (Purpose::Attach(peer), outcome) => self.finish_attaching(peer, outcome.map(drop)),
+            (Purpose::Access(key), outcome) => {
+                self.advance_access(key, outcome.map(|_| Started::Done))
+            }
         }
     }
 
@@ -199,17 +208,15 @@ impl Session<'_> {
 
     #[inline(always)]
     pub(super) fn succeed(&mut self, entry: Entry) {
-        if let Some(counter) = self.books.counter_for(entry.flags) {
-            let successes = &mut self.sinks.counters[counter].successes;
-            *successes = successes.wrapping_add(1);
+        if let Some(counter) = self.state.counter_for(entry.flags) {
+            self.completions.counters[counter].add_successes(1);
         }
         self.announce(entry, None);
     }
 
     pub(super) fn fail(&mut self, entry: Entry, failure: Failure) {
-        if let Some(counter) = self.books.counter_for(entry.flags) {
-            let failures = &mut self.sinks.counters[counter].failures;
-            *failures = failures.wrapping_add(1);
+        if let Some(counter) = self.state.counter_for(entry.flags) {
+            self.completions.counters[counter].add_failures(1);
         }
         self.announce(entry, Some(failure));
     }
@@ -218,12 +225,12 @@ impl Session<'_> {
     #[inline(always)]
     pub(super) fn announce(&mut self, entry: Entry, failure: Option<Failure>) {
         if (failure.is_some() || entry.flags & FI_COMPLETION != 0)
-            && let Some(queue) = self.books.queue_for(entry.flags)
+            && let Some(queue) = self.state.queue_for(entry.flags)
         {
             let entry = Entry { flags: entry.flags & !FI_COMPLETION, ..entry };
             match failure {
-                None => self.sinks.queues[queue].push(entry),
-                Some(failure) => self.sinks.queues[queue].push_failure(entry, failure),
+                None => self.completions.queues[queue].push(entry),
+                Some(failure) => self.completions.queues[queue].push_failure(entry, failure),
             }
         }
     }
@@ -231,10 +238,10 @@ impl Session<'_> {
     /// Cancels the send or receive that has this context, unless it has matched.
     pub fn cancel(&mut self, context: usize) -> Result<()> {
         Errno::NOENT.unless(context != 0)?;
-        let Operations { by_slot, stranded, .. } = &mut self.books.operations;
+        let Operations { by_slot, stranded, .. } = &mut self.state.operations;
         let is_it = |purpose| matches!(purpose, Purpose::Send(it) | Purpose::Receive(it) | Purpose::ReceiveFrom(it) if it.context == context);
         if let Some(&(id, _)) = by_slot.iter().flatten().find(|(_, purpose)| is_it(*purpose)) {
-            self.engine.cancel(id);
+            self.core.cancel(id);
         } else if let Some(position) = stranded.iter().position(|it| it.context == context) {
             let operation = stranded.swap_remove(position);
             self.fail(operation.entry(), Errno::CANCELED.into());
@@ -247,9 +254,9 @@ impl Session<'_> {
     /// Takes back the sends whose completions are still owed, which closing discards. The others
     /// look complete to the application, so closing delivers them.
     pub(super) fn withdraw_sends(&mut self) {
-        for &(id, purpose) in self.books.operations.by_slot.iter().rev().flatten() {
+        for &(id, purpose) in self.state.operations.by_slot.iter().rev().flatten() {
             if matches!(purpose, Purpose::Send(it) if it.flags & FI_COMPLETION != 0) {
-                self.engine.cancel(id);
+                self.core.cancel(id);
             }
         }
     }

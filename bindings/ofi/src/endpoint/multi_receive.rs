@@ -10,7 +10,7 @@ use byway::{Error, Pattern, Status};
 use byway_btl::Convertor;
 use slab::Slab;
 
-use super::Session;
+use super::Entered;
 use super::completion::{Operation, Purpose};
 use crate::completion_queue::{Entry, Failure};
 use crate::errno::Errno;
@@ -48,12 +48,12 @@ pub struct MultiReceives {
     directed: usize,
     shared: Slab<Shared>,
     /// A buffer with less room than this is released.
-    pub least_room: usize,
+    pub(super) min_room: usize,
 }
 
 impl Default for MultiReceives {
     fn default() -> Self {
-        Self { held: VecDeque::new(), directed: 0, shared: Slab::new(), least_room: 64 }
+        Self { held: VecDeque::new(), directed: 0, shared: Slab::new(), min_room: 64 }
     }
 }
 
@@ -73,7 +73,7 @@ impl MultiReceives {
     }
 }
 
-impl Session<'_> {
+impl Entered<'_> {
     /// # Safety
     /// The buffer must stay writable until its completion, or its release.
     pub(super) unsafe fn hold(
@@ -83,7 +83,7 @@ impl Session<'_> {
         (operation, purpose): (Operation, Purpose),
         is_shared: bool,
     ) {
-        let multi = &mut self.books.multi;
+        let multi = &mut self.state.multi;
         let shared =
             is_shared.then(|| multi.shared.insert(Shared { operation, users: 1, failure: None }));
         multi.push(Held { pattern, room, operation, purpose, shared, is_used: false });
@@ -93,21 +93,21 @@ impl Session<'_> {
     /// Gives each held receive, oldest first, all the messages that it can take.
     pub(super) fn serve_held_receives(&mut self) {
         let mut next = 0;
-        while let Some(&held) = self.books.multi.held.get(next) {
+        while let Some(&held) = self.state.multi.held.get(next) {
             if next == 0 && held.shared.is_none() {
-                self.books.multi.remove(0);
+                self.state.multi.remove(0);
                 // SAFETY: `hold`'s caller vouched for the buffer.
                 unsafe { self.post(held.pattern, held.room, held.purpose) };
                 continue;
             }
-            match self.engine.probe(held.pattern) {
+            match self.core.probe(held.pattern).transpose() {
                 // A later buffer may spare the message from being cut.
                 Ok(Some(status)) if held.is_used && status.len > held.room.remaining() => {
                     self.let_go(next, None);
                 }
                 Ok(Some(status)) => self.fill(next, status.len),
                 // No message waits, but only a probe shows a directed receive its peer's death.
-                Ok(None) if self.books.multi.directed == 0 => break,
+                Ok(None) if self.state.multi.directed == 0 => break,
                 Ok(None) | Err(Error::PeerLeft(_)) => next += 1,
                 Err(cause) => {
                     let errno = Errno::of(&cause);
@@ -119,7 +119,7 @@ impl Session<'_> {
 
     /// Receives the message of `len` bytes that waits for a held receive.
     fn fill(&mut self, position: usize, len: usize) {
-        let multi = &mut self.books.multi;
+        let multi = &mut self.state.multi;
         let held = &mut multi.held[position];
         // SAFETY: a contiguous convertor has no description to outlive.
         let (part, rest) = unsafe { (held.room.slice(0, len), held.room.slice(len, usize::MAX)) };
@@ -129,7 +129,7 @@ impl Session<'_> {
             multi.shared[key].users += 1;
             purpose = Purpose::Share(key, part.address().map_or(0, <*mut u8>::expose_provenance));
         }
-        let is_spent = held.shared.is_none() || rest.remaining() < multi.least_room.max(1);
+        let is_spent = held.shared.is_none() || rest.remaining() < multi.min_room.max(1);
         // SAFETY: `hold`'s caller vouched for the buffer, which is not released while it has users.
         unsafe { self.post(pattern, part, purpose) };
         if is_spent {
@@ -139,9 +139,9 @@ impl Session<'_> {
 
     /// Stops holding a receive.
     fn let_go(&mut self, position: usize, failure: Option<Failure>) {
-        match (self.books.multi.remove(position), failure) {
+        match (self.state.multi.remove(position), failure) {
             (Some(Held { shared: Some(key), .. }), failure) => {
-                self.books.multi.shared[key].failure = failure;
+                self.state.multi.shared[key].failure = failure;
                 self.leave(key);
             }
             (Some(held), Some(failure)) => self.fail(held.operation.entry(), failure),
@@ -150,7 +150,7 @@ impl Session<'_> {
     }
 
     fn leave(&mut self, key: usize) {
-        let shared = &mut self.books.multi.shared;
+        let shared = &mut self.state.multi.shared;
         shared[key].users -= 1;
         if shared[key].users == 0 {
             let Shared { operation, failure, .. } = shared.remove(key);
@@ -167,12 +167,12 @@ impl Session<'_> {
         address: usize,
         outcome: byway::Result<Status>,
     ) {
-        self.report_receive(self.books.multi.shared[key].operation, address, outcome);
+        self.report_receive(self.state.multi.shared[key].operation, address, outcome);
         self.leave(key);
     }
 
     pub(super) fn cancel_held_receive(&mut self, context: usize) {
-        let mut held = self.books.multi.held.iter();
+        let mut held = self.state.multi.held.iter();
         if let Some(position) = held.position(|it| it.operation.context == context) {
             self.let_go(position, Some(Errno::CANCELED.into()));
             self.serve_held_receives();

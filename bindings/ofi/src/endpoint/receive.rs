@@ -2,9 +2,9 @@
 
 use byway::{Error, Pattern, Tag};
 use byway_btl::Convertor;
-use byway_pml::Context;
+use byway_pml::{Context, Loan};
 
-use super::Session;
+use super::Entered;
 use super::completion::{Operation, Purpose};
 use super::send::convertor;
 use crate::errno::{Errno, Result};
@@ -18,15 +18,15 @@ pub struct Receive {
     pub context: usize,
 }
 
-impl Session<'_> {
+impl Entered<'_> {
     /// What a receive accepts, and what it is for.
     #[inline(always)]
     fn interpret(&self, receive: &Receive, operation: Operation) -> Result<(Pattern, Purpose)> {
         let (tag, ignore) = receive.tag.unwrap_or((0, 0));
-        let is_directed = receive.from != FI_ADDR_UNSPEC && self.books.caps & FI_DIRECTED_RECV != 0;
+        let is_directed = receive.from != FI_ADDR_UNSPEC && self.state.caps & FI_DIRECTED_RECV != 0;
         let (pattern, purpose): (Pattern, _) = match is_directed {
             true => {
-                ((self.books.peer(receive.from)?, Tag(tag)).into(), Purpose::ReceiveFrom(operation))
+                ((self.state.peer(receive.from)?, Tag(tag)).into(), Purpose::ReceiveFrom(operation))
             }
             false => (Tag(tag).into(), Purpose::Receive(operation)),
         };
@@ -39,14 +39,14 @@ impl Session<'_> {
     #[inline(always)]
     pub unsafe fn receive(&mut self, receive: Receive, flags: u64) -> Result<()> {
         let kind = FI_RECV | receive.tag.map_or(FI_MSG, |_| FI_TAGGED);
-        self.books.check(kind)?;
-        let operation = self.books.rx.operation(kind, flags, receive.context);
+        self.state.check(kind)?;
+        let operation = self.state.rx.operation(kind, flags, receive.context);
         let ((pattern, purpose), buffer) =
             (self.interpret(&receive, operation)?, convertor(receive.bytes)?);
         // SAFETY: passed on to the caller.
         unsafe {
             if receive.tag.is_none()
-                && (flags & FI_MULTI_RECV != 0 || self.books.multi.is_holding())
+                && (flags & FI_MULTI_RECV != 0 || self.state.multi.is_holding())
             {
                 self.hold(pattern, buffer, (operation, purpose), flags & FI_MULTI_RECV != 0);
             } else {
@@ -61,7 +61,7 @@ impl Session<'_> {
     #[inline(always)]
     pub(super) unsafe fn post(&mut self, pattern: Pattern, buffer: Convertor, purpose: Purpose) {
         // SAFETY: passed on to the caller.
-        match unsafe { self.engine.receive(pattern, buffer) } {
+        match unsafe { self.core.receive(pattern, buffer, Loan::Firm) } {
             Ok(id) => self.track(id, purpose),
             Err(error) => self.conclude(purpose, Err(error)),
         }
@@ -72,28 +72,28 @@ impl Session<'_> {
     /// # Safety
     /// As for [`receive`](Self::receive).
     pub unsafe fn probe(&mut self, receive: Receive, flags: u64) -> Result<()> {
-        self.books.check(FI_RECV | FI_TAGGED)?;
-        let operation = self.books.rx.operation(FI_RECV | FI_TAGGED, flags, receive.context);
+        self.state.check(FI_RECV | FI_TAGGED)?;
+        let operation = self.state.rx.operation(FI_RECV | FI_TAGGED, flags, receive.context);
         let [peeks, claims, discards] = [FI_PEEK, FI_CLAIM, FI_DISCARD].map(|it| flags & it != 0);
         Errno::BADFLAGS.unless(peeks || claims)?;
         if !peeks {
             let buffer = if discards { Convertor::EMPTY } else { convertor(receive.bytes)? };
-            let arrival = self.books.claims.remove(&receive.context).ok_or(Errno::INVAL)?;
+            let message = self.state.claims.remove(&receive.context).ok_or(Errno::INVAL)?;
             if discards {
-                self.announce(operation.entry_for(arrival.status()), None);
-                self.engine.discard(arrival);
+                self.announce(operation.entry_for(message.status()), None);
+                self.core.discard(message);
             } else {
                 // SAFETY: passed on to the caller.
-                let id = unsafe { self.engine.receive_arrival(arrival, buffer) };
+                let id = unsafe { self.core.receive_claimed(message, buffer, Loan::Firm) };
                 self.track(id, Purpose::Receive(operation));
             }
             return Ok(());
         }
 
-        let can_claim = receive.context != 0 && !self.books.claims.contains_key(&receive.context);
+        let can_claim = receive.context != 0 && !self.state.claims.contains_key(&receive.context);
         Errno::INVAL.unless(!claims || can_claim)?;
         let (pattern, _) = self.interpret(&receive, operation)?;
-        match self.engine.probe(pattern) {
+        match self.core.probe(pattern).transpose() {
             Ok(Some(status)) => self.announce(operation.entry_for(status), None),
             Ok(None) | Err(Error::PeerLeft(_)) => {
                 self.announce(operation.entry(), Some(Errno::NOMSG.into()))
@@ -101,11 +101,11 @@ impl Session<'_> {
             Err(error) => self.report(operation.entry(), Err(error)),
         }
         if (claims || discards)
-            && let Ok(Some(arrival)) = self.engine.claim(pattern)
+            && let Some(Ok(message)) = self.core.claim(pattern)
         {
             match discards {
-                true => self.engine.discard(arrival),
-                false => _ = self.books.claims.insert(receive.context, arrival),
+                true => self.core.discard(message),
+                false => _ = self.state.claims.insert(receive.context, message),
             }
         }
         Ok(())

@@ -2,10 +2,10 @@
 
 use byway::{Envelope, Error, Tag};
 use byway_btl::Convertor;
-use byway_pml::{Context, Mode};
+use byway_pml::{Context, Loan, Mode, Started};
 
 use super::completion::{Operation, Purpose};
-use super::{Session, Side};
+use super::{Entered, Side};
 use crate::errno::{Errno, Result};
 use crate::info::{INJECT_SIZE, MAX_MESSAGE};
 use crate::sys::*;
@@ -46,7 +46,7 @@ pub(super) fn convertor(bytes: iovec) -> Result<Convertor> {
     }
 }
 
-impl Session<'_> {
+impl Entered<'_> {
     /// Nothing is held back to be coalesced: an MPI's blocking send looks like any other here.
     ///
     /// # Safety
@@ -54,10 +54,10 @@ impl Session<'_> {
     #[inline(always)]
     pub unsafe fn send(&mut self, send: Send, flags: u64) -> Result<()> {
         let kind = FI_SEND | send.tag.map_or(FI_MSG, |_| FI_TAGGED);
-        self.books.check(kind)?;
+        self.state.check(kind)?;
         check_outbound(send.bytes, flags)?;
-        let operation = self.books.tx.operation(kind, flags, send.context);
-        let mut envelope = Envelope::new(self.books.peer(send.to)?, Tag(send.tag.unwrap_or(0)));
+        let operation = self.state.tx.operation(kind, flags, send.context);
+        let mut envelope = Envelope::new(self.state.peer(send.to)?, Tag(send.tag.unwrap_or(0)));
         envelope = send.tag.map_or(Context::UNTAGGED.envelope(envelope), |_| envelope);
         envelope = send.data.map_or(envelope, |data| envelope.with_data(data));
         if flags & FI_MATCH_COMPLETE != 0 {
@@ -66,18 +66,11 @@ impl Session<'_> {
             envelope = envelope.confirmed();
         }
         let data = convertor(send.bytes)?;
+        let mode = if flags & FI_INJECT == 0 { Mode::Blocking } else { Mode::Inject };
         // SAFETY: passed on to the caller.
-        let started = unsafe {
-            match data.address().filter(|_| flags & FI_INJECT != 0) {
-                Some(at) => {
-                    self.engine.inject(envelope, std::slice::from_raw_parts(at, data.remaining()))
-                }
-                None => self.engine.send(envelope, data, Mode::Blocking),
-            }
-        };
-        match started {
-            Ok(None) => self.succeed(operation.entry()),
-            Ok(Some(id)) => self.track(id, Purpose::Send(operation)),
+        match unsafe { self.core.send(envelope, data, mode, Loan::Firm) } {
+            Ok(Started::Done) => self.succeed(operation.entry()),
+            Ok(Started::Pending(id)) => self.track(id, Purpose::Send(operation)),
             Err(Error::Backlog(_)) => return Err(Errno::AGAIN),
             Err(error) => self.conclude(Purpose::Send(operation), Err(error)),
         }

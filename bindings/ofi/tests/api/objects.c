@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <rdma/fi_collective.h>
+#include <sys/resource.h>
 
 #define REFUSED(field, value)                                                                      \
     do {                                                                                           \
@@ -221,6 +222,52 @@ CASE(an_error_or_a_signal_ends_every_threads_wait) {
     OK(fi_cq_signal(a.cq));
     for (int n = 0; n < 4; n++) OK(pthread_join(threads[n], NULL));
     EQ(fi_cntr_wait(a.counter, 1, 5), -FI_ETIMEDOUT);
+}
+
+static void *act_after_a_while(void *action) {
+    usleep(400000);
+    if (action == CONTEXT(0)) OK(fi_cq_signal(a.cq));
+    if (action == CONTEXT(1)) OK(fi_cntr_add(a.counter, 1));
+    if (action == CONTEXT(2)) OK(fi_tinject(b.ep, "", 0, b.peer, 0));
+    if (action == CONTEXT(3)) OK(tsendmsg(&a, "", 0, 0, 2, 0));
+    return NULL;
+}
+
+CASE(a_wait_sleeps_until_a_signal_a_count_a_message_or_another_threads_send) {
+    pair((struct wish){.threading = FI_THREAD_SAFE});
+    settle(&a, &b);
+    OK(trecvmsg(&a, NULL, 0, 0, 1, 0));
+    for (int action = 0; action < 4; action++) {
+        pthread_t thread;
+        struct rusage before, after;
+        struct fi_cq_tagged_entry entry;
+        OK(pthread_create(&thread, NULL, act_after_a_while, CONTEXT(action)));
+        OK(getrusage(RUSAGE_THREAD, &before));
+        if (action == 1) OK(fi_cntr_wait(a.counter, 1, -1));
+        else EQ(fi_cq_sread(a.cq, &entry, 1, NULL, -1), action == 0 ? -FI_EAGAIN : 1);
+        OK(getrusage(RUSAGE_THREAD, &after));
+        /* It has slept, and not in short naps. */
+        TRUE(after.ru_nvcsw > before.ru_nvcsw && after.ru_nvcsw < before.ru_nvcsw + 50);
+        OK(pthread_join(thread, NULL));
+    }
+}
+
+CASE(a_wait_is_woken_by_any_endpoint_of_its_queue) {
+    pair((struct wish){0});
+    struct fid_ep *second;
+    char name[NAME_LEN];
+    OK(fi_endpoint(a.domain, a.info, &second, NULL));
+    OK(fi_ep_bind(second, &a.av->fid, 0) | fi_ep_bind(second, &a.cq->fid, FI_RECV));
+    OK(fi_enable(second) | fi_getname(&second->fid, name, &(size_t){NAME_LEN}));
+    for (int n = 0; n < 2; n++) {
+        pthread_t thread;
+        EQ(fi_av_insert(b.av, n ? name : a.name, 1, &b.peer, 0, NULL), 1);
+        OK(fi_trecv(n ? second : a.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 0, 0, CONTEXT(1)));
+        OK(pthread_create(&thread, NULL, act_after_a_while, CONTEXT(2)));
+        EQ(fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, -1), 1);
+        OK(pthread_join(thread, NULL));
+    }
+    OK(fi_close(&second->fid));
 }
 
 CASE(a_bad_setting_is_an_error) {

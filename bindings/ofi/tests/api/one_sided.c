@@ -57,9 +57,13 @@ CASE(an_access_that_its_region_does_not_allow_fails_alone) {
                        CONTEXT(6)));
     OK(fi_atomic(a.ep, &word, 1, NULL, a.peer, 2, 2, FI_UINT32, FI_SUM, CONTEXT(7)));
     OK(fi_read(a.ep, &word, 8, NULL, a.peer, 0, 1, CONTEXT(8)));
-    failure(&a, 1, FI_ENOKEY);
-    for (int n = 2; n <= 6; n++) failure(&a, n, FI_EACCES);
-    failure(&a, 7, FI_EINVAL), success(&a, 8, READ);
+    int found[9] = {0}, expected[9] = {[1] = FI_ENOKEY, [2 ... 6] = FI_EACCES, [7] = FI_EINVAL};
+    for (int n = 0; n < 8; n++) {
+        struct fi_cq_err_entry entry = {0};
+        if (fi_cq_sread(a.cq, &entry, 1, NULL, 20000) != 1) EQ(fi_cq_readerr(a.cq, &entry, 0), 1);
+        found[(uintptr_t)entry.op_context] = entry.err;
+    }
+    for (int n = 1; n <= 8; n++) EQ(found[n], expected[n]);
     TRUE(word == 1 && memory[0] == 1 && memory[1] == 2 && fi_cntr_readerr(a.counter) == 7);
     OK(fi_close(&readable->fid) | fi_close(&writable->fid) | fi_close(&local->fid));
 }
@@ -204,6 +208,9 @@ CASE(closing_delivers_injected_accesses_even_the_first_by_a_key) {
     OK(fi_close(&first->fid) | fi_close(&second->fid));
 }
 
+#define PATIENTLY(call)                                                                            \
+    for (ssize_t code; (code = call) != 0; fi_cntr_read(a.counter)) EQ(code, -FI_EAGAIN)
+
 CASE(a_full_backlog_refuses_a_call_and_only_delays_what_was_accepted) {
     pair((struct wish){.counted = FI_WRITE, .bind_flags = FI_SELECTIVE_COMPLETION});
     uint64_t memory[2] = {0};
@@ -216,12 +223,16 @@ CASE(a_full_backlog_refuses_a_call_and_only_delays_what_was_accepted) {
     EQ(fi_inject_write(a.ep, "refused", 8, a.peer, 0, 1), -FI_EAGAIN);
     silence(&a);
 
-    /* The one place that this frees goes to fetching the key, while the accesses line up. */
+    /* The one place that this frees serves to fetch the key, and then for each access in turn. */
     OK(trecvmsg(&b, NULL, 0, 0, 0, 0));
     success(&a, 1, TSEND);
     for (uint64_t n = 1; n <= 8; n++)
-        OK(fi_inject_atomic(a.ep, &n, 1, a.peer, 0, 1, FI_UINT64, FI_ATOMIC_WRITE));
-    OK(fi_inject_writedata(a.ep, &(uint64_t){9}, 8, 0xda7a, a.peer, 8, 1));
+        PATIENTLY(fi_inject_atomic(a.ep, &n, 1, a.peer, 0, 1, FI_UINT64, FI_ATOMIC_WRITE));
+    PATIENTLY(fi_inject_writedata(a.ep, &(uint64_t){9}, 8, 0xda7a, a.peer, 8, 1));
+    /* A send takes the place back, before the write's data can be sent to the target's queue. */
+    while ((sent = tsendmsg(&a, "", 0, 0, 0, FI_MATCH_COMPLETE)) == -FI_EAGAIN) usleep(10000);
+    OK(sent);
+    unmatched++;
     TRUE(fi_cntr_wait(a.counter, 9, 500) != -FI_EAVAIL);
     while (unmatched--) OK(trecvmsg(&b, NULL, 0, 0, 0, 0));
     OK(fi_cntr_wait(a.counter, 9, 60000));

@@ -13,7 +13,7 @@ const PML: &[&str] =
     &["types", "wire", "op", "mem", "channel", "bulk", "tag", "rma", "coll", "engine", "worker"];
 
 /// What is not in layers yet.
-const EXCEPTIONS: &[&str] = &["byway-ofi"];
+const EXCEPTIONS: &[&str] = &[];
 
 /// The package and the root file of every library and program in the workspace.
 fn crates() -> Vec<(String, String)> {
