@@ -138,7 +138,7 @@ impl Domain {
 
 impl Objects {
     #[cold]
-    fn wake_sleepers(&mut self) {
+    pub fn wake_sleepers(&mut self) {
         self.sleepers.drain(..).for_each(Waker::wake);
     }
 

@@ -20,9 +20,17 @@ fn poll(objects: &mut Objects, key: usize) -> &mut Counter {
     &mut objects.completions.counters[key]
 }
 
-/// Any thread may change a counter that another waits on, whatever the threading model.
-fn change(counter: &Handle, change: fn(&mut Counter, u64), count: u64) -> Result<c_int> {
-    counter.domain.control(|objects| change(poll(objects, counter.key), count));
+/// # Safety
+/// As fi_cntr(3) says.
+unsafe fn change(counter: *mut fid_cntr, change: fn(&mut Counter, u64), n: u64) -> Result<c_int> {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let Handle { domain, key } = Fid::inner(counter)?;
+        domain.data(|objects| {
+            change(poll(objects, *key), n);
+            objects.wake_sleepers();
+        });
+    }
     Ok(0)
 }
 
@@ -43,10 +51,10 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
         let Handle { domain, key } = Fid::inner(counter)?;
         Ok(domain.data(|objects| poll(objects, *key).report_failures()))
     }),
-    add: call!(|counter, n| change(Fid::inner(counter)?, Counter::add_successes, n)),
-    adderr: call!(|counter, n| change(Fid::inner(counter)?, Counter::add_failures, n)),
-    set: call!(|counter, n| change(Fid::inner(counter)?, Counter::set_successes, n)),
-    seterr: call!(|counter, n| change(Fid::inner(counter)?, Counter::set_failures, n)),
+    add: call!(|counter, n| change(counter, Counter::add_successes, n)),
+    adderr: call!(|counter, n| change(counter, Counter::add_failures, n)),
+    set: call!(|counter, n| change(counter, Counter::set_successes, n)),
+    seterr: call!(|counter, n| change(counter, Counter::set_failures, n)),
     wait: call!(|counter, threshold, timeout| {
         let (&Handle { ref domain, key }, mut baseline) = (Fid::inner(counter)?, None);
         let outcome = wait_on_workers(deadline(timeout), |watch| {

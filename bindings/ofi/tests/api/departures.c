@@ -167,14 +167,17 @@ CASE(a_peer_that_closes_delivers_what_it_injected_even_to_one_that_has_yet_to_kn
     OK(strcmp(word, "last"));
 }
 
-CASE(sends_that_completed_before_any_connection_survive_an_exit_with_nothing_closed) {
+CASE(what_was_injected_before_any_connection_survives_an_exit_with_nothing_closed) {
     a = open_side((struct wish){0});
+    int written = 0;
+    struct fid_mr *region = expose(&a, &written, sizeof written, REMOTE, 1);
     pid_t child = fork();
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         b = open_side((struct wish){0});
         EQ(fi_av_insert(b.av, a.name, 1, &b.peer, 0, NULL), 1);
         for (int n = 0; n < 100; n++) OK(fi_tinject(b.ep, &n, sizeof n, b.peer, 0));
+        OK(fi_inject_write(b.ep, &(int){7}, sizeof written, b.peer, 0, 1));
         exit(0);
     }
     int status, found;
@@ -184,6 +187,8 @@ CASE(sends_that_completed_before_any_connection_survive_an_exit_with_nothing_clo
         success(&a, 1, TRECV);
         EQ(found, n);
     }
+    EQ(written, 7);
+    OK(fi_close(&region->fid));
 }
 
 CASE(a_forked_child_can_close_what_it_inherited_and_can_use_none_of_it) {

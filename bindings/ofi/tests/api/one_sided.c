@@ -208,6 +208,17 @@ CASE(closing_delivers_injected_accesses_even_the_first_by_a_key) {
     OK(fi_close(&first->fid) | fi_close(&second->fid));
 }
 
+CASE(closing_at_once_delivers_an_injected_write_whose_peer_has_yet_to_connect) {
+    pair((struct wish){0});
+    uint64_t memory[2] = {0, 2};
+    struct fid_mr *region = expose(&b, memory, 16, REMOTE, 1);
+    OK(fi_inject_write(a.ep, &(uint64_t){7}, 8, a.peer, 0, 1));
+    OK(fi_inject_atomic(a.ep, &(uint64_t){3}, 1, a.peer, 8, 1, FI_UINT64, FI_SUM));
+    close_side(&a);
+    TRUE(memory[0] == 7 && memory[1] == 5);
+    OK(fi_close(&region->fid));
+}
+
 #define PATIENTLY(call)                                                                            \
     for (ssize_t code; (code = call) != 0; fi_cntr_read(a.counter)) EQ(code, -FI_EAGAIN)
 
