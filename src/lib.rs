@@ -12,7 +12,7 @@
 //! let mut numbers = [0.0; 2];
 //! let status = right.recv(Tag(7), &mut numbers)?;
 //! assert_eq!((numbers, status.len), ([1.5, 2.5], 16));
-//! # Ok::<(), byway::StartError>(())
+//! # Ok::<(), byway::Error>(())
 //! ```
 //!
 //! | To | Use |

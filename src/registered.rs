@@ -87,7 +87,7 @@ pub struct Pool<T: Element>(Arc<Arena<T>>);
 /// outgoing.fill(0.5);
 /// endpoint.send_recv((peer, Tag(1)), &outgoing[..], peer, &mut incoming[..])?;
 /// assert!(incoming[..] == outgoing[..] && pool.take().is_none());
-/// # Ok::<(), byway::StartError>(())
+/// # Ok::<(), byway::Error>(())
 /// ```
 pub struct Registered<T: Element> {
     arena: Arc<Arena<T>>,

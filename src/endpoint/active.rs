@@ -27,7 +27,7 @@ type Handler<'h> = Box<dyn FnMut(&Endpoint, Status, &[u8]) -> Result<()> + 'h>;
 /// endpoint.send_active((server, SHOUT), "hello")?;
 /// endpoint.serve(&mut handlers)?;
 /// assert_eq!(endpoint.recv_vec((server, SHOUT), 1024)?.0, b"HELLO");
-/// # Ok::<(), byway::StartError>(())
+/// # Ok::<(), byway::Error>(())
 /// ```
 pub struct Handlers<'h> {
     by_tag: HashMap<Tag, Handler<'h>>,

@@ -29,7 +29,7 @@ use crate::{Element, Endpoint, Error, Group, Rank, RemoteWindow, Result, Rights,
 /// let next = job.window_at(&cells, Rank((job.rank().0 + 1) % job.size()))?;
 /// job.put(next, 8, cells.source(0, 8)?)?;
 /// assert_eq!(job.compute(&mut cells, |own: &mut [f64]| own[1])?, 1.5);
-/// # Ok::<(), byway::StartError>(())
+/// # Ok::<(), byway::Error>(())
 /// ```
 ///
 /// No way in outlives the start of a computation:

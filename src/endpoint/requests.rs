@@ -31,7 +31,7 @@ impl Endpoint {
     ///     Ok(())
     /// })?;
     /// assert_eq!(incoming, outgoing);
-    /// # Ok::<(), byway::StartError>(())
+    /// # Ok::<(), byway::Error>(())
     /// ```
     ///
     /// A buffer must outlive the scope:

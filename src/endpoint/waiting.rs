@@ -45,7 +45,7 @@ impl Endpoint {
     /// let endpoint = Endpoint::open(&Config::default())?;
     /// let outcome = endpoint.within(Duration::from_millis(5)).recv(Tag(1), &mut [0_u8; 8]);
     /// assert_eq!(outcome, Err(Error::TimedOut));
-    /// # Ok::<(), byway::StartError>(())
+    /// # Ok::<(), byway::Error>(())
     /// ```
     #[inline]
     pub fn until(&self, deadline: Instant) -> Timed<'_> {

@@ -31,7 +31,7 @@ use crate::{Config, Endpoint, Group, Peer, Rank, Result, StartError};
 /// let mut total = [job.rank().0 + 1];
 /// job.allreduce(job.world(), &mut total, |a, b| a + b)?;
 /// assert_eq!(total, [job.size() * (job.size() + 1) / 2]);
-/// # Ok::<(), byway::StartError>(())
+/// # Ok::<(), byway::Error>(())
 /// ```
 pub struct Job {
     endpoint: Endpoint,

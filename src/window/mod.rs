@@ -35,7 +35,7 @@ use crate::{Element, Error, Number, Op, Place, Result, Rights, Source, Target};
 ///
 /// owner.revoke(&key)?;
 /// assert_eq!(window.slice::<u64>(..)?, [42, 7]);
-/// # Ok::<(), byway::StartError>(())
+/// # Ok::<(), byway::Error>(())
 /// ```
 pub struct Window<B = ()> {
     worker: WorkerRef,

@@ -39,9 +39,9 @@ fn assert_fast_rail_leads(mover: &Side) {
 fn a_message_that_is_got_is_striped_by_rate() {
     let [near, far] = &shaped(true, true);
     // A heap buffer this long would be put in parts.
-    let _send = near.start_send(near.tag(1), near.register(noise(LARGE)).unwrap());
-    far.expect(1, LARGE);
-    assert_fast_rail_leads(far);
+    let data = near.register(noise(LARGE)).unwrap();
+    near.scope(|scope| scope.send(near.tag(1), &data[..]).map(|_| far.expect(1, LARGE))).unwrap();
+assert_fast_rail_leads(far);
 }
 
 #[test]
