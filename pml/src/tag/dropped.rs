@@ -5,7 +5,7 @@
 //! the dropped buffer. The next receive that matches, its *heir*, copies them from there.
 
 use super::receive::Content;
-use super::{Messages, UnexpectedMessage};
+use super::{Messages, Task, UnexpectedMessage};
 use crate::channel::Base;
 use crate::op::{Awaits, Notify, OpRef};
 use crate::types::{Error, OpId, Peer, Status};
