@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::buffer::Buffer;
 use super::run::World;
-use crate::op::Notify;
+use crate::op::{Awaits, Notify};
 use crate::{Error, Loan, OpId, Result, Status};
 
 /// The ticks within which a cancellation takes effect, unless it must wait for the peer.
@@ -114,6 +114,8 @@ impl Operation {
         assert!(self.woken.iter().all(|it| it.0.load(Relaxed) != is_pending), "a wrong wake-up");
         let waited = self.interrupted.map(|at| tick - at);
         if is_pending || self.plan.is(Interruption::Drop) {
+            let is_posted = world.engine(rank).ops()[id].awaits() == Awaits::Match;
+            assert!(!is_posted || waited.is_none(), "a cancelled receive waits for a message");
             self.is_overdue = waited >= Some(PATIENCE);
             return None;
         }

@@ -40,9 +40,6 @@ impl Messages {
 
     /// Offers the message of a dropped receive to the other receives, now and later.
     pub(super) fn keep_message(&mut self, base: &mut Base, receive: OpId, keep: Box<dyn Send>) {
-        if let Some(Task::Receive(rendezvous)) = self.task(&base.ops, receive) {
-            rendezvous.posted_as = None;
-        }
         let returned = Returned {
             receive,
             keep: Some(keep),

@@ -29,7 +29,10 @@ impl Messages {
     pub fn cancel(&mut self, base: &mut Base, id: OpId) {
         let (peer, loan) = (base.ops[id].peer(), base.ops[id].loan());
         let Some(send) = self.send_of(&base.ops, id) else {
-            if !self.unpost(&mut base.ops, id, &Error::Cancelled) {
+            if let Some(Task::Receive(receive)) = self.task(&base.ops, id) {
+                // If its message is withdrawn, it must not wait for another.
+                receive.posted_as = None;
+            } else if !self.unpost(&mut base.ops, id, &Error::Cancelled) {
                 self.disinherit(base, id);
             }
             return;
