@@ -40,7 +40,7 @@ impl Buffer {
         let has_gap = len > 0 && len.is_multiple_of(16) && rng.bool();
         let layout =
             has_gap.then(|| Strided::of::<u8>(len / 2, &[(2, len / 2 + 8)]).unwrap().into());
-        Self { bytes: vec![POISON; len + if has_gap { 8 } else { 0 }], layout }
+        Self { bytes: poisoned(len + if has_gap { 8 } else { 0 }), layout }
     }
 
     pub fn holding(rng: &mut Rng, bytes: &[u8]) -> Self {
@@ -58,7 +58,9 @@ impl Buffer {
     }
 
     pub fn contiguous(bytes: &[u8]) -> Self {
-        Self { bytes: bytes.into(), layout: None }
+        let mut buffer = Self { bytes: poisoned(bytes.len()), layout: None };
+        buffer.bytes.copy_from_slice(bytes);
+        buffer
     }
 
     /// All of a buffer that is contiguous.
@@ -97,6 +99,17 @@ pub struct Graveyard {
     buffers: Vec<(Vec<u8>, Option<Box<Strided>>)>,
     /// How many are known to be out of the network's reach.
     checked: usize,
+    /// Those of earlier runs, by the logarithm of their capacity. Fresh memory is slower.
+    spare: [Vec<Vec<u8>>; 32],
+}
+
+fn poisoned(len: usize) -> Vec<u8> {
+    let capacity = len.next_power_of_two();
+    let spare = GRAVEYARD.with_borrow_mut(|it| it.spare[capacity.ilog2() as usize].pop());
+    let mut bytes = spare.unwrap_or_else(|| vec![POISON; capacity]);
+    // SAFETY: all of the vector's capacity was filled when it was made.
+    unsafe { bytes.set_len(len) };
+    bytes
 }
 
 impl Graveyard {
@@ -107,9 +120,12 @@ impl Graveyard {
         self.checked = self.buffers.len();
     }
 
-    /// Checks all the buffers, and frees them.
+    /// Checks all the buffers, and keeps them for the next run.
     pub fn clear(&mut self) {
-        let is_intact = std::mem::take(self).buffers.iter().all(|(bytes, _)| is_poisoned(bytes));
-        assert!(is_intact, "a buffer was written after its operation had ended");
+        for (bytes, _) in self.buffers.drain(..) {
+            assert!(is_poisoned(&bytes), "a buffer was written after its operation had ended");
+            self.spare[bytes.capacity().ilog2() as usize].push(bytes);
+        }
+        self.checked = 0;
     }
 }

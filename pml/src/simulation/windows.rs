@@ -230,6 +230,7 @@ impl Client {
         }
         self.check(owner);
         self.rounds -= 1;
+        self.change_mind(world)?;
         self.begin_round(world, owner)
     }
 
@@ -271,6 +272,42 @@ impl Client {
             Some(Err(error)) if error == NOT_THROUGH_NIC => step.effect = Effect::Nothing,
             Some(Err(error)) => return Err(error),
         }
+        Ok(())
+    }
+
+    /// Now and then starts something that has no buffer, and gives it up at once. A lock that this
+    /// left held, or a flush that it left counted, would stall a later round.
+    fn change_mind(&mut self, world: &mut World) -> Result<()> {
+        if world.rng.u8(..16) >= self.fickleness {
+            return Ok(());
+        }
+        let (choice, is_dropped, window) =
+            (world.rng.u8(..3), world.rng.bool(), self.attachments[0]);
+        let mut core = world.core(self.origin);
+        let id = match choice {
+            0 => core.lock(window, LockKind::Exclusive)?,
+            1 => {
+                let Started::Pending(flush) = core.flush_all()? else { return Ok(()) };
+                flush
+            }
+            // The round then begins before the owner has answered.
+            _ => {
+                let (new, id) = core.attach_by_id(peer(self.target), KeyId(0))?;
+                core.release(std::mem::replace(&mut self.attachments[0], new));
+                id
+            }
+        };
+        match is_dropped {
+            true => core.orphan(id, Box::new(())),
+            false => assert!(core.abandon(id).is_some(), "an operation outlived its deadline"),
+        }
+        if choice == 0 {
+            let unlock = core.unlock(window, id)?;
+            core.forget(Ok(unlock));
+        }
+        world.count(
+            ["interrupted: lock", "interrupted: flush", "interrupted: attach"][usize::from(choice)],
+        );
         Ok(())
     }
 
@@ -345,13 +382,12 @@ impl Client {
         fickleness: u8,
     ) -> Result<&'static [u8]> {
         let count = world.rng.usize(1..=MAX_PUTS);
-        let lengths = Vec::from_iter((0..count).map(|_| random_len(&mut world.rng, LONGEST)));
-        let (all, mut offset) =
-            (noise(&mut world.rng, lengths.iter().sum::<usize>().min(2 * LONGEST)), 0);
+        let lengths = Vec::from_iter((0..count).map(|_| random_len(&mut world.rng, LONGEST / 2)));
+        let (all, mut offset) = (noise(&mut world.rng, lengths.iter().sum()), 0);
         poison(&mut owner.plot(self.origin).bytes[..all.len()]);
         self.poisoned = all.len();
         for (number, len) in (1..).zip(lengths) {
-            let bytes = &all[offset..all.len().min(offset + len)];
+            let bytes = &all[offset..][..len];
             let mut buffer = Buffer::holding(&mut world.rng, bytes);
             let at = (self.start_of_bytes() + offset).into();
             let mut put = Access::new(self.attachments[0], at, Action::Put(buffer.convertor()));
@@ -360,7 +396,7 @@ impl Client {
             put.is_flushed = world.rng.u8(..8) == 0;
             let deed = Deed::Put(offset, bytes, put.signal.is_some());
             self.start(world, (deed, fickleness), put, vec![buffer])?;
-            offset += bytes.len();
+            offset += len;
         }
         Ok(all)
     }
