@@ -18,7 +18,7 @@ pub use self::attachment::AttachmentId;
 use self::flush::{Flush, Generations};
 use self::steps::Underway;
 use super::Owner;
-use crate::bulk::Transfers;
+use crate::bulk::{ACCUMULATE_UNIT, Transfers};
 use crate::channel::{Base, Ended, Rails};
 use crate::op::{Continuation, Layer, Ops};
 use crate::types::{Error, OpId, Peer, PerPeer, Violation};
@@ -138,8 +138,8 @@ impl Origin {
         cost: usize,
     ) -> Result<(), Violation> {
         let target = self.targets.of(peer);
-        target.unapplied =
-            target.unapplied.checked_sub(cost).ok_or(Violation("more credit than it took"))?;
+        let left = target.unapplied.checked_sub(cost).filter(|it| it % ACCUMULATE_UNIT == 0);
+        target.unapplied = left.ok_or(Violation("credit that it never took"))?;
         self.wake_line(ops, peer);
         Ok(())
     }
