@@ -10,7 +10,7 @@ use byway_btl::{Convertor, Strided};
 
 use super::{engine, turn};
 use crate::engine::Engine;
-use crate::wire::Body;
+use crate::wire::{Body, Label, key};
 use crate::*;
 
 /// The bytes on each side of a buffer, and their value. All other bytes start as 0.
@@ -136,7 +136,9 @@ impl Side {
             return Ok(());
         };
         let (len, key, flag) = (length(input)?, far.key.0, input.int_in_range(0..=1)?);
+        let label = Label { tag: Tag(0), len, data: 0, has_data: 0 };
         let bodies = [
+            Body::Rts { label, send: ours, reach: 1, is_tentative: 1, has_keys: flag },
             Body::Matched { send: op, receive: ours, total: len },
             Body::Keys { receive: op },
             Body::Cts { send: op, receive: ours, offset: 0, len, base: 0, total: len },
@@ -147,7 +149,10 @@ impl Side {
             Body::Attached { op },
             Body::Reply { op },
         ];
-        self.engine.parts().0.channels.post(self.peer, *input.choose(&bodies)?);
+        let (packed, digest) = (&self.key.1[..], key::digest(&far.key.1));
+        let payload =
+            input.choose(&[&[][..], packed, &packed[size_of::<key::Head>()..], &digest])?.to_vec();
+        self.engine.parts().0.channels.post_with(self.peer, *input.choose(&bodies)?, payload);
         Ok(())
     }
 
