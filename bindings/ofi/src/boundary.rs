@@ -85,7 +85,7 @@ pub trait Unsupported {
     const CALL: Self;
 }
 
-macro_rules! unsupported {
+macro_rules! impl_unsupported {
     () => {};
     ($first:ident $($rest:ident)*) => {
         impl<$first, $($rest,)* R: Code> Unsupported
@@ -98,11 +98,23 @@ macro_rules! unsupported {
                 Some(refuse)
             };
         }
-        unsupported!($($rest)*);
+        impl_unsupported!($($rest)*);
     };
 }
 
-unsupported!(A B C D E F G H I J K L);
+impl_unsupported!(A B C D E F G H I J K L);
+
+/// The rest of a table: its size, `FI_ENOSYS` for the entries that are named, and nulls for any that
+/// only later headers have.
+macro_rules! rest {
+    ($table:ident $(: $($entry:ident),*)?) => {
+        $table {
+            size: size_of::<$table>(),
+            $($($entry: $crate::boundary::Unsupported::CALL,)*)?
+            ..$crate::boundary::zeroed()
+        }
+    };
+}
 
 /// One of libfabric's structs, all of which may be zeros.
 pub const fn zeroed<T: Copy>() -> T {
@@ -111,13 +123,7 @@ pub const fn zeroed<T: Copy>() -> T {
 }
 
 /// The entries that every kind of object starts from. Each must add `close`.
-pub const PLAIN: fi_ops = fi_ops {
-    size: size_of::<fi_ops>(),
-    bind: Unsupported::CALL,
-    control: Unsupported::CALL,
-    ops_open: Unsupported::CALL,
-    ..zeroed()
-};
+pub const PLAIN: fi_ops = rest!(fi_ops: bind, control, ops_open);
 
 /// libfabric's types lack `const`, but nobody writes a table.
 pub fn table<T>(table: &'static T) -> *mut T {

@@ -6,9 +6,7 @@ use std::sync::Arc;
 use byway::Address;
 
 use crate::address_vector::AddressVector;
-use crate::boundary::{
-    Object, Output, PLAIN, Unsupported, array, copy_out, copy_text, header, table, zeroed,
-};
+use crate::boundary::{Object, Output, PLAIN, array, copy_out, copy_text, header, table};
 use crate::domain::{Domain, Handle};
 use crate::errno::{Errno, Result};
 use crate::sys::*;
@@ -57,7 +55,6 @@ static FID: fi_ops = fi_ops {
 };
 
 static OPS: fi_ops_av = fi_ops_av {
-    size: size_of::<fi_ops_av>(),
     insert: call!(|vector, names, count, indices, flags, context| {
         Errno::BADFLAGS.unless(flags & !(FI_MORE | FI_SYNC_ERR) == 0)?;
         let errors = if flags & FI_SYNC_ERR == 0 { std::ptr::null_mut() } else { context.cast() };
@@ -67,10 +64,8 @@ static OPS: fi_ops_av = fi_ops_av {
         Errno::BADFLAGS.unless(flags == 0)?;
         let (Handle { domain, key }, indices) = (Fid::inner(vector)?, array(indices, count)?);
         domain.control(|objects| {
-            indices
-                .iter()
-                .map(|&index| objects.remove_address(*key, index))
-                .fold(Ok(()), Result::and)
+            let remove = |&index| objects.remove_address(*key, index);
+            indices.iter().map(remove).fold(Ok(()), Result::and)
         })?;
         Ok(0)
     }),
@@ -86,10 +81,7 @@ static OPS: fi_ops_av = fi_ops_av {
         copy_text(text.as_bytes(), buffer, std::mem::replace(room, text.len() + 1));
         Ok(buffer.cast_const())
     }),
-    insertsvc: Unsupported::CALL,
-    insertsym: Unsupported::CALL,
-    av_set: Unsupported::CALL,
-    ..zeroed()
+    ..rest!(fi_ops_av: insertsvc, insertsym, av_set)
 };
 
 pub fn open(

@@ -1,15 +1,14 @@
 //! fi_atomic(3): those of libfabric's types and operations that Byway's accumulates have.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
 
 use byway::{Number, Op};
 use byway_btl::Convertor;
 use byway_pml::Reduction;
 
-use super::{Flags, access, bytes};
-use crate::boundary::{array, only, zeroed};
-use crate::endpoint::{Access, Action};
+use super::{Flags, INJECTED, access, bytes};
+use crate::boundary::{array, only};
+use crate::endpoint::Action;
 use crate::errno::{Errno, Result};
 use crate::info::MAX_ATOMIC;
 use crate::sys::*;
@@ -111,7 +110,7 @@ fn elements(start: *const c_void, count: usize) -> fi_ioc {
 unsafe fn atomic(
     ep: *mut fid_ep,
     Arrays(mut operands, old, expected): Arrays,
-    [to, offset, key]: [u64; 3],
+    place: [u64; 3],
     (datatype, op): (fi_datatype, fi_op),
     (mut flags, context): (Flags, *mut c_void),
 ) -> Result<isize> {
@@ -135,8 +134,7 @@ unsafe fn atomic(
         }
         let old = old.map(|old| Convertor::contiguous(old.addr.cast(), len));
         let action = Action::Atomic { reduction, old };
-        let (bytes, context) = (bytes(operands.addr, len), context.expose_provenance());
-        access(ep, Access { action, bytes, to, offset, key, context }, flags)
+        access(ep, (action, bytes(operands.addr, len)), place, (flags, context))
     }
 }
 
@@ -162,7 +160,6 @@ unsafe fn by_message(
 
 #[rustfmt::skip]
 pub static OPS: fi_ops_atomic = fi_ops_atomic {
-    size: size_of::<fi_ops_atomic>(),
     write: call!(|ep, start, count, _region, to, offset, key, datatype, op, context| {
         let arrays = Arrays(elements(start, count), None, None);
         atomic(ep, arrays, [to, offset, key], (datatype, op), (Flags::Default, context))
@@ -174,7 +171,7 @@ pub static OPS: fi_ops_atomic = fi_ops_atomic {
     writemsg: call!(|ep, message, flags| by_message(ep, message, [None, None], flags)),
     inject: call!(|ep, start, count, to, offset, key, datatype, op| {
         let arrays = Arrays(elements(start, count), None, None);
-        atomic(ep, arrays, [to, offset, key], (datatype, op), (Flags::Inject, null_mut()))
+        atomic(ep, arrays, [to, offset, key], (datatype, op), INJECTED)
     }),
     readwrite: call!(|ep, start, count, _a, old, _b, to, offset, key, datatype, op, context| {
         let arrays = Arrays(elements(start, count), Some(elements(old, count)), None);
@@ -209,5 +206,5 @@ pub static OPS: fi_ops_atomic = fi_ops_atomic {
     writevalid: call!(|_ep, datatype, op, n| validate(datatype, op, Family::Plain, n.as_mut())),
     readwritevalid: call!(|_ep, datatype, op, n| validate(datatype, op, Family::Fetch, n.as_mut())),
     compwritevalid: call!(|_ep, datatype, op, n| validate(datatype, op, Family::Compare, n.as_mut())),
-    ..zeroed()
+    ..rest!(fi_ops_atomic)
 };

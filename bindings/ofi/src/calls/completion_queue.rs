@@ -6,7 +6,7 @@ use std::sync::Arc;
 use byway_pml::wait_on_workers;
 
 use super::{check_wait_object, deadline};
-use crate::boundary::{Object, Output, PLAIN, copy_text, header, table, zeroed};
+use crate::boundary::{Object, Output, PLAIN, copy_text, header, table};
 use crate::completion_queue::CompletionQueue;
 use crate::domain::{Domain, Handle, Objects};
 use crate::errno::{Errno, Result};
@@ -104,7 +104,6 @@ static FID: fi_ops = fi_ops {
 };
 
 static OPS: fi_ops_cq = fi_ops_cq {
-    size: size_of::<fi_ops_cq>(),
     read: call!(|queue, to, count| read(Fid::inner(queue)?, to, count)),
     readfrom: call!(|queue, to, count, sources| {
         Ok(without_sources(read(Fid::inner(queue)?, to, count)?, sources))
@@ -125,7 +124,7 @@ static OPS: fi_ops_cq = fi_ops_cq {
         Ok(0)
     }),
     strerror: call!(|_queue, errno, data, buffer, len| Ok(describe(errno, data, buffer, len))),
-    ..zeroed()
+    ..rest!(fi_ops_cq)
 };
 
 pub fn open(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use byway_pml::wait_on_workers;
 
 use super::{check_wait_object, deadline};
-use crate::boundary::{Object, Output, PLAIN, header, table, zeroed};
+use crate::boundary::{Object, Output, PLAIN, header, table};
 use crate::counter::Counter;
 use crate::domain::{Domain, Handle, Objects};
 use crate::errno::{Errno, Result};
@@ -42,7 +42,6 @@ static FID: fi_ops = fi_ops {
 };
 
 static OPS: fi_ops_cntr = fi_ops_cntr {
-    size: size_of::<fi_ops_cntr>(),
     read: call!(|counter| {
         let Handle { domain, key } = Fid::inner(counter)?;
         Ok(domain.data(|objects| poll(objects, *key).successes()))
@@ -65,7 +64,7 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
         });
         outcome.unwrap_or(Err(Errno::TIMEDOUT)).map(|()| 0)
     }),
-    ..zeroed()
+    ..rest!(fi_ops_cntr)
 };
 
 pub fn open(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{
     DomainFid as Fid, address_vector, atomic, completion_queue, counter, endpoint, region,
 };
-use crate::boundary::{Output, PLAIN, Unsupported, header, output, table, zeroed};
+use crate::boundary::{Output, PLAIN, header, output, table};
 use crate::domain::{Domain, FabricRef};
 use crate::errno::{Errno, Result};
 use crate::sys::*;
@@ -22,7 +22,6 @@ static FID: fi_ops = fi_ops {
 };
 
 static OPS: fi_ops_domain = fi_ops_domain {
-    size: size_of::<fi_ops_domain>(),
     av_open: call!(|domain, attributes, out, context| {
         let attributes = attributes.as_mut().ok_or(Errno::INVAL)?;
         address_vector::open(Fid::inner(domain)?, attributes, output(out)?, context)
@@ -42,12 +41,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     query_atomic: call!(|_domain, datatype, op, attributes, flags| {
         atomic::query(datatype, op, flags, attributes.as_mut().ok_or(Errno::INVAL)?)
     }),
-    scalable_ep: Unsupported::CALL,
-    poll_open: Unsupported::CALL,
-    stx_ctx: Unsupported::CALL,
-    srx_ctx: Unsupported::CALL,
-    query_collective: Unsupported::CALL,
-    ..zeroed()
+    ..rest!(fi_ops_domain: scalable_ep, poll_open, stx_ctx, srx_ctx, query_collective)
 };
 
 /// # Safety

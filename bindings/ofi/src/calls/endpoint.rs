@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{
     EndpointFid as Fid, address_vector, atomic, completion_queue, counter, enter, message, rma,
 };
-use crate::boundary::{Output, PLAIN, Unsupported, copy_out, header, table, zeroed};
+use crate::boundary::{Output, PLAIN, copy_out, header, table, zeroed};
 use crate::domain::{Domain, Handle, Objects};
 use crate::endpoint::Endpoint;
 use crate::errno::{Errno, Result};
@@ -71,7 +71,6 @@ static FID: fi_ops = fi_ops {
 };
 
 static OPS: fi_ops_ep = fi_ops_ep {
-    size: size_of::<fi_ops_ep>(),
     cancel: call!(|endpoint, context| enter(endpoint.cast(), |it| it.cancel(context.addr()))),
     getopt: call!(|endpoint, level, name, value, room| {
         check_option(level, name)?;
@@ -85,28 +84,15 @@ static OPS: fi_ops_ep = fi_ops_ep {
         with(Fid::inner(endpoint)?, |it| *it.min_multi_receive() = min_room);
         Ok(0)
     }),
-    tx_ctx: Unsupported::CALL,
-    rx_ctx: Unsupported::CALL,
-    rx_size_left: Unsupported::CALL,
-    tx_size_left: Unsupported::CALL,
-    ..zeroed()
+    ..rest!(fi_ops_ep: tx_ctx, rx_ctx, rx_size_left, tx_size_left)
 };
 
 static CONNECTIONS: fi_ops_cm = fi_ops_cm {
-    size: size_of::<fi_ops_cm>(),
     getname: call!(|endpoint, name, room| {
         let address = with(Fid::inner(endpoint)?, |it| it.with(|core| core.address()));
         copy_out(&address.to_bytes(), name, room.as_mut().ok_or(Errno::INVAL)?)
     }),
-    setname: Unsupported::CALL,
-    getpeer: Unsupported::CALL,
-    connect: Unsupported::CALL,
-    listen: Unsupported::CALL,
-    accept: Unsupported::CALL,
-    reject: Unsupported::CALL,
-    shutdown: Unsupported::CALL,
-    join: Unsupported::CALL,
-    ..zeroed()
+    ..rest!(fi_ops_cm: setname, getpeer, connect, listen, accept, reject, shutdown, join)
 };
 
 /// # Safety
@@ -145,17 +131,6 @@ pub unsafe fn open(
     Ok(Fid::open(base, handle, out))
 }
 
-static COLLECTIVES: fi_ops_collective = fi_ops_collective {
-    size: size_of::<fi_ops_collective>(),
-    barrier: Unsupported::CALL,
-    broadcast: Unsupported::CALL,
-    alltoall: Unsupported::CALL,
-    allreduce: Unsupported::CALL,
-    allgather: Unsupported::CALL,
-    reduce_scatter: Unsupported::CALL,
-    reduce: Unsupported::CALL,
-    scatter: Unsupported::CALL,
-    gather: Unsupported::CALL,
-    msg: Unsupported::CALL,
-    ..zeroed()
-};
+static COLLECTIVES: fi_ops_collective = rest!(fi_ops_collective:
+    barrier, broadcast, alltoall, allreduce, allgather, reduce_scatter, reduce, scatter, gather, msg
+);

@@ -1,10 +1,9 @@
 //! fi_msg(3) and fi_tagged(3).
 
 use std::ffi::c_void;
-use std::ptr::null_mut;
 
-use super::{Flags, bytes, data_if, enter};
-use crate::boundary::{only, zeroed};
+use super::{Flags, INJECTED, bytes, data_if, enter};
+use crate::boundary::only;
 use crate::endpoint::{Receive, Send};
 use crate::errno::{Errno, Result};
 use crate::sys::*;
@@ -69,10 +68,7 @@ unsafe fn receive(
     }
 }
 
-const INJECTED: (Flags, *mut c_void) = (Flags::Inject, null_mut());
-
 pub static UNTAGGED: fi_ops_msg = fi_ops_msg {
-    size: size_of::<fi_ops_msg>(),
     recv: call!(|ep, start, len, _region, from, context| {
         receive((ep, from), bytes(start, len), None, (None, context))
     }),
@@ -102,11 +98,10 @@ pub static UNTAGGED: fi_ops_msg = fi_ops_msg {
     injectdata: call!(|ep, start, len, data, to| {
         send((ep, to), bytes(start, len), [None, Some(data)], INJECTED)
     }),
-    ..zeroed()
+    ..rest!(fi_ops_msg)
 };
 
 pub static TAGGED: fi_ops_tagged = fi_ops_tagged {
-    size: size_of::<fi_ops_tagged>(),
     recv: call!(|ep, start, len, _region, from, tag, ignore, context| {
         receive((ep, from), bytes(start, len), Some((tag, ignore)), (None, context))
     }),
@@ -131,13 +126,8 @@ pub static TAGGED: fi_ops_tagged = fi_ops_tagged {
     }),
     sendmsg: call!(|ep, message, flags| {
         let it = message.as_ref().ok_or(Errno::INVAL)?;
-        let label = [Some(it.tag), data_if(flags, it.data)];
-        send(
-            (ep, it.addr),
-            only(it.msg_iov, it.iov_count)?,
-            label,
-            (Flags::Given(flags), it.context),
-        )
+        let (bytes, data) = (only(it.msg_iov, it.iov_count)?, data_if(flags, it.data));
+        send((ep, it.addr), bytes, [Some(it.tag), data], (Flags::Given(flags), it.context))
     }),
     inject: call!(|ep, start, len, to, tag| {
         send_inline((ep, to), bytes(start, len), [Some(tag), None], INJECTED)
@@ -145,5 +135,5 @@ pub static TAGGED: fi_ops_tagged = fi_ops_tagged {
     injectdata: call!(|ep, start, len, data, to, tag| {
         send_inline((ep, to), bytes(start, len), [Some(tag), Some(data)], INJECTED)
     }),
-    ..zeroed()
+    ..rest!(fi_ops_tagged)
 };

@@ -8,7 +8,6 @@ mod completion_queue;
 mod counter;
 mod domain;
 mod endpoint;
-mod event_queue;
 pub mod fabric;
 mod message;
 mod region;
@@ -20,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use crate::boundary::Object;
 use crate::domain::{Domain, Handle};
-use crate::endpoint::{Access, Entered, QUIET};
+use crate::endpoint::{Access, Action, Entered, QUIET};
 use crate::errno::{Errno, Result};
 use crate::info::TX_FLAGS;
 use crate::sys::*;
@@ -47,6 +46,9 @@ enum Flags {
     Inject,
     Given(u64),
 }
+
+/// The flags and the context of an inject call.
+const INJECTED: (Flags, *mut c_void) = (Flags::Inject, std::ptr::null_mut());
 
 impl Flags {
     #[inline(always)]
@@ -94,7 +96,13 @@ unsafe fn enter(
 
 /// # Safety
 /// As for [`enter`] and [`Entered::access`].
-unsafe fn access(endpoint: *mut fid_ep, access: Access, flags: Flags) -> Result<isize> {
+unsafe fn access(
+    endpoint: *mut fid_ep,
+    (action, bytes): (Action, iovec),
+    [to, offset, key]: [u64; 3],
+    (flags, context): (Flags, *mut c_void),
+) -> Result<isize> {
+    let access = Access { action, bytes, to, offset, key, context: context.expose_provenance() };
     // SAFETY: passed on to the caller.
     unsafe { enter(endpoint, |endpoint| endpoint.access(access, flags.resolve(endpoint)?)) }
 }

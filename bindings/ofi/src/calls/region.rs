@@ -32,7 +32,6 @@ static FID: fi_ops = fi_ops {
 };
 
 pub static OPS: fi_ops_mr = fi_ops_mr {
-    size: size_of::<fi_ops_mr>(),
     reg: call!(|domain, start, len, access, offset, key, flags, out, context| {
         let bytes = iovec { iov_base: start.cast_mut(), iov_len: len };
         register(domain, bytes, [access, offset, key, flags], out, context)
@@ -47,7 +46,7 @@ pub static OPS: fi_ops_mr = fi_ops_mr {
         let fi_mr_attr { access, offset, requested_key, context, .. } = *attributes;
         register(domain, bytes, [access, offset, requested_key, flags], out, context)
     }),
-    ..zeroed()
+    ..rest!(fi_ops_mr)
 };
 
 /// # Safety
