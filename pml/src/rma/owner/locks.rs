@@ -39,7 +39,8 @@ impl Owner {
         key: KeyId,
         kind: LockKind,
     ) -> Result<(), Violation> {
-        let is_revoked = self.attached_by(peer, key)?.in_force.is_none();
+        // The peer may have asked before it heard that its attach was refused.
+        let is_revoked = !self.attached_by(peer, key).is_ok_and(|it| it.in_force.is_some());
         match self.window_of(key).map(|window| &mut window.claims) {
             Some(claims) if claims.len() >= 16 * MAX_OUTSTANDING => {
                 return Err(Violation("too many requests for a lock"));
@@ -47,7 +48,7 @@ impl Owner {
             Some(claims) if !is_revoked => {
                 claims.push_back(Claim { peer, key, op, kind, is_granted: false });
             }
-            // The peer has been told of the revocation, and will know what this answer means.
+            // The peer has been told of the revocation or the refusal, and will know what this answer means.
             _ => base.channels.post(peer, Body::Reply { op }),
         }
         self.drop_claims(base, key, |_| false);
