@@ -122,6 +122,7 @@ const EXPECTED: &[&str] = &[
     "verified: lock",
     "verified: message",
     "verified: put",
+    "verified: revocation",
 ];
 
 fn simulate(seeds: impl Iterator<Item = u64>) -> Tally {

@@ -364,7 +364,7 @@ impl<'a> Run<'a> {
         for client in &mut self.clients {
             is_done &= client.advance(world, &mut self.owners, rank);
         }
-        is_done &= self.team.advance(world, rank);
+        is_done &= self.team.advance(world, rank) & self.owners[rank].advance(world, rank);
         self.watch_channels(rank);
         let world = &mut self.world;
         if is_done && !world.is_closing(rank) {

@@ -51,6 +51,8 @@ pub struct Owner<'a> {
     keys: Vec<Vec<u8>>,
     /// Who last held the lock, and what it put, until that has been checked.
     last_locked: Option<(usize, &'static [u8])>,
+    is_revoking: bool,
+    revocation: Option<OpId>,
 }
 
 impl<'a> Owner<'a> {
@@ -64,13 +66,30 @@ impl<'a> Owner<'a> {
         };
         let memories = &memories.0[rank];
         let keys = (0..).zip(memories).map_while(open).collect();
-        let mut owner = Self { memories, keys, last_locked: None };
+        let mut owner =
+            Self { memories, keys, last_locked: None, is_revoking: false, revocation: None };
         for origin in 0..MAX_RANKS {
             let Plot { sums, word, .. } = owner.plot(origin);
             sums.copy_from_slice(&[0; SUMS]);
             *word = 0;
         }
         owner
+    }
+
+    /// Does the rank's part, which is seldom to revoke its keys, and says whether it is free to leave.
+    pub fn advance(&mut self, world: &mut World, rank: usize) -> bool {
+        if !self.is_revoking && !world.is_closing(rank) && world.rng.u16(..4000) == 0 {
+            let Ok(Started::Pending(id)) = world.core(rank).revoke(&[KeyId(0), KeyId(1)]) else {
+                panic!("a revocation is an operation")
+            };
+            (self.is_revoking, self.revocation) = (true, Some(id));
+        }
+        if let Some(outcome) = self.revocation.and_then(|id| world.engine(rank).core().take(id)) {
+            assert!(outcome.is_ok() && !world.core(rank).has_key(KeyId(0)));
+            self.revocation = None;
+            world.count("verified: revocation");
+        }
+        self.revocation.is_none()
     }
 
     fn plot(&mut self, origin: usize) -> Plot<'_> {
@@ -134,7 +153,7 @@ pub struct Client {
     attachments: Vec<AttachmentId>,
     round: Vec<Step>,
     /// The operation that ends the step.
-    last: Option<(OpId, Then)>,
+    last: Option<(Started, Then)>,
     /// What the plot must hold between rounds: sums, a word, and this much poison.
     sums: Vec<u64>,
     word: u64,
@@ -177,7 +196,10 @@ impl Client {
         if rank == self.origin
             && let Err(error) = self.step(world, &mut owners[self.target])
         {
-            world.excuse(self.origin, self.target, error);
+            match error {
+                Error::Revoked(_) | Error::BadKey(_) => assert!(owners[self.target].is_revoking),
+                _ => world.excuse(self.origin, self.target, error),
+            }
             (self.has_failed, self.rounds) = (true, 0);
         }
         let is_over = self.rounds == 0 && self.is_idle();
@@ -206,26 +228,14 @@ impl Client {
                 self.end_access(world, index, outcome)?;
             }
         }
-        if let Some((id, _)) = self.last
-            && !world.engine(self.origin).ops().is_pending(id)
-        {
-            let mut accesses = self.round.iter().filter_map(|step| step.operation.as_ref());
-            let is_early = accesses.any(|it| it.is_pending(world));
-            // A future that is to be dropped has not told its outcome yet.
-            if is_early || self.round.iter().all(|step| step.operation.is_none()) {
-                let (_, then) = self.last.take().unwrap();
-                world.core(self.origin).take(id).unwrap()?;
-                assert!(!is_early, "a flush ended before an earlier access");
-                self.conclude(world, owner, then)?;
-            }
-        }
+        self.look_at_last(world, owner)?;
         if !self.is_idle() || self.rounds == 0 || world.rng.u8(..4) > 0 {
             return Ok(());
         }
         if let Some(key) = owner.keys.get(self.attachments.len()) {
             let (attachment, id) = world.core(self.origin).attach(key)?;
             self.attachments.push(attachment);
-            self.last = Some((id, Then::Nothing));
+            self.last = Some((Started::Pending(id), Then::Nothing));
             return Ok(());
         }
         self.check(owner);
@@ -247,11 +257,7 @@ impl Client {
                 step.filled = buffers
             }
             Some(Ok(_)) => {}
-            None => {
-                // Nobody hears how an atomic by the NIC has gone.
-                step.effect = if let Deed::Atomic = step.deed { Effect::Some } else { Effect::All };
-                world.count("interrupted: access dropped");
-            }
+            None => world.count("interrupted: access dropped"),
             Some(Err(Error::Cancelled)) if plan.is(Interruption::Cancel) => {
                 step.effect = Effect::Nothing;
                 world.count("interrupted: access cancelled");
@@ -270,7 +276,10 @@ impl Client {
                 step.effect = Effect::Uncertain;
             }
             Some(Err(error)) if error == NOT_THROUGH_NIC => step.effect = Effect::Nothing,
-            Some(Err(error)) => return Err(error),
+            Some(Err(error)) => {
+                step.effect = Effect::Nothing;
+                return Err(error);
+            }
         }
         Ok(())
     }
@@ -316,7 +325,7 @@ impl Client {
             (0, _) => {
                 let claim =
                     world.core(self.origin).lock(self.attachments[0], LockKind::Exclusive)?;
-                self.last = Some((claim, Then::PutUnderLock(claim)));
+                self.last = Some((Started::Pending(claim), Then::PutUnderLock(claim)));
                 return Ok(());
             }
             (1..3, Some(&words)) => {
@@ -338,19 +347,29 @@ impl Client {
     }
 
     fn check_after(&mut self, world: &mut World, owner: &mut Owner, flush: Started) -> Result<()> {
-        let id = match flush {
-            Started::Pending(id) => id,
-            Started::Done if self.is_idle() => return self.conclude(world, owner, Then::Check),
-            // The accesses are complete, and their outcomes have yet to be taken.
-            Started::Done => {
-                let ops = world.engine(self.origin).ops();
-                let id = ops.start_local(None);
-                ops.complete(id);
-                id
+        self.last = Some((flush, Then::Check));
+        self.look_at_last(world, owner)
+    }
+
+    /// Concludes the step, if its last operation is complete.
+    fn look_at_last(&mut self, world: &mut World, owner: &mut Owner) -> Result<()> {
+        let id = match self.last {
+            Some((Started::Pending(id), _)) if !world.engine(self.origin).ops().is_pending(id) => {
+                Some(id)
             }
+            Some((Started::Done, _)) => None,
+            _ => return Ok(()),
         };
-        self.last = Some((id, Then::Check));
-        Ok(())
+        let accesses = || self.round.iter().filter_map(|step| step.operation.as_ref());
+        let is_early = accesses().any(|it| it.is_pending(world));
+        // A future that is to be dropped does not tell its outcome before that.
+        if !is_early && accesses().next().is_some() {
+            return Ok(());
+        }
+        let (_, then) = self.last.take().unwrap();
+        id.map(|id| world.core(self.origin).take(id).unwrap()).transpose()?;
+        assert!(!is_early, "a flush ended before an earlier access");
+        self.conclude(world, owner, then)
     }
 
     fn start(
@@ -361,12 +380,17 @@ impl Client {
         buffers: Vec<Buffer>,
     ) -> Result<()> {
         let plan = Plan::random(&mut world.rng, fickleness);
+        // If it is dropped, nobody hears that its link failed under it, or that its key was revoked first.
+        let is_attaching = world.core(self.origin).describe_attachment(access.window).1 == 0;
+        let is_doubtful =
+            plan.is(Interruption::Drop) && (is_attaching || matches!(deed, Deed::Atomic));
+        let effect = if is_doubtful { Effect::Some } else { Effect::All };
         // SAFETY: the buffers' memory lasts as long as the run, and is not read before the outcome.
         let operation = match unsafe { world.core(self.origin).access(access, plan.loan)? } {
             Started::Pending(id) => Some(Operation::new(world, self.origin, id, plan, buffers)),
             Started::Done => None,
         };
-        self.round.push(Step { deed, effect: Effect::All, operation, filled: Vec::new() });
+        self.round.push(Step { deed, effect, operation, filled: Vec::new() });
         Ok(())
     }
 
@@ -435,6 +459,7 @@ impl Client {
     fn conclude(&mut self, world: &mut World, owner: &mut Owner, then: Then) -> Result<()> {
         match then {
             Then::Nothing => {}
+            Then::Check if self.has_failed => {}
             Then::Check => {
                 for step in std::mem::take(&mut self.round) {
                     self.check_effect(world, owner.plot(self.origin), step);
