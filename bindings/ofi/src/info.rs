@@ -198,7 +198,7 @@ impl Hints {
         endpoint.max_order_raw_size = MAX_ATOMIC;
         endpoint.max_order_war_size = MAX_ATOMIC;
         endpoint.max_order_waw_size = MAX_ATOMIC;
-        // Any mask will do, so any fields can be had. By default each bit is one. 1 and 2 are names.
+        // Any mask will do, so any fields can be had. By default each bit is one. 1 and 2 name formats.
         let format = self.endpoint.mem_tag_format;
         endpoint.mem_tag_format = if format > 2 { format } else { 0xaaaa_aaaa_aaaa_aaaa };
         (endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt) = (1, 1);
@@ -240,16 +240,17 @@ fn allocate() -> Option<*mut fi_info> {
 /// As fi_getinfo(3) says.
 pub unsafe fn get(
     api: u32,
-    names_a_place: bool,
+    has_node_or_service: bool,
     flags: u64,
     hints: Option<&fi_info>,
     found: *mut *mut fi_info,
 ) -> Result<c_int> {
     /// Older headers do not name it. Nothing is cached, so there is nothing to scan again.
     const RESCAN: u64 = 1 << 35;
-    // The other flags come with a place, or from a provider that would layer itself over this one.
-    Errno::NODATA
-        .unless(api >= version(1, 5) && !names_a_place && flags & !(FI_SOURCE | RESCAN) == 0)?;
+    // The other flags come with a node or a service, or from a provider that would layer itself over this one.
+    Errno::NODATA.unless(
+        api >= version(1, 5) && !has_node_or_service && flags & !(FI_SOURCE | RESCAN) == 0,
+    )?;
     // SAFETY: the caller vouches for the hints and `found`. The result has all its parts, and
     // libfabric frees what they point to with `free`.
     unsafe {

@@ -53,7 +53,7 @@ impl Regions {
     /// Makes a key for a region, within what the endpoint's capabilities allow.
     pub fn expose(&self, id: KeyId, endpoint: &Endpoint) -> Result<()> {
         let (range, rights) = &self.open[&id];
-        let rights = *rights & rights_of(endpoint.exposure());
+        let rights = *rights & rights_of(endpoint.remote_access());
         let Some(window) = self.window.as_ref().filter(|_| !rights.is_empty()) else {
             return Ok(());
         };

@@ -161,12 +161,12 @@ impl Entered<'_> {
         }
     }
 
-    /// Announces the peers' writes that came with data. A notice's tag is its write's length.
+    /// Reports the peers' writes that came with data. A notice's tag is its write's length.
     pub(super) fn report_remote_writes(&mut self) {
         let flags = FI_RMA | FI_REMOTE_WRITE | FI_COMPLETION;
         while let Some(Ok(notice)) = self.core.claim(Context::NOTICE.pattern(Pattern::ANY)) {
             let entry = Operation { context: 0, flags }.entry_for(notice.status());
-            self.announce(Entry { len: entry.tag as usize, tag: 0, ..entry }, None);
+            self.push_entry(Entry { len: entry.tag as usize, tag: 0, ..entry }, None);
             self.core.discard(notice);
         }
     }

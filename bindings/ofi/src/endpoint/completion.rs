@@ -59,7 +59,7 @@ pub enum Purpose {
     /// A receive from one peer.
     ReceiveFrom(Operation),
     /// A receive into the multi-receive buffer of this key, at this address.
-    Share(usize, usize),
+    MultiReceive(usize, usize),
     /// The access of this key, or its notice.
     Access(usize),
 }
@@ -70,7 +70,7 @@ pub struct Operations {
     count: usize,
     /// Receives from peers that have closed their endpoints. They can only be cancelled, which an
     /// MPI program may well do after the other rank has finalised.
-    stranded: Vec<Operation>,
+    from_departed: Vec<Operation>,
 }
 
 impl Operations {
@@ -130,8 +130,8 @@ impl Entered<'_> {
                 break;
             }
         }
-        if self.state.looked_at != self.core.activity() {
-            self.state.looked_at = self.core.activity();
+        if self.state.followed_up_at != self.core.activity() {
+            self.state.followed_up_at = self.core.activity();
             self.state.operations.shrink_after_a_peak();
             if self.state.usable & (FI_WRITE | FI_REMOTE_WRITE) != 0
                 || self.state.multi.is_holding()
@@ -167,13 +167,15 @@ impl Entered<'_> {
     pub(super) fn conclude(&mut self, purpose: Purpose, outcome: byway::Result<Status>) {
         match (purpose, outcome) {
             (Purpose::ReceiveFrom(operation), Err(Error::PeerLeft(_))) => {
-                self.state.operations.stranded.push(operation);
+                self.state.operations.from_departed.push(operation);
             }
             (Purpose::Receive(it) | Purpose::ReceiveFrom(it), outcome) => {
                 self.report_receive(it, 0, outcome);
             }
             (Purpose::Send(it), outcome) => self.report(it.entry(), outcome.map(drop)),
-            (Purpose::Share(key, address), outcome) => self.finish_share(key, address, outcome),
+            (Purpose::MultiReceive(key, address), outcome) => {
+                self.finish_multi_receive(key, address, outcome)
+            }
             (Purpose::Access(key), outcome) => {
                 self.advance_access(key, outcome.map(|_| Started::Done))
             }
@@ -211,19 +213,19 @@ impl Entered<'_> {
         if let Some(counter) = self.state.counter_for(entry.flags) {
             self.completions.counters[counter].add_successes(1);
         }
-        self.announce(entry, None);
+        self.push_entry(entry, None);
     }
 
     pub(super) fn fail(&mut self, entry: Entry, failure: Failure) {
         if let Some(counter) = self.state.counter_for(entry.flags) {
             self.completions.counters[counter].add_failures(1);
         }
-        self.announce(entry, Some(failure));
+        self.push_entry(entry, Some(failure));
     }
 
     /// Queues an entry that has failed or was asked for, and counts nothing.
     #[inline(always)]
-    pub(super) fn announce(&mut self, entry: Entry, failure: Option<Failure>) {
+    pub(super) fn push_entry(&mut self, entry: Entry, failure: Option<Failure>) {
         if (failure.is_some() || entry.flags & FI_COMPLETION != 0)
             && let Some(queue) = self.state.queue_for(entry.flags)
         {
@@ -238,12 +240,12 @@ impl Entered<'_> {
     /// Cancels the send or receive that has this context, unless it has matched.
     pub fn cancel(&mut self, context: usize) -> Result<()> {
         Errno::NOENT.unless(context != 0)?;
-        let Operations { by_slot, stranded, .. } = &mut self.state.operations;
+        let Operations { by_slot, from_departed, .. } = &mut self.state.operations;
         let is_it = |purpose| matches!(purpose, Purpose::Send(it) | Purpose::Receive(it) | Purpose::ReceiveFrom(it) if it.context == context);
         if let Some(&(id, _)) = by_slot.iter().flatten().find(|(_, purpose)| is_it(*purpose)) {
             self.core.cancel(id);
-        } else if let Some(position) = stranded.iter().position(|it| it.context == context) {
-            let operation = stranded.swap_remove(position);
+        } else if let Some(position) = from_departed.iter().position(|it| it.context == context) {
+            let operation = from_departed.swap_remove(position);
             self.fail(operation.entry(), Errno::CANCELED.into());
         } else {
             self.cancel_held_receive(context);
@@ -251,8 +253,8 @@ impl Entered<'_> {
         Ok(())
     }
 
-    /// Takes back the sends whose completions are still owed, which closing discards. The others
-    /// look complete to the application, so closing delivers them.
+    /// Cancels the sends that are yet to have an entry, since closing discards those. The others look
+    /// complete to the application, so closing delivers them.
     pub(super) fn withdraw_sends(&mut self) {
         for &(id, purpose) in self.state.operations.by_slot.iter().rev().flatten() {
             if matches!(purpose, Purpose::Send(it) if it.flags & FI_COMPLETION != 0) {

@@ -1,6 +1,6 @@
 //! An endpoint: one of Byway's, what it is bound to, and its operations under way.
 //!
-//! A call that is at fault in itself fails at once. Whatever depends on a peer, its death included,
+//! A call that is wrong in itself fails at once. Whatever depends on a peer, its death included,
 //! is an error completion.
 
 mod access;
@@ -63,8 +63,8 @@ struct EndpointState {
     claims: HashMap<usize, UnexpectedMessage>,
     multi: MultiReceives,
     accesses: Accesses,
-    /// The core's activity when its unexpected messages were last looked through.
-    looked_at: u64,
+    /// The core's activity at the last `follow_up`.
+    followed_up_at: u64,
 }
 
 /// An endpoint whose worker has been entered.
@@ -82,7 +82,7 @@ fn worker_of(endpoint: &byway::Endpoint) -> &Worker<Transports> {
     unsafe { endpoint.worker() }
 }
 
-const NO_CHILD: &str = "a forked child's calls fail before they reach an endpoint";
+const NOT_FORKED: &str = "a forked child's calls fail before they reach an endpoint";
 
 impl Endpoint {
     pub fn new(inner: byway::Endpoint, caps: u64, [tx, rx]: [u64; 2]) -> Self {
@@ -103,7 +103,7 @@ impl Endpoint {
     }
 
     pub fn with<T>(&self, work: impl FnOnce(&mut Core) -> T) -> T {
-        self.worker().with(work).expect(NO_CHILD)
+        self.worker().with(work).expect(NOT_FORKED)
     }
 
     #[inline(always)]
@@ -112,12 +112,12 @@ impl Endpoint {
         completions: &mut Completions,
         work: impl FnOnce(&mut Entered) -> T,
     ) -> T {
-        let mut entered = worker_of(&self.inner).enter().expect(NO_CHILD);
+        let mut entered = worker_of(&self.inner).enter().expect(NOT_FORKED);
         work(&mut Entered { core: entered.core(), state: &mut self.state, completions })
     }
 
     /// What peers may do to regions through this endpoint.
-    pub fn exposure(&self) -> u64 {
+    pub fn remote_access(&self) -> u64 {
         self.state.usable & REMOTE_WAYS
     }
 

@@ -1,7 +1,8 @@
 //! Buffers that take many untagged messages, end to end.
 //!
-//! A message's place depends on the lengths before it, so such a buffer is held here and takes
-//! messages that have arrived. To keep their order, the untagged receives behind it are held too.
+//! A message's place depends on the lengths before it. So such a buffer is *held*: it is not posted to
+//! the core, and takes messages once they have arrived. The untagged receives behind it are held too,
+//! to keep their order.
 //! A buffer's release has an entry of its own, after those of all its messages.
 
 use std::collections::VecDeque;
@@ -16,15 +17,16 @@ use crate::completion_queue::{Entry, Failure};
 use crate::errno::Errno;
 use crate::sys::*;
 
+/// A receive that has not been posted to the core.
 #[derive(Clone, Copy)]
 struct Held {
     pattern: Pattern,
     /// What is left of its buffer.
     room: Convertor,
     operation: Operation,
-    /// As a plain receive.
+    /// What it is for, unless it is a multi-receive buffer.
     purpose: Purpose,
-    /// Its key among the shared buffers, if it is one.
+    /// Its key in `shared`, if it is a multi-receive buffer.
     shared: Option<usize>,
     is_used: bool,
 }
@@ -35,6 +37,7 @@ impl Held {
     }
 }
 
+/// A multi-receive buffer that has yet to be released.
 struct Shared {
     operation: Operation,
     /// The receives into it, and one more while it is held.
@@ -101,9 +104,9 @@ impl Entered<'_> {
                 continue;
             }
             match self.core.probe(held.pattern).transpose() {
-                // A later buffer may spare the message from being cut.
+                // The message would be truncated here, and may fit the next buffer.
                 Ok(Some(status)) if held.is_used && status.len > held.room.remaining() => {
-                    self.let_go(next, None);
+                    self.stop_holding(next, None);
                 }
                 Ok(Some(status)) => self.fill(next, status.len),
                 // No message waits, but only a probe shows a directed receive its peer's death.
@@ -111,7 +114,10 @@ impl Entered<'_> {
                 Ok(None) | Err(Error::PeerLeft(_)) => next += 1,
                 Err(cause) => {
                     let errno = Errno::of(&cause);
-                    self.let_go(next, Some(Failure { errno, overflow: 0, cause: Some(cause) }));
+                    self.stop_holding(
+                        next,
+                        Some(Failure { errno, overflow: 0, cause: Some(cause) }),
+                    );
                 }
             }
         }
@@ -127,18 +133,18 @@ impl Entered<'_> {
         let (pattern, mut purpose) = (held.pattern, held.purpose);
         if let Some(key) = held.shared {
             multi.shared[key].users += 1;
-            purpose = Purpose::Share(key, part.address().map_or(0, <*mut u8>::expose_provenance));
+            purpose =
+                Purpose::MultiReceive(key, part.address().map_or(0, <*mut u8>::expose_provenance));
         }
         let is_spent = held.shared.is_none() || rest.remaining() < multi.min_room.max(1);
         // SAFETY: `hold`'s caller vouched for the buffer, which is not released while it has users.
         unsafe { self.post(pattern, part, purpose) };
         if is_spent {
-            self.let_go(position, None);
+            self.stop_holding(position, None);
         }
     }
 
-    /// Stops holding a receive.
-    fn let_go(&mut self, position: usize, failure: Option<Failure>) {
+    fn stop_holding(&mut self, position: usize, failure: Option<Failure>) {
         match (self.state.multi.remove(position), failure) {
             (Some(Held { shared: Some(key), .. }), failure) => {
                 self.state.multi.shared[key].failure = failure;
@@ -154,14 +160,14 @@ impl Entered<'_> {
         shared[key].users -= 1;
         if shared[key].users == 0 {
             let Shared { operation, failure, .. } = shared.remove(key);
-            self.announce(
+            self.push_entry(
                 Entry { flags: FI_MULTI_RECV | FI_COMPLETION, ..operation.entry() },
                 failure,
             );
         }
     }
 
-    pub(super) fn finish_share(
+    pub(super) fn finish_multi_receive(
         &mut self,
         key: usize,
         address: usize,
@@ -174,7 +180,7 @@ impl Entered<'_> {
     pub(super) fn cancel_held_receive(&mut self, context: usize) {
         let mut held = self.state.multi.held.iter();
         if let Some(position) = held.position(|it| it.operation.context == context) {
-            self.let_go(position, Some(Errno::CANCELED.into()));
+            self.stop_holding(position, Some(Errno::CANCELED.into()));
             self.serve_held_receives();
         }
     }

@@ -80,7 +80,7 @@ impl Entered<'_> {
             let buffer = if discards { Convertor::EMPTY } else { convertor(receive.bytes)? };
             let message = self.state.claims.remove(&receive.context).ok_or(Errno::INVAL)?;
             if discards {
-                self.announce(operation.entry_for(message.status()), None);
+                self.push_entry(operation.entry_for(message.status()), None);
                 self.core.discard(message);
             } else {
                 // SAFETY: passed on to the caller.
@@ -94,9 +94,9 @@ impl Entered<'_> {
         Errno::INVAL.unless(!claims || can_claim)?;
         let (pattern, _) = self.interpret(&receive, operation)?;
         match self.core.probe(pattern).transpose() {
-            Ok(Some(status)) => self.announce(operation.entry_for(status), None),
+            Ok(Some(status)) => self.push_entry(operation.entry_for(status), None),
             Ok(None) | Err(Error::PeerLeft(_)) => {
-                self.announce(operation.entry(), Some(Errno::NOMSG.into()))
+                self.push_entry(operation.entry(), Some(Errno::NOMSG.into()))
             }
             Err(error) => self.report(operation.entry(), Err(error)),
         }

@@ -47,7 +47,7 @@ pub(super) fn convertor(bytes: iovec) -> Result<Convertor> {
 }
 
 impl Entered<'_> {
-    /// Nothing is held back to be coalesced: an MPI's blocking send looks like any other here.
+    /// No send is delayed for coalescing, since an MPI's blocking send looks like any other here.
     ///
     /// # Safety
     /// The bytes must stay readable until the completion, or with `FI_INJECT` for the call.
