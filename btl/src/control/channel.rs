@@ -30,7 +30,7 @@ const FRAME_HEAD: usize = 3;
 const MAX_FRAME: usize = 8 << 10;
 const MAX_DESCRIPTORS: usize = 4;
 /// In place of a frame: the sender has run out of descriptors, and is hanging up.
-const EXCUSE: [u8; FRAME_HEAD] = [0, 0, u8::MAX];
+const NO_DESCRIPTORS: [u8; FRAME_HEAD] = [0, 0, u8::MAX];
 
 /// The process at the other end of a Unix socket, unless it is outside our PID namespace. The kernel
 /// then gives 0, which rustix's wrapper cannot represent.
@@ -72,7 +72,7 @@ pub struct Channel {
     sent_preamble: bool,
     read_preamble: bool,
     /// Until the other end is authenticated, it cannot make us hold descriptors.
-    pub is_proven: bool,
+    pub is_authenticated: bool,
 }
 
 impl Channel {
@@ -84,7 +84,7 @@ impl Channel {
             descriptors,
             sent_preamble: false,
             read_preamble: false,
-            is_proven: false,
+            is_authenticated: false,
         }
     }
 
@@ -137,13 +137,13 @@ impl Channel {
     }
 
     /// Tells the other end that we are about to hang up for want of descriptors.
-    pub fn excuse(&mut self) {
-        let bytes = [&self.take_preamble()[..], &EXCUSE].concat();
+    pub fn send_no_descriptors(&mut self) {
+        let bytes = [&self.take_preamble()[..], &NO_DESCRIPTORS].concat();
         // It will see the hang-up in any case.
         let _ = rustix::net::send(&self.socket, &bytes, SendFlags::NOSIGNAL);
     }
 
-    /// Whether the call has got through to the other end's kernel.
+    /// Whether the other end's kernel has accepted the connection.
     pub fn is_connected(&self) -> bool {
         self.socket.peer_addr().is_ok()
     }
@@ -175,7 +175,7 @@ impl Channel {
             };
             self.read_preamble = true;
         }
-        if self.inbox.starts_with(&EXCUSE) {
+        if self.inbox.starts_with(&NO_DESCRIPTORS) {
             return Err(ControlError::OutOfDescriptors);
         }
         let Some(&[low, high, count]) = self.inbox.first_chunk() else { return Ok(None) };
@@ -214,10 +214,10 @@ impl Channel {
         }
         if read.flags.contains(ReturnFlags::CTRUNC) {
             // The kernel drops the descriptors that we have no room for.
-            self.excuse();
+            self.send_no_descriptors();
             return Err(io::Error::from(Errno::MFILE).into());
         }
-        if self.descriptors.len() > if self.is_proven { 2 * MAX_DESCRIPTORS } else { 0 } {
+        if self.descriptors.len() > if self.is_authenticated { 2 * MAX_DESCRIPTORS } else { 0 } {
             return Err(ControlError::Garbled);
         }
         self.inbox.extend_from_slice(&bytes[..read.bytes]);

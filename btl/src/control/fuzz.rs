@@ -46,11 +46,11 @@ impl Serialize for Verbatim<'_> {
     }
 }
 
-/// The far end of one of a connection manager's lines, whose bytes are damaged on their way.
+/// The far end of one of a connection manager's streams, whose bytes are damaged on their way.
 struct Impostor {
     manager: ConnectionManager,
     /// Only listens.
-    line: Channel,
+    stream: Channel,
     socket: Socket,
     /// Encodes into `spool`.
     encoder: Channel,
@@ -60,11 +60,11 @@ struct Impostor {
 
 impl Impostor {
     fn new(manager: ConnectionManager, socket: Socket) -> Self {
-        let line = Channel::new(socket.try_clone().expect("a descriptor"));
+        let stream = Channel::new(socket.try_clone().expect("a descriptor"));
         let (encoder, spool) = UnixStream::pair().expect("a socket pair");
         Self {
             manager,
-            line,
+            stream,
             socket,
             encoder: Channel::new(encoder.into()),
             spool,
@@ -81,7 +81,7 @@ impl Impostor {
 
     fn hear<T: serde::de::DeserializeOwned>(&mut self) -> Option<T> {
         self.serve();
-        let frame = self.line.receive().ok()??;
+        let frame = self.stream.receive().ok()??;
         assert!(!frame.bytes.windows(SECRET.0.len()).any(|bytes| bytes == SECRET.0));
         frame.decode().ok()
     }
@@ -117,8 +117,8 @@ pub fn handshake(input: &mut Unstructured) -> Result<usize> {
         impostor = Impostor::new(manager, attempt.expect("it listens").socket);
         let theirs = impostor.hear().expect("a greeting");
         let proof = Proof::new((secret, medium), by, &theirs, &ours);
-        let is_detour = one_in(input, 8)?;
-        impostor.say(input, &Claim { caller: ours, proof, is_detour })?;
+        let is_reconnection = one_in(input, 8)?;
+        impostor.say(input, &Claim { caller: ours, proof, is_reconnection })?;
         impostor.hear::<Verdict>();
     } else {
         let listener = listener::listen_on_host(own.incarnation()).expect("a listener");

@@ -35,17 +35,17 @@ impl Greeting {
 pub struct Claim {
     pub caller: Greeting,
     pub proof: Proof,
-    /// The line is for a settled call that has lost its own.
-    pub is_detour: bool,
+    /// The stream is to replace the lost stream of a settled connection.
+    pub is_reconnection: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Verdict {
     Welcome(Proof),
     WrongSecret,
-    /// The acceptor is calling the initiator too, and its call wins.
+    /// The acceptor is dialling the initiator too, and its own attempt wins.
     Crossed,
-    /// The call that the line is a detour for is over.
+    /// The acceptor no longer has the connection that the initiator wants to resume.
     Forgotten,
 }
 

@@ -5,9 +5,8 @@
 
 mod address;
 mod channel;
-mod error;
-
 mod connections;
+mod error;
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
 mod handshake;

@@ -1,8 +1,9 @@
 //! Noticing that a host has fallen silent.
 //!
 //! The kernels at both ends of a TCP channel probe each other. So an idle process is never woken,
-//! and one that is busy or stopped still answers. A line lasts until it has had no answer for the
-//! whole time allowed. A short detour follows, in case only one network has failed or it is back.
+//! and one that is busy or stopped still answers. A stream lasts until it has had no answer for the
+//! whole time allowed. A short attempt to reconnect follows, in case only one network has failed, or
+//! the network is back.
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -24,7 +25,7 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Silence(pub Duration);
 
 impl Silence {
-    /// How long a line is idle before it is probed.
+    /// How long a stream is idle before it is probed.
     fn idle(self) -> Duration {
         Duration::from_secs(self.0.as_secs() / 10).max(PROBE_INTERVAL)
     }
@@ -38,15 +39,15 @@ impl Silence {
         socket.set_tcp_user_timeout(Some(self.0 - PROBE_INTERVAL / 2))
     }
 
-    /// Whether a line with bytes to deliver has had its time. The kernel would count from when they
-    /// were written, however long the host had been silent by then.
+    /// Whether a stream with bytes to deliver has been unanswered too long. The kernel would count
+    /// from when they were written, however long the host had been silent by then.
     pub fn has_run_out(self, socket: impl AsFd) -> bool {
         retransmission::retrying(socket).is_some_and(|retrying| retrying.unanswered >= self.0)
     }
 
-    /// How long another way may then take to find. The last answer may have come an idle time before
-    /// the outage began, and a call that is under way repeats itself only once a second.
-    pub fn detour(self) -> Duration {
+    /// How long a reconnection may then take. The last answer may have come an idle time before the
+    /// outage began, and the kernel repeats an unanswered SYN only once a second.
+    pub fn reconnection(self) -> Duration {
         self.idle() + PROBE_INTERVAL * 3 / 2
     }
 }

@@ -6,9 +6,9 @@
 
 mod canary;
 mod doorbell;
-mod filler;
 mod mapped;
 mod pair;
+mod payload_writer;
 mod ring;
 mod single_copy;
 
@@ -46,7 +46,8 @@ pub fn is_valid_ring(slots: u32) -> bool {
     slots.is_power_of_two() && (2..=1 << 16).contains(&slots)
 }
 
-/// The bytes of a card. Its descriptors are the doorbell's two and, from the initiator, the rings.
+/// The bytes of a card. The card also carries the doorbell's two descriptors and, from the
+/// initiator, the file that holds the rings.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct CardBody {
@@ -300,7 +301,7 @@ unsafe impl Btl for Sm {
         let (pair, len) = (Self::pair(&mut self.pairs, link), data.len().min(EAGER_LIMIT));
         pair.outbound.claim_ahead();
         let Some(payload) = pair.outbound.reserve(header.len(), len) else { return Sendi::Busy };
-        pair.filler.fill(data, payload);
+        pair.writer.fill(data, payload);
         if !data.is_empty() {
             return Sendi::Prepared(Self::describe(&mut self.header, header, len));
         }
@@ -317,7 +318,7 @@ unsafe impl Btl for Sm {
 
     fn prepare_src(&mut self, link: Link, header: &[u8], data: &mut Source) -> Option<Descriptor> {
         let (pair, len) = (Self::pair(&mut self.pairs, link), data.len().min(MAX_PAYLOAD));
-        pair.filler.fill(data, pair.outbound.reserve(header.len(), len)?);
+        pair.writer.fill(data, pair.outbound.reserve(header.len(), len)?);
         Some(Self::describe(&mut self.header, header, len))
     }
 

@@ -9,8 +9,8 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use super::doorbell::Doorbell;
-use super::filler::Filler;
 use super::mapped::Mapped;
+use super::payload_writer::PayloadWriter;
 use super::ring::{Consumer, LARGE_BULK, Producer, Ring, SMALL_BULK, Size};
 use super::single_copy::{CopyGuard, PeerProcess};
 use crate::sync::{AtomicU32, Ordering, compiler_fence, fence};
@@ -75,7 +75,7 @@ pub struct Pair {
     /// There is no `membarrier` between the two processes.
     pub must_fence: bool,
     pub process: PeerProcess,
-    pub filler: Filler,
+    pub writer: PayloadWriter,
     pub mapped: Mapped,
     /// The consumer's count at the last look for idle pairs.
     pub swept_at: u32,
@@ -104,7 +104,7 @@ impl Pair {
             peer,
             must_fence,
             process,
-            filler: Filler::default(),
+            writer: PayloadWriter::default(),
             mapped: Mapped::default(),
             swept_at: 0,
             is_shut_out: false,

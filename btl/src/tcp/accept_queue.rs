@@ -1,7 +1,7 @@
 //! The listeners, and the connections that have come in and not yet presented a ticket.
 //!
 //! Anyone can connect, so a caller gets a few bytes of memory and a few seconds, and the one that
-//! has waited longest gives way when the accept queue is full.
+//! has waited longest is closed when the queue is full.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -71,14 +71,17 @@ impl AcceptQueue {
             if let Some(at) = self.listeners.iter().position(|it| is_ready(&it.socket)) {
                 let known = self.callers.len();
                 self.accept(at, now);
-                // A peer's ticket is usually here already, so no crowd can push it out unheard.
-                presented.extend((known..self.callers.len()).rev().filter_map(|at| self.hear(at)));
+                // A peer's ticket has usually arrived already. Reading it now keeps a flood of other
+                // callers from pushing the peer out of the queue.
+                presented.extend(
+                    (known..self.callers.len()).rev().filter_map(|at| self.read_ticket(at)),
+                );
             } else if let Some(at) = self.callers.iter().position(|it| is_ready(&it.1.socket)) {
-                presented.extend(self.hear(at));
+                presented.extend(self.read_ticket(at));
             }
         }
         while self.callers.len() > limit || self.deadline().is_some_and(|end| end <= now) {
-            self.dismiss(0);
+            self.remove(0);
         }
         presented
     }
@@ -102,12 +105,12 @@ impl AcceptQueue {
     }
 
     /// Reads from a caller, who leaves the accept queue once it has presented a ticket or hung up.
-    fn hear(&mut self, caller: usize) -> Option<(Ticket, Socket)> {
+    fn read_ticket(&mut self, caller: usize) -> Option<(Ticket, Socket)> {
         let heard = self.callers[caller].1.ticket().transpose()?;
-        heard.ok().zip(self.dismiss(caller))
+        heard.ok().zip(self.remove(caller))
     }
 
-    fn dismiss(&mut self, caller: usize) -> Option<Socket> {
+    fn remove(&mut self, caller: usize) -> Option<Socket> {
         let (_, Unverified { socket, .. }) = self.callers.remove(caller)?;
         self.epoll.remove(&socket);
         Some(socket)

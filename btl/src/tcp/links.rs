@@ -30,7 +30,7 @@ enum State {
         contact: Contact,
         ours: Ticket,
     },
-    /// An acceptor waits for the call.
+    /// An acceptor waits for the initiator to connect.
     Expecting {
         ours: Ticket,
         theirs: Ticket,
@@ -197,8 +197,9 @@ impl Links {
         }
     }
 
-    /// A rail with no link is not polled, so callers would leave its signal raised for ever.
-    pub fn turn_away_if_unused(&mut self) {
+    /// Closes the callers of a rail that has no link. Such a rail is not polled, so they would leave
+    /// its signal raised for ever.
+    pub fn close_callers_if_unused(&mut self) {
         if self.entries.is_empty() {
             self.accept_queue.serve(Instant::now(), 0);
         }

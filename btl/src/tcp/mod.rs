@@ -199,7 +199,7 @@ unsafe impl Btl for Tcp {
 
     fn arm(&mut self) -> Armed {
         self.push();
-        self.links.turn_away_if_unused();
+        self.links.close_callers_if_unused();
         self.was_armed = true;
         let look = (self.shared.is_sending && !self.links.is_empty()).then_some(self.next_look);
         Armed::Until(self.links.deadline().into_iter().chain(look).min())

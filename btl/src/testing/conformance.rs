@@ -152,13 +152,13 @@ pub fn a_flood_pushes_back_and_loses_nothing<B: Btl>(mut bench: Bench<B>) {
 fn sleep_until_received<B: Btl>(far: &mut End<B>, count: usize) {
     let deadline = Instant::now() + PATIENCE;
     while far.record.fragments.len() < count {
-        doze(far, deadline);
+        arm_and_sleep(far, deadline);
         far.poll();
     }
 }
 
 /// Arms and sleeps. To reach the deadline is to have lost a wake-up.
-fn doze<B: Btl>(end: &mut End<B>, deadline: Instant) {
+fn arm_and_sleep<B: Btl>(end: &mut End<B>, deadline: Instant) {
     if let Armed::Until(timer) = end.btl.arm() {
         let signal = end.btl.signal().expect("a BTL that waits for others has a signal");
         sleep_on([signal], Some(timer.map_or(deadline, |timer| timer.min(deadline))));

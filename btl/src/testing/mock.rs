@@ -33,7 +33,7 @@ struct Inbox {
 struct Host {
     signal: Signal,
     /// The address, length and access of each registration.
-    grants: Mutex<Slab<(u64, u64, Access)>>,
+    registrations: Mutex<Slab<(u64, u64, Access)>>,
 }
 
 /// Where a card leads.
@@ -49,7 +49,7 @@ enum Operation {
     Flush(Token),
 }
 
-struct Wire {
+struct Connection {
     peer: PeerIndex,
     id: u64,
     near: Arc<Port>,
@@ -58,7 +58,7 @@ struct Wire {
     /// When a link of limited rate has carried what it was given.
     free_at: Instant,
     payloads: u64,
-    /// Whether `quiesce` has been called, after which the wire is not polled.
+    /// Whether `quiesce` has been called, after which the connection is not polled.
     is_closing: bool,
 }
 
@@ -67,7 +67,7 @@ pub struct Mock<const KEY: usize> {
     attributes: Attributes,
     quirks: Quirks,
     host: Arc<Host>,
-    wires: Slab<Wire>,
+    connections: Slab<Connection>,
     staged: Fragment,
 }
 
@@ -100,8 +100,8 @@ impl<const KEY: usize> Mock<KEY> {
             }),
         };
         let signal = Signal::new().expect("an eventfd");
-        let host = Arc::new(Host { signal, grants: Mutex::default() });
-        Self { attributes, quirks, host, wires: Slab::new(), staged: Fragment::default() }
+        let host = Arc::new(Host { signal, registrations: Mutex::default() });
+        Self { attributes, quirks, host, connections: Slab::new(), staged: Fragment::default() }
     }
 
     fn key(address: u64) -> [u8; KEY] {
@@ -109,7 +109,7 @@ impl<const KEY: usize> Mock<KEY> {
     }
 
     fn is_full(&self, link: Link) -> bool {
-        self.wires[link.0 as usize].queue.len() >= self.quirks.depth
+        self.connections[link.0 as usize].queue.len() >= self.quirks.depth
     }
 
     fn prepare(
@@ -143,16 +143,17 @@ impl<const KEY: usize> Mock<KEY> {
         if self.is_full(link) {
             return Ok(None);
         }
-        let wire = &mut self.wires[link.0 as usize];
-        let host = wire.far.lock().unwrap().as_ref().ok_or(Error::Closed)?.host.clone();
-        let granted = host.grants.lock().unwrap().iter().any(|(_, &(base, size, access))| {
-            (base, size) == (start, segment.size()) && allowed(access)
-        });
-        if !granted || segment.key() != Self::key(start) {
+        let connection = &mut self.connections[link.0 as usize];
+        let host = connection.far.lock().unwrap().as_ref().ok_or(Error::Closed)?.host.clone();
+        let is_registered =
+            host.registrations.lock().unwrap().iter().any(|(_, &(base, size, access))| {
+                (base, size) == (start, segment.size()) && allowed(access)
+            });
+        if !is_registered || segment.key() != Self::key(start) {
             assert!(matches!(self.quirks.fault, Some(Fault::Mangle)), "a stale or damaged segment");
             return Err(Error::Malformed("a segment that opens nothing"));
         }
-        wire.queue.push_back(operation(address));
+        connection.queue.push_back(operation(address));
         Ok(Some(Posted::Pending))
     }
 
@@ -163,7 +164,7 @@ impl<const KEY: usize> Mock<KEY> {
     }
 }
 
-impl Wire {
+impl Connection {
     /// Whether the first queued operation could run, were its time come.
     fn is_runnable(&self, quirks: &Quirks, far: &Inbox) -> bool {
         !self.queue.is_empty() && far.fragments.len() < quirks.depth
@@ -262,7 +263,7 @@ impl Wire {
     }
 }
 
-impl Drop for Wire {
+impl Drop for Connection {
     fn drop(&mut self) {
         PORTS.lock().unwrap().remove(&self.id);
         if let Ok(mut near) = self.near.lock() {
@@ -275,8 +276,8 @@ fn add(counter: &AtomicUsize, amount: usize) {
     counter.fetch_add(amount, Relaxed);
 }
 
-// SAFETY: an operation touches memory only just before its completion is reported. Dropping a wire
-// drops its operations and locks the peer out.
+// SAFETY: an operation touches memory only just before its completion is reported. Dropping a
+// connection drops its operations and locks the peer out.
 unsafe impl<const KEY: usize> Btl for Mock<KEY> {
     fn attributes(&self) -> &Attributes {
         &self.attributes
@@ -298,7 +299,7 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
         let (id, near) = (NEXT_PORT.fetch_add(1, Relaxed), Arc::new(Mutex::new(Some(inbox))));
         PORTS.lock().unwrap().insert(id, Arc::downgrade(&near));
         let (far, queue, free_at) = (Arc::default(), VecDeque::new(), Instant::now());
-        let wire = Wire {
+        let connection = Connection {
             peer: contact.peer,
             id,
             near,
@@ -309,21 +310,21 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
             is_closing: false,
         };
         let card = Card { bytes: id.to_le_bytes().into(), descriptors: Vec::new() };
-        Ok((Link(self.wires.insert(wire) as u32), card))
+        Ok((Link(self.connections.insert(connection) as u32), card))
     }
 
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {
         let id = card.bytes.try_into().map_err(|_| Error::Malformed("a card of another length"))?;
         let far = PORTS.lock().unwrap().get(&u64::from_le_bytes(id)).and_then(Weak::upgrade);
-        self.wires[link.0 as usize].far = far.ok_or(Error::Closed)?;
+        self.connections[link.0 as usize].far = far.ok_or(Error::Closed)?;
         Ok(Linked::Up)
     }
 
     fn quiesce(&mut self, link: Link) -> bool {
-        let (wire, refusals) =
-            (&mut self.wires[link.0 as usize], &self.quirks.probe.quiesce_refusals);
-        wire.is_closing = true;
-        let mut near = wire.near.lock().unwrap();
+        let (connection, refusals) =
+            (&mut self.connections[link.0 as usize], &self.quirks.probe.quiesce_refusals);
+        connection.is_closing = true;
+        let mut near = connection.near.lock().unwrap();
         near.take_if(|_| {
             refusals.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
         });
@@ -331,7 +332,7 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
     }
 
     fn disconnect(&mut self, link: Link) {
-        let is_early = self.wires.remove(link.0 as usize).near.lock().unwrap().is_some();
+        let is_early = self.connections.remove(link.0 as usize).near.lock().unwrap().is_some();
         add(&self.quirks.probe.early_disconnects, is_early.into());
     }
 
@@ -363,15 +364,16 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
     }
 
     unsafe fn send(&mut self, link: Link, what: Descriptor, token: Token, _: Urgency) -> Posted {
-        let (wire, staged) = (&mut self.wires[link.0 as usize], std::mem::take(&mut self.staged));
+        let (connection, staged) =
+            (&mut self.connections[link.0 as usize], std::mem::take(&mut self.staged));
         let Some(address) = what.in_place else {
-            wire.queue.push_back(Operation::Copied(staged));
-            wire.run(&self.quirks, None);
+            connection.queue.push_back(Operation::Copied(staged));
+            connection.run(&self.quirks, None);
             return Posted::Done;
         };
         self.quirks.probe.last_in_place.store(address.addr(), Relaxed);
         let payload = std::ptr::slice_from_raw_parts(address, what.len);
-        wire.queue.push_back(Operation::InPlace(staged.0, payload, token));
+        connection.queue.push_back(Operation::InPlace(staged.0, payload, token));
         Posted::Pending
     }
 
@@ -382,19 +384,19 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
         }
         add(&self.quirks.probe.registrations, 1);
         let address = region.memory.cast::<u8>().expose_provenance() as u64;
-        let grant = (address, region.memory.len() as u64, region.access);
-        Ok(Registration(self.host.grants.lock().unwrap().insert(grant) as u32))
+        let entry = (address, region.memory.len() as u64, region.access);
+        Ok(Registration(self.host.registrations.lock().unwrap().insert(entry) as u32))
     }
 
     fn segment(&self, registration: Registration, out: &mut Vec<u8>) {
-        let (address, len, _) = self.host.grants.lock().unwrap()[registration.0 as usize];
+        let (address, len, _) = self.host.registrations.lock().unwrap()[registration.0 as usize];
         let memory = std::ptr::slice_from_raw_parts_mut(address as *mut u8, len as usize);
         out.extend_from_slice(Segment::new(memory, Self::key(address)).as_bytes());
     }
 
     fn revoke(&mut self, registration: Registration) {
         self.quirks.probe.registrations.fetch_sub(1, Relaxed);
-        self.host.grants.lock().unwrap().remove(registration.0 as usize);
+        self.host.registrations.lock().unwrap().remove(registration.0 as usize);
     }
 
     unsafe fn put(&mut self, link: Link, from: Local, to: Remote, token: Token) -> Attempt {
@@ -420,16 +422,19 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
         if self.is_full(link) {
             return Ok(None);
         }
-        self.wires[link.0 as usize].queue.push_back(Operation::Flush(token));
+        self.connections[link.0 as usize].queue.push_back(Operation::Flush(token));
         Ok(Some(Posted::Pending))
     }
 
     fn poll(&mut self, _now: Instant, sink: &mut impl Sink) {
-        for (_, wire) in self.wires.iter_mut().filter(|(_, wire)| !wire.is_closing) {
-            let peer = wire.peer;
-            wire.run(&self.quirks, Some(&mut |token, value| sink.completed(peer, token, value)));
+        for (_, connection) in
+            self.connections.iter_mut().filter(|(_, connection)| !connection.is_closing)
+        {
+            let peer = connection.peer;
+            connection
+                .run(&self.quirks, Some(&mut |token, value| sink.completed(peer, token, value)));
             let take = |inbox: &mut Inbox| std::mem::take(&mut inbox.fragments);
-            let fragments = wire.near.lock().unwrap().as_mut().map(take).unwrap_or_default();
+            let fragments = connection.near.lock().unwrap().as_mut().map(take).unwrap_or_default();
             for (header, payload) in &fragments {
                 let asks = self.quirks.in_place;
                 match asks.then(|| sink.landing(peer, header, payload.len())).flatten() {
@@ -441,7 +446,9 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
                     None => _ = sink.fragment(peer, header, payload),
                 }
             }
-            if let Some(far) = wire.far.lock().unwrap().as_ref().filter(|_| !fragments.is_empty()) {
+            if let Some(far) =
+                connection.far.lock().unwrap().as_ref().filter(|_| !fragments.is_empty())
+            {
                 far.host.signal.raise();
             }
         }
@@ -450,16 +457,27 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
     fn arm(&mut self) -> Armed {
         self.host.signal.clear();
         let mut wake = None;
-        for (_, wire) in self.wires.iter().filter(|(_, wire)| !wire.is_closing) {
-            if wire.near.lock().unwrap().as_ref().is_some_and(|near| !near.fragments.is_empty()) {
+        for (_, connection) in
+            self.connections.iter().filter(|(_, connection)| !connection.is_closing)
+        {
+            if connection
+                .near
+                .lock()
+                .unwrap()
+                .as_ref()
+                .is_some_and(|near| !near.fragments.is_empty())
+            {
                 return Armed::Busy;
             }
-            let far = wire.far.lock().unwrap();
-            if far.as_ref().is_some_and(|far| wire.is_runnable(&self.quirks, far)) {
+            let far = connection.far.lock().unwrap();
+            if far.as_ref().is_some_and(|far| connection.is_runnable(&self.quirks, far)) {
                 // Nothing signals the end of a hold, so it is looked for every millisecond.
                 let held = self.quirks.probe.held.load(Relaxed);
-                let at =
-                    if held { Instant::now() + Duration::from_millis(1) } else { wire.free_at };
+                let at = if held {
+                    Instant::now() + Duration::from_millis(1)
+                } else {
+                    connection.free_at
+                };
                 wake = Some(wake.map_or(at, |wake| at.min(wake)));
             }
         }

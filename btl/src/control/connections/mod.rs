@@ -1,13 +1,14 @@
 //! All the control channels of one endpoint. Nothing here blocks.
 //!
-//! There is at most one *call* per peer. A call that we make rings a *line* to every candidate
-//! address, and keeps the first on which the right endpoint answers.
+//! There is at most one *connection* per peer. To make one, we open a *stream* to every candidate
+//! address, and keep the first on which the right endpoint answers. A connection is *settled* once
+//! its owner has finished setting it up, and from then on it has no deadline.
 //!
-//! While a network is down, the end that makes a call keeps ringing: see [`outage`].
+//! While a network is down, the end that made a connection keeps dialling: see [`dial`].
 
-mod callers;
-mod introduction;
-mod outage;
+mod accept;
+mod authentication;
+mod dial;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -32,35 +33,36 @@ use crate::error::{During, Error};
 use crate::signal::ready_in;
 use crate::{Path, Role, Signal};
 
-/// Further callers wait in the kernel's backlog while this many have yet to prove themselves.
-const MAX_UNPROVEN: usize = 256;
-/// While they wait, those have only this fraction of the usual time. So a backlog of 4,096 silent
-/// callers, which is the kernel's default limit, clears before a real one behind it gives up.
+/// Further callers wait in the kernel's backlog while this many have yet to authenticate.
+const MAX_UNAUTHENTICATED: usize = 256;
+/// While callers wait, each handshake has only this fraction of the usual time. So a backlog of 4,096
+/// silent callers, which is the kernel's default limit, clears before a real one gives up.
 const CROWDED_FRACTION: u32 = 32;
 /// The most sockets that one poll serves, so that a flood of callers cannot hold the engine.
 const MAX_STEPS: usize = 1024;
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
-/// In the epoll set, lines go by their index, and everything else by one of these.
+/// In the epoll set, streams go by their index, and everything else by one of these.
 const LISTENER: u64 = u64::MAX;
 const TIMER: u64 = u64::MAX - 1;
 
-/// What happened to a call.
+/// What happened to a connection.
 #[derive(Debug)]
 pub enum Event {
-    /// Both ends are authenticated. The call times out unless it is [settled](ConnectionManager::settle).
+    /// Both ends are authenticated. The connection times out unless it is
+    /// [settled](ConnectionManager::settle).
     Established(Role, Path),
     /// The peer sent a message.
     Message(Frame),
-    /// A settled call has a new line. Messages that were sent on the old one may have been lost.
+    /// A settled connection has a new stream. Messages sent on the old one may have been lost.
     Rerouted(Path),
-    /// The call could not be made, or is over.
+    /// The connection could not be made, or is over.
     Ended(ControlError),
 }
 
 enum Stage {
     /// We dialled, and await the greeting.
-    Ringing {
+    Dialling {
         callee: Address,
         place: String,
     },
@@ -77,31 +79,31 @@ enum Stage {
     Established(Incarnation),
 }
 
-struct Line {
+struct Stream {
     channel: Channel,
     stage: Stage,
 }
 
 #[derive(Default)]
-struct Call {
-    lines: Vec<usize>,
-    /// `None` once the call is settled, unless it needs a detour.
+struct Connection {
+    streams: Vec<usize>,
+    /// `None` once the connection is settled, unless it is reconnecting.
     deadline: Option<Instant>,
-    /// Whom we called, unless the peer called us.
+    /// The address that we dialled, unless the peer dialled us.
     callee: Option<Address>,
     is_settled: bool,
     crosses_network: bool,
-    /// How it lost its line, while it needs a detour.
+    /// How it lost its stream, while it is reconnecting.
     loss: Option<ControlError>,
-    /// Until when it rings again whenever it has no line.
-    rings_until: Option<Instant>,
-    /// How its lines have failed, since it last rang or was answered.
+    /// Until when it dials again whenever it has no stream.
+    redials_until: Option<Instant>,
+    /// How its streams have failed, since it last dialled or was answered.
     failures: Vec<ControlError>,
-    /// Its line may have bytes that the peer's kernel has not acknowledged.
+    /// Its stream may have bytes that the peer's kernel has not acknowledged.
     is_sending: bool,
 }
 
-/// An endpoint's listeners and calls.
+/// An endpoint's listeners and connections.
 pub struct ConnectionManager {
     address: Address,
     epoll: OwnedFd,
@@ -113,21 +115,23 @@ pub struct ConnectionManager {
     listeners: Vec<Uninherited<Socket>>,
     /// A listener may have callers that we have not accepted.
     has_backlog: bool,
-    unproven: usize,
-    /// A descriptor to give up, so that a caller can be told that there are no more.
+    /// The accepted streams whose handshakes are under way.
+    unauthenticated: usize,
+    /// A descriptor to close when the process has none left, so that a caller can be accepted and
+    /// told why it is refused.
     reserve: Option<Signal>,
     /// Since when callers have waited for a descriptor.
     shortage: Option<Instant>,
     refusal: Option<String>,
-    lines: Slab<Line>,
-    calls: HashMap<Incarnation, Call>,
+    streams: Slab<Stream>,
+    connections: HashMap<Incarnation, Connection>,
     events: VecDeque<(Incarnation, Event)>,
 }
 
 impl ConnectionManager {
-    /// Starts an incarnation, by default a random one, that listens on its own host. A call may take
-    /// `timeout` to settle, and ends if its host is silent for `silence`, which is in
-    /// [`SILENCE_RANGE`](super::SILENCE_RANGE).
+    /// Starts an incarnation, by default a random one, that listens on its own host. A connection
+    /// may take `timeout` to settle, and ends if the peer's host is silent for `silence`, which is
+    /// in [`SILENCE_RANGE`](super::SILENCE_RANGE).
     pub fn open(
         incarnation: Option<Incarnation>,
         secret: Secret,
@@ -147,12 +151,12 @@ impl ConnectionManager {
             silence: Silence(silence),
             listeners: Vec::new(),
             has_backlog: false,
-            unproven: 0,
+            unauthenticated: 0,
             reserve: Some(Signal::new()?),
             shortage: None,
             refusal: None,
-            lines: Slab::new(),
-            calls: HashMap::default(),
+            streams: Slab::new(),
+            connections: HashMap::default(),
             events: VecDeque::new(),
         };
         manager.watch(&manager.timer, TIMER, EventFlags::IN).during("watch a timer")?;
@@ -160,13 +164,13 @@ impl ConnectionManager {
         Ok(manager)
     }
 
-    /// Lets other hosts call as well. This changes the [`address`](Self::address).
+    /// Lets other hosts connect as well. This changes the [`address`](Self::address).
     pub fn listen(&mut self, listen: Listen, reach: &Reach) -> Result<(), Error> {
         listener::listen_on_network(listen, reach, &mut self.address)?
             .map_or(Ok(()), |socket| self.add_listener(socket))
     }
 
-    /// Takes no more calls.
+    /// Accepts no more connections.
     pub fn stop_listening(&mut self) {
         self.listeners.clear();
     }
@@ -176,61 +180,65 @@ impl ConnectionManager {
         self.address
     }
 
-    /// Calls a peer, unless there is a call with it already. Success is only the start: an
-    /// [`Event`] follows.
+    /// Starts to connect to a peer, unless there is a connection with it already. After `Ok`, an
+    /// [`Event`] tells the outcome.
     pub fn dial(&mut self, callee: &Address) -> Result<(), ControlError> {
-        if self.calls.contains_key(&callee.incarnation()) {
+        if self.connections.contains_key(&callee.incarnation()) {
             return Ok(());
         }
-        let (deadline, rings_until) = (self.deadline(), Instant::now() + self.silence.0);
-        let call = Call {
+        let (deadline, redials_until) = (self.deadline(), Instant::now() + self.silence.0);
+        let connection = Connection {
             deadline: Some(deadline),
-            rings_until: Some(rings_until),
+            redials_until: Some(redials_until),
             callee: Some(*callee),
-            ..Call::default()
+            ..Connection::default()
         };
-        self.calls.insert(callee.incarnation(), call);
-        self.ring(callee).inspect_err(|_| _ = self.calls.remove(&callee.incarnation()))
+        self.connections.insert(callee.incarnation(), connection);
+        self.open_streams(callee)
+            .inspect_err(|_| _ = self.connections.remove(&callee.incarnation()))
     }
 
-    /// Sends a message on an established call.
+    /// Sends a message on an established connection.
     pub fn send(
         &mut self,
         peer: Incarnation,
         message: &impl Serialize,
         descriptors: &[OwnedFd],
     ) -> Result<(), ControlError> {
-        let call = self.calls.get_mut(&peer).filter(|call| call.loss.is_none());
-        let call = call.ok_or(ControlError::HungUp)?;
-        let line = *call.lines.first().ok_or(ControlError::HungUp)?;
-        let may_detour = call.may_detour();
-        call.is_sending = may_detour;
-        let sent = self.lines[line].channel.send(message, descriptors);
-        if !may_detour {
+        let connection =
+            self.connections.get_mut(&peer).filter(|connection| connection.loss.is_none());
+        let connection = connection.ok_or(ControlError::HungUp)?;
+        let stream = *connection.streams.first().ok_or(ControlError::HungUp)?;
+        let may_reconnect = connection.may_reconnect();
+        connection.is_sending = may_reconnect;
+        let sent = self.streams[stream].channel.send(message, descriptors);
+        if !may_reconnect {
             return sent;
         }
         self.set_ticking(true);
         match sent {
             // The socket reports its failure only once, so no read would learn of it.
             Err(error @ (ControlError::Socket(_) | ControlError::Reset)) => {
-                self.fail(line, error);
+                self.fail(stream, error);
                 Ok(())
             }
             sent => sent,
         }
     }
 
-    /// Lifts a call's deadline.
+    /// Marks a connection as set up, which lifts its deadline.
     pub fn settle(&mut self, peer: Incarnation) {
-        if let Some(call) = self.calls.get_mut(&peer) {
-            (call.deadline, call.is_settled) = (None, true);
+        if let Some(connection) = self.connections.get_mut(&peer) {
+            (connection.deadline, connection.is_settled) = (None, true);
         }
     }
 
-    /// Ends the call with a peer, if there is one. No event follows.
+    /// Ends the connection with a peer, if there is one. No event follows.
     pub fn hang_up(&mut self, peer: Incarnation) {
-        for line in self.calls.remove(&peer).into_iter().flat_map(|call| call.lines) {
-            self.remove_line(line);
+        for stream in
+            self.connections.remove(&peer).into_iter().flat_map(|connection| connection.streams)
+        {
+            self.remove_stream(stream);
         }
         self.events.retain(|&(about, _)| about != peer);
     }
@@ -242,12 +250,12 @@ impl ConnectionManager {
                 break;
             }
             self.accept();
-            // One at a time, since serving a line may close others and reuse their indices.
+            // One at a time, since serving a stream may close others and reuse their indices.
             let mut ready = [std::mem::MaybeUninit::uninit()];
             match ready_in(&self.epoll, &mut ready).first()?.data.u64() {
                 LISTENER => self.has_backlog = true,
                 TIMER => self.expire(),
-                line => self.serve(line as usize),
+                stream => self.serve(stream as usize),
             }
         }
         self.events.pop_front()
@@ -264,18 +272,18 @@ impl ConnectionManager {
         Ok(())
     }
 
-    fn add_line(&mut self, socket: Socket, stage: Stage) -> Result<usize, ControlError> {
-        let index = self.lines.vacant_key();
+    fn add_stream(&mut self, socket: Socket, stage: Stage) -> Result<usize, ControlError> {
+        let index = self.streams.vacant_key();
         self.watch(&socket, index as u64, EventFlags::IN).map_err(std::io::Error::from)?;
-        self.unproven += usize::from(matches!(stage, Stage::Greeted { .. }));
-        Ok(self.lines.insert(Line { channel: Channel::new(socket), stage }))
+        self.unauthenticated += usize::from(matches!(stage, Stage::Greeted { .. }));
+        Ok(self.streams.insert(Stream { channel: Channel::new(socket), stage }))
     }
 
-    fn remove_line(&mut self, index: usize) -> Stage {
-        let Line { channel, stage } = self.lines.remove(index);
+    fn remove_stream(&mut self, index: usize) -> Stage {
+        let Stream { channel, stage } = self.streams.remove(index);
         // Closing would not take it out of the set while a forked child has a copy.
         let _ = epoll::delete(&self.epoll, &channel);
-        self.unproven -= usize::from(matches!(stage, Stage::Greeted { .. }));
+        self.unauthenticated -= usize::from(matches!(stage, Stage::Greeted { .. }));
         stage
     }
 
@@ -297,35 +305,50 @@ impl ConnectionManager {
     fn expire(&mut self) {
         let _ticks = rustix::io::read(&self.timer, &mut [0; 8]);
         let now = Instant::now();
-        let is_crowded = self.has_backlog && self.unproven >= MAX_UNPROVEN;
+        let is_crowded = self.has_backlog && self.unauthenticated >= MAX_UNAUTHENTICATED;
         let due =
             if is_crowded { now + self.timeout - self.timeout / CROWDED_FRACTION } else { now };
-        let is_late =
-            |line: &Line| matches!(line.stage, Stage::Greeted { deadline, .. } if deadline <= due);
-        let silent: Vec<usize> =
-            self.lines.iter().filter(|(_, line)| is_late(line)).map(|(index, _)| index).collect();
-        for line in silent {
-            self.remove_line(line);
+        let is_late = |stream: &Stream| match stream.stage {
+            Stage::Greeted { deadline, .. } => deadline <= due,
+            _ => false,
+        };
+        let silent: Vec<usize> = self
+            .streams
+            .iter()
+            .filter(|(_, stream)| is_late(stream))
+            .map(|(index, _)| index)
+            .collect();
+        for stream in silent {
+            self.remove_stream(stream);
         }
-        for peer in self.calls_where(|call| call.deadline.is_some_and(|deadline| deadline <= now)) {
-            let error = self.lateness(peer);
+        for peer in self
+            .peers_where(|connection| connection.deadline.is_some_and(|deadline| deadline <= now))
+        {
+            let error = self.timeout_error(peer);
             self.hang_up(peer);
             self.events.push_back((peer, Event::Ended(error)));
         }
-        self.ring_again();
+        self.redial();
         self.watch_senders();
-        let is_waiting = self.calls.values().any(|call| call.deadline.is_some() || call.is_sending);
-        self.set_ticking(is_waiting || self.unproven > 0 || self.has_backlog);
+        let is_waiting = self
+            .connections
+            .values()
+            .any(|connection| connection.deadline.is_some() || connection.is_sending);
+        self.set_ticking(is_waiting || self.unauthenticated > 0 || self.has_backlog);
     }
 
-    fn calls_where(&self, is_wanted: impl Fn(&Call) -> bool) -> Vec<Incarnation> {
-        self.calls.iter().filter(|(_, call)| is_wanted(call)).map(|(&peer, _)| peer).collect()
+    fn peers_where(&self, is_wanted: impl Fn(&Connection) -> bool) -> Vec<Incarnation> {
+        self.connections
+            .iter()
+            .filter(|(_, connection)| is_wanted(connection))
+            .map(|(&peer, _)| peer)
+            .collect()
     }
 
-    /// Takes every frame that a line has.
+    /// Takes every frame that a stream has.
     fn serve(&mut self, index: usize) {
-        while let Some(line) = self.lines.get_mut(index) {
-            let outcome = match line.channel.receive() {
+        while let Some(stream) = self.streams.get_mut(index) {
+            let outcome = match stream.channel.receive() {
                 Ok(None) => return,
                 Ok(Some(frame)) => self.advance(index, frame),
                 Err(error) => Err(error),
@@ -336,29 +359,29 @@ impl ConnectionManager {
         }
     }
 
-    /// Closes a line, and with it the call if that was its last.
+    /// Closes a stream, and with it the connection if that was its last stream.
     fn fail(&mut self, index: usize, error: ControlError) {
-        let (peer, error) = match (self.remove_line(index), error) {
+        let (peer, error) = match (self.remove_stream(index), error) {
             (Stage::Greeted { .. }, ControlError::WrongSecret) => {
                 return self.note_refusal("its secret was wrong".into());
             }
             (Stage::Greeted { .. }, error) => return tracing::debug!(%error, "a caller left"),
-            (Stage::Ringing { callee, place }, error) => (callee.incarnation(), error.at(place)),
+            (Stage::Dialling { callee, place }, error) => (callee.incarnation(), error.at(place)),
             (Stage::Claimed { callee: peer, .. } | Stage::Established(peer), error) => {
                 (peer, error)
             }
         };
-        let Some(call) = self.calls.get_mut(&peer) else { return };
-        call.lines.retain(|&line| line != index);
-        call.failures.push(error);
-        if let Err(error) = self.carry_on(peer) {
+        let Some(connection) = self.connections.get_mut(&peer) else { return };
+        connection.streams.retain(|&stream| stream != index);
+        connection.failures.push(error);
+        if let Err(error) = self.check_streams(peer) {
             self.end(peer, error);
         }
     }
 
-    /// Ends a call that has no line.
+    /// Ends a connection that has no stream.
     fn end(&mut self, peer: Incarnation, error: ControlError) {
-        self.calls.remove(&peer);
+        self.connections.remove(&peer);
         self.events.push_back((peer, Event::Ended(error)));
     }
 }

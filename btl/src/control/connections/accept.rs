@@ -1,4 +1,4 @@
-//! Taking callers from the listeners, and turning them away when there is no descriptor for them.
+//! Accepting callers from the listeners, and refusing them when there is no descriptor for them.
 
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use byway_process::{Plugged, explained, is_out_of_descriptors};
 use socket2::Socket;
 
-use super::{ConnectionManager, MAX_UNPROVEN};
+use super::{ConnectionManager, MAX_UNAUTHENTICATED};
 use crate::control::channel::Channel;
 use crate::{Signal, ip};
 
@@ -31,8 +31,9 @@ impl ConnectionManager {
     }
 
     pub(super) fn accept(&mut self) {
-        // Callers that have left already take no seat, so the seats alone are no bound.
-        for _ in self.unproven..MAX_UNPROVEN {
+        // A caller that has already left is not counted as unauthenticated, so the loop needs a
+        // bound of its own.
+        for _ in self.unauthenticated..MAX_UNAUTHENTICATED {
             if !self.has_backlog {
                 return;
             }
@@ -44,7 +45,7 @@ impl ConnectionManager {
                     }
                 }
                 Some(Err(error)) if is_out_of_descriptors(&error) && self.is_shortage_lasting() => {
-                    self.turn_away(&error);
+                    self.refuse_caller(&error);
                 }
                 Some(Err(error)) => {
                     tracing::debug!(%error, "cannot accept a connection for now");
@@ -58,13 +59,14 @@ impl ConnectionManager {
         self.shortage.get_or_insert_with(Instant::now).elapsed() >= PATIENCE
     }
 
-    /// The kernel reports the shortage whether or not anyone is calling.
-    fn turn_away(&mut self, shortage: &io::Error) {
+    /// Tells the next caller that there is no descriptor for it. There may be no caller, since the
+    /// kernel reports a shortage before it looks at the backlog.
+    fn refuse_caller(&mut self, shortage: &io::Error) {
         let _plugged = Plugged::streams();
         self.reserve = None;
         match self.next_caller() {
             Some(Ok(socket)) => {
-                Channel::new(socket).excuse();
+                Channel::new(socket).send_no_descriptors();
                 self.note_refusal(explained(shortage).to_string());
             }
             None => self.has_backlog = false,

@@ -27,14 +27,14 @@ enum Stores {
 
 /// Fills the payloads of one ring.
 #[derive(Default)]
-pub struct Filler {
+pub struct PayloadWriter {
     /// How far the round has come.
     turn: u32,
     /// Each way's best in this round, in bytes a second.
     rates: [f32; 2],
 }
 
-impl Filler {
+impl PayloadWriter {
     /// Packs `data` into all of `room`.
     #[inline(always)]
     pub fn fill(&mut self, data: &mut Source, room: &mut [u8]) {
@@ -147,12 +147,12 @@ mod tests {
 
     #[test]
     fn streaming_takes_over_only_while_it_is_clearly_the_faster() {
-        let mut filler = Filler::default();
+        let mut writer = PayloadWriter::default();
         let mut streamed_in_a_round = |rates: [f32; 2]| {
             let is_streamed = |_: &u32| {
-                let trial = filler.next_trial();
-                trial.inspect(|&stores| filler.record(stores, rates[stores as usize]));
-                trial.unwrap_or(filler.leader()) == Stores::Streamed
+                let trial = writer.next_trial();
+                trial.inspect(|&stores| writer.record(stores, rates[stores as usize]));
+                trial.unwrap_or(writer.leader()) == Stores::Streamed
             };
             (0..ROUND).filter(is_streamed).count() as u32
         };
