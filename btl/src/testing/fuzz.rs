@@ -1,7 +1,7 @@
 //! Harnesses that feed the parsers with bytes that no correct peer sends, and their common tools.
 //!
 //! A harness takes every choice from its input, so it serves as a target in `fuzz/` and as a
-//! [seeded](seeded) test. It damages what real ends say, since noise alone fails the first check.
+//! [seeded] test. It damages what real ends say, since noise alone fails the first check.
 //! It panics at a finding, and counts what was accepted, so that a test can tell how deep it went.
 
 use std::time::Instant;
