@@ -98,7 +98,7 @@ impl Ledger {
     /// Gives a message's cost back.
     #[inline(always)]
     pub fn release(&mut self, len: usize) {
-        self.released = self.released.wrapping_add(cost(len) as u32);
+        self.released = self.released.wrapping_add(len.wrapping_add(OVERHEAD) as u32);
     }
 
     /// Whether so much is unreported that it is worth a fragment of its own.

@@ -39,19 +39,19 @@ impl Channels {
         may_coalesce: bool,
     ) -> (Sendi, Urgency) {
         let len = data.remaining();
-        let is_clear = |channel: &mut Channel, store: &mut Store| match KEEPS_COPY {
+        let Some(channel) = self.peers.channel(envelope.peer) else {
+            return (Sendi::Busy, Urgency::Now);
+        };
+        let is_clear = match KEEPS_COPY {
             // A message takes its turn instead when an acknowledgement is to be asked for.
             true => {
-                !channel.tidy_copies(store)
-                    && channel.failover.as_ref().is_some_and(|it| it.copies.has_room(store))
+                !channel.tidy_copies(&mut self.store)
+                    && channel.failover.as_ref().is_some_and(|it| it.copies.has_room(&self.store))
                     && channel.is_clear_for(len)
             }
             false => len < channel.express,
         };
-        let Some(channel) = self.peers.channel(envelope.peer) else {
-            return (Sendi::Busy, Urgency::Now);
-        };
-        if !is_clear(channel, &mut self.store)
+        if !is_clear
             || !channel.allowance.covers(len)
             || envelope.until != Until::Sent
         {

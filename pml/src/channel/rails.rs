@@ -20,6 +20,7 @@ use crate::types::{Error, MAX_RAILS, RailCounters, RailIndex};
 const DRAIN_WAITS: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(100)];
 /// A rail is near if its latency is within this factor of the best.
 const NEAR: u32 = 8;
+const NO_RAIL: RailIndex = RailIndex(u8::MAX);
 
 pub struct Rail<B> {
     pub btl: B,
@@ -96,6 +97,8 @@ pub struct Rails<B> {
     linked: Vec<RailIndex>,
     /// How many of those are near.
     near: usize,
+/// The quickest of them that leads to other endpoints. If there is none, no rail has this index.
+quickest: RailIndex,
     /// The rails whose links all stand by.
     standing_by: Vec<RailIndex>,
     /// The links that have been ended, and that a peer or a device may still be using.
@@ -125,7 +128,7 @@ impl<B: Btl> Rails<B> {
         Ok(Self {
             all: btls.into_iter().map(rail).collect(),
             linked,
-            near: 0,
+            near: 0, quickest: NO_RAIL,
             standing_by,
             draining,
         })
@@ -159,6 +162,12 @@ impl<B: Btl> Rails<B> {
         for &rail in &self.linked {
             visit(rail, &mut self.all[rail.0 as usize].btl);
         }
+    }
+
+    /// The quickest rail that has a link to another endpoint.
+    #[inline(always)]
+    pub fn quickest(&mut self) -> Option<(RailIndex, &mut B)> {
+        Some((self.quickest, &mut self.all.get_mut(self.quickest.0 as usize)?.btl))
     }
 
     /// Calls `visit` on every near rail.
@@ -258,7 +267,9 @@ impl<B: Btl> Rails<B> {
         // The endpoint's link to itself is quick, but says nothing of where its traffic is.
         let is_outward =
             |rail: &&RailIndex| !super::wireup::reaches_self(&all[rail.0 as usize].btl);
-        let best = self.linked.iter().find(is_outward).map_or(Duration::MAX, latency);
+        let quickest = self.linked.iter().find(is_outward);
+let best = quickest.map_or(Duration::MAX, latency);
+self.quickest = *quickest.unwrap_or(&NO_RAIL);
         self.near = self.linked.partition_point(|rail| latency(rail) <= best.saturating_mul(NEAR));
     }
 }

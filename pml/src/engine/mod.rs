@@ -194,7 +194,23 @@ impl<B: Btl> Engine<B> {
                 )
             },
         );
-        layers.base.channels.ready_count() | layers.base.ops.ready_count() != 0 && self.do_chores()
+        self.catch_up()
+    }
+
+    /// As [`poll`](Self::poll), for the one rail on which a message is likeliest to be waiting.
+    #[inline(always)]
+    fn poll_quickest(&mut self) {
+        if let (Some((rail, btl)), layers) = (self.rails.quickest(), &mut self.layers) {
+            without_unwinding(#[inline(always)] || btl.poll(self.now, &mut Inbound { layers, rail }));
+        }
+        self.catch_up();
+    }
+
+    /// Does the chores if there are any, and says whether they spent their budget.
+    #[inline(always)]
+    fn catch_up(&mut self) -> bool {
+        let base = &self.layers.base;
+        base.channels.ready_count() | base.ops.ready_count() != 0 && self.do_chores()
     }
 
     /// One turn of a busy wait, which is a [`poll`](Self::poll). Now and then, and after a lot of work,

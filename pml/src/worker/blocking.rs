@@ -69,7 +69,7 @@ impl<B: Btl> Worker<B> {
         data: Convertor,
     ) -> Result<()> {
         // SAFETY: the caller borrows the data until the outcome is taken.
-        match unsafe { entered.core().send_slowly(envelope, data, Mode::Blocking, self.loan)? } {
+        match unsafe { entered.core().send_or_queue(envelope, data, (Mode::Blocking, &self.loan))? } {
             Started::Done => Ok(()),
             Started::Pending(id) => self.finish(entered, id).map(drop),
         }
@@ -83,8 +83,11 @@ impl<B: Btl> Worker<B> {
         unsafe {
             let id = entered.core().receive_and::<true>(pattern, buffer, self.loan)?;
             match entered.core().take_success(id) {
-                Some(status) => Ok(status),
-                None => self.finish_receiving(entered, id, &pattern, &buffer),
+                Some(status) => {
+                    drop(entered);
+                    Ok(status)
+                }
+                None => self.finish_receiving(entered, id, spill((pattern, buffer))),
             }
         }
     }
@@ -95,8 +98,7 @@ impl<B: Btl> Worker<B> {
         &'a self,
         mut entered: Entered<'a, B>,
         mut id: OpId,
-        pattern: &Pattern,
-        buffer: &Convertor,
+        (pattern, buffer): (Pattern, Convertor),
     ) -> Result<Status> {
         loop {
             match self.finish(entered, id) {
@@ -104,7 +106,7 @@ impl<B: Btl> Worker<B> {
                 outcome => return outcome,
             }
             // SAFETY: the caller borrows the buffer until the outcome is taken.
-            id = unsafe { entered.core().receive(*pattern, *buffer, self.loan)? };
+            id = unsafe { entered.core().receive(pattern, buffer, self.loan)? };
         }
     }
 
@@ -119,7 +121,7 @@ impl<B: Btl> Worker<B> {
         unsafe {
             let id = self.enter()?.core().receive(pattern, buffer, self.loan)?;
             without_unwinding(|| match self.send(envelope, data) {
-                Ok(()) => self.finish_receiving(self.reenter(), id, &pattern, &buffer),
+                Ok(()) => self.finish_receiving(self.reenter(), id, (pattern, buffer)),
                 Err(error) => Err(match self.abort(id, Error::Cancelled) {
                     Ok(status) | Err(Error::Truncated { status, .. }) => {
                         Error::OnlyReceived { status, cause: error.into() }

@@ -46,19 +46,20 @@ impl<B: Btl> Core<'_, B> {
     }
 
     #[inline(never)]
-    pub(crate) unsafe fn send_slowly(
-        &mut self,
-        envelope: Envelope,
-        data: Convertor,
-        mode: Mode,
-        loan: Loan,
-    ) -> Result<Started> {
+    unsafe fn send_slowly(&mut self, envelope: Envelope, data: Convertor, mode: Mode, loan: Loan) -> Result<Started> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.send_or_queue(envelope, data, (mode, &loan)) }
+    }
+
+    /// What follows [`try_send`](Self::try_send): the fast path of a channel with failover, or the queue.
+    #[inline(always)]
+    pub(crate) unsafe fn send_or_queue(&mut self, envelope: Envelope, data: Convertor, (mode, loan): (Mode, &Loan)) -> Result<Started> {
         let (Layers { base, messages, .. }, rails) = (&mut self.0.layers, &mut self.0.rails);
         // SAFETY: passed on to the caller.
         unsafe {
-            match messages.try_send::<B, true>((base, rails), (envelope, data), (mode, &loan)) {
+            match messages.try_send::<B, true>((base, rails), (envelope, data), (mode, loan)) {
                 Some(started) => Ok(started),
-                None => self.queue_send(envelope, data, (mode, loan)).map(Started::Pending),
+                None => self.queue_send(envelope, data, (mode, *loan)).map(Started::Pending),
             }
         }
     }
@@ -103,7 +104,7 @@ impl<B: Btl> Core<'_, B> {
         unsafe { self.receive_and::<false>(pattern, buffer, loan) }
     }
 
-    /// As [`receive`](Self::receive). If it `POLLS`, the rails are polled once for a receive that must wait.
+    /// As [`receive`](Self::receive). If it `POLLS`, a receive that must wait polls the quickest rail once.
     #[inline(always)]
     pub(crate) unsafe fn receive_and<const POLLS: bool>(
         &mut self,
@@ -115,14 +116,14 @@ impl<B: Btl> Core<'_, B> {
         // SAFETY: passed on to the caller.
         let id = unsafe {
             if let Some(id) = messages.receive_unexpected(base, pattern, buffer, loan) {
-                self.catch_up();
+                self.0.catch_up();
                 return Ok(id);
             }
             messages.post(base, pattern, buffer, loan)?
         };
         if POLLS {
             self.end_burst();
-            self.0.poll();
+            self.0.poll_quickest();
         }
         Ok(id)
     }
@@ -175,7 +176,7 @@ impl<B: Btl> Core<'_, B> {
         let Layers { base, messages, .. } = &mut self.0.layers;
         // SAFETY: passed on to the caller.
         let id = unsafe { messages.receive_claimed(base, message, buffer, loan) };
-        self.catch_up();
+        self.0.catch_up();
         id
     }
 
@@ -183,13 +184,13 @@ impl<B: Btl> Core<'_, B> {
     /// back, as after a truncated receive.
     pub fn discard(&mut self, message: UnexpectedMessage) {
         self.0.layers.messages.discard(&mut self.0.layers.base, message);
-        self.catch_up();
+        self.0.catch_up();
     }
 
     /// The next active message that is all here. Its bytes, cut to `limit`, replace those in `bytes`.
     pub fn next_call(&mut self, limit: usize, bytes: &mut Vec<u8>) -> Option<Result<Status>> {
         let call = self.0.layers.messages.next_call(&mut self.0.layers.base, limit, bytes);
-        self.catch_up();
+        self.0.catch_up();
         let channels = &mut self.0.layers.base.channels;
         call.map(|call| call.map_err(|error| channels.reported(error)))
             .or_else(|| self.nothing_yet())

@@ -33,18 +33,11 @@ impl<B: Btl> Core<'_, B> {
         start: impl FnOnce(&mut Layers, &mut crate::channel::Rails<B>) -> Result<T>,
     ) -> Result<T> {
         let started = without_unwinding(|| start(&mut self.0.layers, &mut self.0.rails));
-        self.catch_up();
+        self.0.catch_up();
         started.map_err(|error| self.0.layers.base.channels.reported(error))
     }
 
-    /// Does the chores, if there are any.
-    #[inline]
-    fn catch_up(&mut self) {
-        let base = &self.0.layers.base;
-        if base.channels.ready_count() | base.ops.ready_count() != 0 {
-            self.0.do_chores();
-        }
-    }
+
 
     /// What a call that looks for something gives when there is nothing yet.
     pub(crate) fn nothing_yet<T>(&self) -> Option<Result<T>> {

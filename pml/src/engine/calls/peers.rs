@@ -46,7 +46,7 @@ impl<B: Btl> Core<'_, B> {
 
     pub(crate) fn resolved(&mut self, peer: Peer, answer: Result<Address, String>) {
         self.0.layers.base.channels.resolved(peer, answer);
-        self.catch_up();
+        self.0.catch_up();
     }
 
     /// Treats a peer that calls as one that is yet to be added: it stays known when it has left, so
@@ -99,7 +99,7 @@ impl<B: Btl> Core<'_, B> {
         // The caller has chosen the loss.
         let _ = self.0.remove(peer);
         self.0.layers.messages.discard_messages_of(&mut self.0.layers.base, peer);
-        self.catch_up();
+        self.0.catch_up();
     }
 
     /// Makes closing wait until no link could touch any buffer or window, however long a peer is stopped.

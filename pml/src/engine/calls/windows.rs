@@ -104,7 +104,7 @@ impl<B: Btl> Core<'_, B> {
     #[inline]
     pub fn look_at_signals(&mut self) {
         self.0.layers.owner.look_at_signals(&mut self.0.layers.base.ops);
-        self.catch_up();
+        self.0.catch_up();
     }
 
     /// Starts to attach by a packed key. The attachment must be [released](Self::release) whatever the
@@ -131,7 +131,7 @@ impl<B: Btl> Core<'_, B> {
     /// Gives up an attachment. The accesses that have been checked against it run on.
     pub fn release(&mut self, id: AttachmentId) {
         self.0.layers.origin.release(&mut self.0.layers.base, id);
-        self.catch_up();
+        self.0.catch_up();
     }
 
     /// Says why an access to a window that is attached would be refused, if it would.
