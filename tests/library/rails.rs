@@ -41,7 +41,7 @@ fn a_message_that_is_got_is_striped_by_rate() {
     // A heap buffer this long would be put in parts.
     let data = near.register(noise(LARGE)).unwrap();
     near.scope(|scope| scope.send(near.tag(1), &data[..]).map(|_| far.expect(1, LARGE))).unwrap();
-assert_fast_rail_leads(far);
+    assert_fast_rail_leads(far);
 }
 
 #[test]

@@ -72,7 +72,10 @@ fn the_hash_table_loses_nothing_when_ranks_race() {
 fn the_tokio_service_serves_its_clients_beside_stopped_ones_and_shuts_down() {
     for transport in ["sm", "tcp:lo"] {
         let output = run(&mut command(example("blocks"), &[("BYWAY_BTL", transport)])).expect(0);
-        assert_has(&output.stdout, &["while 10 were stopped", "cut off 10 clients and closed, and every block is back"]);
+        assert_has(
+            &output.stdout,
+            &["while 10 were stopped", "cut off 10 clients and closed, and every block is back"],
+        );
     }
 }
 

@@ -60,7 +60,7 @@ impl Channels {
     }
 
     /// The next fragment that arrived early and is now due, as its header and its payload.
-    pub fn take_due(&mut self, peer: Peer) -> Option<(Box<[u8]>, Box<[u8]>)> {
+    pub fn take_due(&mut self, peer: Peer) -> Option<[Box<[u8]>; 2]> {
         let channel = self.peers.channel(peer)?;
         loop {
             let Early { prefix, unused } = channel.sequence.take_due()?;
@@ -136,7 +136,7 @@ impl Base {
                 self.counters.reordered += 1;
                 let unused = match (Body::decode(header), payload) {
                     (Some((_, body)), _) if body.is_placed() => None,
-                    (_, Payload::Here(bytes)) => Some((header.into(), bytes.into())),
+                    (_, Payload::Here(bytes)) => Some([header.into(), bytes.into()]),
                     (_, Payload::Landed(_)) => return Err(GARBLED),
                 };
                 let arrival = if unused.is_some() { Arrival::Absorbed } else { Arrival::Usable };

@@ -35,7 +35,7 @@ impl Channels {
         &mut self,
         rails: &mut Rails<B>,
         envelope: &Envelope,
-        data: Convertor,
+        data: &Convertor,
         may_coalesce: bool,
     ) -> (Sendi, Urgency) {
         let len = data.remaining();
@@ -51,10 +51,7 @@ impl Channels {
             }
             false => len < channel.express,
         };
-        if !is_clear
-            || !channel.allowance.covers(len)
-            || envelope.until != Until::Sent
-        {
+        if !is_clear || !channel.allowance.covers(len) || envelope.until != Until::Sent {
             return (Sendi::Busy, Urgency::Now);
         }
         let may_hold = may_coalesce && std::mem::replace(&mut self.is_bursting, true);
@@ -63,7 +60,7 @@ impl Channels {
         let (header, rail) =
             (header.as_header(envelope.data.is_some()), &mut rails[channel.first_rail]);
         // SAFETY: passed on to the caller.
-        let mut source = unsafe { Source::from_convertor(data) };
+        let mut source = unsafe { Source::from_convertor(*data) };
         let outcome = rail.btl.sendi(channel.first_link, header, &mut source, urgency);
         if !matches!(outcome, Sendi::Busy) {
             rail.count(header.len(), len);
@@ -71,7 +68,7 @@ impl Channels {
             channel.allowance.spend(len);
             if KEEPS_COPY && let Some(failover) = &mut channel.failover {
                 // SAFETY: passed on to the caller.
-                unsafe { failover.copies.keep(&mut self.store, channel.first, header, data) };
+                unsafe { failover.copies.keep(&mut self.store, channel.first, header, *data) };
             }
         }
         (outcome, urgency)

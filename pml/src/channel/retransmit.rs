@@ -34,6 +34,16 @@ pub struct Store {
     pool: Pool,
 }
 
+impl Store {
+    /// Takes back the vector of a long copy, and gives its capacity.
+    #[cold]
+    fn recycle(&mut self, bytes: Vec<u8>) -> usize {
+        let capacity = bytes.capacity();
+        self.pool.recycle(bytes);
+        capacity
+    }
+}
+
 /// The longest fragment that is kept in the queue itself. It makes an entry one cache line.
 const SHORT: usize = 54;
 
@@ -161,10 +171,9 @@ impl RetransmitQueue {
     #[inline]
     fn free(&mut self, store: &mut Store, count: usize) {
         let mut size = count * size_of::<Kept>();
-        for kept in (0..count).map_while(|_| self.kept.pop_front()) {
-            if let Bytes::Long(bytes) = kept.bytes {
-                size += bytes.capacity();
-                store.pool.recycle(bytes);
+        for _ in 0..count {
+            if let Some(Kept { bytes: Bytes::Long(bytes), .. }) = self.kept.pop_front() {
+                size += store.recycle(bytes);
             }
         }
         self.size -= size;

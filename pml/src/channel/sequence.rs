@@ -31,12 +31,12 @@ pub enum Turn {
 pub struct Early {
     pub prefix: Prefix,
     /// Its header and payload, unless it named its own destination and has been dealt with.
-    pub unused: Option<(Box<[u8]>, Box<[u8]>)>,
+    pub unused: Option<[Box<[u8]>; 2]>,
 }
 
 impl Early {
     fn size(&self) -> usize {
-        self.unused.as_ref().map_or(0, |(header, payload)| header.len() + payload.len())
+        self.unused.as_ref().map_or(0, |[header, payload]| header.len() + payload.len())
     }
 }
 

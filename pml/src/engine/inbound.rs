@@ -106,7 +106,7 @@ impl Layers {
             other => other.map(drop),
         };
         while outcome.is_ok()
-            && let Some((header, payload)) = self.base.channels.take_due(peer)
+            && let Some([header, payload]) = self.base.channels.take_due(peer)
         {
             outcome = self.route(peer, &header, Payload::Here(&payload));
         }

@@ -84,9 +84,11 @@ impl Messages {
             this.bind(base, id, message, Some(pattern));
             Some(id)
         }
+        if self.unexpected.is_empty() {
+            return None;
+        }
         // SAFETY: passed on to the caller.
-        (!self.unexpected.is_empty())
-            .then(|| unsafe { search(self, base, spill((pattern, buffer, loan))) })?
+        unsafe { search(self, base, spill((pattern, buffer, loan))) }
     }
 
     /// Has a receive wait for a message that has yet to arrive.

@@ -26,6 +26,9 @@ pub enum Mode {
     Inject,
 }
 
+/// A message on the fast path. Its parts are borrowed so that they take no registers until needed.
+pub type Outgoing<'a> = (&'a Envelope, &'a Convertor);
+
 /// How far a send has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -68,14 +71,14 @@ impl Messages {
     pub unsafe fn try_send<B: Btl, const KEEPS_COPY: bool>(
         &mut self,
         (base, rails): (&mut Base, &mut Rails<B>),
-        (envelope, data): (Envelope, Convertor),
+        (envelope, data): Outgoing,
         (mode, loan): (Mode, &Loan),
     ) -> Option<Started> {
         // SAFETY: passed on to the caller.
         unsafe {
             match base.channels.send_eager::<B, KEEPS_COPY>(
                 rails,
-                &envelope,
+                envelope,
                 data,
                 mode == Mode::NonBlocking,
             ) {
@@ -85,7 +88,7 @@ impl Messages {
                 }
                 (Sendi::Prepared(descriptor), urgency) => {
                     let loan = if mode == Mode::Inject { Loan::Recallable } else { *loan };
-                    let (message, descriptor) = spill(((envelope, data), descriptor));
+                    let (message, descriptor) = spill(((*envelope, *data), descriptor));
                     Some(self.send_prepared((base, rails), message, (descriptor, urgency), loan))
                 }
                 (Sendi::Busy, _) => None,
@@ -139,8 +142,9 @@ impl Messages {
     ) -> Result<Started> {
         // SAFETY: passed on to the caller.
         unsafe {
-            let sent = self.try_send::<B, false>((base, rails), message, (mode, &loan));
-            match sent.or_else(|| self.try_send::<B, true>((base, rails), message, (mode, &loan))) {
+            let (parts, terms) = ((&message.0, &message.1), (mode, &loan));
+            let sent = self.try_send::<B, false>((base, rails), parts, terms);
+            match sent.or_else(|| self.try_send::<B, true>((base, rails), parts, terms)) {
                 Some(started) => Ok(started),
                 None => self.queue_send(base, message, (mode, loan)).map(Started::Pending),
             }

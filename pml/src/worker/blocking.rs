@@ -53,10 +53,10 @@ impl<B: Btl> Worker<B> {
         let (mut entered, data) = (self.enter()?, data.convertor());
         // SAFETY: the data is borrowed until the outcome is taken.
         unsafe {
-            match entered.core().try_send(envelope, data, Mode::Blocking, &self.loan) {
+            match entered.core().try_send((&envelope, &data), (Mode::Blocking, &self.loan)) {
                 Some(Started::Done) => Ok(()),
                 Some(Started::Pending(id)) => self.finish(entered, id).map(drop),
-                None => self.send_slowly(entered, spill(envelope), spill(data)),
+                None => self.send_slowly(entered, &spill((envelope, data))),
             }
         }
     }
@@ -65,11 +65,12 @@ impl<B: Btl> Worker<B> {
     unsafe fn send_slowly(
         &self,
         mut entered: Entered<'_, B>,
-        envelope: Envelope,
-        data: Convertor,
+        (envelope, data): &(Envelope, Convertor),
     ) -> Result<()> {
         // SAFETY: the caller borrows the data until the outcome is taken.
-        match unsafe { entered.core().send_or_queue(envelope, data, (Mode::Blocking, &self.loan))? } {
+        match unsafe {
+            entered.core().send_or_queue((envelope, data), (Mode::Blocking, &self.loan))?
+        } {
             Started::Done => Ok(()),
             Started::Pending(id) => self.finish(entered, id).map(drop),
         }

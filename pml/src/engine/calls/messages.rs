@@ -5,7 +5,7 @@ use byway_btl::{Btl, Convertor, spill};
 use super::Core;
 use crate::engine::Layers;
 use crate::op::{Awaits, Loan, Started};
-use crate::tag::{Mode, UnexpectedMessage};
+use crate::tag::{Mode, Outgoing, UnexpectedMessage};
 use crate::types::{Envelope, Error, OpId, Pattern, Peer, Result, Status};
 
 impl<B: Btl> Core<'_, B> {
@@ -24,9 +24,9 @@ impl<B: Btl> Core<'_, B> {
     ) -> Result<Started> {
         // SAFETY: passed on to the caller.
         unsafe {
-            match self.try_send(envelope, data, mode, &loan) {
+            match self.try_send((&envelope, &data), (mode, &loan)) {
                 Some(started) => Ok(started),
-                None => self.send_slowly(spill(envelope), spill(data), mode, loan),
+                None => self.send_slowly(&spill((envelope, data)), mode, loan),
             }
         }
     }
@@ -35,31 +35,38 @@ impl<B: Btl> Core<'_, B> {
     #[inline(always)]
     pub(crate) unsafe fn try_send(
         &mut self,
-        envelope: Envelope,
-        data: Convertor,
-        mode: Mode,
-        loan: &Loan,
+        message: Outgoing,
+        terms: (Mode, &Loan),
     ) -> Option<Started> {
         let (Layers { base, messages, .. }, rails) = (&mut self.0.layers, &mut self.0.rails);
         // SAFETY: passed on to the caller.
-        unsafe { messages.try_send::<B, false>((base, rails), (envelope, data), (mode, loan)) }
+        unsafe { messages.try_send::<B, false>((base, rails), message, terms) }
     }
 
     #[inline(never)]
-    unsafe fn send_slowly(&mut self, envelope: Envelope, data: Convertor, mode: Mode, loan: Loan) -> Result<Started> {
+    unsafe fn send_slowly(
+        &mut self,
+        (envelope, data): &(Envelope, Convertor),
+        mode: Mode,
+        loan: Loan,
+    ) -> Result<Started> {
         // SAFETY: passed on to the caller.
-        unsafe { self.send_or_queue(envelope, data, (mode, &loan)) }
+        unsafe { self.send_or_queue((envelope, data), (mode, &loan)) }
     }
 
     /// What follows [`try_send`](Self::try_send): the fast path of a channel with failover, or the queue.
     #[inline(always)]
-    pub(crate) unsafe fn send_or_queue(&mut self, envelope: Envelope, data: Convertor, (mode, loan): (Mode, &Loan)) -> Result<Started> {
+    pub(crate) unsafe fn send_or_queue(
+        &mut self,
+        message: Outgoing,
+        (mode, loan): (Mode, &Loan),
+    ) -> Result<Started> {
         let (Layers { base, messages, .. }, rails) = (&mut self.0.layers, &mut self.0.rails);
         // SAFETY: passed on to the caller.
         unsafe {
-            match messages.try_send::<B, true>((base, rails), (envelope, data), (mode, loan)) {
+            match messages.try_send::<B, true>((base, rails), message, (mode, loan)) {
                 Some(started) => Ok(started),
-                None => self.queue_send(envelope, data, (mode, *loan)).map(Started::Pending),
+                None => self.queue_send(message, (mode, *loan)).map(Started::Pending),
             }
         }
     }
@@ -67,8 +74,7 @@ impl<B: Btl> Core<'_, B> {
     #[inline(never)]
     unsafe fn queue_send(
         &mut self,
-        envelope: Envelope,
-        data: Convertor,
+        (&envelope, &data): Outgoing,
         terms: (Mode, Loan),
     ) -> Result<OpId> {
         let (channel, len) = (self.0.layers.base.channels.get(envelope.peer), data.remaining());

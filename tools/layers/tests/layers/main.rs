@@ -12,9 +12,6 @@ use serde_json::Value;
 const PML: &[&str] =
     &["types", "wire", "op", "mem", "channel", "bulk", "tag", "rma", "coll", "engine", "worker"];
 
-/// What is not in layers yet.
-const EXCEPTIONS: &[&str] = &[];
-
 /// The package and the root file of every library and program in the workspace.
 fn crates() -> Vec<(String, String)> {
     let mut cargo = Command::new(env!("CARGO"));
@@ -48,9 +45,7 @@ fn every_crate_imports_only_downward() {
             _ => &[(&[], &[])],
         };
         for (scope, order) in scopes {
-            if !EXCEPTIONS.contains(&&*[&[package.as_str()], *scope].concat().join("::")) {
-                faults.extend(modules.faults(scope, order));
-            }
+            faults.extend(modules.faults(scope, order));
         }
     }
     assert!(faults.is_empty(), "move what is shared to a lower module:\n{}", faults.join("\n"));
