@@ -132,8 +132,8 @@ impl Transfer {
         let is_chunked = is_pinning && (is_staged || is_contiguous) && len > CHUNK;
         let len = if is_chunked { CHUNK } else { len };
         if is_staged {
-            // SAFETY: the parent is held and not recalled, so its buffer is readable.
             let staging = self.staging.insert(match is_get {
+                // SAFETY: the parent is held and not recalled, so its buffer is readable.
                 false => unsafe { outlet.pool.pack(&[], parent.slice(self.next, len)) },
                 true => outlet.pool.copy(&[], len),
             });

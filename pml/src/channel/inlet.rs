@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use byway_btl::{Link, PeerIndex, Token};
 use zerocopy::FromBytes;
 
-use super::sequence::{Early, Turn};
+use super::sequence::{Early, Fragment, Turn};
 use super::{Base, Channel, Channels, DeferredEvent};
 use crate::op::Loan;
 use crate::types::{MAX_OUTSTANDING, Peer, RailIndex, Violation};
@@ -60,7 +60,7 @@ impl Channels {
     }
 
     /// The next fragment that arrived early and is now due, as its header and its payload.
-    pub fn take_due(&mut self, peer: Peer) -> Option<(Box<[u8]>, Box<[u8]>)> {
+    pub fn take_due(&mut self, peer: Peer) -> Option<Fragment> {
         let channel = self.peers.channel(peer)?;
         loop {
             let Early { prefix, unused } = channel.sequence.take_due()?;

@@ -54,7 +54,7 @@ pub use self::state::Channel;
 use self::state::Queued;
 #[cfg(test)]
 pub use self::vitals::Vitals;
-#[cfg(any(test, feature = "testing"))]
+#[cfg(test)]
 pub use self::wireup::Message as ControlMessage;
 use crate::op::{OpRef, Ops};
 use crate::types::{Error, Event, Peer, RailIndex, Result};

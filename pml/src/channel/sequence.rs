@@ -27,11 +27,14 @@ pub enum Turn {
     Past,
 }
 
+/// A header and its payload.
+pub type Fragment = (Box<[u8]>, Box<[u8]>);
+
 /// A fragment that arrived early.
 pub struct Early {
     pub prefix: Prefix,
     /// Its header and payload, unless it named its own destination and has been dealt with.
-    pub unused: Option<(Box<[u8]>, Box<[u8]>)>,
+    pub unused: Option<Fragment>,
 }
 
 impl Early {

@@ -125,7 +125,7 @@ impl Call {
                 (None, Some(Step::Exchange { send, receive, signature })) => {
                     let loan = lower.base.ops[id].loan();
                     // SAFETY: passed on to the caller.
-                    unsafe { self.exchange(lower, (send, receive), signature, loan) }
+                    unsafe { self.exchange(lower, [send, receive], signature, loan) }
                 }
             };
             stepped.unwrap_or_else(|error| self.give_up(lower, error));
@@ -135,7 +135,7 @@ impl Call {
     unsafe fn exchange<B: Btl>(
         &mut self,
         Lower { base, rails, messages }: &mut Lower<B>,
-        (send, receive): (Option<(usize, Convertor)>, Option<(usize, Convertor)>),
+        [send, receive]: [Option<(usize, Convertor)>; 2],
         signature: u64,
         loan: Loan,
     ) -> Result<()> {
@@ -149,9 +149,9 @@ impl Call {
         if let Some((to, data)) = send {
             let envelope = self.envelope(to, self.key, signature);
             // SAFETY: passed on to the caller.
-            if let Started::Pending(id) =
-                unsafe { messages.send((base, rails), (envelope, data), (Mode::Blocking, loan))? }
-            {
+            let started =
+                unsafe { messages.send((base, rails), (envelope, data), (Mode::Blocking, loan))? };
+            if let Started::Pending(id) = started {
                 self.legs.push(Leg { id, partner: envelope.peer, expected: None });
             }
         }

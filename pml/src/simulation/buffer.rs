@@ -114,7 +114,7 @@ fn poisoned(len: usize) -> Vec<u8> {
 
 impl Graveyard {
     pub fn check_newest(&mut self, network: &Network) {
-        for (bytes, _) in &self.buffers[self.checked..] {
+        for (bytes, _) in self.buffers[self.checked..].iter().filter(|it| !it.0.is_empty()) {
             assert!(!network.can_reach(bytes), "a buffer came back while a link could touch it");
         }
         self.checked = self.buffers.len();

@@ -96,9 +96,9 @@ impl Team {
                 Call::Barrier => Collective::Barrier,
                 Call::Broadcast(root) => Collective::Broadcast { root: Rank(root as u32), data },
                 Call::Allgather => Collective::Allgather { part: data, all: room },
-                // SAFETY: the buffer is contiguous, so there is no description to outlive.
                 Call::Allreduce => Collective::Allreduce {
                     data,
+                    // SAFETY: the buffer is contiguous, so there is no description to outlive.
                     theirs: unsafe { room.slice(0, data.remaining()) },
                 },
             };

@@ -71,7 +71,10 @@ impl World {
 
     /// Wakes the tasks, and drops the buffers, that a rank's engine has let go of.
     pub fn run_deferred(&mut self, rank: usize) {
-        self.engine(rank).ops().take_deferred().into_iter().for_each(Deferred::run);
+        let ops = self.engine(rank).ops();
+        if ops.deferred_count() > 0 {
+            ops.take_deferred().into_iter().for_each(Deferred::run);
+        }
     }
 
     pub fn is_paused(&self, rank: usize) -> bool {

@@ -74,7 +74,7 @@ impl Messages {
         loan: Loan,
     ) -> Option<OpId> {
         #[inline(never)]
-        unsafe fn search(
+        fn search(
             this: &mut Messages,
             base: &mut Base,
             (pattern, buffer, loan): (Pattern, Convertor, Loan),
@@ -84,9 +84,7 @@ impl Messages {
             this.bind(base, id, message, Some(pattern));
             Some(id)
         }
-        // SAFETY: passed on to the caller.
-        (!self.unexpected.is_empty())
-            .then(|| unsafe { search(self, base, spill((pattern, buffer, loan))) })?
+        (!self.unexpected.is_empty()).then(|| search(self, base, spill((pattern, buffer, loan))))?
     }
 
     /// Has a receive wait for a message that has yet to arrive.

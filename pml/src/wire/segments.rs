@@ -49,7 +49,9 @@ pub fn find(mut list: &[u8], wanted: RailIndex) -> Option<Remote<'_>> {
 pub fn filter(mut list: &[u8], wanted: impl Fn(RailIndex) -> bool) -> Vec<u8> {
     let mut kept = Vec::new();
     while let Some((rail, _, rest)) = split(list) {
-        kept.extend(wanted(rail).then(|| &list[..list.len() - rest.len()]).unwrap_or_default());
+        if wanted(rail) {
+            kept.extend(&list[..list.len() - rest.len()]);
+        }
         list = rest;
     }
     kept
