@@ -271,7 +271,8 @@ impl Channels {
     /// Hands over whatever the BTLs hold back for coalescing.
     #[inline(always)]
     pub fn end_burst<B: Btl>(&mut self, rails: &mut Rails<B>) {
-        if self.is_bursting { self.is_bursting = false;
+        if self.is_bursting {
+            self.is_bursting = false;
             crate::unwind::without_unwinding(|| rails.each_linked(|_, btl| btl.push()));
         }
     }

@@ -51,10 +51,7 @@ impl Channels {
             }
             false => len < channel.express,
         };
-        if !is_clear
-            || !channel.allowance.covers(len)
-            || envelope.until != Until::Sent
-        {
+        if !is_clear || !channel.allowance.covers(len) || envelope.until != Until::Sent {
             return (Sendi::Busy, Urgency::Now);
         }
         let may_hold = may_coalesce && std::mem::replace(&mut self.is_bursting, true);

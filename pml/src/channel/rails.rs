@@ -97,8 +97,8 @@ pub struct Rails<B> {
     linked: Vec<RailIndex>,
     /// How many of those are near.
     near: usize,
-/// The quickest of them that leads to other endpoints. If there is none, no rail has this index.
-quickest: RailIndex,
+    /// The quickest of them that leads to other endpoints. If there is none, no rail has this index.
+    quickest: RailIndex,
     /// The rails whose links all stand by.
     standing_by: Vec<RailIndex>,
     /// The links that have been ended, and that a peer or a device may still be using.
@@ -128,7 +128,8 @@ impl<B: Btl> Rails<B> {
         Ok(Self {
             all: btls.into_iter().map(rail).collect(),
             linked,
-            near: 0, quickest: NO_RAIL,
+            near: 0,
+            quickest: NO_RAIL,
             standing_by,
             draining,
         })
@@ -268,8 +269,8 @@ impl<B: Btl> Rails<B> {
         let is_outward =
             |rail: &&RailIndex| !super::wireup::reaches_self(&all[rail.0 as usize].btl);
         let quickest = self.linked.iter().find(is_outward);
-let best = quickest.map_or(Duration::MAX, latency);
-self.quickest = *quickest.unwrap_or(&NO_RAIL);
+        let best = quickest.map_or(Duration::MAX, latency);
+        self.quickest = *quickest.unwrap_or(&NO_RAIL);
         self.near = self.linked.partition_point(|rail| latency(rail) <= best.saturating_mul(NEAR));
     }
 }

@@ -284,10 +284,10 @@ impl Channel {
     /// Frees the copies that the peer has acknowledged, and says whether to ask about the rest.
     #[inline(always)]
     pub(super) fn tidy_copies(&mut self, store: &mut Store) -> bool {
-let Some(failover) = &mut self.failover else { return false };
-failover.copies.trim(store, self.sequence.acknowledged);
-failover.copies.should_ask(store)
-}
+        let Some(failover) = &mut self.failover else { return false };
+        failover.copies.trim(store, self.sequence.acknowledged);
+        failover.copies.should_ask(store)
+    }
 
     /// The token for the next operation that a lane's BTL is given.
     pub fn token(&self, lane: usize) -> Token {

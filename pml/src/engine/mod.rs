@@ -201,7 +201,10 @@ impl<B: Btl> Engine<B> {
     #[inline(always)]
     fn poll_quickest(&mut self) {
         if let (Some((rail, btl)), layers) = (self.rails.quickest(), &mut self.layers) {
-            without_unwinding(#[inline(always)] || btl.poll(self.now, &mut Inbound { layers, rail }));
+            without_unwinding(
+                #[inline(always)]
+                || btl.poll(self.now, &mut Inbound { layers, rail }),
+            );
         }
         self.catch_up();
     }

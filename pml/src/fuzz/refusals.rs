@@ -112,5 +112,6 @@ fn a_key_whose_atomics_would_straddle_words_is_refused() {
         turn(&mut origin);
         origin.core().take(op)
     });
-    assert!(outcome.unwrap_err().to_string().contains("a key that was not asked for"));
+    let cause = origin.core().is_connected(peer).unwrap_err().to_string();
+    assert!(outcome.is_err() && cause.contains("a key that was not asked for"), "{cause}");
 }

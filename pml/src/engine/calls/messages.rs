@@ -46,14 +46,25 @@ impl<B: Btl> Core<'_, B> {
     }
 
     #[inline(never)]
-    unsafe fn send_slowly(&mut self, envelope: Envelope, data: Convertor, mode: Mode, loan: Loan) -> Result<Started> {
+    unsafe fn send_slowly(
+        &mut self,
+        envelope: Envelope,
+        data: Convertor,
+        mode: Mode,
+        loan: Loan,
+    ) -> Result<Started> {
         // SAFETY: passed on to the caller.
         unsafe { self.send_or_queue(envelope, data, (mode, &loan)) }
     }
 
     /// What follows [`try_send`](Self::try_send): the fast path of a channel with failover, or the queue.
     #[inline(always)]
-    pub(crate) unsafe fn send_or_queue(&mut self, envelope: Envelope, data: Convertor, (mode, loan): (Mode, &Loan)) -> Result<Started> {
+    pub(crate) unsafe fn send_or_queue(
+        &mut self,
+        envelope: Envelope,
+        data: Convertor,
+        (mode, loan): (Mode, &Loan),
+    ) -> Result<Started> {
         let (Layers { base, messages, .. }, rails) = (&mut self.0.layers, &mut self.0.rails);
         // SAFETY: passed on to the caller.
         unsafe {

@@ -37,8 +37,6 @@ impl<B: Btl> Core<'_, B> {
         started.map_err(|error| self.0.layers.base.channels.reported(error))
     }
 
-
-
     /// What a call that looks for something gives when there is nothing yet.
     pub(crate) fn nothing_yet<T>(&self) -> Option<Result<T>> {
         self.0.is_closed().then_some(Err(Error::Closed))
