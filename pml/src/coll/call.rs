@@ -149,9 +149,9 @@ impl Call {
         if let Some((to, data)) = send {
             let envelope = self.envelope(to, self.key, signature);
             // SAFETY: passed on to the caller.
-            let sent =
-                unsafe { messages.send((base, rails), (envelope, data), (Mode::Blocking, loan)) };
-            if let Started::Pending(id) = sent? {
+            let started =
+                unsafe { messages.send((base, rails), (envelope, data), (Mode::Blocking, loan))? };
+            if let Started::Pending(id) = started {
                 self.legs.push(Leg { id, partner: envelope.peer, expected: None });
             }
         }

@@ -46,7 +46,8 @@ impl<B: Btl> Core<'_, B> {
     #[inline(never)]
     unsafe fn send_slowly(
         &mut self,
-        (envelope, data): &(Envelope, Convertor),
+        envelope: Envelope,
+        data: Convertor,
         mode: Mode,
         loan: Loan,
     ) -> Result<Started> {
@@ -58,7 +59,8 @@ impl<B: Btl> Core<'_, B> {
     #[inline(always)]
     pub(crate) unsafe fn send_or_queue(
         &mut self,
-        message: Outgoing,
+        envelope: Envelope,
+        data: Convertor,
         (mode, loan): (Mode, &Loan),
     ) -> Result<Started> {
         let (Layers { base, messages, .. }, rails) = (&mut self.0.layers, &mut self.0.rails);
