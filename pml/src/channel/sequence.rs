@@ -28,7 +28,7 @@ pub enum Turn {
 }
 
 /// A header and its payload.
-pub type Fragment = (Box<[u8]>, Box<[u8]>);
+pub type Fragment = [Box<[u8]>; 2];
 
 /// A fragment that arrived early.
 pub struct Early {

@@ -68,8 +68,9 @@ impl<B: Btl> Worker<B> {
         (envelope, data): &(Envelope, Convertor),
     ) -> Result<()> {
         // SAFETY: the caller borrows the data until the outcome is taken.
-        match unsafe { entered.core().send_or_queue(envelope, data, (Mode::Blocking, &self.loan))? }
-        {
+        match unsafe {
+            entered.core().send_or_queue((envelope, data), (Mode::Blocking, &self.loan))?
+        } {
             Started::Done => Ok(()),
             Started::Pending(id) => self.finish(entered, id).map(drop),
         }

@@ -70,7 +70,7 @@ impl SharedEndpoint {
             let (status, buffer) = completion.await;
             outcome = outcome.and(status.map(drop));
             batch.push((at, buffer));
-            yield_if(batch.len() % BATCH_STEP == 0).await;
+            yield_if(batch.len().is_multiple_of(BATCH_STEP)).await;
         }
         (outcome, batch)
     }

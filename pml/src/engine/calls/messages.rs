@@ -46,8 +46,7 @@ impl<B: Btl> Core<'_, B> {
     #[inline(never)]
     unsafe fn send_slowly(
         &mut self,
-        envelope: Envelope,
-        data: Convertor,
+        (envelope, data): &(Envelope, Convertor),
         mode: Mode,
         loan: Loan,
     ) -> Result<Started> {
@@ -59,8 +58,7 @@ impl<B: Btl> Core<'_, B> {
     #[inline(always)]
     pub(crate) unsafe fn send_or_queue(
         &mut self,
-        envelope: Envelope,
-        data: Convertor,
+        message: Outgoing,
         (mode, loan): (Mode, &Loan),
     ) -> Result<Started> {
         let (Layers { base, messages, .. }, rails) = (&mut self.0.layers, &mut self.0.rails);
