@@ -18,7 +18,7 @@ mod plan;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use byway_btl::{Atomic, Btl, Convertor};
+use byway_btl::{Atomic, Btl, Convertor, Source};
 use slab::Slab;
 
 pub use self::plan::{CHUNK, register, wants_parts};
@@ -135,8 +135,8 @@ impl Transfers {
             (&mut opcode, base.ops[parent].loan())
         {
             // SAFETY: the parent's caller lends the operands, and has not recalled them yet.
-            staging =
-                Some(unsafe { base.pool.pack(&[], operands.slice(range.start, range.len())) });
+            let part = unsafe { Source::from_convertor(operands.slice(range.start, range.len())) };
+            staging = Some(base.pool.pack(&[], part));
         }
         let remote = (remote, base.pool.copy(segments, segments.len()));
         let transfer = self.insert(&mut base.ops, (parent, opcode, range), remote, staging);

@@ -4,7 +4,7 @@
 //! the last is on the wire, and a transfer of any length pins little. A buffer that may be recalled
 //! is never registered or given to a device. Each of its chunks is staged in a copy.
 
-use byway_btl::{Access, Btl, Region};
+use byway_btl::{Access, Btl, Region, Source};
 
 use super::pieces::SMALLEST_PIECE;
 use super::{Opcode, Queue, RemoteBuffer, Rest, Transfer};
@@ -134,7 +134,9 @@ impl Transfer {
         if is_staged {
             let staging = self.staging.insert(match is_get {
                 // SAFETY: the parent is held and not recalled, so its buffer is readable.
-                false => unsafe { outlet.pool.pack(&[], parent.slice(self.next, len)) },
+                false => unsafe {
+                    outlet.pool.pack(&[], Source::from_convertor(parent.slice(self.next, len)))
+                },
                 true => outlet.pool.copy(&[], len),
             });
             staging.resize(len, 0);

@@ -11,7 +11,7 @@ use super::retransmit::Store;
 use super::state::{CloseState, Queued};
 use super::{Base, Channel, Channels, DeferredEvent, Held, Lane, Rails};
 use crate::mem::{Pool, Registry};
-use crate::op::{Loan, Ops};
+use crate::op::{Lent, Loan, Ops};
 use crate::types::{Context, Envelope, OpId, Peer, Protocols, Until};
 use crate::wire::{Body, Eager};
 
@@ -27,18 +27,15 @@ impl Channels {
     ///
     /// This is compiled twice. `KEEPS_COPY` is for channels that have failover, and the other for
     /// those that do not, which then need only one comparison.
-    ///
-    /// # Safety
-    /// The data must be readable.
     #[inline(always)]
-    pub unsafe fn send_eager<B: Btl, const KEEPS_COPY: bool>(
+    pub fn send_eager<B: Btl, const KEEPS_COPY: bool>(
         &mut self,
         rails: &mut Rails<B>,
         envelope: &Envelope,
-        data: &Convertor,
+        data: &Lent,
         may_coalesce: bool,
     ) -> (Sendi, Urgency) {
-        let len = data.remaining();
+        let len = data.source().len();
         let Some(channel) = self.peers.channel(envelope.peer) else {
             return (Sendi::Busy, Urgency::Now);
         };
@@ -59,16 +56,13 @@ impl Channels {
         let header = Eager::new(channel.prefix(), envelope.context, envelope.tag, envelope.data);
         let (header, rail) =
             (header.as_header(envelope.data.is_some()), &mut rails[channel.first_rail]);
-        // SAFETY: passed on to the caller.
-        let mut source = unsafe { Source::from_convertor(*data) };
-        let outcome = rail.btl.sendi(channel.first_link, header, &mut source, urgency);
+        let outcome = rail.btl.sendi(channel.first_link, header, &mut data.source(), urgency);
         if !matches!(outcome, Sendi::Busy) {
             rail.count(header.len(), len);
             channel.mark_sent();
             channel.allowance.spend(len);
             if KEEPS_COPY && let Some(failover) = &mut channel.failover {
-                // SAFETY: passed on to the caller.
-                unsafe { failover.copies.keep(&mut self.store, channel.first, header, *data) };
+                failover.copies.keep(&mut self.store, channel.first, header, data.source());
             }
         }
         (outcome, urgency)
@@ -205,15 +199,11 @@ impl<'a, B: Btl> Outlet<'a, B> {
     }
 
     /// Notes that a fragment has left, and copies it if its lane may be lost.
-    ///
-    /// # Safety
-    /// The payload must be readable.
-    unsafe fn mark_sent(&mut self, lane: usize, header: &[u8], payload: Convertor) {
+    fn mark_sent(&mut self, lane: usize, header: &[u8], payload: Source) {
         self.channel.mark_sent();
-        self.spend(payload.remaining());
+        self.spend(payload.len());
         if let Some(failover) = &mut self.channel.failover {
-            // SAFETY: passed on to the caller.
-            unsafe { failover.copies.keep(self.store, lane, header, payload) };
+            failover.copies.keep(self.store, lane, header, payload);
         }
     }
 
@@ -301,7 +291,7 @@ impl<'a, B: Btl> Outlet<'a, B> {
             {
                 self.channel.hold(lane, Held::Buffer(self.ops.hold(holder)));
             }
-            self.mark_sent(lane, header, data.slice(0, len));
+            self.mark_sent(lane, header, Source::from_convertor(data.slice(0, len)));
             Ok((len, is_inline))
         }
     }
@@ -336,7 +326,7 @@ impl<'a, B: Btl> Outlet<'a, B> {
             let in_place = descriptor.in_place.filter(|_| must_copy);
             let data =
                 in_place.map(|start| Convertor::contiguous(start.cast_mut(), descriptor.len));
-            let copy = data.map(|data| self.pool.pack(&[], data));
+            let copy = data.map(|data| self.pool.pack(&[], Source::from_convertor(data)));
             descriptor.in_place = copy.as_ref().map(|it| it.as_ptr()).or(descriptor.in_place);
             match (self.rails[rail].btl.send(link, descriptor, token, self.urgency), copy) {
                 (posted, None) => return posted == Posted::Pending,
@@ -368,10 +358,7 @@ impl<'a, B: Btl> Outlet<'a, B> {
             self.urgency,
         )?;
         self.channel.sequence.mark_quiet(self.channel.sequence.next);
-        // SAFETY: the payload is borrowed.
-        unsafe {
-            self.mark_sent(self.channel.first, header.as_bytes(), Source::from(payload).convertor())
-        };
+        self.mark_sent(self.channel.first, header.as_bytes(), payload.into());
         Ok(())
     }
 }

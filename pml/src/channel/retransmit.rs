@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use byway_btl::{Convertor, spill};
+use byway_btl::{Source, spill};
 
 use crate::mem::Pool;
 
@@ -58,13 +58,9 @@ enum Bytes {
 
 impl Bytes {
     /// Becomes a copy in a vector from the pool, and gives that vector's capacity.
-    ///
-    /// # Safety
-    /// The payload must be readable.
     #[inline(never)]
-    unsafe fn make_long(&mut self, pool: &mut Pool, header: &[u8], payload: Convertor) -> usize {
-        // SAFETY: passed on to the caller.
-        let bytes = unsafe { pool.pack(header, payload) };
+    fn make_long(&mut self, pool: &mut Pool, header: &[u8], payload: Source) -> usize {
+        let bytes = pool.pack(header, payload);
         let capacity = bytes.capacity();
         *self = Self::Long(bytes);
         capacity
@@ -128,29 +124,18 @@ impl RetransmitQueue {
     }
 
     /// Copies the fragment that has just left on `lane`.
-    ///
-    /// # Safety
-    /// The payload must be readable.
     #[inline(always)]
-    pub unsafe fn keep(
-        &mut self,
-        store: &mut Store,
-        lane: usize,
-        header: &[u8],
-        mut payload: Convertor,
-    ) {
-        let (len, header_len, lane) = (payload.remaining(), header.len() as u8, lane as u8);
+    pub fn keep(&mut self, store: &mut Store, lane: usize, header: &[u8], mut payload: Source) {
+        let (len, header_len, lane) = (payload.len(), header.len() as u8, lane as u8);
         let (whole, mut size) = (header.len() + len, size_of::<Kept>());
         let bytes = Bytes::Short(whole as u8, [0; SHORT]);
         match &mut self.kept.push_back_mut(Kept { bytes, header_len, lane }).bytes {
             Bytes::Short(_, room) if whole <= SHORT => {
                 let (front, rest) = room.split_at_mut(header.len());
                 front.copy_from_slice(header);
-                // SAFETY: the rest has room for the payload, which the caller keeps readable.
-                unsafe { payload.pack(rest.as_mut_ptr(), len) };
+                payload.pack(&mut rest[..len]);
             }
-            // SAFETY: passed on to the caller.
-            bytes => size += unsafe { bytes.make_long(&mut store.pool, header, spill(payload)) },
+            bytes => size += bytes.make_long(&mut store.pool, header, spill(payload)),
         }
         self.size += size;
         store.used += size;
@@ -215,8 +200,6 @@ mod tests {
 
     #[test]
     fn copies_of_every_length_come_back_whole_and_are_accounted_for() {
-        let (mut store, mut copies) =
-            (Store::default(), RetransmitQueue::starting_at(u32::MAX - 9));
         let bytes: Vec<u8> = (0..=255).collect();
         let fragments: Vec<_> = [1, 24, SHORT, SHORT + 1, 128]
             .into_iter()
@@ -224,8 +207,7 @@ mod tests {
             .map(|(header, payload)| (&bytes[..header], &bytes[128..][..payload]))
             .collect();
         for &(header, payload) in &fragments {
-            // SAFETY: the payload is borrowed.
-            unsafe { copies.keep(&mut store, 0, header, Source::from(payload).convertor()) };
+            copies.keep(&mut store, 0, header, payload.into());
         }
         copies.strand(0);
         for fragment in fragments {

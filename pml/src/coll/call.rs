@@ -8,12 +8,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use byway_btl::{Btl, Convertor};
+use byway_btl::Btl;
 
 use super::group::{NOTICE, Rank, Shared};
 use super::schedule::{Step, partners};
 use crate::channel::{Base, Rails};
-use crate::op::{Loan, Notify, Started};
+use crate::op::{Lent, Loan, Notify, Started};
 use crate::tag::{Messages, Mode};
 use crate::types::{Context, Envelope, Error, OpId, Pattern, Peer, Result, Status, Tag};
 
@@ -125,32 +125,34 @@ impl Call {
                 (None, Some(Step::Exchange { send, receive, signature })) => {
                     let loan = lower.base.ops[id].loan();
                     // SAFETY: passed on to the caller.
-                    unsafe { self.exchange(lower, [send, receive], signature, loan) }
+                    let lend = |(partner, buffer)| (partner, unsafe { Lent::new(buffer) });
+                    self.exchange(lower, [send.map(lend), receive.map(lend)], signature, loan)
                 }
             };
             stepped.unwrap_or_else(|error| self.give_up(lower, error));
         }
     }
 
-    unsafe fn exchange<B: Btl>(
+    fn exchange<B: Btl>(
         &mut self,
         Lower { base, rails, messages }: &mut Lower<B>,
-        [send, receive]: [Option<(usize, Convertor)>; 2],
+        [send, receive]: [Option<(usize, Lent)>; 2],
         signature: u64,
         loan: Loan,
     ) -> Result<()> {
         if let Some((from, buffer)) = receive {
             let partner = self.group.member(from);
             let pattern = Context::COLLECTIVE.pattern((partner, Tag(self.key)).into());
-            // SAFETY: passed on to the caller.
-            let id = unsafe { messages.receive(base, pattern, buffer, loan)? };
-            self.legs.push(Leg { id, partner, expected: Some((buffer.remaining(), signature)) });
+            let id = messages.receive(base, pattern, buffer, loan)?;
+            self.legs.push(Leg {
+                id,
+                partner,
+                expected: Some((buffer.convertor().remaining(), signature)),
+            });
         }
         if let Some((to, data)) = send {
             let envelope = self.envelope(to, self.key, signature);
-            // SAFETY: passed on to the caller.
-            let started =
-                unsafe { messages.send((base, rails), (envelope, data), (Mode::Blocking, loan))? };
+            let started = messages.send((base, rails), (envelope, data), (Mode::Blocking, loan))?;
             if let Started::Pending(id) = started {
                 self.legs.push(Leg { id, partner: envelope.peer, expected: None });
             }
@@ -212,10 +214,8 @@ impl Call {
             messages.cancel(base, leg.id);
         }
         for rank in partners(self.rank, self.group.size()) {
-            let message = (self.envelope(rank, self.key | NOTICE, notice), Convertor::EMPTY);
-            // SAFETY: an empty buffer cannot dangle.
-            let started =
-                unsafe { messages.send((base, rails), message, (Mode::Blocking, Loan::Firm)) };
+            let message = (self.envelope(rank, self.key | NOTICE, notice), Lent::EMPTY);
+            let started = messages.send((base, rails), message, (Mode::Blocking, Loan::Firm));
             // A partner that cannot be told has lost us, and needs no telling.
             if let Ok(Started::Pending(id)) = started {
                 messages.orphan(base, id, Box::new(()));

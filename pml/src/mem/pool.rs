@@ -1,6 +1,6 @@
 //! Byte vectors for reuse, so that steady traffic allocates nothing.
 
-use byway_btl::Convertor;
+use byway_btl::Source;
 
 /// The most that idle vectors may hold in all. The rest of a burst goes back to the allocator.
 const RETAINED: usize = 8 << 20;
@@ -21,15 +21,12 @@ impl Pool {
     }
 
     /// A vector that holds `header`, and then all that is left of `data`.
-    ///
-    /// # Safety
-    /// The data must be readable.
-    pub unsafe fn pack(&mut self, header: &[u8], mut data: Convertor) -> Vec<u8> {
-        let len = data.remaining();
+    pub fn pack(&mut self, header: &[u8], data: Source) -> Vec<u8> {
+        let len = data.len();
         let mut bytes = self.copy(header, header.len() + len);
-        // SAFETY: the vector has room for the data, which fills it.
+        // SAFETY: the data is borrowed, and fills the room that the vector has for it.
         unsafe {
-            data.pack(bytes.as_mut_ptr().add(header.len()), len);
+            data.convertor().pack(bytes.as_mut_ptr().add(header.len()), len);
             bytes.set_len(header.len() + len);
         }
         bytes

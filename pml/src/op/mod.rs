@@ -7,6 +7,7 @@
 //!
 //! A slot is left clean when it is freed, so starting an operation writes little.
 
+mod loan;
 mod notify;
 mod operation;
 mod slots;
@@ -15,9 +16,10 @@ use std::collections::VecDeque;
 
 use byway_btl::Convertor;
 
+pub use self::loan::{Lent, Loan};
 pub use self::notify::{Deferred, Notify};
 use self::operation::Ending;
-pub use self::operation::{Awaits, Continuation, Layer, Loan, Operation};
+pub use self::operation::{Awaits, Continuation, Layer, Operation};
 use self::slots::Slots;
 use crate::types::{Error, OpId, Peer, Result, Status, Violation};
 

@@ -2,7 +2,7 @@
 
 use byway_btl::Convertor;
 
-use super::Notify;
+use super::{Loan, Notify};
 use crate::types::{Context, Error, OpId, Peer, Result, Status, Violation};
 
 /// What an operation needs from a peer before it can go on.
@@ -15,19 +15,6 @@ pub enum Awaits {
     Reply,
     /// This many more bytes.
     Bytes(usize),
-}
-
-/// The terms on which a caller lends its buffer, which limit the protocols that may move it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loan {
-    /// Any protocol may be used, so a stopped peer can keep the buffer for as long as it is stopped.
-    Firm,
-    /// The peer gets no key to a send's buffer before a receive has matched it, so the send can be
-    /// cancelled without the peer's answer.
-    Cancellable,
-    /// Neither a peer nor a device is ever given the buffer, so the operation can be abandoned at
-    /// any moment. That can cost a copy. Calls that have a deadline use it.
-    Recallable,
 }
 
 /// The part of the PML that has more to do for an operation.

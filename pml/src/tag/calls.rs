@@ -9,7 +9,7 @@ use byway_btl::Convertor;
 
 use super::{Hold, Messages, UnexpectedMessage};
 use crate::channel::Base;
-use crate::op::{Loan, Notify};
+use crate::op::{Lent, Loan, Notify};
 use crate::types::{Context, Error, MAX_OUTSTANDING, OpId, Pattern, Peer, Result, Status};
 
 /// More than a sender's outstanding operations and the largest credit allow together.
@@ -92,8 +92,8 @@ impl Messages {
         let len = message.status.len.min(limit);
         let mut buffer = base.pool.copy(&[], len);
         buffer.resize(len, 0);
-        let target = Convertor::contiguous(buffer.as_mut_ptr(), len);
         // SAFETY: the call's line keeps the buffer, unread, until the outcome is taken.
-        (unsafe { self.receive_claimed(base, message, target, Loan::Firm) }, buffer)
+        let target = unsafe { Lent::new(Convertor::contiguous(buffer.as_mut_ptr(), len)) };
+        (self.receive_claimed(base, message, target, Loan::Firm), buffer)
     }
 }

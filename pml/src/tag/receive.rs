@@ -1,12 +1,12 @@
 //! Receiving: posting, probing, and eager messages as they arrive.
 
-use byway_btl::{Appetite, Convertor, spill};
+use byway_btl::{Appetite, spill};
 
 use super::matching::Node;
 use super::rendezvous::{Offer, Rts};
 use super::{Hold, Messages};
 use crate::channel::{Base, Channel};
-use crate::op::{Awaits, Loan, OpRef, Ops};
+use crate::op::{Awaits, Lent, Loan, OpRef, Ops};
 use crate::types::{Context, Error, OpId, Pattern, Peer, Result, Status, Violation};
 use crate::wire::{Body, Eager};
 
@@ -62,25 +62,22 @@ impl Messages {
     }
 
     /// Gives a receive the oldest unexpected message that it accepts, if there is one.
-    ///
-    /// # Safety
-    /// The buffer must stay writable, and unread, until the receive has an outcome.
     #[inline(always)]
-    pub unsafe fn receive_unexpected(
+    pub fn receive_unexpected(
         &mut self,
         base: &mut Base,
         pattern: Pattern,
-        buffer: Convertor,
+        buffer: Lent,
         loan: Loan,
     ) -> Option<OpId> {
         #[inline(never)]
         fn search(
             this: &mut Messages,
             base: &mut Base,
-            (pattern, buffer, loan): (Pattern, Convertor, Loan),
+            (pattern, buffer, loan): (Pattern, Lent, Loan),
         ) -> Option<OpId> {
             let message = this.take_unexpected(pattern)?;
-            let id = base.ops.start(message.status.source, buffer, loan).id();
+            let id = base.ops.start(message.status.source, buffer.convertor(), loan).id();
             this.bind(base, id, message, Some(pattern));
             Some(id)
         }
@@ -88,19 +85,16 @@ impl Messages {
     }
 
     /// Has a receive wait for a message that has yet to arrive.
-    ///
-    /// # Safety
-    /// As for [`receive_unexpected`](Self::receive_unexpected).
     #[inline(always)]
-    pub unsafe fn post(
+    pub fn post(
         &mut self,
         base: &mut Base,
         pattern: Pattern,
-        buffer: Convertor,
+        buffer: Lent,
         loan: Loan,
     ) -> Result<OpId> {
         Self::watch_source(base, pattern.source)?;
-        let receive = base.ops.start(pattern.source, buffer, loan);
+        let receive = base.ops.start(pattern.source, buffer.convertor(), loan);
         receive.expect(Awaits::Match);
         let id = receive.id();
         self.posted.push(pattern, id);
@@ -108,21 +102,15 @@ impl Messages {
     }
 
     /// Starts a receive.
-    ///
-    /// # Safety
-    /// As for [`receive_unexpected`](Self::receive_unexpected).
-    pub unsafe fn receive(
+    pub fn receive(
         &mut self,
         base: &mut Base,
         pattern: Pattern,
-        buffer: Convertor,
+        buffer: Lent,
         loan: Loan,
     ) -> Result<OpId> {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            self.receive_unexpected(base, pattern, buffer, loan)
-                .map_or_else(|| self.post(base, pattern, buffer, loan), Ok)
-        }
+        self.receive_unexpected(base, pattern, buffer, loan)
+            .map_or_else(|| self.post(base, pattern, buffer, loan), Ok)
     }
 
     /// Only a channel reveals a peer's death, so whoever waits for a peer needs one.
@@ -172,17 +160,14 @@ impl Messages {
     }
 
     /// Starts to receive a message that this endpoint has claimed.
-    ///
-    /// # Safety
-    /// As for [`receive_unexpected`](Self::receive_unexpected).
-    pub unsafe fn receive_claimed(
+    pub fn receive_claimed(
         &mut self,
         base: &mut Base,
         message: UnexpectedMessage,
-        buffer: Convertor,
+        buffer: Lent,
         loan: Loan,
     ) -> OpId {
-        let id = base.ops.start(message.status.source, buffer, loan).id();
+        let id = base.ops.start(message.status.source, buffer.convertor(), loan).id();
         self.bind(base, id, message, None);
         id
     }

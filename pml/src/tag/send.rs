@@ -1,12 +1,12 @@
 //! Sending: the fast path, and a send's life when it misses that.
 
-use byway_btl::{Btl, Convertor, Descriptor, Sendi, Urgency, spill};
+use byway_btl::{Btl, Descriptor, Sendi, Urgency, spill};
 
 use super::back_pressure::MAX_UNATTENDED;
 use super::{Messages, Task};
 use crate::channel::{Base, Blocked, Held, Outlet, Rails};
 use crate::mem::MemoryHandle;
-use crate::op::{Awaits, Loan, Ops, Started};
+use crate::op::{Awaits, Lent, Loan, Ops, Started};
 use crate::types::{Context, Envelope, Error, OpId, Peer, Result, Until, Violation};
 use crate::unwind::without_unwinding;
 use crate::wire::{Body, Label};
@@ -27,7 +27,7 @@ pub enum Mode {
 }
 
 /// A message on the fast path. Its parts are borrowed so that they take no registers until needed.
-pub type Outgoing<'a> = (&'a Envelope, &'a Convertor);
+pub type Outgoing<'a> = (&'a Envelope, &'a Lent);
 
 /// How far a send has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,44 +64,38 @@ pub(super) struct Send {
 
 impl Messages {
     /// Sends a message at once if nothing must go before it, and the BTL can take it.
-    ///
-    /// # Safety
-    /// The data must be readable now, and if the send is pending, until it has an outcome.
     #[inline(always)]
-    pub unsafe fn try_send<B: Btl, const KEEPS_COPY: bool>(
+    pub fn try_send<B: Btl, const KEEPS_COPY: bool>(
         &mut self,
         (base, rails): (&mut Base, &mut Rails<B>),
         (envelope, data): Outgoing,
         (mode, loan): (Mode, &Loan),
     ) -> Option<Started> {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            match base.channels.send_eager::<B, KEEPS_COPY>(
-                rails,
-                envelope,
-                data,
-                mode == Mode::NonBlocking,
-            ) {
-                (Sendi::Sent, _) => {
-                    base.counters.inline += 1;
-                    Some(Started::Done)
-                }
-                (Sendi::Prepared(descriptor), urgency) => {
-                    let loan = if mode == Mode::Inject { Loan::Recallable } else { *loan };
-                    let (message, descriptor) = spill(((*envelope, *data), descriptor));
-                    Some(self.send_prepared((base, rails), message, (descriptor, urgency), loan))
-                }
-                (Sendi::Busy, _) => None,
+        match base.channels.send_eager::<B, KEEPS_COPY>(
+            rails,
+            envelope,
+            data,
+            mode == Mode::NonBlocking,
+        ) {
+            (Sendi::Sent, _) => {
+                base.counters.inline += 1;
+                Some(Started::Done)
             }
+            (Sendi::Prepared(descriptor), urgency) => {
+                let loan = if mode == Mode::Inject { Loan::Recallable } else { *loan };
+                let (message, descriptor) = spill(((*envelope, *data), descriptor));
+                Some(self.send_prepared((base, rails), message, (descriptor, urgency), loan))
+            }
+            (Sendi::Busy, _) => None,
         }
     }
 
     /// Sends the descriptor that `sendi` prepared. Only one that is in place needs an operation.
     #[inline(never)]
-    unsafe fn send_prepared<B: Btl>(
+    fn send_prepared<B: Btl>(
         &mut self,
         (base, rails): (&mut Base, &mut Rails<B>),
-        (envelope, data): (Envelope, Convertor),
+        (envelope, data): (Envelope, Lent),
         prepared: (Descriptor, Urgency),
         loan: Loan,
     ) -> Started {
@@ -119,10 +113,10 @@ impl Messages {
     fn start_send(
         &mut self,
         base: &mut Base,
-        (envelope, data, loan): (Envelope, Convertor, Loan),
+        (envelope, data, loan): (Envelope, Lent, Loan),
         stage: Stage,
     ) -> OpId {
-        let Envelope { peer, context, until, .. } = envelope;
+        let (Envelope { peer, context, until, .. }, data) = (envelope, data.convertor());
         let (handle, is_cancelled, unattended, copied) = Default::default();
         let send = Send { context, until, stage, handle, is_cancelled, unattended, copied };
         let id = base.start((peer, data, loan), self.add_task(Task::Send(send)));
@@ -131,37 +125,28 @@ impl Messages {
     }
 
     /// Sends a message at once if it can, and otherwise queues it. It is not the fast path.
-    ///
-    /// # Safety
-    /// As for [`try_send`](Self::try_send).
-    pub unsafe fn send<B: Btl>(
+    pub fn send<B: Btl>(
         &mut self,
         (base, rails): (&mut Base, &mut Rails<B>),
-        message: (Envelope, Convertor),
+        message: (Envelope, Lent),
         (mode, loan): (Mode, Loan),
     ) -> Result<Started> {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let (parts, terms) = ((&message.0, &message.1), (mode, &loan));
-            let sent = self.try_send::<B, false>((base, rails), parts, terms);
-            match sent.or_else(|| self.try_send::<B, true>((base, rails), parts, terms)) {
-                Some(started) => Ok(started),
-                None => self.queue_send(base, message, (mode, loan)).map(Started::Pending),
-            }
+        let (parts, terms) = ((&message.0, &message.1), (mode, &loan));
+        let sent = self.try_send::<B, false>((base, rails), parts, terms);
+        match sent.or_else(|| self.try_send::<B, true>((base, rails), parts, terms)) {
+            Some(started) => Ok(started),
+            None => self.queue_send(base, message, (mode, loan)).map(Started::Pending),
         }
     }
 
     /// Puts a send in its channel's queue.
-    ///
-    /// # Safety
-    /// As for [`try_send`](Self::try_send).
-    pub unsafe fn queue_send(
+    pub fn queue_send(
         &mut self,
         base: &mut Base,
-        (envelope, data): (Envelope, Convertor),
+        (envelope, data): (Envelope, Lent),
         (mode, loan): (Mode, Loan),
     ) -> Result<OpId> {
-        let (peer, len) = (envelope.peer, data.remaining());
+        let (peer, len) = (envelope.peer, data.source().len());
         base.channels.admit(peer)?;
         if self.partners.of(peer).unattended >= MAX_UNATTENDED
             || (mode == Mode::Inject && self.copied >= MAX_COPIED)
@@ -169,7 +154,7 @@ impl Messages {
             return Err(Error::Backlog(peer));
         }
         let id = self.start_send(base, (envelope, data, loan), Stage::Queued);
-        // SAFETY: the caller lends the data, and nothing else has been given it.
+        // SAFETY: nothing has been given the data yet.
         if mode == Mode::Inject && !unsafe { self.copy_send(base, id) } {
             base.ops
                 .abort(id, Error::System(format!("there is no memory to copy {len} bytes").into()));

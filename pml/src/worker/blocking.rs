@@ -1,10 +1,10 @@
 //! Blocking calls. Each starts an operation, and waits for its outcome.
 
-use byway_btl::{Btl, Convertor, Source, Target, spill};
+use byway_btl::{Btl, Source, Target, spill};
 
 use super::{Entered, Worker};
 use crate::engine::Core;
-use crate::op::{Loan, Started};
+use crate::op::{Lent, Loan, Started};
 use crate::tag::Mode;
 use crate::types::{Envelope, Error, OpId, Pattern, Result, Status};
 use crate::unwind::without_unwinding;
@@ -50,27 +50,22 @@ impl<B: Btl> Worker<B> {
     /// Sends a message, and returns when the data is free.
     #[inline(always)]
     pub fn send(&self, envelope: Envelope, data: Source) -> Result<()> {
-        let (mut entered, data) = (self.enter()?, data.convertor());
         // SAFETY: the data is borrowed until the outcome is taken.
-        unsafe {
-            match entered.core().try_send((&envelope, &data), (Mode::Blocking, &self.loan)) {
-                Some(Started::Done) => Ok(()),
-                Some(Started::Pending(id)) => self.finish(entered, id).map(drop),
-                None => self.send_slowly(entered, &spill((envelope, data))),
-            }
+        let (mut entered, data) = (self.enter()?, unsafe { Lent::new(data.convertor()) });
+        match entered.core().try_send((&envelope, &data), (Mode::Blocking, &self.loan)) {
+            Some(Started::Done) => Ok(()),
+            Some(Started::Pending(id)) => self.finish(entered, id).map(drop),
+            None => self.send_slowly(entered, &spill((envelope, data))),
         }
     }
 
     #[inline(never)]
-    unsafe fn send_slowly(
+    fn send_slowly(
         &self,
         mut entered: Entered<'_, B>,
-        (envelope, data): &(Envelope, Convertor),
+        (envelope, data): &(Envelope, Lent),
     ) -> Result<()> {
-        // SAFETY: the caller borrows the data until the outcome is taken.
-        match unsafe {
-            entered.core().send_or_queue((envelope, data), (Mode::Blocking, &self.loan))?
-        } {
+        match entered.core().send_or_queue((envelope, data), (Mode::Blocking, &self.loan))? {
             Started::Done => Ok(()),
             Started::Pending(id) => self.finish(entered, id).map(drop),
         }
@@ -79,35 +74,32 @@ impl<B: Btl> Worker<B> {
     /// Receives a message.
     #[inline]
     pub fn receive(&self, pattern: Pattern, buffer: Target) -> Result<Status> {
-        let (mut entered, buffer) = (self.enter()?, buffer.into_convertor());
         // SAFETY: the buffer is borrowed until the outcome is taken.
-        unsafe {
-            let id = entered.core().receive_and::<true>(pattern, buffer, self.loan)?;
-            match entered.core().take_success(id) {
-                Some(status) => {
-                    drop(entered);
-                    Ok(status)
-                }
-                None => self.finish_receiving(entered, id, spill((pattern, buffer))),
+        let (mut entered, buffer) = (self.enter()?, unsafe { Lent::new(buffer.into_convertor()) });
+        let id = entered.core().receive_and::<true>(pattern, buffer, self.loan)?;
+        match entered.core().take_success(id) {
+            Some(status) => {
+                drop(entered);
+                Ok(status)
             }
+            None => self.finish_receiving(entered, id, spill((pattern, buffer))),
         }
     }
 
     /// Finishes a receive, and starts it again if the sender withdraws its message.
     #[inline(never)]
-    unsafe fn finish_receiving<'a>(
+    fn finish_receiving<'a>(
         &'a self,
         mut entered: Entered<'a, B>,
         mut id: OpId,
-        (pattern, buffer): (Pattern, Convertor),
+        (pattern, buffer): (Pattern, Lent),
     ) -> Result<Status> {
         loop {
             match self.finish(entered, id) {
                 Err(Error::Withdrawn(_)) => entered = self.reenter(),
                 outcome => return outcome,
             }
-            // SAFETY: the caller borrows the buffer until the outcome is taken.
-            id = unsafe { entered.core().receive(pattern, buffer, self.loan)? };
+            id = entered.core().receive_and::<false>(pattern, buffer, self.loan)?;
         }
     }
 
@@ -117,19 +109,17 @@ impl<B: Btl> Worker<B> {
         (envelope, data): (Envelope, Source),
         (pattern, buffer): (Pattern, Target),
     ) -> Result<Status> {
-        let buffer = buffer.into_convertor();
         // SAFETY: the buffer is borrowed until the outcome is taken, on either path.
-        unsafe {
-            let id = self.enter()?.core().receive(pattern, buffer, self.loan)?;
-            without_unwinding(|| match self.send(envelope, data) {
-                Ok(()) => self.finish_receiving(self.reenter(), id, (pattern, buffer)),
-                Err(error) => Err(match self.abort(id, Error::Cancelled) {
-                    Ok(status) | Err(Error::Truncated { status, .. }) => {
-                        Error::OnlyReceived { status, cause: error.into() }
-                    }
-                    Err(_) => error,
-                }),
-            })
-        }
+        let buffer = unsafe { Lent::new(buffer.into_convertor()) };
+        let id = self.enter()?.core().receive_and::<false>(pattern, buffer, self.loan)?;
+        without_unwinding(|| match self.send(envelope, data) {
+            Ok(()) => self.finish_receiving(self.reenter(), id, (pattern, buffer)),
+            Err(error) => Err(match self.abort(id, Error::Cancelled) {
+                Ok(status) | Err(Error::Truncated { status, .. }) => {
+                    Error::OnlyReceived { status, cause: error.into() }
+                }
+                Err(_) => error,
+            }),
+        })
     }
 }

@@ -4,7 +4,7 @@ use byway_btl::{Btl, Convertor, spill};
 
 use super::Core;
 use crate::engine::Layers;
-use crate::op::{Awaits, Loan, Started};
+use crate::op::{Awaits, Lent, Loan, Started};
 use crate::tag::{Mode, Outgoing, UnexpectedMessage};
 use crate::types::{Envelope, Error, OpId, Pattern, Peer, Result, Status};
 
@@ -23,67 +23,52 @@ impl<B: Btl> Core<'_, B> {
         loan: Loan,
     ) -> Result<Started> {
         // SAFETY: passed on to the caller.
-        unsafe {
-            match self.try_send((&envelope, &data), (mode, &loan)) {
-                Some(started) => Ok(started),
-                None => self.send_slowly(&spill((envelope, data)), mode, loan),
-            }
+        let data = unsafe { Lent::new(data) };
+        match self.try_send((&envelope, &data), (mode, &loan)) {
+            Some(started) => Ok(started),
+            None => self.send_slowly(&spill((envelope, data)), mode, loan),
         }
     }
 
     /// The fast path of [`send`](Self::send). If it gives nothing, it has done nothing.
     #[inline(always)]
-    pub(crate) unsafe fn try_send(
-        &mut self,
-        message: Outgoing,
-        terms: (Mode, &Loan),
-    ) -> Option<Started> {
+    pub(crate) fn try_send(&mut self, message: Outgoing, terms: (Mode, &Loan)) -> Option<Started> {
         let (Layers { base, messages, .. }, rails) = (&mut self.0.layers, &mut self.0.rails);
-        // SAFETY: passed on to the caller.
-        unsafe { messages.try_send::<B, false>((base, rails), message, terms) }
+        messages.try_send::<B, false>((base, rails), message, terms)
     }
 
     #[inline(never)]
-    unsafe fn send_slowly(
+    fn send_slowly(
         &mut self,
-        (envelope, data): &(Envelope, Convertor),
+        (envelope, data): &(Envelope, Lent),
         mode: Mode,
         loan: Loan,
     ) -> Result<Started> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.send_or_queue((envelope, data), (mode, &loan)) }
+        self.send_or_queue((envelope, data), (mode, &loan))
     }
 
     /// What follows [`try_send`](Self::try_send): the fast path of a channel with failover, or the queue.
     #[inline(always)]
-    pub(crate) unsafe fn send_or_queue(
+    pub(crate) fn send_or_queue(
         &mut self,
         message: Outgoing,
         (mode, loan): (Mode, &Loan),
     ) -> Result<Started> {
         let (Layers { base, messages, .. }, rails) = (&mut self.0.layers, &mut self.0.rails);
-        // SAFETY: passed on to the caller.
-        unsafe {
-            match messages.try_send::<B, true>((base, rails), message, (mode, loan)) {
-                Some(started) => Ok(started),
-                None => self.queue_send(message, (mode, *loan)).map(Started::Pending),
-            }
+        match messages.try_send::<B, true>((base, rails), message, (mode, loan)) {
+            Some(started) => Ok(started),
+            None => self.queue_send(message, (mode, *loan)).map(Started::Pending),
         }
     }
 
     #[inline(never)]
-    unsafe fn queue_send(
-        &mut self,
-        (&envelope, &data): Outgoing,
-        terms: (Mode, Loan),
-    ) -> Result<OpId> {
-        let (channel, len) = (self.0.layers.base.channels.get(envelope.peer), data.remaining());
+    fn queue_send(&mut self, (&envelope, &data): Outgoing, terms: (Mode, Loan)) -> Result<OpId> {
+        let (channel, len) = (self.0.layers.base.channels.get(envelope.peer), data.source().len());
         // A sender that never has to wait learns of returned credit only here.
         if channel.is_some_and(|it| it.is_clear_for(len) && !it.has_credit_for(len)) {
             self.0.progress();
         }
-        // SAFETY: passed on to the caller.
-        self.start(|it, _| unsafe { it.messages.queue_send(&mut it.base, (envelope, data), terms) })
+        self.start(|it, _| it.messages.queue_send(&mut it.base, (envelope, data), terms))
     }
 
     /// Records that a send to `peer` was refused, and dropped before anyone had seen why.
@@ -107,26 +92,23 @@ impl<B: Btl> Core<'_, B> {
         loan: Loan,
     ) -> Result<OpId> {
         // SAFETY: passed on to the caller.
-        unsafe { self.receive_and::<false>(pattern, buffer, loan) }
+        self.receive_and::<false>(pattern, unsafe { Lent::new(buffer) }, loan)
     }
 
     /// As [`receive`](Self::receive). If it `POLLS`, a receive that must wait polls the quickest rail once.
     #[inline(always)]
-    pub(crate) unsafe fn receive_and<const POLLS: bool>(
+    pub(crate) fn receive_and<const POLLS: bool>(
         &mut self,
         pattern: Pattern,
-        buffer: Convertor,
+        buffer: Lent,
         loan: Loan,
     ) -> Result<OpId> {
         let Layers { base, messages, .. } = &mut self.0.layers;
-        // SAFETY: passed on to the caller.
-        let id = unsafe {
-            if let Some(id) = messages.receive_unexpected(base, pattern, buffer, loan) {
-                self.0.catch_up();
-                return Ok(id);
-            }
-            messages.post(base, pattern, buffer, loan)?
-        };
+        if let Some(id) = messages.receive_unexpected(base, pattern, buffer, loan) {
+            self.0.catch_up();
+            return Ok(id);
+        }
+        let id = messages.post(base, pattern, buffer, loan)?;
         if POLLS {
             self.end_burst();
             self.0.poll_quickest();
@@ -181,7 +163,7 @@ impl<B: Btl> Core<'_, B> {
     ) -> OpId {
         let Layers { base, messages, .. } = &mut self.0.layers;
         // SAFETY: passed on to the caller.
-        let id = unsafe { messages.receive_claimed(base, message, buffer, loan) };
+        let id = messages.receive_claimed(base, message, unsafe { Lent::new(buffer) }, loan);
         self.0.catch_up();
         id
     }
