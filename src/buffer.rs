@@ -11,7 +11,7 @@ use crate::{Element, LayoutError, Source, Strided, Target};
 
 /// What a [`Request`](crate::Request) can own and send from: a `Vec`, a `Box<[T]>`, a `String`, a
 /// `Bytes` or `BytesMut`, a static slice, a [`Section`], a [`Registered`](crate::Registered), an `Arc`
-/// of any of those, an `Arc<[T]>`, or a type of your own.
+/// of any of those, an `Arc<[T]>`, or a type of your own that is not zero-sized.
 ///
 /// # Safety
 /// What [`source`](Self::source) borrows must stay where it is, and readable, when the buffer is moved,
@@ -67,11 +67,18 @@ unsafe impl<B: Buffer + Sync> Buffer for Arc<B> {
     }
 }
 
+/// A request tells a scope's `()` from a buffer that it must keep alive by their sizes.
+const fn check_size<B>() {
+    assert!(size_of::<B>() > 0, "an owned buffer cannot be of a zero-sized type");
+}
+
 pub(crate) fn source_of<B: Buffer>(buffer: &mut B) -> Convertor {
+    const { check_size::<B>() };
     buffer.source().convertor()
 }
 
 pub(crate) fn target_of<B: BufferMut>(buffer: &mut B) -> Convertor {
+    const { check_size::<B>() };
     buffer.target().into_convertor()
 }
 

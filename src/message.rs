@@ -38,8 +38,9 @@ impl<'e> Message<'e> {
 
     /// Starts to receive it. If the request is dropped, the message can be matched again.
     pub fn start_recv<B: BufferMut>(mut self, buffer: B) -> Request<'e, B> {
-        let (status, message) = (self.status(), self.message.take().expect(TAKEN));
+        let status = self.status();
         Request::begin(self.worker, (status.source, buffer), target_of, |core, target, loan| {
+            let message = self.message.take().expect(TAKEN);
             // SAFETY: the request keeps the buffer until the outcome is taken.
             Ok(Started::Pending(unsafe { core.receive_claimed(message, target, loan) }))
         })
@@ -72,8 +73,8 @@ impl OwnedMessage {
 
     /// Starts to receive it. If the future is dropped, the message can be matched again.
     pub fn recv<B: BufferMut>(mut self, buffer: B) -> Completion<B> {
-        let (message, mut buffer) = (self.message.take().expect(TAKEN), Lent::new(buffer));
-        let target = target_of(buffer.get());
+        let mut buffer = Lent::new(buffer);
+        let (target, message) = (target_of(buffer.get()), self.message.take().expect(TAKEN));
         // SAFETY: the future keeps the buffer until the outcome is taken.
         let started =
             self.worker.with(|core| unsafe { core.receive_claimed(message, target, Loan::Firm) });

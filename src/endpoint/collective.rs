@@ -90,12 +90,24 @@ pub(super) async fn allreduce_vec<T: Element>(
         .await
 }
 
-/// Gives up an allreduce whose closure has panicked, or whose future has been dropped.
+/// Runs steps that the other members wait for. If they panic or are dropped, the group is closed.
+pub(super) async fn as_member<T>(
+    waiter: &impl Waiter,
+    group: &Group,
+    steps: impl Future<Output = T>,
+) -> T {
+    let unfinished = Unfinished(waiter, group);
+    let outcome = steps.await;
+    std::mem::forget(unfinished);
+    outcome
+}
+
+/// Closes a group unless it is forgotten.
 struct Unfinished<'a, W: Waiter>(&'a W, &'a Group);
 
 impl<W: Waiter> Drop for Unfinished<'_, W> {
     fn drop(&mut self) {
-        let _forked = self.0.worker().with(|core| core.leave_allreduce(self.1));
+        let _forked = self.0.worker().with(|core| core.leave_group(self.1));
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use byway_pml::KeyId;
 
 use super::access::attach;
-use super::collective::{allgather, allreduce_vec};
+use super::collective::{allgather, allreduce_vec, as_member};
 use super::waiter::{Waiter, block};
 use crate::{Element, Endpoint, Error, Group, Rank, RemoteWindow, Result, Rights, Window};
 
@@ -73,17 +73,24 @@ impl<B> GroupWindow<B> {
         let key = window.memory_at(waiter.worker()).and_then(|_| window.key(.., Rights::all()));
         let own = key.as_ref().map_or(&[][..], |key| key.as_bytes());
         let nonce = getrandom::u64().map_err(|error| Error::System(error.to_string().into()))?;
-        let nonces = allgather(waiter, group, &[nonce]).await?;
+        let (nonces, lengths, keys) = as_member(waiter, group, async {
+            let nonces = allgather(waiter, group, &[nonce]).await?;
+            let lengths = allgather(waiter, group, &[own.len()]).await?;
+            if lengths.iter().any(|&len| len == 0 || len > usize::from(u16::MAX)) {
+                return Err(key
+                    .as_ref()
+                    .err()
+                    .cloned()
+                    .unwrap_or(Error::BadKey("another member could not make one")));
+            }
+            let mut padded = own.to_vec();
+            padded.resize(lengths.iter().copied().max().unwrap_or(1), 0);
+            Ok((nonces, lengths, allgather(waiter, group, &padded).await?))
+        })
+        .await?;
         let fences = waiter.worker().with(|core| core.duplicate_group(group, &nonces))??;
-        let lengths = allgather(waiter, &fences, &[own.len()]).await?;
-        if lengths.iter().any(|&len| len == 0 || len > usize::from(u16::MAX)) {
-            return key.and(Err(Error::BadKey("another member could not make one")));
-        }
-        let mut padded = own.to_vec();
-        padded.resize(lengths.iter().copied().max().unwrap_or(1), 0);
-        let keys = allgather(waiter, &fences, &padded).await?;
         let member = |(key, len): (&[u8], usize)| (key[..len].to_vec(), OnceLock::new());
-        let members = keys.chunks(padded.len()).zip(lengths).map(member).collect();
+        let members = keys.chunks(keys.len() / lengths.len()).zip(lengths).map(member).collect();
         Ok(Self { members, window, key: KeyId(key?.id()), fences, is_closed: false.into() })
     }
 
@@ -160,7 +167,7 @@ impl<B> GroupWindow<B> {
     }
 
     async fn meet(&self, waiter: &impl Waiter, fence: Fence) -> Result<()> {
-        let flushed = self.flush(waiter).await;
+        let flushed = as_member(waiter, &self.fences, self.flush(waiter)).await;
         // A member whose flush failed still comes, or the others would wait for ever.
         let own = if flushed.is_ok() { fence } else { Fence::Unflushed };
         let kinds = flushed

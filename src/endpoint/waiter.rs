@@ -3,14 +3,16 @@
 //! Such a call is an `async fn` over a [`Waiter`]. A [`SharedEndpoint`] waits by suspending the task. An
 //! [`Endpoint`] waits by blocking, so its future is always ready, and [`block`] takes the value.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use byway_pml::{Loan, OpId, Started};
 
 use crate::buffer::Lent;
 use crate::transport::{Core, Worker};
-use crate::{Completion, Endpoint, Result, SharedEndpoint, Status};
+use crate::{Completion, Endpoint, Error, Result, SharedEndpoint, Status};
 
 pub(super) trait Waiter {
     fn worker(&self) -> &Worker;
@@ -22,6 +24,10 @@ pub(super) trait Waiter {
     async fn finish_watching(&self, id: OpId) -> Result<Status> {
         self.finish(id, ()).await.0
     }
+
+    /// Goes between two steps of a call that might never have to wait, and so would neither see its deadline
+    /// nor let other tasks run.
+    async fn pause(&self) -> Result<()>;
 
     fn loan(&self) -> Loan {
         self.worker().loan()
@@ -46,6 +52,11 @@ impl Waiter for Endpoint {
         (self.worker.enter().and_then(|entered| self.worker.finish(entered, id)), keep)
     }
 
+    async fn pause(&self) -> Result<()> {
+        let is_late = self.worker.deadline().is_some_and(|at| at <= Instant::now());
+        if is_late { Err(Error::TimedOut) } else { Ok(()) }
+    }
+
     /// A thread that is spinning anyway can look at the word far more often than the engine does.
     async fn finish_watching(&self, id: OpId) -> Result<Status> {
         let outcome = self.worker.wait(|core| {
@@ -64,6 +75,11 @@ impl Waiter for SharedEndpoint {
     async fn finish<K: Send + 'static>(&self, id: OpId, keep: K) -> (Result<Status>, K) {
         Completion::new(self.worker.reference(), Ok(id), Lent::new(keep)).await
     }
+
+    async fn pause(&self) -> Result<()> {
+        yield_now().await;
+        Ok(())
+    }
 }
 
 /// Runs a call whose waiter is an [`Endpoint`].
@@ -72,4 +88,17 @@ pub(super) fn block<T>(call: impl Future<Output = T>) -> T {
         Poll::Ready(value) => value,
         Poll::Pending => unreachable!("an endpoint waits by blocking"),
     }
+}
+
+/// Lets the runtime's other tasks run.
+pub(super) async fn yield_now() {
+    let mut has_yielded = false;
+    poll_fn(|task| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        task.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }

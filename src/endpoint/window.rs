@@ -84,6 +84,7 @@ pub(super) async fn wait_signal<B>(
         if let Some(value) = value.filter(|&value| is_due(value)) {
             return Ok(value);
         }
+        waiter.pause().await?;
     }
 }
 

@@ -1,10 +1,13 @@
 //! Every call that can block has a future, which can be spawned, and dropped.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Wake, Waker};
 
 use byway::zerocopy::{FromBytes, Immutable, IntoBytes};
 use byway::{
-    Endpoint, Error, Event, Group, Handlers, LockKind, Op, Pattern, Peer, Rank, Rights,
+    Endpoint, Envelope, Error, Event, Group, Handlers, LockKind, Op, Pattern, Peer, Rank, Rights,
     SharedEndpoint, Tag,
 };
 use tokio::runtime::Builder;
@@ -20,6 +23,8 @@ between_endpoints!(
     a_dropped_lock_or_request_for_one_lets_the_next_in,
     collectives_and_fences_are_awaited,
     closing_ends_every_wait_of_every_clone,
+    a_call_that_a_poll_completes_wakes_the_task,
+    a_fence_that_is_dropped_in_its_flush_fails_at_the_others,
 );
 
 /// Runs a task on a runtime that has one thread, so that any future which blocked would stall the rest.
@@ -158,6 +163,71 @@ fn collectives_and_fences_are_awaited(network: Network) {
     spawn(
         async move { tokio::task::JoinSet::from_iter((0..).zip(ends).map(member)).join_all().await },
     );
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::SeqCst);
+    }
+}
+
+fn a_call_that_a_poll_completes_wakes_the_task(network: Network) {
+    let [(near, to_far), (far, to_near)] = pair(&network);
+    near.send((to_far, Tag(0)), &[0_u8]).unwrap();
+    far.recv(to_near, &mut [0_u8]).unwrap();
+    for _ in 0..20 {
+        // An empty synchronous call is whole as soon as it is matched.
+        let call = Envelope::new(to_far, Tag(1)).synchronous();
+        let (call, woken) =
+            (near.start_send_active(call, Vec::<u8>::new()), Arc::<Woken>::default());
+        let (mut heard, waker) = (pin!(far.recv_active_async(8)), Waker::from(woken.clone()));
+        while heard.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
+            eventually(|| woken.0.swap(false, Ordering::SeqCst));
+        }
+        call.finish().0.unwrap();
+    }
+}
+
+#[test]
+fn a_dropped_probe_leaves_no_waker_on_an_idle_endpoint() {
+    let (endpoint, woken) = (Network::sm().open(0).share(), Arc::<Woken>::default());
+    let waker = Waker::from(woken.clone());
+    assert!(pin!(endpoint.probe_async(Tag(1))).poll(&mut Context::from_waker(&waker)).is_pending());
+    drop(waker);
+    assert_eq!(Arc::strong_count(&woken), 1);
+}
+
+fn a_fence_that_is_dropped_in_its_flush_fails_at_the_others(network: Network) {
+    let ends = [0, 1].map(|n| network.open(n).share());
+    let addresses = ends.each_ref().map(|end| end.address());
+    let member = |rank: u32| {
+        let end = &ends[rank as usize];
+        let members = addresses.iter().map(|address| end.add_peer(address)).collect();
+        let group = Group::new(0, members, Rank(rank)).unwrap();
+        end.group_window(&group, end.window(4).unwrap()).unwrap()
+    };
+    let (mut ours, mut theirs) = std::thread::scope(|threads| {
+        let theirs = threads.spawn(|| member(1));
+        (member(0), theirs.join().unwrap())
+    });
+    ends[0].put(ends[0].window_at(&ours, Rank(1)).unwrap(), 0, &[1_u8]).unwrap();
+    let mut task = Context::from_waker(Waker::noop());
+    assert!(pin!(ends[0].compute_async(&mut ours, |_: &mut [u8]| ())).poll(&mut task).is_pending());
+    assert_fails(ends[1].compute(&mut theirs, |_: &mut [u8]| ()), &["out of step"]);
+}
+
+#[test]
+fn a_wait_for_a_signal_can_time_out_while_the_word_keeps_changing() {
+    let endpoint = Network::sm().open(0).share();
+    let window = endpoint.window(8).unwrap();
+    let never = |_| window.fetch_op(0, Op::Sum, 1_u64).is_err();
+    assert_eq!(endpoint.within(MOMENT).wait_signal(&window, 0, never), Err(Error::TimedOut));
+    let runtime = Builder::new_current_thread().enable_time().build().unwrap();
+    let wait = async { timeout(MOMENT, endpoint.wait_signal_async(&window, 0, never)).await };
+    assert!(runtime.block_on(wait).is_err());
 }
 
 fn closing_ends_every_wait_of_every_clone(network: Network) {

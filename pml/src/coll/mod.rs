@@ -171,11 +171,15 @@ impl Collectives {
         may_cut.then(|| call.abandon(lower.base, lower.messages));
     }
 
-    /// Gives up an allreduce on a group, if it is waiting for its caller to combine values.
+    /// Closes a group and tells its members, unless a call on it is in the engine's hands. An allreduce
+    /// that waits for its caller to combine values ends.
     pub fn leave<B: Btl>(&mut self, lower: &mut Lower<B>, group: &Group) {
-        if let Some(index) =
-            self.call_on(group).filter(|&index| self.calls[index].operation.is_none())
-        {
+        let index = self.call_on(group).or_else(|| {
+            let (shared, rank) = (group.shared(), group.rank().0 as usize);
+            let key = shared.key().filter(|_| shared.begin_call().is_ok())?;
+            Some(self.calls.insert(Call::new(shared.clone(), (rank, key), VecDeque::new())))
+        });
+        if let Some(index) = index.filter(|&index| self.calls[index].operation.is_none()) {
             self.calls[index].give_up(lower, OUT_OF_STEP);
             self.end(lower, index, true);
         }

@@ -115,7 +115,7 @@ impl Team {
             return Ok(());
         };
         let Some(outcome) = outcome else {
-            world.core(rank).leave_allreduce(&self.members[rank].group);
+            world.core(rank).leave_group(&self.members[rank].group);
             // A call that was dropped when it was complete has told nobody, so the member goes on.
             self.members[rank].next += 1;
             return Ok(());

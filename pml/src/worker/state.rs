@@ -3,6 +3,8 @@
 //! Taking the mutex wakes the sleeping owner and the parked progress thread, because the caller may
 //! add work. Entering by the bias need not, since whoever sleeps has withdrawn the bias or holds it.
 
+use std::cell::Cell;
+use std::future::poll_fn;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -229,13 +231,27 @@ impl<B: Btl> WorkerRef<B> {
         )
     }
 
-    /// Polls a call that looks for something, for a future. Any activity wakes the task to look again.
-    pub fn poll_until<T>(
+    /// Repeats a call that looks for something until it finds it. Any activity wakes the task to look again.
+    pub async fn find<T>(
         &self,
-        waker: &Waker,
-        ready: impl FnMut(&mut Core<B>) -> Option<Result<T>>,
-    ) -> Poll<Result<T>> {
-        self.poll_or(ready, |state| state.watch_activity(waker))
+        mut look: impl FnMut(&mut Core<B>) -> Option<Result<T>>,
+    ) -> Result<T> {
+        let mut watcher = Watcher { worker: self, waker: None };
+        poll_fn(|task| {
+            // Looking can itself complete something, which must count as news.
+            let since = Cell::new(0);
+            let look = |core: &mut Core<B>| {
+                since.set(core.activity());
+                look(core)
+            };
+            let found = self.poll_or(look, |state| {
+                state.watch_activity(task.waker());
+                state.watched_since = state.watched_since.min(since.get());
+            });
+            watcher.waker = found.is_pending().then(|| task.waker().clone());
+            found
+        })
+        .await
     }
 
     fn poll_or<T>(
@@ -255,6 +271,22 @@ impl<B: Btl> WorkerRef<B> {
             self.0.summon();
             Poll::Pending
         })
+    }
+}
+
+/// Takes the waker of a future that is dropped off the list, which only activity would otherwise clear.
+struct Watcher<'a, B: Btl> {
+    worker: &'a WorkerRef<B>,
+    waker: Option<Waker>,
+}
+
+impl<B: Btl> Drop for Watcher<'_, B> {
+    fn drop(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            let _forked = self.worker.enter().map(|mut it| it.state().unwatch_activity(&waker));
+            // The task may have another future that counted on the same entry.
+            waker.wake();
+        }
     }
 }
 

@@ -27,6 +27,7 @@ use crate::{
 ///
 /// Dropping the last clone closes the endpoint, and blocks for at most 20 ms. If that is not enough, the goodbyes go
 /// on in the background, and an exit of the process waits for them. To learn the outcome, [`close`](Self::close) it.
+/// After a [`window_over`](Endpoint::window_over) it blocks until they are over, since that memory is only lent.
 #[derive(Clone, Debug)]
 pub struct SharedEndpoint(Arc<Locked>);
 
@@ -82,9 +83,8 @@ impl SharedEndpoint {
     }
 
     /// Waits until `look` finds something.
-    async fn find<T>(&self, mut look: impl FnMut(&mut Core) -> Option<Result<T>>) -> Result<T> {
-        let worker = self.worker.reference();
-        poll_fn(move |task| worker.poll_until(task.waker(), &mut look)).await
+    async fn find<T>(&self, look: impl FnMut(&mut Core) -> Option<Result<T>>) -> Result<T> {
+        self.worker.reference().find(look).await
     }
 
     /// [`Endpoint::event`], as a future. Once the endpoint is closed and every event has been read, it gives

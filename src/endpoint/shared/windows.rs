@@ -1,18 +1,18 @@
-//! The futures of one-sided access. An operation whose future is dropped runs on.
-
-use std::future::poll_fn;
-use std::task::Poll;
+//! The futures of one-sided access. An operation that has started runs on if its future is dropped.
 
 use byway_pml::{Access, Action, KeyId, Loan, Started};
 
 use crate::buffer::{source_of, target_of};
 use crate::endpoint::access::{BATCH_STEP, attach, check_batch};
-use crate::endpoint::waiter::Waiter;
+use crate::endpoint::waiter::{Waiter, yield_now};
 use crate::endpoint::window::{revoke, revoke_all, wait_signal};
 use crate::{
     AsyncWindowLock, Buffer, BufferMut, Completion, Key, LockKind, Number, Op, Operands, Peer,
     Place, RemoteWindow, Result, SharedEndpoint, Window,
 };
+
+/// The bytes that a batch may copy through a mapping before it lets other tasks run.
+const BATCH_BYTES: usize = 512 << 10;
 
 impl SharedEndpoint {
     /// [`Endpoint::attach`](crate::Endpoint::attach), as a future.
@@ -57,20 +57,26 @@ impl SharedEndpoint {
             window,
             batch.iter_mut().map(|(at, buffer)| (*at, action(buffer))),
         );
-        let mut started = Vec::new();
-        for (at, buffer) in std::mem::take(&mut batch) {
+        let (mut started, mut bytes) = (Vec::new(), 0);
+        for (at, mut buffer) in std::mem::take(&mut batch) {
             if outcome.is_err() {
                 batch.push((at, buffer));
                 continue;
             }
+            bytes += action(&mut buffer).local().remaining().max(BATCH_BYTES / BATCH_STEP);
             started.push((at, start(at, buffer)));
-            yield_if(started.len() % BATCH_STEP == 0).await;
+            if bytes >= BATCH_BYTES {
+                bytes = 0;
+                yield_now().await;
+            }
         }
         for (at, completion) in started {
             let (status, buffer) = completion.await;
             outcome = outcome.and(status.map(drop));
             batch.push((at, buffer));
-            yield_if(batch.len().is_multiple_of(BATCH_STEP)).await;
+            if batch.len().is_multiple_of(BATCH_STEP) {
+                yield_now().await;
+            }
         }
         (outcome, batch)
     }
@@ -154,16 +160,4 @@ impl SharedEndpoint {
     pub async fn revoke_all_async<B>(&self, window: &Window<B>) -> Result<()> {
         revoke_all(self, window).await
     }
-}
-
-/// Lets the runtime's other tasks run, if that `is_due`.
-async fn yield_if(mut is_due: bool) {
-    poll_fn(|task| {
-        if !std::mem::take(&mut is_due) {
-            return Poll::Ready(());
-        }
-        task.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }

@@ -22,7 +22,7 @@ impl<B: Btl> Core<'_, B> {
     ///
     /// An allreduce may succeed with data in its status. The caller then combines `theirs` into `data`,
     /// with the partner's values on the left if the data is 1, and [continues](Self::continue_allreduce)
-    /// the call. If it cannot, it must [leave](Self::leave_allreduce) the call.
+    /// the call. If it cannot, it must [leave](Self::leave_group) the call.
     ///
     /// # Safety
     /// The buffers must be contiguous. They must stay valid, and untouched but for the combining, until
@@ -42,9 +42,9 @@ impl<B: Btl> Core<'_, B> {
         self.with_collectives(|it, lower| it.proceed(lower, group, loan))
     }
 
-    /// Gives up an allreduce that is waiting for its values to be combined, which closes the group. It
-    /// does nothing if the group has no such call.
-    pub fn leave_allreduce(&mut self, group: &Group) {
+    /// Closes a group on which this member will not make the calls that the others wait for. That includes
+    /// the rest of an allreduce that is waiting for its values to be combined.
+    pub fn leave_group(&mut self, group: &Group) {
         let _ = self.with_collectives(|it, lower| {
             it.leave(lower, group);
             Ok(())

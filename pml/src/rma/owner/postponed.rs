@@ -5,6 +5,7 @@
 //! accumulates bounds what is kept.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 use byway_btl::Convertor;
@@ -109,9 +110,19 @@ impl Owner {
             return;
         }
         let mut queues = std::mem::take(&mut self.postponed.queues);
+        // A try takes a while, so each window that is found locked is left alone for this round.
+        let mut locked = Vec::new();
         queues.retain(|&sender, (queue, cost)| {
             while let Some(work) = queue.pop_front_if(|work| match work {
-                Work::Accumulate(it, bytes, _) => self.try_accumulate(base, sender, it, bytes),
+                Work::Accumulate(it, bytes, _) => {
+                    let memory = Arc::as_ptr(&self.keys[&it.site.key].memory);
+                    if locked.contains(&memory) {
+                        return false;
+                    }
+                    let is_applied = self.try_accumulate(base, sender, it, bytes);
+                    locked.extend((!is_applied).then_some(memory));
+                    is_applied
+                }
                 Work::Flush(_) => true,
             }) {
                 base.ops.note_activity();
@@ -128,8 +139,10 @@ impl Owner {
             }
             !queue.is_empty()
         });
-        self.postponed =
-            Postponed { retry_at: (!queues.is_empty()).then_some(now + RETRY), queues };
+        self.postponed = Postponed {
+            retry_at: (!queues.is_empty()).then(|| crate::clock::now() + RETRY),
+            queues,
+        };
     }
 
     /// Drops what still waits, so that its keys can end.
