@@ -28,6 +28,6 @@ fn main() {
         .expect("the provider needs libfabric's headers; on Debian, install libfabric-dev")
         .write_to_file(path)
         .unwrap();
-    // libfabric unloads its providers at exit, when an endpoint's helper thread may still run.
+    // libfabric unloads its providers at exit, when an endpoint's progress thread may still run.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
 }

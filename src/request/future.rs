@@ -35,7 +35,7 @@ impl<B: Send + 'static> Completion<B> {
     /// Asks for the operation to end without effect, as [`Request::cancel`] does.
     ///
     /// Await the future to learn whether it did, and to get the buffer back. Or drop it, and the buffer is
-    /// freed. A send that no receive has matched ends within 0.1 s, even if its peer is stopped.
+    /// freed. A send that is waiting for its turn or for a receive ends within 0.1 s, even if its peer is stopped.
     ///
     /// ```
     /// # use std::time::Duration;

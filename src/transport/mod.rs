@@ -45,7 +45,7 @@ fn open(transport: &Transport, config: &Config) -> Result<AnyBtl, byway_btl::Err
             Ok(AnyBtl::Tcp(Tcp::open_within(interface.as_deref(), config.ports.clone())?.into()))
         }
         Transport::Verbs(Some(link)) if link.contains('/') => {
-            // The endpoint's helper runs the engine while the application does not.
+            // The endpoint's progress thread runs the engine while the application does not.
             let roce = Roce::open(&link.parse()?, Progress::Caller)?;
             Ok(AnyBtl::Roce(Verbs::open(&roce, None, &config.verbs)?.into()))
         }

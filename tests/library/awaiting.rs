@@ -287,6 +287,15 @@ fn a_service_that_has_stopped_accepting_serves_only_the_clients_that_it_has() {
 }
 
 #[test]
+fn an_endpoint_that_has_stopped_accepting_can_still_call_a_peer_that_it_refused() {
+    let [(near, to_far), (far, to_near)] = pair(&Network::sm());
+    far.stop_accepting();
+    assert!(near.send(Envelope::new(to_far, Tag(1)).synchronous(), "refused").is_err());
+    far.send((to_near, Tag(1)), "called back").unwrap();
+    assert_eq!(near.recv_vec(Tag(1), 64).unwrap().0, b"called back");
+}
+
+#[test]
 fn a_long_access_on_a_shared_endpoint_is_done_in_steps_between_which_others_can_enter() {
     let (endpoint, len) = (Network::sm().open(0).share(), 32 << 20);
     let window = endpoint.window(len).unwrap();

@@ -127,6 +127,27 @@ fn a_receive_that_times_out_in_mid_transfer_loses_no_message(network: Network) {
     });
 }
 
+#[test]
+fn a_sender_that_stops_in_a_message_catches_only_one_receive_from_any_source() {
+    let network = Network::tcp();
+    let server = std::rc::Rc::new(network.open(0));
+    let [stalled, healthy] = [1, 2].map(|n| Side::facing(network.open(n), &server.address()));
+    let (long, mut room) = (noise(3 << 20), vec![0_u8; 3 << 20]);
+    let send = stalled.start_send(stalled.tag(1), long.clone());
+    stalled.send(stalled.tag(1), &noise(8)).unwrap();
+    stalled.send(stalled.tag(2), &noise(8)).unwrap();
+    server.probe(Tag(2)).unwrap();
+    frozen(&stalled, || {
+        assert_eq!(server.within(MOMENT).recv(Tag(1), &mut room), Err(Error::TimedOut));
+        healthy.send(healthy.tag(1), &noise(9)).unwrap();
+        assert_eq!(server.recv(Tag(1), &mut room).unwrap().len, 9);
+        assert_eq!(server.within(MOMENT).recv(Tag(1), &mut room), Err(Error::TimedOut));
+    });
+    assert!(server.recv(Tag(1), &mut room).unwrap().len == long.len() && room == long);
+    assert_eq!(server.recv(Tag(1), &mut room).unwrap().len, 8);
+    send.finish().0.unwrap();
+}
+
 fn an_eager_send_that_has_begun_succeeds_at_its_deadline(network: Network) {
     let ([near, far], len) = (&network.pair(), network.lengths()[2]);
     let sent = frozen(far, || {

@@ -18,7 +18,7 @@ pub fn service(round: &mut Round) -> Result<()> {
     let call = client.start_send((service, Tag(0)), question.clone());
     let answer = client.start_recv((service, Tag(1)), vec![0_u8; len]);
 
-    // While this thread waits on one endpoint, the other's helper stands in.
+    // While this thread waits on one endpoint, the other's progress thread stands in.
     let (heard, status) = server.recv_vec(Tag(0), len)?;
     server.send((status.source, Tag(1)), &heard)?;
     call.finish().0?;

@@ -122,7 +122,7 @@ fn one_is_killed() {
 const CHECK_OR_KILL: &str = r#"
     "$0" check --seconds 150 2>&1 & check=$!
     if [ "${PMI_RANK:-$BYWAY_RANK}" = "$1" ]; then
-        until grep -qs helper /proc/$check/task/*/comm && [ $(ls /proc/$check/task | wc -l) -gt 2 ]
+        until grep -qs progress /proc/$check/task/*/comm && [ $(ls /proc/$check/task | wc -l) -gt 3 ]
         do sleep 0.05; done
         sleep "$2"; echo "killed at $(cut -d ' ' -f 1 /proc/uptime)"; kill -9 $check; wait $check
     else

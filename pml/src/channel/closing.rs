@@ -132,7 +132,9 @@ impl Channels {
         }
         match self.peers.known(peer) {
             Ok(known) if !is_guest => {
-                known.failure = Some(Box::new(error.clone()));
+                // A call that we have refused says nothing against the caller.
+                let is_refusal = !had_joined && !self.is_closing && error == Error::Closed;
+                known.failure = (!is_refusal).then(|| Box::new(error.clone()));
                 if had_joined {
                     known.ending.clone_from(&known.failure);
                 }

@@ -194,12 +194,12 @@ impl RetransmitQueue {
 
 #[cfg(test)]
 mod tests {
-    use byway_btl::Source;
-
     use super::*;
 
     #[test]
     fn copies_of_every_length_come_back_whole_and_are_accounted_for() {
+        let (mut store, mut copies) =
+            (Store::default(), RetransmitQueue::starting_at(u32::MAX - 9));
         let bytes: Vec<u8> = (0..=255).collect();
         let fragments: Vec<_> = [1, 24, SHORT, SHORT + 1, 128]
             .into_iter()

@@ -209,7 +209,8 @@ impl Channel {
     #[inline]
     pub fn is_clear_for(&self, len: usize) -> bool {
         let Some(failover) = &self.failover else { return len < self.express };
-        !failover.is_recovering
+        self.failure.is_none()
+            && !failover.is_recovering
             && self.queue.is_empty()
             && self.close_state == CloseState::Open
             && len <= self.lanes[self.first].eager_limit

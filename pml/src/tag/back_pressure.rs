@@ -8,7 +8,7 @@
 //! if they are a guest's, since a guest has added us and never holds ours. Of any other peer, only
 //! the active messages are.
 
-use super::Messages;
+use super::{Messages, Partner};
 use crate::channel::{Base, cost};
 use crate::types::{Context, OpId, Peer};
 
@@ -26,13 +26,18 @@ pub enum Hold {
     Everything,
 }
 
-impl Hold {
+impl Partner {
     /// The context under which a message of the peer's is filed.
-    pub fn file(self, context: Context) -> Context {
-        match (self, context) {
-            (Self::Everything, _) | (Self::Calls, Context::ACTIVE) => Context::HELD,
+    pub fn file(&self, context: Context) -> Context {
+        match (self.hold, context) {
+            (Hold::Everything, _) | (Hold::Calls, Context::ACTIVE) => Context::HELD,
+            (_, Context::USER) if !self.unfinished.is_empty() => Context::HELD,
             _ => context,
         }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.hold != Hold::Nothing || !self.unfinished.is_empty()
     }
 }
 
@@ -49,8 +54,9 @@ impl Messages {
         partner.unattended += cost(status.len);
         if partner.unattended > HOLD_ABOVE && partner.hold == Hold::Nothing {
             tracing::info!("holding back the messages of {peer}, until it receives some of ours");
-            let hold = if base.channels.is_guest(peer) { Hold::Everything } else { Hold::Calls };
-            self.hold_messages(base, peer, hold);
+            partner.hold =
+                if base.channels.is_guest(peer) { Hold::Everything } else { Hold::Calls };
+            self.refile(base, peer);
         }
     }
 
@@ -64,18 +70,20 @@ impl Messages {
         let partner = self.partners.of(peer);
         partner.unattended -= cost;
         if partner.hold != Hold::Nothing && partner.unattended <= HOLD_ABOVE / 2 {
-            self.hold_messages(base, peer, Hold::Nothing);
+            partner.hold = Hold::Nothing;
+            self.refile(base, peer);
         }
     }
 
-    /// Holds back these of a peer's messages, and lets the others match.
-    pub(super) fn hold_messages(&mut self, base: &mut Base, peer: Peer, hold: Hold) {
-        if let Some(channel) = base.channels.get(peer).filter(|it| it.is_open()) {
-            self.partners.of(peer).hold = hold;
-            channel.screen(hold != Hold::Nothing);
+    /// Files a peer's messages anew, once more or fewer of them are held. Those that are free may match.
+    pub(super) fn refile(&mut self, base: &mut Base, peer: Peer) {
+        let partner = self.partners.get(peer).map(|it| &*it);
+        if let Some(channel) = base.channels.get(peer) {
+            channel.screen(partner.is_some_and(Partner::is_held));
         }
+        let file = |context| partner.map_or(context, |it| it.file(context));
         let theirs = self.unexpected.iter().filter(|(_, it)| it.status.source == peer);
-        let keys = theirs.map(|(node, it)| (node, it.status.key(hold.file(it.context))));
+        let keys = theirs.map(|(node, it)| (node, it.status.key(file(it.context))));
         for (node, key) in Vec::from_iter(keys) {
             self.unexpected.refile(node, key);
             if let Some((receive, pattern)) = self.posted.take(key) {

@@ -9,7 +9,7 @@ use foldhash::{HashMap, HashSet};
 use super::receive::{Content, Reassembly};
 use super::rendezvous::Offer;
 use super::send::Stage;
-use super::{Hold, Messages, Task};
+use super::{Messages, Task};
 use crate::channel::{Base, Ended, cost};
 use crate::types::{Context, Event, OpId, Peer};
 
@@ -38,8 +38,11 @@ impl Messages {
                 ended.keep(base.ops.hold(id));
             }
         }
+        let returned = self.returned.iter().map(|(_, it)| base.ops[it.receive].status());
+        self.abandoned +=
+            returned.filter(|it| it.source == ended.peer).map(|it| cost(it.len)).sum::<usize>();
         let Some(partner) = self.partners.remove(ended.peer) else { return };
-        let mut stored = ended.stored;
+        let (mut stored, is_held) = (ended.stored, partner.is_held());
         match partner.reassembly {
             Some(Reassembly::Matched(receive, _)) => base.ops.release(receive),
             Some(Reassembly::Stored(_, status, _)) => stored -= cost(status.len),
@@ -60,8 +63,8 @@ impl Messages {
                 Offer::Claimed | Offer::Matched(_) => {}
             }
         }
-        if partner.hold != Hold::Nothing {
-            self.hold_messages(base, ended.peer, Hold::Nothing);
+        if is_held {
+            self.refile(base, ended.peer);
         }
     }
 

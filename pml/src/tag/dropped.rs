@@ -1,18 +1,21 @@
 //! Sends and receives that are dropped before their outcome is taken.
 //!
 //! Dropping a receive loses no message. One that it has matched goes back among the unexpected
-//! ones, in its place by time of arrival. If its bytes are still on their way they go on landing in
-//! the dropped buffer. The next receive that matches, its *heir*, copies them from there.
+//! ones, in its place by time of arrival. The next receive that matches, its *heir*, copies it.
+//!
+//! Bytes that are still on their way go on landing in the dropped buffer. Until they are all there, no
+//! receive matches that message or any other of its sender's. Otherwise a sender that had stopped would
+//! catch one any-source receive after another, and starve everyone else.
 
 use super::receive::Content;
 use super::{Messages, Task, UnexpectedMessage};
 use crate::channel::Base;
 use crate::op::{Awaits, Notify, OpRef};
-use crate::types::{Error, OpId, Peer, Status};
+use crate::types::{Context, Error, OpId, Peer, Status};
 
 /// The message of a dropped receive.
 pub(super) struct Returned {
-    receive: OpId,
+    pub receive: OpId,
     /// What owns the dropped buffer, until nothing more is written there.
     keep: Option<Box<dyn Send>>,
     /// The receive has ended.
@@ -52,7 +55,25 @@ impl Messages {
         base.ops.forget(keeper);
         let keeper = base.ops.hold(keeper);
         base.ops.notify(receive, Notify::Parent(keeper));
+        let receive = &base.ops[receive];
+        let is_users = receive.arrival().is_some_and(|(context, _)| context == Context::USER);
+        if is_users && receive.is_pending() && !receive.is_severed() && receive.peer() != Peer::ANY
+        {
+            let peer = receive.peer();
+            self.partners.of(peer).unfinished.push(index);
+            self.refile(base, peer);
+        }
         self.put_back(base, index);
+    }
+
+    /// Goes on with a returned message whose receive has ended, and with those that were held behind it.
+    pub(super) fn finish_returned(&mut self, base: &mut Base, index: usize) {
+        let peer = base.ops[self.returned[index].receive].peer();
+        self.resume_returned(base, index);
+        if let Some(partner) = self.partners.get(peer).filter(|it| it.unfinished.contains(&index)) {
+            partner.unfinished.retain(|&it| it != index);
+            self.refile(base, peer);
+        }
     }
 
     fn put_back(&mut self, base: &mut Base, index: usize) {
@@ -63,6 +84,7 @@ impl Messages {
             base,
             UnexpectedMessage { status, context, time, content: Content::Returned(index) },
         );
+        base.ops.note_activity();
     }
 
     /// Gives the receive `heir` a returned message, once that is all here.
@@ -97,7 +119,7 @@ impl Messages {
     }
 
     /// Passes on a returned message that is all here, or else frees the dropped buffer of it.
-    pub(super) fn resume_returned(&mut self, base: &mut Base, index: usize) {
+    fn resume_returned(&mut self, base: &mut Base, index: usize) {
         let returned = &mut self.returned[index];
         let dropped = &mut base.ops[returned.receive];
         let (status, mut from) = (dropped.status(), dropped.buffer());
@@ -109,8 +131,9 @@ impl Messages {
                 let stored = self.unexpected.iter().find(|(_, it)| is_it(it)).map(|(node, _)| node);
                 returned.is_discarded = stored.map(|node| self.unexpected.remove(node)).is_some();
             }
+            let has_right_copy = dropped.owns_buffer() && dropped.error().is_none();
             // SAFETY: the dropped buffer is still kept, and its receive has ended.
-            if dropped.owns_buffer() || unsafe { dropped.copy_buffer(len, len) } {
+            if has_right_copy || unsafe { dropped.copy_buffer(len, len) } {
                 returned.keep.take().into_iter().for_each(|keep| base.ops.drop_later(keep));
             }
             if !returned.is_discarded {

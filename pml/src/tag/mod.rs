@@ -59,6 +59,8 @@ struct Partner {
     unconfirmed: Option<OpId>,
     /// What has become of each RTS of the peer's that has not had its FIN, by its send.
     offers: HashMap<OpId, Offer>,
+    /// The peer's [`Returned`] messages whose bytes are still on their way, by index.
+    unfinished: Vec<usize>,
     /// It is made for the first long message that could come by either protocol.
     tuner: Option<Box<ProtocolTuner>>,
     /// The cost of our pending sends that nobody waits for.
@@ -146,7 +148,7 @@ impl Messages {
             Task::Keeper(returned) => {
                 self.tasks.remove(index);
                 base.ops.complete(id);
-                self.resume_returned(base, returned);
+                self.finish_returned(base, returned);
             }
         }
     }

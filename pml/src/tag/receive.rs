@@ -2,9 +2,9 @@
 
 use byway_btl::{Appetite, spill};
 
+use super::Messages;
 use super::matching::Node;
 use super::rendezvous::{Offer, Rts};
-use super::{Hold, Messages};
 use crate::channel::{Base, Channel};
 use crate::op::{Awaits, Lent, Loan, OpRef, Ops};
 use crate::types::{Context, Error, OpId, Pattern, Peer, Result, Status, Violation};
@@ -220,8 +220,7 @@ impl Messages {
 
     /// The key under which a peer's message is matched and stored.
     pub(super) fn key(&mut self, context: Context, status: &Status) -> Pattern {
-        status
-            .key(self.partners.get(status.source).map_or(Hold::Nothing, |it| it.hold).file(context))
+        status.key(self.partners.get(status.source).map_or(context, |it| it.file(context)))
     }
 
     /// Gives a message to the oldest posted receive that accepts it, or else stores it in its place
