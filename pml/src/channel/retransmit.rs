@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use byway_btl::{Source, spill};
+use byway_btl::Source;
 
 use crate::mem::Pool;
 
@@ -124,7 +124,7 @@ impl RetransmitQueue {
     }
 
     /// Copies the fragment that has just left on `lane`.
-    #[inline(always)]
+    #[inline(never)]
     pub fn keep(&mut self, store: &mut Store, lane: usize, header: &[u8], mut payload: Source) {
         let (len, header_len, lane) = (payload.len(), header.len() as u8, lane as u8);
         let (whole, mut size) = (header.len() + len, size_of::<Kept>());
@@ -135,7 +135,7 @@ impl RetransmitQueue {
                 front.copy_from_slice(header);
                 payload.pack(&mut rest[..len]);
             }
-            bytes => size += bytes.make_long(&mut store.pool, header, spill(payload)),
+            bytes => size += bytes.make_long(&mut store.pool, header, payload),
         }
         self.size += size;
         store.used += size;

@@ -24,11 +24,26 @@ impl<B: Btl> Worker<B> {
     /// and unless it had done its work, the outcome is [`Error::TimedOut`].
     #[inline(never)]
     pub fn finish(&self, entered: Entered<'_, B>, id: OpId) -> Result<Status> {
-        let outcome = without_unwinding(
+        let mut entered = self.wait_for(entered, id);
+        if let Some(outcome) = entered.core().take(id) {
+            return outcome;
+        }
+        drop(entered);
+        self.abort(id, Error::TimedOut)
+    }
+
+    /// Waits until an operation has an outcome, or the deadline passes. The caller takes the outcome
+    /// itself, since copying that through memory would add to every message's latency.
+    #[inline(never)]
+    fn wait_for<'a>(&'a self, entered: Entered<'a, B>, id: OpId) -> Entered<'a, B> {
+        without_unwinding(
             #[inline(always)]
-            || self.wait_until(entered, self.deadline, |core| core.take(id)),
-        );
-        outcome.unwrap_or_else(|| self.abort(id, Error::TimedOut))
+            || {
+                let is_over = |core: &mut Core<B>| (!core.is_pending(id)).then_some(());
+                self.wait_inside(entered, self.deadline, is_over)
+                    .map_or_else(|| self.reenter(), |it| it.1)
+            },
+        )
     }
 
     /// Abandons an operation, and waits for its outcome whatever the deadline. That takes time only if
@@ -77,13 +92,16 @@ impl<B: Btl> Worker<B> {
         // SAFETY: the buffer is borrowed until the outcome is taken.
         let (mut entered, buffer) = (self.enter()?, unsafe { Lent::new(buffer.into_convertor()) });
         let id = entered.core().receive_and::<true>(pattern, buffer, self.loan)?;
-        match entered.core().take_success(id) {
-            Some(status) => {
-                drop(entered);
-                Ok(status)
-            }
-            None => self.finish_receiving(entered, id, spill((pattern, buffer))),
+        if let Some(status) = entered.core().take_success(id) {
+            drop(entered);
+            return Ok(status);
         }
+        let (again, mut entered) = (spill((pattern, buffer)), self.wait_for(entered, id));
+        let Some(status) = entered.core().take_success(id) else {
+            return self.finish_receiving(entered, id, again);
+        };
+        drop(entered);
+        Ok(status)
     }
 
     /// Finishes a receive, and starts it again if the sender withdraws its message.

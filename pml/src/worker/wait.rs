@@ -71,17 +71,17 @@ trait Workers: Copy {
 }
 
 /// The loop in which every blocking call waits. It runs `round` until that yields something, or the
-/// deadline passes.
+/// deadline passes. With a value, it gives back what the last round held.
 #[inline(always)]
 fn wait<W: Workers, T>(
     (workers, mut held): (W, W::Held),
     deadline: Option<Instant>,
     mut round: impl FnMut(&mut W::Held) -> Option<T>,
-) -> Option<T> {
+) -> Option<(T, W::Held)> {
     let mut lull = None;
     loop {
         if let Some(value) = round(&mut held) {
-            return Some(value);
+            return Some((value, held));
         }
         held = pause(workers, held, &mut lull, deadline)?;
     }
@@ -216,7 +216,7 @@ pub fn wait_on_workers<T>(
     deadline: Option<Instant>,
     round: impl FnMut(&mut Watch) -> Option<T>,
 ) -> Option<T> {
-    wait((Several, Watch::default()), deadline, round)
+    wait((Several, Watch::default()), deadline, round).map(|it| it.0)
 }
 
 impl<B: Btl> Worker<B> {
@@ -242,10 +242,21 @@ impl<B: Btl> Worker<B> {
     #[inline(always)]
     pub(super) fn wait_until<'a, T>(
         &'a self,
+        entered: Entered<'a, B>,
+        deadline: Option<Instant>,
+        ready: impl FnMut(&mut Core<B>) -> Option<T>,
+    ) -> Option<T> {
+        self.wait_inside(entered, deadline, ready).map(|it| it.0)
+    }
+
+    /// The same, and it stays inside the engine unless the deadline passes.
+    #[inline(always)]
+    pub(super) fn wait_inside<'a, T>(
+        &'a self,
         mut entered: Entered<'a, B>,
         deadline: Option<Instant>,
         mut ready: impl FnMut(&mut Core<B>) -> Option<T>,
-    ) -> Option<T> {
+    ) -> Option<(T, Entered<'a, B>)> {
         entered.core().end_burst();
         wait(
             (self, entered),
