@@ -1,5 +1,6 @@
 //! Every call that can block has a future, which can be spawned, and dropped.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -293,6 +294,31 @@ fn an_endpoint_that_has_stopped_accepting_can_still_call_a_peer_that_it_refused(
     assert!(near.send(Envelope::new(to_far, Tag(1)).synchronous(), "refused").is_err());
     far.send((to_near, Tag(1)), "called back").unwrap();
     assert_eq!(near.recv_vec(Tag(1), 64).unwrap().0, b"called back");
+}
+
+#[test]
+fn a_claimed_message_is_discarded_if_its_buffer_panics() {
+    struct Broken(Vec<u8>);
+    // SAFETY: the bytes are on the heap.
+    unsafe impl byway::Buffer for Broken {
+        fn source(&self) -> byway::Source<'_> {
+            (&self.0).into()
+        }
+    }
+    // SAFETY: it lends nothing to write to.
+    unsafe impl byway::BufferMut for Broken {
+        fn target(&mut self) -> byway::Target<'_> {
+            panic!("a broken buffer")
+        }
+    }
+
+    let [(near, to_far), (far, _)] = pair(&Network::sm());
+    let [first, second] = [(); 2].map(|()| near.start_send((to_far, Tag(1)), noise(1 << 20)));
+    let (claimed, owned) =
+        (far.claim(Tag(1)).unwrap(), pollster::block_on(far.claim_async(Tag(1))));
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(claimed.start_recv(Broken(vec![]))))).is_err());
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(owned.unwrap().recv(Broken(vec![]))))).is_err());
+    assert!(first.finish().0.is_ok() && second.finish().0.is_ok());
 }
 
 #[test]

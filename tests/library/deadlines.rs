@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use byway::{Endpoint, Envelope, Error, Group, LockKind, Op, Pattern, Rank, Rights, Tag};
+use byway::{Endpoint, Envelope, Error, Event, Group, LockKind, Op, Pattern, Rank, Rights, Tag};
 
 use crate::rig::{MOMENT, Network, Side, Victim, eventually, noise, worker};
 
@@ -146,6 +146,21 @@ fn a_sender_that_stops_in_a_message_catches_only_one_receive_from_any_source() {
     assert!(server.recv(Tag(1), &mut room).unwrap().len == long.len() && room == long);
     assert_eq!(server.recv(Tag(1), &mut room).unwrap().len, 8);
     send.finish().0.unwrap();
+}
+
+#[test]
+fn the_message_of_a_receive_that_timed_out_counts_against_the_limit_once_its_client_has_left() {
+    let mut network = Network::tcp();
+    network.config.departed_limit = 1 << 20;
+    let server = network.open(0);
+    let client = Side::facing(network.open(1), &server.address());
+    let _send = client.start_send(client.tag(1), noise(3 << 20));
+    let guest = server.probe(Tag(1)).unwrap().source;
+    let received = frozen(&client, || server.within(MOMENT).recv(guest, &mut vec![0_u8; 3 << 20]));
+    assert_eq!(received, Err(Error::TimedOut));
+    client.cut_off(client.peer);
+    while server.event().unwrap() != Event::Discarded(guest) {}
+    assert_eq!(server.try_probe(Pattern::ANY), Ok(None));
 }
 
 fn an_eager_send_that_has_begun_succeeds_at_its_deadline(network: Network) {

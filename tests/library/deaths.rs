@@ -20,7 +20,7 @@ fn die() {
     kill_process(getpid(), Signal::KILL).unwrap();
 }
 
-/// The sender stays in its engine, so no helper thread takes a step for it.
+/// The sender stays in its engine, so no progress thread takes a step for it.
 fn die_while_sending(side: &Side) {
     let mut order = [0_usize; 2];
     side.recv(side.tag(0), &mut order).unwrap();
@@ -254,7 +254,7 @@ fn a_dead_queue_pair_fails_one_peer_and_the_error_names_both_ends_and_the_cause(
     let [to_doomed, to_healthy] = [&doomed, &healthy].map(|it| hub.add_peer(&it.address()));
     [to_doomed, to_healthy].into_iter().for_each(|peer| _ = hub.transports_to(peer).unwrap());
 
-    // Its helper would otherwise see the failure first, and hang up.
+    // Its progress thread would otherwise see the failure first, and hang up.
     let _asleep = worker(&doomed).enter().unwrap();
     assert!(fabric.fail_queue_pair(fabric.queue_pairs("fake1")[0]));
     let sent = hub.send(byway::Envelope::new(to_doomed, Tag(1)).synchronous(), "lost");

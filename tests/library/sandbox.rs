@@ -90,7 +90,7 @@ fn windows_and_pools_do_without_shared_memory_where_it_is_denied() {
 fn rings_leave_room_for_the_heap_in_a_limited_address_space() {
     alone(|| {
         let ends = Vec::from_iter((0..32).map(|_| Endpoint::open(&config(&[])).unwrap()));
-        // Each helper thread has its arena once it has served a call.
+        // Each progress thread has its arena once it has served a call.
         ends.windows(2)
             .for_each(|pair| _ = pair[0].transports_to(pair[0].add_peer(&pair[1].address())));
         let hub = Endpoint::open(&config(&[])).unwrap();

@@ -27,7 +27,7 @@ fn the_descriptor_wakes_the_users_own_epoll_for_each_message(network: Network) {
         };
         for (&len, pause) in lengths.iter().zip([0, 1, 12].into_iter().cycle()) {
             if leads {
-                // The sleeper's helper has taken over by the end of the longest pause.
+                // The sleeper's progress thread has taken over by the end of the longest pause.
                 thread::sleep(Duration::from_millis(pause));
                 side.send(side.tag(1), &noise(len)).unwrap();
                 side.hear(0);
@@ -85,7 +85,7 @@ fn an_idle_waiter_sleeps(network: Network) {
 fn eight_ranks_on_one_core_pass_a_token_round_a_ring() {
     let mut one = rustix::thread::CpuSet::new();
     one.set(rustix::thread::sched_getcpu());
-    // The ranks and their helpers inherit this thread's affinity.
+    // The ranks and their progress threads inherit this thread's affinity.
     rustix::thread::sched_setaffinity(None, &one).unwrap();
     Network::sm().job(8, |endpoint, group| {
         let (rank, mut token) = (group.rank().0 as usize, [0_usize]);

@@ -23,7 +23,8 @@ fn endpoints_send_put_get_and_accumulate_over_it() -> Result<(), StartError> {
     assert_eq!(near.transports_to(peer)?, ["sockets"]);
 
     let numbers: Vec<u64> = (0..1 << 17).collect();
-    let receive = far.start_recv(Tag(1), vec![0_u64; numbers.len()]);
+    // A receive with a deadline would keep its buffer from the peer, and take the message in fragments.
+    let receive = ends[1].start_recv(Tag(1), vec![0_u64; numbers.len()]);
     near.send((peer, Tag(1)), &numbers)?;
     let (outcome, mut received) = receive.finish();
     assert_eq!(outcome?.len, 1 << 20);

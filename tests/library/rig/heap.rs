@@ -1,6 +1,6 @@
 //! What the process uses: its heap, by a counting allocator, and its resident memory.
 //!
-//! The figures cover every thread, helpers included, so a test that reads them runs
+//! The figures cover every thread, progress threads included, so a test that reads them runs
 //! [`alone`](super::isolation::alone).
 
 use std::alloc::System;

@@ -161,7 +161,7 @@ impl Network {
         open_on(&self.config, (self.rails)(n))
     }
 
-    /// Two connected sides for one thread to drive; a helper serves whichever is not waiting. On
+    /// Two connected sides for one thread to drive; a progress thread serves whichever is not waiting. On
     /// `self` they are one endpoint.
     pub fn pair(&self) -> [Side; 2] {
         let near = Rc::new(self.open(0));

@@ -31,7 +31,7 @@ struct wish {
     enum fi_cq_format format;
 };
 
-/* An endpoint with a domain of its own. While a case drives one, its helper serves the other. */
+/* An endpoint with a domain of its own. While a case drives one, its progress thread serves the other. */
 struct side {
     struct fi_info *info;
     struct fid_fabric *fabric;

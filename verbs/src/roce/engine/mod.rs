@@ -79,7 +79,7 @@ fn packets(len: u32, mtu: u32) -> u32 {
 }
 
 /// The queue pairs that need attention, so that idle ones cost nothing.
-struct Agenda {
+struct Scheduler {
     /// Those that may have a packet to send, in turn.
     ready: VecDeque<QpNumber>,
     /// Those that may have a deadline.
@@ -88,7 +88,7 @@ struct Agenda {
     deadline: Time,
 }
 
-impl Agenda {
+impl Scheduler {
     #[inline]
     fn make_ready(&mut self, qp: &mut QueuePair) {
         if !std::mem::replace(&mut qp.is_ready, true) {
@@ -110,15 +110,16 @@ pub struct Engine {
     pub host: Host,
     pub shared: Resources,
     qps: HashMap<QpNumber, Box<QueuePair>>,
-    agenda: Agenda,
+    scheduler: Scheduler,
     random: fastrand::Rng,
 }
 
 impl Engine {
     pub fn new(host: Host, seed: u64) -> Self {
-        let agenda = Agenda { ready: VecDeque::new(), timed: Vec::new(), deadline: Time::NEVER };
+        let scheduler =
+            Scheduler { ready: VecDeque::new(), timed: Vec::new(), deadline: Time::NEVER };
         let (shared, qps) = Default::default();
-        Self { host, shared, qps, agenda, random: fastrand::Rng::with_seed(seed) }
+        Self { host, shared, qps, scheduler, random: fastrand::Rng::with_seed(seed) }
     }
 
     /// Takes a frame, whatever it holds.
@@ -144,7 +145,7 @@ impl Engine {
             Some(_) => {
                 counters.packets_received += 1;
                 qp.receive(now, &packet, &mut self.host, &mut self.shared);
-                self.agenda.make_ready(qp);
+                self.scheduler.make_ready(qp);
             }
         }
     }
@@ -153,36 +154,36 @@ impl Engine {
     pub fn learn(&mut self, next_hop: Ipv4Addr, mac: Mac) {
         for qp in self.qps.values_mut() {
             if qp.learn(next_hop, mac) {
-                self.agenda.make_ready(qp);
+                self.scheduler.make_ready(qp);
             }
         }
     }
 
     /// When [`expire`](Self::expire) is next due.
     pub fn deadline(&self) -> Time {
-        self.agenda.deadline
+        self.scheduler.deadline
     }
 
     /// Acts on the deadlines that have passed. Give it the frames that have arrived first.
     pub fn expire(&mut self, now: Time) {
-        let mut timed = std::mem::take(&mut self.agenda.timed);
-        self.agenda.deadline = Time::NEVER;
+        let mut timed = std::mem::take(&mut self.scheduler.timed);
+        self.scheduler.deadline = Time::NEVER;
         timed.retain(|number| {
             let qp = find(&mut self.qps, *number);
             if qp.deadline() <= now {
                 qp.expire(now, &mut self.host, &mut self.shared);
-                self.agenda.make_ready(qp);
+                self.scheduler.make_ready(qp);
             }
-            self.agenda.note_deadline(qp);
+            self.scheduler.note_deadline(qp);
             qp.is_timed = qp.deadline() != Time::NEVER;
             qp.is_timed
         });
-        self.agenda.timed = timed;
+        self.scheduler.timed = timed;
     }
 
     /// Whether [`transmit`](Self::transmit) may have something to do.
     pub fn has_output(&self) -> bool {
-        !self.agenda.ready.is_empty() || self.host.has_output()
+        !self.scheduler.ready.is_empty() || self.host.has_output()
     }
 
     /// Gives frames until it has no more, or the outlet is full.
@@ -190,13 +191,17 @@ impl Engine {
     pub fn transmit(&mut self, now: Time, outlet: &mut impl Outlet) {
         self.host.transmit(outlet);
         while let quota @ 1.. = outlet.room().min(TURN)
-            && let Some(number) = self.agenda.ready.pop_front()
+            && let Some(number) = self.scheduler.ready.pop_front()
         {
             let qp = find(&mut self.qps, number);
             let sent = qp.transmit(now, quota, &mut self.host, &mut self.shared, outlet);
             self.shared.counters.packets_sent += sent as u64;
             qp.is_ready = false;
-            if sent == quota { self.agenda.make_ready(qp) } else { self.agenda.note_deadline(qp) }
+            if sent == quota {
+                self.scheduler.make_ready(qp)
+            } else {
+                self.scheduler.note_deadline(qp)
+            }
         }
     }
 
@@ -222,8 +227,8 @@ impl Engine {
             (Inbox { qp, rq, rq_domain, cq }, matches!(receives, ReceiveQueue::Shared(..)));
         let parts = Parts { domain, send, send_cq, inbox, shares_receives };
         self.qps.insert(qp, Box::new(QueuePair::new(parts)));
-        self.agenda.ready.reserve(self.qps.len());
-        self.agenda.timed.reserve(self.qps.len());
+        self.scheduler.ready.reserve(self.qps.len());
+        self.scheduler.timed.reserve(self.qps.len());
         Ok(qp)
     }
 
@@ -231,8 +236,8 @@ impl Engine {
         if let Some(qp) = self.qps.remove(&number).filter(|qp| !qp.parts.shares_receives) {
             self.shared.receives.destroy(qp.parts.inbox.rq);
         }
-        self.agenda.ready.retain(|&ready| ready != number);
-        self.agenda.timed.retain(|&timed| timed != number);
+        self.scheduler.ready.retain(|&ready| ready != number);
+        self.scheduler.timed.retain(|&timed| timed != number);
     }
 
     pub fn connect(
@@ -246,7 +251,7 @@ impl Engine {
         let path = Path::new(&self.host, number, port, route);
         qp.connect(path.ok_or(io::ErrorKind::NetworkUnreachable)?, port, route);
         // Its first turn asks for the next hop.
-        self.agenda.make_ready(qp);
+        self.scheduler.make_ready(qp);
         Ok(())
     }
 
@@ -263,7 +268,7 @@ impl Engine {
     ) -> Result<(), PostError> {
         let qp = find(&mut self.qps, number);
         let outcome = qp.post(now, requests, &mut self.shared);
-        self.agenda.make_ready(qp);
+        self.scheduler.make_ready(qp);
         outcome
     }
 
@@ -280,5 +285,5 @@ impl Engine {
 }
 
 fn find(qps: &mut HashMap<QpNumber, Box<QueuePair>>, number: QpNumber) -> &mut QueuePair {
-    qps.get_mut(&number).expect("handles and the agenda name only live queue pairs")
+    qps.get_mut(&number).expect("handles and the scheduler name only live queue pairs")
 }
