@@ -125,7 +125,8 @@ fn a_flush_fails_once_for_what_an_earlier_connection_lost(network: Network) {
     let window = far.window(8).unwrap();
     let key = window.key(.., Rights::all()).unwrap();
     let old = near.attach(key.as_bytes()).unwrap();
-    near.put(&old, 0, &[7_u64]).unwrap();
+    // Only a flush confirms an accumulate, whereas a put by RDMA may confirm itself.
+    near.accumulate(&old, 0, Op::Sum, &[7_u64]).unwrap();
     reconnect(near, far);
     // Letting go of an attachment flushes too, and must not take the news.
     drop(near.attach(key.as_bytes()).unwrap());
