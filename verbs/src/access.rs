@@ -17,6 +17,9 @@ bitflags::bitflags! {
         const REMOTE_READ = 1 << 2;
         /// Peers may apply atomics to it, if the device has them. Implies `LOCAL_WRITE`.
         const REMOTE_ATOMIC = 1 << 3;
+        /// The device may reorder its writes to it, which is faster across PCIe. A completion still
+        /// means that all of its bytes are there. A device that lacks this ignores it.
+        const RELAXED_ORDERING = 1 << 20;
     }
 }
 

@@ -96,6 +96,11 @@ impl<P: Provider> Device<P> {
         &self.0.port
     }
 
+    /// The bytes that this process may pin, on all devices together, if they are limited.
+    pub fn memlock_limit(&self) -> Option<u64> {
+        P::memlock_limit(self.context())
+    }
+
     /// Named counts of its own doings, such as retransmissions, if it keeps any.
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
         P::counters(self.context())

@@ -26,6 +26,13 @@ pub struct DeviceInfo {
     pub name: String,
     /// The NUMA node that it is attached to, if the platform says.
     pub numa_node: Option<u32>,
+    /// The PCI root, bridges and function that lead to it, such as `pci0000:16`, `0000:16:02.0` and
+    /// `0000:17:00.0`. It is empty for a device that is not on PCI.
+    pub pci_path: Vec<String>,
+    /// Whether a registration pins its pages, so that the device keeps them when they are unmapped.
+    pub pins_pages: bool,
+    /// Whether the parent of a `fork` keeps the pages that are pinned, and the child gets copies.
+    pub is_fork_safe: bool,
     /// What it can do.
     pub limits: Limits,
     /// Its ports, usable or not.
@@ -62,6 +69,7 @@ impl DeviceInfo {
             mtu: self.choose_mtu(port, options.mtu)?,
             retry_exponent: retry_exponent.unwrap_or(DEFAULT_RETRY_EXPONENT),
             max_retry_exponent: retry_exponent.unwrap_or(MAX_PATIENT_EXPONENT),
+            speed: port.speed,
             max_message: port.max_message,
             engine: port.engine,
         })

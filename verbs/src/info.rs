@@ -32,6 +32,8 @@ pub struct Limits {
     pub responder_reads: u8,
     /// What its atomics are atomic against.
     pub atomics: Atomics,
+    /// Whether sends, writes and reads can use memory that is paged in on demand, and not pinned.
+    pub on_demand_paging: bool,
 }
 
 /// The reach of a device's atomic operations.
@@ -73,6 +75,8 @@ pub struct PortInfo {
     pub grh_required: bool,
     /// The largest packet payload that its link carries now.
     pub mtu: Mtu,
+    /// The bits of data that its link carries in a second, if the port says.
+    pub speed: Option<u64>,
     /// Bytes in the largest message.
     pub max_message: u32,
     /// The entries of its GID table that are in use. Their indices may have gaps.

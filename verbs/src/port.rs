@@ -58,6 +58,8 @@ pub struct PortSettings {
     pub retry_exponent: u8,
     /// The most that a patient queue pair may raise that to.
     pub max_retry_exponent: u8,
+    /// The bits of data that its link carries in a second, if the port says.
+    pub speed: Option<u64>,
     /// Bytes in the largest message.
     pub max_message: u32,
     /// What is particular to the port, if it is Byway's own RoCE engine.

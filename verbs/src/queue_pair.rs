@@ -94,8 +94,12 @@ impl<P: Provider> QueuePair<P> {
                 Err(cause) => return Err(device.pinning_error("create a queue pair", cause)),
             }
         };
-        P::bind(&mut qp, device.port(), Access::all().for_device(limits.atomics))
-            .map_err(|cause| device.error("put a queue pair on its port", cause))?;
+        P::bind(
+            &mut qp,
+            device.port(),
+            (Access::all() - Access::RELAXED_ORDERING).for_device(limits.atomics),
+        )
+        .map_err(|cause| device.error("put a queue pair on its port", cause))?;
         Ok(Self {
             qp,
             send: SendCapacity { inline: granted.min(parts.send.inline), ..parts.send },

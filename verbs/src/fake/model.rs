@@ -78,6 +78,7 @@ impl Model {
             initiator_reads: 16,
             responder_reads: 16,
             atomics: Atomics::Device,
+            on_demand_paging: false,
         };
         let port = PortInfo {
             number: 1,
@@ -86,13 +87,21 @@ impl Model {
             lid,
             grh_required: false,
             mtu: Mtu::ALL[4],
+            speed: None,
             max_message: 1 << 30,
             gids,
             partitions: vec![PartitionKey(0xffff)],
             engine: None,
         };
-        let info =
-            DeviceInfo { name: format!("fake{n}"), numa_node: None, limits, ports: vec![port] };
+        let info = DeviceInfo {
+            name: format!("fake{n}"),
+            numa_node: None,
+            pci_path: Vec::new(),
+            pins_pages: false,
+            is_fork_safe: true,
+            limits,
+            ports: vec![port],
+        };
         Self { info, memlock: None }
     }
 }

@@ -25,6 +25,9 @@ pub(super) fn device(context: &Context) -> io::Result<DeviceInfo> {
     Ok(DeviceInfo {
         name: context.name.to_string(),
         numa_node: numa_node(&context.name),
+        pci_path: Vec::new(),
+        pins_pages: true,
+        is_fork_safe: true,
         limits: limits(&attr),
         ports: (1..=attr.phys_port_cnt)
             .map(|number| port(context, number))
@@ -42,6 +45,7 @@ fn limits(attr: &sys::ibv_device_attr) -> Limits {
     let reads = |value: c_int| value.clamp(0, u8::MAX.into()) as u8;
     Limits {
         inline: 0,
+        on_demand_paging: false,
         send_entries: count(attr.max_sge),
         // Some drivers leave it at 0, though every device can read into one entry.
         read_entries: count(attr.max_sge_rd).max(1),
@@ -84,6 +88,7 @@ fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
         grh_required: attr.flags & GRH_REQUIRED != 0,
         // `ibv_mtu` counts from 1, and a port that is down may report anything.
         mtu: Mtu::ALL[attr.active_mtu.clamp(1, 5) as usize - 1],
+        speed: None,
         max_message: attr.max_msg_sz,
         gids: gids.collect::<Result<_, _>>()?,
         partitions: partitions.collect(),

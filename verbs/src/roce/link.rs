@@ -38,6 +38,7 @@ pub const LIMITS: Limits = Limits {
     initiator_reads: engine::MAX_FETCHES,
     responder_reads: engine::MAX_FETCHES,
     atomics: Atomics::Global,
+    on_demand_paging: false,
 };
 
 pub struct Link {
@@ -112,6 +113,7 @@ impl Link {
         let (network, udp_port) = (self.engine.host.network(), self.engine.host.socket().port());
         let gid = IpAddr::V4(network.addr()).into();
         let port = PortInfo {
+            speed: None,
             number: 1,
             state: if self.port.is_link_up()? { PortState::Active } else { PortState::Down },
             link: crate::Link::Ethernet,
@@ -129,6 +131,9 @@ impl Link {
             engine: Some(crate::EnginePort { udp_port, prefix: network.prefix_len() }),
         };
         Ok(DeviceInfo {
+            pci_path: Vec::new(),
+            pins_pages: false,
+            is_fork_safe: true,
             name: self.name.clone(),
             numa_node: None,
             limits: LIMITS,
