@@ -7,7 +7,9 @@ mod descriptors;
 mod lifetime;
 pub mod racy;
 mod signals;
+mod warning;
 
 pub use descriptors::{Plugged, descriptor, explained, is_out_of_descriptors};
 pub use lifetime::{Origin, Resident, Uninherited, enrol};
 pub use signals::{Stderr, spawn, unblock};
+pub use warning::warn_once;

@@ -56,8 +56,6 @@ fn open(transport: &Transport, config: &Config) -> Result<AnyBtl, byway_btl::Err
 
 #[cfg(feature = "ibv")]
 mod rdma {
-    use std::sync::Once;
-
     use byway_btl::verbs::{Device, DeviceError, Ibv, Verbs};
 
     use super::AnyBtl;
@@ -73,31 +71,18 @@ mod rdma {
             Ok(names) => names,
             Err(DeviceError::NoLibrary | DeviceError::NoDevice) => Vec::new(),
             Err(error) => {
-                warn_once(&[error.to_string()]);
+                pass_over("libibverbs", &error);
                 Vec::new()
             }
         };
-        let mut reasons = Vec::new();
-        let opened = names.iter().filter_map(|name| {
-            open(Some(name), config).inspect_err(|error| reasons.push(error.to_string())).ok()
-        });
-        let opened = opened.collect();
-        if !reasons.is_empty() {
-            warn_once(&reasons);
-        }
-        opened
+        let try_open = |name: &String| {
+            open(Some(name), config).inspect_err(|error| pass_over(name, error)).ok()
+        };
+        names.iter().filter_map(try_open).collect()
     }
 
-    /// On stderr, since a program that shows no diagnostics needs to hear of this most.
-    fn warn_once(reasons: &[String]) {
-        static WARNED: Once = Once::new();
-        WARNED.call_once(|| {
-            for reason in reasons {
-                byway_process::Stderr::print(format!(
-                    "byway: passing over an RDMA device: {reason}\n"
-                ));
-            }
-        });
+    fn pass_over(device: &str, why: &impl std::fmt::Display) {
+        byway_process::warn_once(device, || format!("passing over an RDMA device: {why}"));
     }
 }
 
