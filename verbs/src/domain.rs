@@ -1,9 +1,10 @@
 //! Protection domains. A key works only on the queue pairs of the domain that it was made in.
 
 use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::{Device, Provider, Result};
+use crate::{Caching, Device, Provider, Result};
 
 /// A set of memory regions and the queues that may use them. Clones share it.
 pub struct ProtectionDomain<P: Provider>(Arc<Shared<P>>);
@@ -28,6 +29,16 @@ impl<P: Provider> ProtectionDomain<P> {
     /// The device that it is on.
     pub fn device(&self) -> &Device<P> {
         &self.0.device
+    }
+
+    /// Guesses, with no system call, what the cache would do with a lease of this memory.
+    pub fn caching(&self, _memory: NonNull<[u8]>) -> Caching {
+        Caching::Unwilling
+    }
+
+    /// The bytes that the registration cache may keep pinned, or 0 if this domain has no cache.
+    pub fn cache_limit(&self) -> usize {
+        0
     }
 
     pub(crate) fn handle(&self) -> &P::Pd {

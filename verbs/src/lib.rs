@@ -34,6 +34,8 @@
 mod access;
 mod address;
 #[allow(unsafe_code)]
+mod cache;
+#[allow(unsafe_code)]
 mod chain;
 mod completion;
 mod completion_queue;
@@ -70,6 +72,7 @@ pub mod ibv;
 
 pub use access::{Access, LocalKey, RemoteAddress, RemoteKey, Sge};
 pub use address::{Connection, QpAddress, QpNumber};
+pub use cache::{Caching, Lease};
 pub use chain::SendChain;
 pub use completion::{Completion, Opcode, Status, Wake};
 pub use completion_queue::CompletionQueue;
