@@ -1,9 +1,9 @@
 # Each target first installs the Debian packages that it needs, if they are missing.
 
-BUILD_PACKAGES = build-essential cmake libclang-dev pkg-config
+BUILD_PACKAGES = build-essential
 GUEST_PACKAGES = qemu-system-x86 busybox-static kmod xz-utils iproute2 ibverbs-providers
-OFI_PACKAGES = libfabric-dev
-TEST_PACKAGES = ibverbs-utils tshark valgrind openmpi-bin libopenmpi-dev hpcc netpipe-openmpi
+OFI_PACKAGES = libfabric-dev libclang-dev
+TEST_PACKAGES = ibverbs-utils libibverbs-dev tshark valgrind openmpi-bin libopenmpi-dev hpcc netpipe-openmpi
 
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 300

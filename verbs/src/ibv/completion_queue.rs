@@ -8,49 +8,63 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::{io, ptr};
 
-use rdma_mummy_sys as sys;
+use rustix::thread::sched_getcpu;
 
 use super::context::Context;
-use super::object::{Object, check, check_ready, set_nonblocking};
+use super::object::{Object, check, check_ready, set_nonblocking, supported};
+use super::sys;
 use crate::{Completion, Wake};
 
 type Channel = Object<sys::ibv_comp_channel, Context>;
 
 /// A completion queue.
 #[derive(Clone)]
-pub struct Cq(Arc<Object<sys::ibv_cq, Channel>>);
+pub struct Cq {
+    object: Arc<Object<sys::ibv_cq, Channel>>,
+    poll: sys::PollCq,
+}
 
 impl Cq {
     pub(super) fn new(context: &Context, depth: u32) -> io::Result<Self> {
         let depth = c_int::try_from(depth).map_err(|_| io::ErrorKind::InvalidInput)?;
+        let (library, poll) = (context.library, supported(context.table().poll_cq)?);
+        // Ranks on different CPUs are then woken through different interrupts.
+        let vector = sched_getcpu() as c_int % context.completion_vectors();
         // SAFETY: the context is open, and the new channel holds it.
         let channel = unsafe {
-            let raw = sys::ibv_create_comp_channel(context.raw());
-            Object::new(raw, sys::ibv_destroy_comp_channel, context.clone())
+            let raw = (library.ibv_create_comp_channel)(context.raw());
+            Object::new(raw, library.ibv_destroy_comp_channel, context.clone())
         }?;
         // SAFETY: the context and the channel are alive, and the new queue holds both.
         let cq = unsafe {
-            let raw = sys::ibv_create_cq(context.raw(), depth, ptr::null_mut(), channel.raw(), 0);
-            Object::new(raw, sys::ibv_destroy_cq, channel)
+            let raw = (library.ibv_create_cq)(
+                context.raw(),
+                depth,
+                ptr::null_mut(),
+                channel.raw(),
+                vector,
+            );
+            Object::new(raw, library.ibv_destroy_cq, channel)
         }?;
-        let cq = Self(Arc::new(cq));
+        let cq = Self { object: Arc::new(cq), poll };
         set_nonblocking(cq.as_fd())?;
         Ok(cq)
     }
 
     pub(super) fn resize(&mut self, depth: u32) -> io::Result<()> {
         let depth = c_int::try_from(depth).map_err(|_| io::ErrorKind::InvalidInput)?;
+        let resize = supported(self.context().library.ibv_resize_cq)?;
         // SAFETY: the queue is alive, and the borrow keeps anyone from polling it meanwhile.
-        check(unsafe { sys::ibv_resize_cq(self.raw(), depth) })
+        check(unsafe { resize(self.raw(), depth) })
     }
 
     #[inline]
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
-        self.0.raw()
+        self.object.raw()
     }
 
     fn channel(&self) -> &Channel {
-        &self.0.parents
+        &self.object.parents
     }
 
     pub(super) fn context(&self) -> &Context {
@@ -61,25 +75,26 @@ impl Cq {
     pub(super) fn poll(&mut self, batch: &mut [Completion]) -> io::Result<usize> {
         let room = c_int::try_from(batch.len()).unwrap_or(c_int::MAX);
         // SAFETY: `batch` has room for that many `ibv_wc`, and any bits make a valid `Completion`.
-        let count = unsafe { sys::ibv_poll_cq(self.raw(), room, batch.as_mut_ptr().cast()) };
+        let count = unsafe { (self.poll)(self.raw(), room, batch.as_mut_ptr()) };
         // A negative count is each driver's own code, and no `errno`.
         usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(libc::EIO))
     }
 
     pub(super) fn arm(&mut self, wake: Wake) -> io::Result<()> {
+        let notify = supported(self.context().table().req_notify_cq)?;
         // SAFETY: the queue is alive.
-        check(unsafe { sys::ibv_req_notify_cq(self.raw(), (wake == Wake::Solicited).into()) })
+        check(unsafe { notify(self.raw(), (wake == Wake::Solicited).into()) })
     }
 
     pub(super) fn acknowledge(&mut self) -> io::Result<bool> {
         let (mut cq, mut user) = (ptr::null_mut(), ptr::null_mut());
-        let mut any = false;
+        let (library, mut any) = (self.context().library, false);
         // SAFETY: the channel is alive, and both results are writable.
         while check_ready(unsafe {
-            sys::ibv_get_cq_event(self.channel().raw(), &mut cq, &mut user)
+            (library.ibv_get_cq_event)(self.channel().raw(), &mut cq, &mut user)
         })? {
             // SAFETY: the event was for this queue, the only one on the channel.
-            unsafe { sys::ibv_ack_cq_events(self.raw(), 1) };
+            unsafe { (library.ibv_ack_cq_events)(self.raw(), 1) };
             any = true;
         }
         Ok(any)

@@ -4,10 +4,9 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rdma_mummy_sys as sys;
-
 use super::context::Context;
 use super::object::{Object, check};
+use super::sys;
 use crate::{Access, LocalKey, RemoteKey};
 
 /// A protection domain.
@@ -16,9 +15,14 @@ pub struct Pd(Arc<Object<sys::ibv_pd, Context>>);
 
 impl Pd {
     pub(super) fn new(context: &Context) -> io::Result<Self> {
+        let library = context.library;
         // SAFETY: the context is open, and the new domain holds it.
         let pd = unsafe {
-            Object::new(sys::ibv_alloc_pd(context.raw()), sys::ibv_dealloc_pd, context.clone())
+            Object::new(
+                (library.ibv_alloc_pd)(context.raw()),
+                library.ibv_dealloc_pd,
+                context.clone(),
+            )
         }?;
         Ok(Self(Arc::new(pd)))
     }
@@ -39,20 +43,30 @@ impl Pd {
         memory: NonNull<[u8]>,
         access: Access,
     ) -> io::Result<(Mr, LocalKey, RemoteKey)> {
-        let (start, access) = (memory.as_ptr().cast(), access.bits().cast_signed());
+        let library = self.context().library;
+        let (start, len) = (memory.as_ptr().cast(), memory.len());
+        let required = access.bits() & !sys::IBV_ACCESS_OPTIONAL_RANGE;
         // SAFETY: the domain is alive, and the caller answers for the memory.
-        let raw = NonNull::new(unsafe { sys::ibv_reg_mr(self.raw(), start, memory.len(), access) })
-            .ok_or_else(io::Error::last_os_error)?;
+        let raw = unsafe {
+            match library.ibv_reg_mr_iova2 {
+                // Only a library that has this call drops the optional flags for an old kernel.
+                Some(register) if required != access.bits() => {
+                    register(self.raw(), start, len, start.addr() as u64, access.bits())
+                }
+                _ => (library.ibv_reg_mr)(self.raw(), start, len, required.cast_signed()),
+            }
+        };
+        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
         // SAFETY: the registration was just made, and no one else has it.
         let &sys::ibv_mr { lkey, rkey, .. } = unsafe { raw.as_ref() };
-        Ok((Mr { raw, _pd: self.clone() }, LocalKey(lkey), RemoteKey(rkey)))
+        Ok((Mr { raw, pd: self.clone() }, LocalKey(lkey), RemoteKey(rkey)))
     }
 }
 
 /// A registration. It is no [`Object`], because its owner must learn whether it ended.
 pub struct Mr {
     raw: NonNull<sys::ibv_mr>,
-    _pd: Pd,
+    pd: Pd,
 }
 
 // SAFETY: libibverbs ties no object to the thread that made it.
@@ -63,6 +77,6 @@ unsafe impl Sync for Mr {}
 impl Mr {
     pub(super) fn deregister(self) -> io::Result<()> {
         // SAFETY: this consumes the registration's only owner.
-        check(unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) })
+        check(unsafe { (self.pd.context().library.ibv_dereg_mr)(self.raw.as_ptr()) })
     }
 }

@@ -1,21 +1,22 @@
 //! The provider for RDMA hardware and soft-RoCE, on rdma-core.
 //!
-//! libibverbs is loaded when the program starts, if it is there. If it or one of its functions is
-//! missing, the binding fails the call with `EOPNOTSUPP`, which is reported with its remedy.
+//! libibverbs is loaded when devices are first listed, so a program builds and starts without it.
 
 mod completion_queue;
 mod context;
 mod domain;
+mod host;
+#[cfg(test)]
 mod layout;
+mod library;
 mod object;
 mod query;
 mod queue_pair;
 mod shared_receive_queue;
+mod sys;
 
 use std::io;
 use std::ptr::NonNull;
-
-use rustix::process::{Resource, getrlimit};
 
 use crate::provider::{Backend, QpParts, ReceiveRequest, Route, SendRequest};
 use crate::{
@@ -53,7 +54,7 @@ unsafe impl Backend for Ibv {
     }
 
     fn memlock_limit(_: &Self::Context) -> Option<u64> {
-        getrlimit(Resource::Memlock).current
+        host::memlock_limit()
     }
 
     fn next_event(context: &Self::Context) -> io::Result<Option<Event>> {

@@ -80,21 +80,41 @@ pub(super) fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
     Ok(fcntl_setfl(fd, fcntl_getfl(fd)? | OFlags::NONBLOCK)?)
 }
 
-/// Calls one of the posting functions with the head of a chain and a place for the first request
-/// that fails. `Raw` is the C type whose layout `Request` has; the library only reads it.
+/// Calls one of the posting functions with the head of a chain, which it only reads, and a place
+/// for the first request that fails.
 #[inline(always)]
-pub(super) fn post<Request, Raw>(
+pub(super) fn post<Request>(
     chain: &[Request],
-    call: impl FnOnce(*mut Raw, &mut *mut Raw) -> c_int,
+    call: impl FnOnce(*const Request, &mut *const Request) -> c_int,
 ) -> Result<(), PostError> {
     if chain.is_empty() {
         return Ok(());
     }
-    let mut failed = ptr::null_mut();
-    match call(chain.as_ptr().cast_mut().cast(), &mut failed) {
+    let mut failed = ptr::null();
+    match call(chain.as_ptr(), &mut failed) {
         0 => Ok(()),
-        status => Err(refused(chain, failed.cast(), status)),
+        status => Err(refused(chain, failed, status)),
     }
+}
+
+/// Takes the place of a posting function that a context's table lacks.
+///
+/// # Safety
+///
+/// `failed` must be writable.
+pub(super) unsafe extern "C" fn cannot_post<Queue, Request>(
+    _: *mut Queue,
+    first: *const Request,
+    failed: *mut *const Request,
+) -> c_int {
+    // SAFETY: the caller promises this.
+    unsafe { failed.write(first) };
+    libc::EOPNOTSUPP
+}
+
+/// A function that the library or a context's table may lack.
+pub(super) fn supported<Function>(function: Option<Function>) -> io::Result<Function> {
+    function.ok_or_else(|| io::Error::from_raw_os_error(libc::EOPNOTSUPP))
 }
 
 #[cold]

@@ -1,77 +1,82 @@
 //! Asking a device for its limits, its ports and their tables.
 
 use std::ffi::{CStr, c_int};
-use std::{fs, io, mem};
+use std::{io, mem};
 
-use rdma_mummy_sys as sys;
-
-use super::context::{Context, SYSFS};
-use super::object::check;
+use super::context::Context;
+use super::{host, sys};
 use crate::{
     Atomics, DeviceInfo, Gid, GidEntry, GidKind, Lid, Limits, Link, Mtu, PartitionKey, PortInfo,
     PortState,
 };
 
-/// `IBV_LINK_LAYER_ETHERNET`, which the binding lacks. Anything else means InfiniBand.
-const ETHERNET: u8 = 2;
-/// `IBV_QPF_GRH_REQUIRED`, likewise.
-const GRH_REQUIRED: u8 = 1 << 0;
+/// Broadcom's PCI vendor number.
+const BROADCOM: u32 = 0x14e4;
 
 pub(super) fn device(context: &Context) -> io::Result<DeviceInfo> {
-    // SAFETY: the struct is all integers.
-    let mut attr: sys::ibv_device_attr = unsafe { mem::zeroed() };
-    // SAFETY: the context is open, and `attr` is writable.
-    check(unsafe { sys::ibv_query_device(context.raw(), &mut attr) })?;
+    let attr = context.query_device()?;
     Ok(DeviceInfo {
         name: context.name.to_string(),
-        numa_node: numa_node(&context.name),
-        pci_path: Vec::new(),
+        numa_node: host::numa_node(&context.sysfs),
+        pci_path: host::pci_path(&context.sysfs),
+        // Every driver in Linux takes its pages through `ib_umem_get`, soft-RoCE too.
         pins_pages: true,
-        is_fork_safe: true,
+        is_fork_safe: host::is_fork_safe(context.library),
         limits: limits(&attr),
-        ports: (1..=attr.phys_port_cnt)
+        ports: (1..=attr.orig_attr.phys_port_cnt)
             .map(|number| port(context, number))
             .collect::<Result<_, _>>()?,
     })
 }
 
-/// The file is missing for a virtual device, and holds -1 on a machine with one node.
-fn numa_node(device: &str) -> Option<u32> {
-    fs::read_to_string(format!("{SYSFS}/{device}/device/numa_node")).ok()?.trim().parse().ok()
+/// Broadcom's provider follows a null pointer when it flushes a stopped queue pair that has a shared
+/// receive queue (`bnxt_re_poll_flush_wqes`). rdma-core 64 and some stable releases are mended, but
+/// the library does not say which release it is.
+fn is_shared_queue_safe(attr: &sys::ibv_device_attr) -> bool {
+    attr.vendor_id != BROADCOM
 }
 
-fn limits(attr: &sys::ibv_device_attr) -> Limits {
+fn pages_on_demand(caps: &sys::ibv_odp_caps) -> bool {
+    let needed = sys::IBV_ODP_SUPPORT_SEND | sys::IBV_ODP_SUPPORT_WRITE | sys::IBV_ODP_SUPPORT_READ;
+    let [reliable, ..] = caps.per_transport_caps;
+    caps.general_caps & sys::IBV_ODP_SUPPORT != 0 && reliable & needed == needed
+}
+
+fn limits(extended: &sys::ibv_device_attr_ex) -> Limits {
+    let attr = &extended.orig_attr;
+    let has_shared_queue = attr.max_srq > 0 && is_shared_queue_safe(attr);
     let count = |value: c_int| value.max(0) as u32;
     let reads = |value: c_int| value.clamp(0, u8::MAX.into()) as u8;
     Limits {
         inline: 0,
-        on_demand_paging: false,
+        on_demand_paging: pages_on_demand(&extended.odp_caps),
         send_entries: count(attr.max_sge),
         // Some drivers leave it at 0, though every device can read into one entry.
         read_entries: count(attr.max_sge_rd).max(1),
         shared_entries: count(attr.max_srq_sge),
         queue_depth: count(attr.max_qp_wr),
-        shared_depth: if attr.max_srq > 0 { count(attr.max_srq_wr) } else { 0 },
+        shared_depth: if has_shared_queue { count(attr.max_srq_wr) } else { 0 },
         completion_depth: count(attr.max_cqe),
         queue_pairs: count(attr.max_qp),
         region_size: attr.max_mr_size,
         initiator_reads: reads(attr.max_qp_init_rd_atom),
         responder_reads: reads(attr.max_qp_rd_atom),
         atomics: match attr.atomic_cap {
-            sys::ibv_atomic_cap::IBV_ATOMIC_HCA => Atomics::Device,
-            sys::ibv_atomic_cap::IBV_ATOMIC_GLOB => Atomics::Global,
+            sys::IBV_ATOMIC_HCA => Atomics::Device,
+            sys::IBV_ATOMIC_GLOB => Atomics::Global,
             _ => Atomics::None,
         },
     }
 }
 
 fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
-    use sys::ibv_port_state::*;
-
-    // SAFETY: the struct is all integers.
-    let mut attr: sys::ibv_port_attr = unsafe { mem::zeroed() };
-    // SAFETY: the context is open, and `attr` is writable.
-    check(unsafe { sys::ibv_query_port(context.raw(), number, &mut attr) })?;
+    let attr = context.query_port(number)?;
+    let is_ethernet = attr.link_layer == sys::IBV_LINK_LAYER_ETHERNET;
+    let link = if is_ethernet { Link::Ethernet } else { Link::InfiniBand };
+    // A port that is down may report anything.
+    let mtu = attr.active_mtu.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096);
+    // XDR does not fit the older field.
+    let lane_speed = attr.active_speed_ex.max(attr.active_speed.into());
     // A route names its source GID in 8 bits, so later entries are of no use.
     let gids = (0..=u8::MAX).take(attr.gid_tbl_len.max(0) as usize);
     let gids = gids.filter_map(|index| gid(context, number, index).transpose());
@@ -79,16 +84,15 @@ fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
     Ok(PortInfo {
         number,
         state: match attr.state {
-            IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => PortState::Active,
-            IBV_PORT_INIT | IBV_PORT_ARMED => PortState::Initialising,
+            sys::IBV_PORT_ACTIVE | sys::IBV_PORT_ACTIVE_DEFER => PortState::Active,
+            sys::IBV_PORT_INIT | sys::IBV_PORT_ARMED => PortState::Initialising,
             _ => PortState::Down,
         },
-        link: if attr.link_layer == ETHERNET { Link::Ethernet } else { Link::InfiniBand },
+        link,
         lid: Lid(attr.lid),
-        grh_required: attr.flags & GRH_REQUIRED != 0,
-        // `ibv_mtu` counts from 1, and a port that is down may report anything.
-        mtu: Mtu::ALL[attr.active_mtu.clamp(1, 5) as usize - 1],
-        speed: None,
+        grh_required: attr.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
+        mtu: Mtu::ALL[(mtu - sys::IBV_MTU_256) as usize],
+        speed: speed(attr.active_width, lane_speed, link),
         max_message: attr.max_msg_sz,
         gids: gids.collect::<Result<_, _>>()?,
         partitions: partitions.collect(),
@@ -96,25 +100,49 @@ fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
     })
 }
 
+/// Bits of data in a second, from InfiniBand's codes for a link's width and its lanes' speed. An
+/// Ethernet driver reports the pair of codes that comes nearest to its speed.
+fn speed(width: u8, lane_speed: u32, link: Link) -> Option<u64> {
+    let lanes = match width {
+        1 => 1,
+        2 => 4,
+        4 => 8,
+        8 => 12,
+        16 => 2,
+        _ => return None,
+    };
+    let megabits = match lane_speed {
+        // SDR, DDR and QDR spend a fifth of their signal on coding. On Ethernet, QDR means 10G.
+        1 => 2_000,
+        2 => 4_000,
+        4 if link == Link::InfiniBand => 8_000,
+        4 | 8 => 10_000,
+        // FDR is 14.0625 Gbaud, with 64 bits in every 66.
+        16 => 13_636,
+        // EDR, HDR, NDR and XDR are named by what is left after coding.
+        32 => 25_000,
+        64 => 50_000,
+        128 => 100_000,
+        256 => 200_000,
+        _ => return None,
+    };
+    Some(lanes * megabits * 1_000_000)
+}
+
 /// The entry at `index`, unless it is a gap in the table.
 fn gid(context: &Context, port: u8, index: u8) -> io::Result<Option<GidEntry>> {
+    let query = context.library._ibv_query_gid_ex.ok_or_else(|| {
+        io::Error::other("libibverbs has no ibv_query_gid_ex; install rdma-core 32 or later")
+    })?;
     // SAFETY: the struct is all integers.
     let mut entry: sys::ibv_gid_entry = unsafe { mem::zeroed() };
-    // SAFETY: the context is open, and `entry` is writable.
-    let status =
-        unsafe { sys::ibv_query_gid_ex(context.raw(), port.into(), index.into(), &mut entry, 0) };
-    match status {
-        0 => {}
-        libc::EOPNOTSUPP => {
-            return Err(io::Error::other(
-                "libibverbs has no ibv_query_gid_ex; install rdma-core 32 or later",
-            ));
-        }
+    let size = size_of_val(&entry);
+    // SAFETY: the context is open, and `entry` is writable and of that size.
+    if unsafe { query(context.raw(), port.into(), index.into(), &mut entry, 0, size) } != 0 {
         // Besides `ENODATA`, entries of another network namespace fail, in ways that vary.
-        _ => return Ok(None),
+        return Ok(None);
     }
-    // SAFETY: every view of the union is plain bytes.
-    let gid = Gid(unsafe { entry.gid.raw });
+    let gid = Gid(entry.gid.0);
     let kind = match entry.gid_type {
         sys::IBV_GID_TYPE_IB => GidKind::InfiniBand,
         sys::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
@@ -144,6 +172,36 @@ fn interface_name(index: u32) -> Option<String> {
 fn partition(context: &Context, port: u8, index: u16) -> PartitionKey {
     let mut key = 0;
     // SAFETY: the context is open, and `key` is writable.
-    let status = unsafe { sys::ibv_query_pkey(context.raw(), port, index.into(), &mut key) };
+    let status =
+        unsafe { (context.library.ibv_query_pkey)(context.raw(), port, index.into(), &mut key) };
     PartitionKey(if status == 0 { u16::from_be(key) } else { 0 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_speed_is_the_lanes_times_their_data_rate() {
+        let gigabits =
+            |width, lane, link| speed(width, lane, link).map(|bits| bits / 1_000_000_000);
+        for (width, lane, expected) in [(2, 4, 32), (2, 16, 54), (2, 32, 100), (16, 64, 100)] {
+            assert_eq!(gigabits(width, lane, Link::InfiniBand), Some(expected));
+        }
+        for (width, lane, expected) in [(2, 4, 40), (1, 32, 25), (2, 128, 400), (2, 256, 800)] {
+            assert_eq!(gigabits(width, lane, Link::Ethernet), Some(expected));
+        }
+        assert_eq!(speed(0, 32, Link::Ethernet), None);
+        assert_eq!(speed(2, 512, Link::InfiniBand), None);
+    }
+
+    #[test]
+    fn paging_on_demand_takes_every_operation_on_reliable_connections() {
+        let pages = |general_caps, per_transport_caps| {
+            pages_on_demand(&sys::ibv_odp_caps { general_caps, per_transport_caps })
+        };
+        assert!(pages(1, [0b1101, 0, 0]));
+        assert!(!pages(0, [0b1111, 0, 0]));
+        assert!(!pages(1, [0b0111, 0b1111, 0b1111]));
+    }
 }

@@ -1,9 +1,8 @@
 //! Reliable-connection queue pairs. Each change of state sets the attributes that
 //! `ibv_modify_qp(3)` requires of it, and no others.
 
+use std::ffi::c_int;
 use std::{io, mem, ptr};
-
-use rdma_mummy_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as state};
 
 use super::Ibv;
 use super::completion_queue::Cq;
@@ -11,6 +10,7 @@ use super::context::Context;
 use super::domain::Pd;
 use super::object::{self, Object, check};
 use super::shared_receive_queue::Srq;
+use super::sys;
 use crate::provider::{QpParts, ReceiveRequest, Route, SendRequest};
 use crate::{Access, PortSettings, PostError, QpNumber};
 
@@ -22,7 +22,10 @@ const RNR_RETRIES: u8 = 7;
 const HOP_LIMIT: u8 = 64;
 
 /// A queue pair.
-pub struct Qp(Object<sys::ibv_qp, (Cq, Cq, Option<Srq>, Pd)>);
+pub struct Qp {
+    object: Object<sys::ibv_qp, (Cq, Cq, Option<Srq>, Pd)>,
+    post_send: sys::PostSend,
+}
 
 impl Qp {
     pub(super) fn new(pd: &Pd, parts: &QpParts<'_, Ibv>) -> io::Result<(Self, QpNumber, u32)> {
@@ -46,23 +49,32 @@ impl Qp {
                 max_recv_sge: receive.entries,
                 max_inline_data: send.inline,
             },
-            qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+            qp_type: sys::IBV_QPT_RC,
             sq_sig_all: 0,
         };
+        let library = pd.context().library;
+        let post_send = object::supported(pd.context().table().post_send)?;
         let parents =
             (send_completions.clone(), receive_completions.clone(), shared.cloned(), pd.clone());
         // SAFETY: all that `attr` names is alive and on one device, and the queue pair holds it.
         let qp = unsafe {
-            Object::new(sys::ibv_create_qp(pd.raw(), &mut attr), sys::ibv_destroy_qp, parents)
+            let raw = (library.ibv_create_qp)(pd.raw(), &mut attr);
+            Object::new(raw, library.ibv_destroy_qp, parents)
         }?;
         // SAFETY: the queue pair is alive.
         let number = QpNumber(unsafe { (*qp.raw()).qp_num });
-        Ok((Self(qp), number, attr.cap.max_inline_data))
+        Ok((Self { object: qp, post_send }, number, attr.cap.max_inline_data))
+    }
+
+    #[inline]
+    fn context(&self) -> &Context {
+        let (.., pd) = &self.object.parents;
+        pd.context()
     }
 
     pub(super) fn bind(&mut self, port: &PortSettings, access: Access) -> io::Result<()> {
-        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        self.enter(state::IBV_QPS_INIT, mask, |attr| {
+        let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
+        self.enter(sys::IBV_QPS_INIT, mask, |attr| {
             attr.pkey_index = port.partition_index;
             attr.port_num = port.number;
             attr.qp_access_flags = (access - Access::LOCAL_WRITE).bits();
@@ -74,15 +86,15 @@ impl Qp {
         port: &PortSettings,
         route: &Route,
     ) -> io::Result<()> {
-        let mask = Mask::IBV_QP_AV
-            | Mask::IBV_QP_PATH_MTU
-            | Mask::IBV_QP_DEST_QPN
-            | Mask::IBV_QP_RQ_PSN
-            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
-            | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.enter(state::IBV_QPS_RTR, mask, |attr| {
-            // `ibv_mtu` counts doublings, with 1 for 256 bytes.
-            attr.path_mtu = route.connection.mtu.bytes().ilog2() - 7;
+        let mask = sys::IBV_QP_AV
+            | sys::IBV_QP_PATH_MTU
+            | sys::IBV_QP_DEST_QPN
+            | sys::IBV_QP_RQ_PSN
+            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
+            | sys::IBV_QP_MIN_RNR_TIMER;
+        self.enter(sys::IBV_QPS_RTR, mask, |attr| {
+            // `ibv_mtu` counts doublings.
+            attr.path_mtu = sys::IBV_MTU_256 + (route.connection.mtu.bytes() / 256).ilog2();
             attr.dest_qp_num = route.number.0;
             attr.rq_psn = route.receive_psn.0;
             attr.max_dest_rd_atomic = route.connection.responder_reads;
@@ -93,7 +105,7 @@ impl Qp {
             if let Some(gid) = route.gid {
                 attr.ah_attr.is_global = 1;
                 attr.ah_attr.grh = sys::ibv_global_route {
-                    dgid: sys::ibv_gid { raw: gid.0 },
+                    dgid: sys::ibv_gid(gid.0),
                     // The kernel then picks a UDP source port from the two queue pair numbers.
                     flow_label: 0,
                     sgid_index: port.gid.index,
@@ -105,12 +117,12 @@ impl Qp {
     }
 
     pub(super) fn ready_to_send(&mut self, port: &PortSettings, route: &Route) -> io::Result<()> {
-        let mask = Mask::IBV_QP_SQ_PSN
-            | Mask::IBV_QP_MAX_QP_RD_ATOMIC
-            | Mask::IBV_QP_RETRY_CNT
-            | Mask::IBV_QP_RNR_RETRY
-            | Mask::IBV_QP_TIMEOUT;
-        self.enter(state::IBV_QPS_RTS, mask, |attr| {
+        let mask = sys::IBV_QP_SQ_PSN
+            | sys::IBV_QP_MAX_QP_RD_ATOMIC
+            | sys::IBV_QP_RETRY_CNT
+            | sys::IBV_QP_RNR_RETRY
+            | sys::IBV_QP_TIMEOUT;
+        self.enter(sys::IBV_QPS_RTS, mask, |attr| {
             attr.sq_psn = route.send_psn.0;
             attr.max_rd_atomic = route.connection.initiator_reads;
             attr.retry_cnt = PortSettings::RETRIES;
@@ -120,21 +132,21 @@ impl Qp {
     }
 
     pub(super) fn abort(&mut self) -> io::Result<()> {
-        self.enter(state::IBV_QPS_ERR, Mask(0), |_| {})
+        self.enter(sys::IBV_QPS_ERR, 0, |_| {})
     }
 
     fn enter(
         &mut self,
-        state: state::Type,
-        mask: Mask,
+        state: u32,
+        mask: c_int,
         fill: impl FnOnce(&mut sys::ibv_qp_attr),
     ) -> io::Result<()> {
         // SAFETY: the struct is all integers.
         let mut attr = sys::ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
         fill(&mut attr);
-        let mask = (mask | Mask::IBV_QP_STATE).0.cast_signed();
+        let mask = mask | sys::IBV_QP_STATE;
         // SAFETY: the queue pair is alive, and the kernel validates the attributes.
-        check(unsafe { sys::ibv_modify_qp(self.0.raw(), &mut attr, mask) })
+        check(unsafe { (self.context().library.ibv_modify_qp)(self.object.raw(), &mut attr, mask) })
     }
 
     #[inline(always)]
@@ -142,15 +154,14 @@ impl Qp {
         // SAFETY: the queue pair is alive, and a lent chain is a valid list of `ibv_send_wr`, whose
         // inline data is borrowed and fits the queue.
         object::post(chain, |first, failed| unsafe {
-            sys::ibv_post_send(self.0.raw(), first, failed)
+            (self.post_send)(self.object.raw(), first, failed)
         })
     }
 
     #[inline]
     pub(super) fn post_receive(&mut self, chain: &[ReceiveRequest]) -> Result<(), PostError> {
+        let post = self.context().table().post_recv.unwrap_or(object::cannot_post);
         // SAFETY: the queue pair is alive, and a lent chain is a valid list of `ibv_recv_wr`.
-        object::post(chain, |first, failed| unsafe {
-            sys::ibv_post_recv(self.0.raw(), first, failed)
-        })
+        object::post(chain, |first, failed| unsafe { post(self.object.raw(), first, failed) })
     }
 }

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::{io, ptr};
 
-use rdma_mummy_sys as sys;
-
 use super::context::Context;
 use super::domain::Pd;
 use super::object::{self, Object};
+use super::sys;
 use crate::provider::ReceiveRequest;
 use crate::{PostError, ReceiveCapacity};
 
 /// A shared receive queue.
 #[derive(Clone)]
-pub struct Srq(Arc<Object<sys::ibv_srq, Pd>>);
+pub struct Srq {
+    object: Arc<Object<sys::ibv_srq, Pd>>,
+    post: sys::PostReceive<sys::ibv_srq>,
+}
 
 impl Srq {
     pub(super) fn new(pd: &Pd, capacity: ReceiveCapacity) -> io::Result<Self> {
@@ -25,27 +27,28 @@ impl Srq {
                 srq_limit: 0,
             },
         };
+        let library = pd.context().library;
+        let post = object::supported(pd.context().table().post_srq_recv)?;
         // SAFETY: the domain is alive, and the new queue holds it.
         let srq = unsafe {
-            Object::new(sys::ibv_create_srq(pd.raw(), &mut attr), sys::ibv_destroy_srq, pd.clone())
+            let raw = (library.ibv_create_srq)(pd.raw(), &mut attr);
+            Object::new(raw, library.ibv_destroy_srq, pd.clone())
         }?;
-        Ok(Self(Arc::new(srq)))
+        Ok(Self { object: Arc::new(srq), post })
     }
 
     #[inline]
     pub(super) fn raw(&self) -> *mut sys::ibv_srq {
-        self.0.raw()
+        self.object.raw()
     }
 
     pub(super) fn context(&self) -> &Context {
-        self.0.parents.context()
+        self.object.parents.context()
     }
 
     #[inline]
     pub(super) fn post(&mut self, chain: &[ReceiveRequest]) -> Result<(), PostError> {
         // SAFETY: the queue is alive, and a lent chain is a valid list of `ibv_recv_wr`.
-        object::post(chain, |first, failed| unsafe {
-            sys::ibv_post_srq_recv(self.raw(), first, failed)
-        })
+        object::post(chain, |first, failed| unsafe { (self.post)(self.raw(), first, failed) })
     }
 }

@@ -115,6 +115,7 @@ impl Node {
             mtu: route.connection.mtu,
             retry_exponent: 16,
             max_retry_exponent: 16,
+            speed: None,
             max_message: route.connection.max_message,
             engine: None,
         };
