@@ -67,6 +67,9 @@ pub struct Rdma {
     pub max_transfer: usize,
     /// The most that one put or get moves from or to local memory that is not registered.
     pub unregistered_limit: usize,
+    /// The length from which registering a buffer for one transfer is quicker than copying it. It is 0
+    /// unless the link is so fast that either would hold it up.
+    pub break_even: usize,
     /// It can write a peer's memory.
     pub put: bool,
     /// It can read a peer's memory.
@@ -86,6 +89,7 @@ impl Rdma {
             segment_len,
             max_transfer,
             unregistered_limit: 0,
+            break_even: 0,
             put: false,
             get: false,
             atomics: false,

@@ -46,6 +46,7 @@ impl Default for Own {
                 segment_len: OwnSegment::LEN,
                 max_transfer: 4 << 20,
                 unregistered_limit: usize::MAX,
+                break_even: 0,
                 put: true,
                 get: true,
                 atomics: false,

@@ -91,6 +91,17 @@ fn rxe(n: u8) -> Model {
     model
 }
 
+/// A card of 400 Gb/s.
+fn card(n: u8) -> Model {
+    let mut model = Model::roce(n);
+    model.info.ports[0].speed = Some(400_000_000_000);
+    model
+}
+
+fn no_shared_queue(model: &mut Model) {
+    model.info.limits.shared_depth = 0;
+}
+
 fn one_entry(model: &mut Model) {
     let limits = &mut model.info.limits;
     (limits.send_entries, limits.read_entries, limits.shared_entries) = (1, 1, 1);
@@ -111,6 +122,10 @@ fn tiny_and_short(model: &mut Model) {
 }
 
 conformance!(like_rxe, bench(&fabric(rxe, |_| {})));
+conformance!(fast_card, bench(&fabric(card, |_| {})));
+conformance!(own_receive_queues, bench(&fabric(card, no_shared_queue)));
+conformance!(meagre_own_receive_queues, bench(&fabric(Model::meagre, no_shared_queue)));
+conformance!(unlike_cards, bench(&Fabric::new([card(0), rxe(1)])));
 conformance!(lid_addressing, bench(&fabric(Model::infiniband, |_| {})));
 conformance!(no_inline_data, bench(&fabric(rxe, |model| model.info.limits.inline = 0)));
 conformance!(one_scatter_entry, bench(&fabric(rxe, one_entry)));

@@ -100,6 +100,13 @@ impl Sge {
         Self { len: len.min(self.len as usize) as u32, ..self }
     }
 
+    /// What follows its first `len` bytes.
+    #[inline]
+    pub fn skip(self, len: usize) -> Self {
+        let skipped = self.truncated(len).len;
+        Self { address: self.address + u64::from(skipped), len: self.len - skipped, ..self }
+    }
+
     /// Initialises the front of `room` with a list, and counts it. Empty entries are left out,
     /// because some devices read a length of 0 as 2 GiB.
     #[inline(always)]

@@ -104,6 +104,14 @@ impl ReceiveChain {
         self.len = index + 1;
     }
 
+    /// Empties it, and gives its receives as [`QueuePair::post_receives`](crate::QueuePair::post_receives)
+    /// takes them.
+    pub fn drain(&mut self) -> impl Iterator<Item = (u64, [Sge; 1])> {
+        let Storage { requests, entries } = &*self.storage;
+        let receives = requests.iter().zip(entries).take(mem::take(&mut self.len));
+        receives.map(|(request, entry)| (request.id(), [entry.get()]))
+    }
+
     /// Hands the receives to `submit`, and leaves the chain empty.
     #[inline]
     pub(crate) fn post(

@@ -92,6 +92,7 @@ impl<const KEY: usize> Mock<KEY> {
                 segment_len: Segment::<[u8; KEY]>::LEN,
                 max_transfer: 96 << 10,
                 unregistered_limit: 512,
+                break_even: 0,
                 put: quirks.put,
                 get: quirks.get,
                 atomics: true,

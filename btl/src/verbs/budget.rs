@@ -20,6 +20,17 @@ impl CompletionBudget {
         self.tail_allowance += count / 2;
     }
 
+    /// Whether `count` entries can be set aside, with tails still held to half of the rest.
+    pub(super) fn can_spare(&self, count: u32) -> bool {
+        self.free > count && self.tail_allowance >= count.div_ceil(2)
+    }
+
+    /// Gives entries for good to receive buffers.
+    pub(super) fn set_aside(&mut self, count: u32) {
+        self.free -= count;
+        self.tail_allowance -= count.div_ceil(2);
+    }
+
     #[inline(always)]
     pub(super) fn has(&self, count: u32) -> bool {
         self.free >= count

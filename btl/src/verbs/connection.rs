@@ -12,9 +12,10 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::credits::Credits;
-use super::frame;
+use super::frame::{self, LIST, SHORT_HEADER};
 use super::port::{SCRATCH, VerbsSegment, unreachable};
 use super::rdma::{OneSided, WORD};
+use super::reader;
 use super::send_queue::{CompletionAction, Report, SendQueue};
 use super::shared::Shared;
 use super::sizes::Sizes;
@@ -26,7 +27,7 @@ const DRAIN_PATIENCE: Duration = Duration::from_millis(5);
 /// A port that goes down takes longer than this to train its link again.
 const BRIEFEST_PORT_OUTAGE: Duration = Duration::from_secs(2);
 
-/// The bytes of a card.
+/// The bytes of a card. The address of a [reader] follows them, if the link has one.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct CardBody {
@@ -62,7 +63,7 @@ pub(super) struct Connection<P: Provider> {
     their_scratch: RemoteAddress,
     /// How long an outage it should wait out.
     patience: Duration,
-    /// Whether the device has said that the queue pair will take no more receive buffers.
+    /// Whether the queue pair is known to take no more buffers from a shared receive queue.
     is_drained: bool,
     /// When it began to quiesce.
     stopped_at: Option<Instant>,
@@ -73,31 +74,40 @@ impl<P: Provider> Connection<P> {
     pub(super) fn offer(
         link: Link,
         contact: Contact,
-        qp: QueuePair<P>,
+        queue: SendQueue<P>,
         (scratch, segment): (Sge, VerbsSegment),
         sizes: &Sizes,
     ) -> (Self, Card) {
-        let (window, frame) = (sizes.window.into(), (sizes.frame as u32).into());
-        let body = CardBody { address: qp.address(), window, frame, scratch: segment };
+        let (window, frame) = (sizes.window(link).into(), (sizes.frame as u32).into());
+        let body = CardBody { address: queue.qp().address(), window, frame, scratch: segment };
+        let mut bytes = body.as_bytes().to_vec();
+        if let Some(reader) = queue.reader() {
+            bytes.extend(reader.address().as_bytes());
+        }
         let connection = Self {
             link,
             peer: contact.peer,
             state: State::Offered(contact.role),
-            queue: SendQueue::new(qp, link),
-            credits: Credits::granting(sizes.window),
+            queue,
+            credits: Credits::granting(window.get()),
             is_due: false,
             scratch,
             their_scratch: RemoteAddress { address: 0, key: RemoteKey(0) },
             patience: Duration::ZERO,
-            is_drained: false,
+            is_drained: !sizes.shares_receives(),
             stopped_at: None,
         };
-        (connection, Card { bytes: body.as_bytes().into(), descriptors: Vec::new() })
+        (connection, Card { bytes, descriptors: Vec::new() })
     }
 
     #[inline(always)]
     pub(super) fn number(&self) -> QpNumber {
         self.queue.qp().number()
+    }
+
+    /// The numbers of its queue pairs.
+    pub(super) fn numbers(&self) -> [Option<QpNumber>; 2] {
+        [Some(self.number()), self.queue.reader().map(QueuePair::number)]
     }
 
     pub(super) fn set_patience(&mut self, patience: Duration) {
@@ -116,10 +126,12 @@ impl<P: Provider> Connection<P> {
         sizes: &Sizes,
         shared: &mut Shared<P>,
     ) -> Result<Linked, Error> {
-        let theirs = CardBody::read_from_bytes(&card.bytes)
+        let (theirs, reader) = CardBody::read_from_prefix(&card.bytes)
             .ok()
-            .filter(|theirs| theirs.window > 0)
+            .filter(|(theirs, _)| (1..LIST).contains(&theirs.window.get()))
+            .filter(|(_, rest)| [0, size_of::<QpAddress>()].contains(&rest.len()))
             .ok_or(Error::Malformed("an invalid verbs card"))?;
+        let reader = QpAddress::read_from_bytes(reader).ok();
         let (address, device) = (theirs.scratch.locate(0, SCRATCH)?, self.queue.qp().device());
         if theirs.frame.get() as usize != sizes.frame {
             let (theirs, ours) = (theirs.frame, sizes.frame);
@@ -129,7 +141,8 @@ impl<P: Provider> Connection<P> {
         let (State::Offered(role), false) = (self.state, self.queue.has_stopped()) else {
             return Err(unreachable(device, "the queue pair failed before it was connected"));
         };
-        if self.queue.connect(&theirs.address, self.patience)?.initiator_reads == 0 {
+        let peer = (&theirs.address, reader.as_ref());
+        if self.queue.connect(peer, self.patience)?.initiator_reads == 0 {
             return Err(unreachable(
                 self.queue.qp().device(),
                 "the two devices cannot do RDMA reads",
@@ -191,6 +204,17 @@ impl<P: Provider> Connection<P> {
         &self.queue
     }
 
+    /// # Safety
+    /// As for [`QueuePair::post_receives`].
+    pub(super) unsafe fn post_receives(
+        &mut self,
+        receives: impl Iterator<Item = (u64, [Sge; 1])>,
+        shared: &mut Shared<P>,
+    ) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.queue.post_receives(receives, shared) }
+    }
+
     /// Whether a new frame has a credit, a slot and a completion entry.
     #[inline(always)]
     pub(super) fn can_send(&self, shared: &Shared<P>) -> bool {
@@ -201,12 +225,13 @@ impl<P: Provider> Connection<P> {
         self.queue.has_room(shared)
     }
 
-    /// Posts a frame that fits inline. The link must be able to send, and must hold no frame.
+    /// Posts a frame that fits inline, whose `kind` is [`LIST`] or 0. The link must be able to send,
+    /// and must hold no frame.
     #[inline(always)]
-    pub(super) fn send_inline(&mut self, frame: &[u8], shared: &mut Shared<P>) {
+    pub(super) fn send_inline(&mut self, frame: &[u8], kind: u32, shared: &mut Shared<P>) {
         self.credits.spend();
         shared.counters.inline_sends += 1;
-        let immediate = Some(self.credits.repay());
+        let immediate = Some(kind | self.credits.repay());
         self.queue.post(
             Operation::Send { data: Payload::Inline(&[frame]), immediate },
             None,
@@ -262,7 +287,7 @@ impl<P: Provider> Connection<P> {
         }
         if self.credits.is_update_due() && self.queue.has_room(shared) {
             shared.counters.credit_updates += 1;
-            let (data, immediate) = (Payload::Registered(&[]), Some(self.credits.repay()));
+            let (data, immediate) = (Payload::Registered(&[]), Some(LIST | self.credits.repay()));
             self.queue.post(Operation::Send { data, immediate }, None, shared);
         }
         let has_more = self.state == State::AwaitingProbe || self.credits.is_update_due();
@@ -270,23 +295,23 @@ impl<P: Provider> Connection<P> {
         self.is_due
     }
 
-    /// Passes on the fragments of a frame, whose immediate value returned `credits`.
+    /// Passes on the fragments of a frame that came with this immediate value.
     #[inline(always)]
     pub(super) fn receive(
         &mut self,
         frame: &[u8],
-        credits: u32,
+        immediate: u32,
         shared: &mut Shared<P>,
         sink: &mut impl Sink,
     ) {
         if self.state == State::Down {
             return;
         }
-        if let Err(fault) = self.credits.take_back(credits) {
-            return self.reject(fault, shared);
-        }
-        let Some((header, payload)) = frame::read_short(frame) else {
-            return self.receive_any(frame, shared, sink);
+        let Some((header, payload)) = frame
+            .split_first_chunk::<SHORT_HEADER>()
+            .filter(|_| self.credits.take_back(immediate).is_ok())
+        else {
+            return self.receive_list(frame, immediate, shared, sink);
         };
         if self.count_frame(shared) {
             sink.fragment(self.peer, header, payload);
@@ -294,8 +319,19 @@ impl<P: Provider> Connection<P> {
     }
 
     #[inline(never)]
-    fn receive_any(&mut self, frame: &[u8], shared: &mut Shared<P>, sink: &mut impl Sink) {
-        // An empty frame is a credit update, which costs no credit.
+    fn receive_list(
+        &mut self,
+        frame: &[u8],
+        immediate: u32,
+        shared: &mut Shared<P>,
+        sink: &mut impl Sink,
+    ) {
+        match self.credits.take_back(immediate & !LIST) {
+            Err(fault) => return self.reject(fault, shared),
+            Ok(()) if immediate & LIST == 0 => return self.reject("half a header", shared),
+            Ok(()) => {}
+        }
+        // An empty list is a credit update, which costs no credit.
         if !frame.is_empty() && self.count_frame(shared) {
             let peer = self.peer;
             let read = frame::read(
@@ -321,8 +357,8 @@ impl<P: Provider> Connection<P> {
 
     /// Takes a credit update while there is no sink, and says whether it was a valid one.
     #[inline]
-    pub(super) fn absorb_update(&mut self, credits: u32) -> bool {
-        self.state == State::Up && self.credits.take_back(credits).is_ok()
+    pub(super) fn absorb_update(&mut self, immediate: u32) -> bool {
+        self.state == State::Up && self.credits.take_back(immediate ^ LIST).is_ok()
     }
 
     /// Finishes the requests up to `number`, and reports those that the sink must hear of.
@@ -330,6 +366,11 @@ impl<P: Provider> Connection<P> {
     pub(super) fn retire(&mut self, number: u64, shared: &mut Shared<P>, sink: &mut impl Sink) {
         if self.state == State::Down {
             return;
+        }
+        if number == reader::READ
+            && let Some(token) = self.queue.retire_shared_read(shared)
+        {
+            return sink.completed(self.peer, token, 0);
         }
         self.free_slots(number, shared);
         while let Some(report) = self.queue.next_report(shared) {
@@ -347,7 +388,7 @@ impl<P: Provider> Connection<P> {
     /// Finishes the requests up to `number` unless that may need a sink, and says whether it did.
     #[inline(always)]
     pub(super) fn retire_quietly(&mut self, number: u64, shared: &mut Shared<P>) -> bool {
-        if self.state != State::Up || self.queue.owes_reports() {
+        if self.state != State::Up || self.queue.owes_reports() || number == reader::READ {
             return false;
         }
         self.free_slots(number, shared);

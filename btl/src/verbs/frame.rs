@@ -1,7 +1,10 @@
 //! Frames: what one SEND carries.
 //!
-//! A frame is fragments end to end, each a prefix, a header and a payload. Its immediate value
-//! returns credits, and a frame with no fragments does only that.
+//! A frame that is one fragment with a [`SHORT_HEADER`] is *bare*: it is that header and the payload.
+//! So an 8-byte message takes 32 bytes, which mlx5 delivers inside the completion. Any other frame is
+//! a [`LIST`] of fragments end to end, each a prefix, a header and a payload.
+//!
+//! A frame's immediate value returns credits, and an empty list does only that.
 
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -11,6 +14,10 @@ use crate::MAX_HEADER;
 /// The length of a plain message's header. The fastest send and receive are compiled for it.
 pub const SHORT_HEADER: usize = 24;
 
+/// The bit of the immediate value that marks a frame as a list. No window has this many credits, so
+/// the check on a bare frame's credits also finds that it is bare.
+pub(super) const LIST: u32 = 1 << 31;
+
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Prefix {
@@ -18,13 +25,13 @@ struct Prefix {
     payload: U16,
 }
 
-/// The bytes that a fragment takes in a frame.
+/// The bytes that a fragment takes in a list.
 #[inline(always)]
 pub(super) const fn size(header: usize, payload: usize) -> usize {
     size_of::<Prefix>() + header + payload
 }
 
-/// Lays out a fragment that fills `room`, and returns the place for its payload.
+/// Lays out a fragment of a list that fills `room`, and returns the place for its payload.
 #[inline(always)]
 pub(super) fn write<'a>(room: &'a mut [u8], header: &[u8]) -> &'a mut [u8] {
     let (prefix, rest) = room.split_at_mut(size_of::<Prefix>());
@@ -36,32 +43,33 @@ pub(super) fn write<'a>(room: &'a mut [u8], header: &[u8]) -> &'a mut [u8] {
     payload
 }
 
-/// The header and payload of a frame that is exactly one fragment with a [`SHORT_HEADER`].
+/// How to send a list: the bytes to leave out at its start, and the bit for its immediate value.
 #[inline(always)]
-pub(super) fn read_short(frame: &[u8]) -> Option<(&[u8; SHORT_HEADER], &[u8])> {
-    let (start, payload) = frame.split_first_chunk::<{ size(SHORT_HEADER, 0) }>()?;
-    let (prefix, header) = Prefix::ref_from_prefix(start).ok()?;
-    let is_exact =
-        usize::from(prefix.header) == SHORT_HEADER && usize::from(prefix.payload) == payload.len();
-    Some((header.try_into().ok()?, payload)).filter(|_| is_exact)
+pub(super) fn shorten(list: &[u8]) -> (usize, u32) {
+    let is_one_short = Prefix::ref_from_prefix(list).is_ok_and(|(prefix, rest)| {
+        usize::from(prefix.header) == SHORT_HEADER
+            && SHORT_HEADER + usize::from(prefix.payload) == rest.len()
+    });
+    if is_one_short { (size_of::<Prefix>(), 0) } else { (0, LIST) }
 }
 
-/// Passes on the header and payload of each fragment, up to the first that is not well formed.
+/// Passes on the header and payload of each fragment of a list, up to the first that is not well
+/// formed.
 #[inline(always)]
 pub(super) fn read(
-    mut frame: &[u8],
+    mut list: &[u8],
     mut deliver: impl FnMut(&[u8], &[u8]),
 ) -> Result<(), &'static str> {
     let malformed = || "a fragment that does not fit its frame";
-    while !frame.is_empty() {
-        let (prefix, rest) = Prefix::ref_from_prefix(frame).map_err(|_| malformed())?;
+    while !list.is_empty() {
+        let (prefix, rest) = Prefix::ref_from_prefix(list).map_err(|_| malformed())?;
         let (header, rest) = rest.split_at_checked(prefix.header.into()).ok_or_else(malformed)?;
         let (payload, rest) = rest.split_at_checked(prefix.payload.into()).ok_or_else(malformed)?;
         if !(1..=MAX_HEADER).contains(&header.len()) {
             return Err("a header of an impossible length");
         }
         deliver(header, payload);
-        frame = rest;
+        list = rest;
     }
     Ok(())
 }

@@ -28,7 +28,8 @@ pub fn verbs_frames(input: &mut Unstructured) -> Result<usize> {
         delivered += 1;
     });
     assert!(bytes.starts_with(&again) && outcome.is_ok() == (again == bytes));
-    if let Some((header, payload)) = frame::read_short(&bytes) {
+    if let (start, 0) = frame::shorten(&bytes) {
+        let (header, payload) = bytes[start..].split_at(SHORT_HEADER);
         let mut alone = Vec::new();
         append(&mut alone, header, payload);
         assert!(alone == bytes && delivered == 1);

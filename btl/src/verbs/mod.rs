@@ -1,7 +1,7 @@
 //! The `verbs` BTL: one port of an RDMA device, on any [`Provider`].
 //!
-//! Each link is a reliable-connection queue pair. All links share a completion queue, a receive
-//! queue and two pools of registered buffers, so a link costs little more than its send queue.
+//! Each link is a reliable-connection queue pair. All links share a completion queue, a pool of send
+//! buffers and, if the device has one, a receive queue, so a link costs little more than its send queue.
 //! `docs/verbs.md` is the manual.
 //!
 //! Each module imports only from the rows below its own.
@@ -9,10 +9,12 @@
 //! | Module | Job |
 //! |---|---|
 //! | `poller` | Takes completions from the device, hands them out, and prepares to sleep |
-//! | `table`, `receive_queue` | Finds connections and fails them; keeps receive buffers posted |
+//! | `receive_queue` | Keeps receive buffers posted |
+//! | `table` | Finds connections and fails them |
 //! | `connection` | One end of a link: handshake, credits, frames in and out |
 //! | `rdma` | Turns puts, gets and atomics into work requests |
 //! | `send_queue` | One link's slots, held frames and completion actions |
+//! | `reader` | A second queue pair for long gets, on the fastest cards |
 //! | `shared` | The bundle of parts that the table lends to a connection |
 //! | `send_pool`, `budget`, `worklist`, `counters`, `sizes` | Those parts, and their sizes |
 //! | `port`, `pool`, `locator`, `frame`, `credits` | The device, its memory, and the protocol |
@@ -29,6 +31,7 @@ mod poller;
 mod pool;
 mod port;
 mod rdma;
+mod reader;
 mod receive_queue;
 mod send_pool;
 mod send_queue;
@@ -73,7 +76,7 @@ impl<P: Provider> Verbs<P> {
     pub fn open(provider: &P, name: Option<&str>, options: &PortOptions) -> Result<Self, Error> {
         // The BTL consumes the device's events, so it opens the device for itself.
         let device = Device::open(provider, name, options)?;
-        let sizes = Sizes::of(&device)?;
+        let sizes = Sizes::of(&device, Device::names(provider)?.len().max(1))?;
         let table = ConnectionTable::new(Port::new(&device)?, sizes)?;
         let (poller, locator) = (Poller::new(&table, &sizes)?, Locator::of(&device));
         let attributes = sizes.attributes(&device);
@@ -91,13 +94,20 @@ impl<P: Provider> Verbs<P> {
     /// header whose length it knows.
     #[inline(always)]
     pub fn send_inline(&mut self, link: Link, header: &[u8], data: &mut Source) -> bool {
-        if data.len() > INLINE - frame::size(header.len(), 0) {
+        let is_bare = header.len() == SHORT_HEADER;
+        let start = if is_bare { SHORT_HEADER } else { frame::size(header.len(), 0) };
+        if data.len() > INLINE - start {
             return false;
         }
         // Gathering here suits any layout and any device, and is cheaper than a driver's list walk.
-        let (size, mut rest) = (frame::size(header.len(), data.len()), *data);
-        rest.pack(frame::write(&mut self.staging[..size], header));
-        let is_sent = self.post_staged(link, size);
+        let (size, mut rest) = (start + data.len(), *data);
+        let room = &mut self.staging[..size];
+        match is_bare {
+            true => room[..start].copy_from_slice(header),
+            false => _ = frame::write(room, header),
+        }
+        rest.pack(&mut room[start..]);
+        let is_sent = self.post_staged(link, size, if is_bare { 0 } else { frame::LIST });
         if is_sent {
             *data = rest;
         }
@@ -105,24 +115,24 @@ impl<P: Provider> Verbs<P> {
     }
 
     #[inline(always)]
-    fn post_staged(&mut self, link: Link, size: usize) -> bool {
+    fn post_staged(&mut self, link: Link, size: usize, kind: u32) -> bool {
         let (connection, shared) = self.table.get(link);
         if !connection.queue().fits_inline(size) || connection.queue().holds_frames() {
             return false;
         }
         if !connection.can_send(shared) {
-            return self.reap_and_post_staged(link, size);
+            return self.reap_and_post_staged(link, size, kind);
         }
-        connection.send_inline(&self.staging[..size], shared);
+        connection.send_inline(&self.staging[..size], kind, shared);
         true
     }
 
     #[cold]
     #[inline(never)]
-    fn reap_and_post_staged(&mut self, link: Link, size: usize) -> bool {
+    fn reap_and_post_staged(&mut self, link: Link, size: usize, kind: u32) -> bool {
         self.poller.reap(&mut self.table);
         let (connection, shared) = self.table.get(link);
-        connection.can_send(shared) && self.post_staged(link, size)
+        connection.can_send(shared) && self.post_staged(link, size, kind)
     }
 
     #[inline(never)]
@@ -227,8 +237,7 @@ unsafe impl<P: Provider> Btl for Verbs<P> {
     fn offer(&mut self, contact: Contact) -> Result<(Link, Card), Error> {
         self.table.port().check()?;
         self.table.port_mut().check_address()?;
-        let qp = self.poller.create_queue_pair(&mut self.table, &self.sizes)?;
-        Ok(self.table.offer(contact, qp))
+        self.poller.create_link(contact, &mut self.table, &self.sizes)
     }
 
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {

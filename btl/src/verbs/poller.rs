@@ -8,16 +8,18 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use byway_verbs::{
-    Completion, CompletionQueue, Opcode, Provider, QueuePair, QueuePairConfig, Receives, Wake,
+    Completion, CompletionQueue, Opcode, Provider, QueuePair, QueuePairConfig, ReceiveCapacity,
+    Receives, SendCapacity, Wake,
 };
 use rustix::event::epoll;
 
-use super::port::fault;
-use super::receive_queue::{Fault, ReceiveQueue, is_receive};
+use super::reader;
+use super::receive_queue::{ReceiveQueue, is_receive};
+use super::send_queue::SendQueue;
 use super::sizes::Sizes;
 use super::table::ConnectionTable;
 use crate::error::During;
-use crate::{Armed, Error, Link, Sink};
+use crate::{Armed, Card, Contact, Error, Link, Sink};
 
 /// The most completions that one poll takes from the device.
 const BATCH: usize = 16;
@@ -62,15 +64,17 @@ impl<P: Provider> Poller<P> {
         })
     }
 
-    /// Makes the queue pair for one more link. The shared queues grow first, so that the link finds
-    /// room in them even if every other link keeps all that it can hold.
-    pub(super) fn create_queue_pair(
+    /// Makes one more link. The shared queues grow first, so that the link finds room in them even if
+    /// every other link keeps all that it can hold.
+    pub(super) fn create_link(
         &mut self,
+        contact: Contact,
         table: &mut ConnectionTable<P>,
         sizes: &Sizes,
-    ) -> Result<QueuePair<P>, Error> {
-        let links = table.len() + 1;
-        let wanted = self.receives.buffers_for(links) + links * sizes.send_queue.depth as usize;
+    ) -> Result<(Link, Card), Error> {
+        let (link, reads) = (table.next_link(), reader::DEPTH.min(sizes.send_queue.depth));
+        let requests = sizes.send_queue.depth + if sizes.wants_reader() { reads } else { 0 };
+        let wanted = self.receives.buffers_with(link) + (table.len() + 1) * requests as usize;
         let entries = &mut table.shared_mut().entries;
         if wanted > self.depth as usize && self.depth < self.max_depth {
             let depth = self.max_depth.min(self.depth.saturating_mul(2) | 1);
@@ -82,24 +86,35 @@ impl<P: Provider> Poller<P> {
                 }
             }
         }
-        self.receives.provide_for(links, entries)?;
-        let receives = Receives::Shared(self.receives.queue());
-        let config = QueuePairConfig::new(&self.completions, sizes.send_queue, receives);
-        Ok(QueuePair::new(table.port().domain(), &config)?)
+        let receives = self.receives.provide_for(link, entries)?;
+        let create = |send, receives| {
+            let config = QueuePairConfig::new(&self.completions, send, receives);
+            QueuePair::new(table.port().domain(), &config)
+        };
+        let qp = create(sizes.send_queue, receives)?;
+        let reader = sizes.wants_reader().then(|| {
+            let unused = Receives::Own(ReceiveCapacity { depth: 1, entries: 1 });
+            create(SendCapacity { depth: reads, entries: 1, inline: 0 }, unused)
+        });
+        let card = table.offer(contact, SendQueue::new(qp, reader.transpose()?, link));
+        self.receives.fill(link, table);
+        Ok((link, card))
     }
 
-    /// Destroys a link that has quiesced. Afterwards no completion or event of its queue pair exists
-    /// anywhere, so the device may reuse the number, and the BTL the link.
+    /// Destroys a link that has quiesced. Afterwards no completion or event of its queue pairs exists
+    /// anywhere, so the device may reuse their numbers, and the BTL the link.
     pub(super) fn destroy_link(&mut self, link: Link, table: &mut ConnectionTable<P>) {
         // Some drivers erase a queue pair's completions with it, and their buffers would be lost.
         self.drain(table);
-        let number = table.remove(link);
+        let numbers = table.remove(link);
         // Other drivers leave them, and may have added some since.
         self.drain(table);
         table.read_events();
-        for stale in self.backlog.extract_if(.., |completion| completion.qp() == number) {
+        for stale in self.backlog.extract_if(.., |it| numbers.contains(&Some(it.qp()))) {
             discard(&stale, &mut self.receives, table);
         }
+        // The next link of this number posts all of its own buffers, so none may still be waiting.
+        self.receives.post_used(table);
     }
 
     #[inline(always)]
@@ -115,9 +130,9 @@ impl<P: Provider> Poller<P> {
         let count = self.fetch(table);
         // Where latency matters a frame comes alone, and then no loop need keep its state.
         if count == 1
-            && let Some(credits) = frame_credits(&self.batch[0])
+            && let Some(immediate) = frame_immediate(&self.batch[0])
         {
-            deliver(&self.batch[0], credits, &mut self.receives, table, sink);
+            deliver(&self.batch[0], immediate, &mut self.receives, table, sink);
             table.push();
         } else if count > 0 || now >= self.next_review {
             self.finish_poll(count, now, table, sink);
@@ -249,9 +264,9 @@ impl<P: Provider> Poller<P> {
     }
 }
 
-/// The credits that a frame returns, if this is the completion of a frame.
+/// The immediate value of a frame, if this is the completion of one.
 #[inline(always)]
-fn frame_credits(completion: &Completion) -> Option<u32> {
+fn frame_immediate(completion: &Completion) -> Option<u32> {
     let is_message = completion.succeeded() && completion.opcode() == Opcode::Receive;
     if is_message { completion.immediate() } else { None }
 }
@@ -263,8 +278,8 @@ fn handle<P: Provider>(
     table: &mut ConnectionTable<P>,
     sink: &mut impl Sink,
 ) {
-    if let Some(credits) = frame_credits(completion) {
-        deliver(completion, credits, receives, table, sink);
+    if let Some(immediate) = frame_immediate(completion) {
+        deliver(completion, immediate, receives, table, sink);
     } else if !completion.succeeded() || is_receive(completion) {
         handle_fault(completion, receives, table);
     } else if let Some((connection, shared)) = table.find(completion.qp()) {
@@ -276,23 +291,23 @@ fn handle<P: Provider>(
 #[inline(always)]
 fn deliver<P: Provider>(
     completion: &Completion,
-    credits: u32,
+    immediate: u32,
     receives: &mut ReceiveQueue<P>,
     table: &mut ConnectionTable<P>,
     sink: &mut impl Sink,
 ) {
-    let outcome = receives.complete(
+    receives.complete(
         completion.id(),
+        table,
         #[inline(always)]
-        |buffer| {
+        |buffer, table| {
             let Some((connection, shared)) = table.find(completion.qp()) else { return };
             match buffer.get(..completion.byte_len() as usize) {
-                Some(frame) => connection.receive(frame, credits, shared, sink),
+                Some(frame) => connection.receive(frame, immediate, shared, sink),
                 None => connection.reject(NOT_A_FRAME, shared),
             }
         },
     );
-    outcome.unwrap_or_else(|error| fail_receives(error, table));
 }
 
 /// Handles a request that failed, or a receive that holds no frame.
@@ -303,12 +318,12 @@ fn handle_fault<P: Provider>(
     receives: &mut ReceiveQueue<P>,
     table: &mut ConnectionTable<P>,
 ) {
-    discard(completion, receives, table);
     if !completion.succeeded() {
         table.fail_request(completion);
     } else if let Some((connection, shared)) = table.find(completion.qp()) {
         connection.reject(NOT_A_FRAME, shared);
     }
+    discard(completion, receives, table);
 }
 
 /// Handles a completion if all that it does is make room, and says whether it did.
@@ -322,8 +337,8 @@ fn absorb<P: Provider>(
     if !is_receive(completion) {
         return completion.succeeded() && connection.retire_quietly(completion.id(), shared);
     }
-    let update = frame_credits(completion).filter(|_| completion.byte_len() == 0);
-    let is_absorbed = update.is_some_and(|credits| connection.absorb_update(credits));
+    let update = frame_immediate(completion).filter(|_| completion.byte_len() == 0);
+    let is_absorbed = update.is_some_and(|immediate| connection.absorb_update(immediate));
     if is_absorbed {
         discard(completion, receives, table);
     }
@@ -338,14 +353,6 @@ fn discard<P: Provider>(
     table: &mut ConnectionTable<P>,
 ) {
     if is_receive(completion) {
-        receives
-            .complete(completion.id(), |_| ())
-            .unwrap_or_else(|error| fail_receives(error, table));
+        receives.complete(completion.id(), table, |_, _| ());
     }
-}
-
-#[cold]
-#[inline(never)]
-fn fail_receives<P: Provider>(error: Fault, table: &mut ConnectionTable<P>) {
-    table.fail_device(fault(table.port().device(), error));
 }

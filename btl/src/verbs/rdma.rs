@@ -78,6 +78,10 @@ impl<'a, P: Provider> OneSided<'a, P> {
         if len == 0 {
             return Ok(Some(Posted::Done));
         }
+        if registered.is_some_and(|into| self.queue.share_read((into, from), token, self.shared)) {
+            self.shared.counters.rdma_reads += 1;
+            return Ok(Some(Posted::Pending));
+        }
         if !self.queue.has_room_to_read(self.shared) {
             return Ok(None);
         }

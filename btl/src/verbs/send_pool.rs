@@ -2,16 +2,15 @@
 //!
 //! A link whose peer is stopped keeps its buffers indefinitely. So every link is guaranteed a few,
 //! and the pool grows if that is the only way to give them. A link gets more than its guarantee
-//! only while fewer than [`INITIAL`] are in use, which bounds the pool.
+//! only while fewer are in use than the pool started with, which bounds the pool.
 
 use std::mem;
 
 use byway_verbs::{ProtectionDomain, Provider, Result};
 
 use super::pool::{Buffer, Pool};
+use super::sizes::Sizes;
 
-/// The buffers that the pool starts with, and shrinks back to.
-const INITIAL: usize = 128;
 /// The buffers that a link can have whatever the others hold.
 const GUARANTEED: u32 = 4;
 /// The buffers that one registration adds.
@@ -20,22 +19,22 @@ const GROWTH: usize = 32;
 pub(super) struct SendPool<P: Provider> {
     /// A stack, so that the next buffer is the one most likely to be in the cache.
     free: Vec<Buffer>,
-    /// How many buffers there are beyond the initial ones.
+    /// The buffers that the pool starts with and shrinks back to, and how many more it has now.
+    initial: usize,
     added: usize,
     /// Whether the initial buffers have been too few since the last review.
     was_short: bool,
-    /// Whether a registration has failed since the last review, and whether one ever has.
+    /// Whether a registration has failed since the last review.
     is_growth_paused: bool,
-    has_warned: bool,
     pool: Pool<P>,
 }
 
 impl<P: Provider> SendPool<P> {
-    pub(super) fn new(domain: &ProtectionDomain<P>, size: usize) -> Result<Self> {
-        let (mut pool, mut free) = (Pool::new(domain, size), Vec::new());
-        pool.grow(INITIAL, &mut free)?;
-        let (was_short, is_growth_paused, has_warned) = Default::default();
-        Ok(Self { free, added: 0, was_short, is_growth_paused, has_warned, pool })
+    pub(super) fn new(domain: &ProtectionDomain<P>, sizes: &Sizes) -> Result<Self> {
+        let (mut pool, mut free) = (Pool::new(domain, sizes.frame), Vec::new());
+        let initial = sizes.send_buffers as usize;
+        pool.grow(initial, &mut free)?;
+        Ok(Self { free, initial, added: 0, was_short: false, is_growth_paused: false, pool })
     }
 
     /// Whether a link that already has `held` buffers can have one more, without the pool growing.
@@ -70,9 +69,9 @@ impl<P: Provider> SendPool<P> {
             Ok(()) => self.added += GROWTH,
             Err(error) => {
                 self.is_growth_paused = true;
-                if !mem::replace(&mut self.has_warned, true) {
-                    tracing::warn!("peers must wait for each other's send buffers: {error}");
-                }
+                byway_process::warn_once("send buffers", || {
+                    format!("peers must wait for each other's send buffers: {error}")
+                });
             }
         }
     }
@@ -80,7 +79,8 @@ impl<P: Provider> SendPool<P> {
     /// Frees the added buffers if none has been needed since the last review, and lets a failed
     /// growth be tried again.
     pub(super) fn review(&mut self) {
-        let is_idle = !mem::take(&mut self.was_short) && self.free.len() == INITIAL + self.added;
+        let is_idle =
+            !mem::take(&mut self.was_short) && self.free.len() == self.initial + self.added;
         if is_idle && mem::take(&mut self.added) > 0 {
             self.pool.shrink(&mut self.free);
         }

@@ -10,11 +10,14 @@ use std::mem;
 use std::time::Duration;
 
 use byway_verbs::{
-    Operation, Payload, Provider, QpAddress, QueuePair, Refusal, SendChain, SendFlags,
+    Operation, Payload, Provider, QpAddress, QueuePair, Refusal, RemoteAddress, SendChain,
+    SendFlags, Sge,
 };
 
+use super::frame;
 use super::pool::Buffer;
 use super::port::fault;
+use super::reader::Reader;
 use super::shared::Shared;
 use crate::{Convertor, Error, Link, Token};
 
@@ -69,6 +72,8 @@ struct HeldFrame {
 
 pub(super) struct SendQueue<P: Provider> {
     qp: QueuePair<P>,
+    /// It shares the long gets, and stops with the queue pair.
+    reader: Option<Box<Reader<P>>>,
     link: Link,
     /// Whether the queue pair is in the error state.
     has_stopped: bool,
@@ -95,10 +100,11 @@ pub(super) struct SendQueue<P: Provider> {
 }
 
 impl<P: Provider> SendQueue<P> {
-    pub(super) fn new(qp: QueuePair<P>, link: Link) -> Self {
+    pub(super) fn new(qp: QueuePair<P>, reader: Option<QueuePair<P>>, link: Link) -> Self {
         let slots = qp.capacity().depth;
         Self {
             qp,
+            reader: reader.map(Reader::new).map(Box::new),
             link,
             has_stopped: false,
             held: Vec::with_capacity(CHAIN),
@@ -121,14 +127,42 @@ impl<P: Provider> SendQueue<P> {
         &self.qp
     }
 
-    /// Connects the queue pair, and gives what the two devices agreed on.
+    pub(super) fn reader(&self) -> Option<&QueuePair<P>> {
+        self.reader.as_deref().map(Reader::qp)
+    }
+
+    /// Connects the queue pair, and gives what the two devices agreed on. The reader stays idle
+    /// unless the peer has one too.
     pub(super) fn connect(
         &mut self,
-        peer: &QpAddress,
+        (peer, their_reader): (&QpAddress, Option<&QpAddress>),
         patience: Duration,
     ) -> Result<byway_verbs::Connection, Error> {
-        self.qp.set_patience(patience);
-        Ok(self.qp.connect(peer)?)
+        let connect = |qp: &mut QueuePair<P>, peer| {
+            qp.set_patience(patience);
+            qp.connect(peer)
+        };
+        if let Some((reader, theirs)) = self.reader.as_mut().zip(their_reader) {
+            connect(reader.qp_mut(), theirs)?;
+        }
+        Ok(connect(&mut self.qp, peer)?)
+    }
+
+    /// Posts receives on the queue pair's own queue. One that has stopped would only flush them.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post_receives`].
+    pub(super) unsafe fn post_receives(
+        &mut self,
+        receives: impl Iterator<Item = (u64, [Sge; 1])>,
+        shared: &mut Shared<P>,
+    ) {
+        // SAFETY: passed on to the caller.
+        if !self.has_stopped
+            && let Err(error) = unsafe { self.qp.post_receives(receives) }
+        {
+            self.fail_post(error.refusal, shared);
+        }
     }
 
     pub(super) fn has_stopped(&self) -> bool {
@@ -137,11 +171,14 @@ impl<P: Provider> SendQueue<P> {
 
     /// Moves the queue pair to the error state.
     pub(super) fn stop(&mut self) {
-        // It fails only with the whole device, which then moves no more bytes either.
-        if !mem::replace(&mut self.has_stopped, true)
-            && let Err(error) = self.qp.abort()
-        {
-            tracing::debug!(%error, "cannot stop a queue pair");
+        if mem::replace(&mut self.has_stopped, true) {
+            return;
+        }
+        for qp in self.reader.as_deref_mut().map(Reader::qp_mut).into_iter().chain([&mut self.qp]) {
+            // It fails only with the whole device, which then moves no more bytes either.
+            if let Err(error) = qp.abort() {
+                tracing::debug!(%error, "cannot stop a queue pair");
+            }
         }
     }
 
@@ -182,6 +219,29 @@ impl<P: Provider> SendQueue<P> {
     pub(super) fn has_room_to_read(&self, shared: &Shared<P>) -> bool {
         self.has_room(shared)
             && self.qp.connection().is_some_and(|agreed| self.reads < agreed.initiator_reads)
+    }
+
+    /// Gives a get to the reader if that has less to do, and says whether it did. It never overtakes
+    /// a write.
+    pub(super) fn share_read(
+        &mut self,
+        read: (Sge, RemoteAddress),
+        token: Token,
+        shared: &mut Shared<P>,
+    ) -> bool {
+        let others = if self.needs_flush() { 0 } else { self.reads };
+        let Some(reader) = self.reader.as_mut().filter(|it| it.is_freer_than(others, shared))
+        else {
+            return false;
+        };
+        reader.read(read, token, shared).unwrap_or_else(|refusal| self.fail_post(refusal, shared));
+        true
+    }
+
+    /// Ends the reader's oldest get, which the device has completed.
+    #[cold]
+    pub(super) fn retire_shared_read(&mut self, shared: &mut Shared<P>) -> Option<Token> {
+        self.reader.as_mut()?.retire(shared)
     }
 
     /// Whether a write has been posted that no completed flush has followed.
@@ -249,12 +309,13 @@ impl<P: Provider> SendQueue<P> {
         let mut chain = SendChain::new();
         let built =
             (first..).zip(&self.held).try_for_each(|(number, HeldFrame { buffer, len })| {
+                let (start, kind) = frame::shorten(&buffer.bytes()[..*len]);
                 let data = match self.fits_inline(*len) {
-                    true => Payload::Inline(&[&buffer.bytes()[..*len]]),
-                    false => Payload::Registered(&[buffer.entry().truncated(*len)]),
+                    true => Payload::Inline(&[&buffer.bytes()[start..*len]]),
+                    false => Payload::Registered(&[buffer.entry().truncated(*len).skip(start)]),
                 };
                 let flags = if number == self.posted { last_flags } else { SendFlags::empty() };
-                let immediate = Some(mem::take(&mut credits));
+                let immediate = Some(kind | mem::take(&mut credits));
                 chain.push(number, flags, Operation::Send { data, immediate })
             });
         let posted = built.and_then(|()| self.qp.post_chain(&mut chain).map_err(|it| it.refusal));
@@ -382,6 +443,7 @@ impl<P: Provider> SendQueue<P> {
         shared.entries.release(self.qp.capacity().depth - self.slots);
         shared.entries.end_tail(self.tail);
         drop(self.qp);
+        self.reader.into_iter().for_each(|reader| reader.destroy(shared));
         let posted = self.actions.into_iter().filter_map(|(_, action)| action.into_buffer());
         for buffer in posted.chain(self.held.into_iter().map(|frame| frame.buffer)) {
             shared.buffers.give_back(buffer);

@@ -22,7 +22,7 @@ impl<P: Provider> Shared<P> {
     pub(super) fn new(domain: &ProtectionDomain<P>, sizes: &Sizes) -> Result<Self, Error> {
         let mut entries = CompletionBudget::default();
         entries.grow(sizes.completions - sizes.receive_buffers);
-        let (buffers, work) = (SendPool::new(domain, sizes.frame)?, Worklist::new()?);
+        let (buffers, work) = (SendPool::new(domain, sizes)?, Worklist::new()?);
         Ok(Self { buffers, entries, counters: Counters::default(), work })
     }
 }

@@ -4,11 +4,12 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use byway_verbs::{Completion, Event, Provider, QpNumber, QueuePair, Status};
+use byway_verbs::{Completion, Event, Provider, QpNumber, Sge, Status};
 use foldhash::HashMap;
 
 use super::connection::Connection;
 use super::port::{Port, fault, unreachable};
+use super::send_queue::SendQueue;
 use super::shared::Shared;
 use super::sizes::Sizes;
 use crate::{Card, Contact, Error, Link, Linked};
@@ -27,6 +28,8 @@ fn connection<P: Provider>(slots: &mut [Slot<P>], link: Link) -> &mut Connection
 pub(super) struct ConnectionTable<P: Provider> {
     /// Indexed by link. First, so that a drop stops every queue pair before it frees any memory.
     connections: Vec<Slot<P>>,
+    /// The links of the empty slots. The last is the next to be filled.
+    vacant: Vec<Link>,
     numbers: HashMap<QpNumber, Link>,
     /// The last link found for each value of a number's low bits. Devices give out numbers in runs,
     /// so this saves nearly every hash. A guess may be stale, so it is checked against its link.
@@ -41,12 +44,18 @@ pub(super) struct ConnectionTable<P: Provider> {
 impl<P: Provider> ConnectionTable<P> {
     pub(super) fn new(port: Port<P>, sizes: Sizes) -> Result<Self, Error> {
         let shared = Shared::new(port.domain(), &sizes)?;
-        let (connections, numbers, probes) = Default::default();
-        Ok(Self { connections, numbers, guesses: [Link(0); _], probes, shared, port, sizes })
+        let (connections, vacant, numbers, probes) = Default::default();
+        let guesses = [Link(0); _];
+        Ok(Self { connections, vacant, numbers, guesses, probes, shared, port, sizes })
     }
 
     pub(super) fn len(&self) -> usize {
-        self.numbers.len()
+        self.connections.len() - self.vacant.len()
+    }
+
+    /// The link that the next [`offer`](Self::offer) is to make.
+    pub(super) fn next_link(&self) -> Link {
+        self.vacant.last().copied().unwrap_or(Link(self.connections.len() as u32))
     }
 
     pub(super) fn port(&self) -> &Port<P> {
@@ -90,18 +99,32 @@ impl<P: Provider> ConnectionTable<P> {
         Some(link)
     }
 
-    pub(super) fn offer(&mut self, contact: Contact, qp: QueuePair<P>) -> (Link, Card) {
-        if self.connections.len() == self.len() {
+    pub(super) fn offer(&mut self, contact: Contact, queue: SendQueue<P>) -> Card {
+        let link = self.next_link();
+        if self.vacant.pop().is_none() {
             self.connections.push(None);
         }
-        let index = self.connections.iter().rposition(Option::is_none).expect("a slot is free");
-        let link = Link(index as u32);
-        self.numbers.insert(qp.number(), link);
         let (connection, card) =
-            Connection::offer(link, contact, qp, self.port.scratch(), &self.sizes);
-        self.connections[index] = Some(Box::new(connection));
+            Connection::offer(link, contact, queue, self.port.scratch(), &self.sizes);
+        self.numbers.extend(connection.numbers().into_iter().flatten().map(|it| (it, link)));
+        self.connections[link.0 as usize] = Some(Box::new(connection));
         self.shared.work.reserve(self.connections.len());
-        (link, card)
+        card
+    }
+
+    /// Posts receives on a link's own queue, unless the link has stopped or gone.
+    ///
+    /// # Safety
+    /// As for [`byway_verbs::QueuePair::post_receives`].
+    pub(super) unsafe fn post_receives(
+        &mut self,
+        link: Link,
+        receives: impl Iterator<Item = (u64, [Sge; 1])>,
+    ) {
+        if let Some(Some(connection)) = self.connections.get_mut(link.0 as usize) {
+            // SAFETY: passed on to the caller.
+            unsafe { connection.post_receives(receives, &mut self.shared) };
+        }
     }
 
     pub(super) fn connect(&mut self, link: Link, card: &Card) -> Result<Linked, Error> {
@@ -114,16 +137,18 @@ impl<P: Provider> ConnectionTable<P> {
         Ok(linked)
     }
 
-    /// Destroys a connection that has quiesced, and gives the number that its queue pair had.
-    pub(super) fn remove(&mut self, link: Link) -> QpNumber {
+    /// Destroys a connection that has quiesced, and gives the numbers that its queue pairs had.
+    pub(super) fn remove(&mut self, link: Link) -> [Option<QpNumber>; 2] {
         let connection = self.connections[link.0 as usize].take().expect("the link exists");
-        let number = connection.number();
-        self.numbers.remove(&number);
+        let numbers = connection.numbers();
+        numbers.iter().flatten().for_each(|number| _ = self.numbers.remove(number));
+        // The lowest is filled first, since those have the widest windows.
+        self.vacant.insert(self.vacant.partition_point(|other| other.0 > link.0), link);
         self.probes.retain(|&(probing, _)| probing != link);
         connection.destroy(&mut self.shared);
         // A busy link may have room now.
         self.shared.work.alarm().raise();
-        number
+        numbers
     }
 
     /// Posts what the due links have waiting.

@@ -27,7 +27,21 @@ fn next_failure(end: &mut End<Verbs<Fabric>>) -> (Link, String) {
 
 #[test]
 fn a_failed_queue_pair_takes_down_only_its_link_after_what_it_received() {
-    let fabric = fabric(rxe, |_| {});
+    for change in [|_: &mut Model| {}, no_shared_queue] {
+        fail_one_of_two_links(fabric(rxe, change));
+    }
+}
+
+#[test]
+fn a_failed_reader_takes_down_its_link() {
+    let fabric = fabric(card, |_| {});
+    let mut bench = bench(&fabric);
+    assert!(fabric.fail_queue_pair(fabric.queue_pairs("fake0")[1]));
+    assert!(next_failure(bench.near()).1.starts_with("fake0: queue pair"));
+    assert_eq!(fabric.queue_pairs("fake0"), []);
+}
+
+fn fail_one_of_two_links(fabric: Fabric) {
     let mut bench = bench(&fabric);
     let (near, far) = add_link(&mut bench);
     for _ in 0..2 {
@@ -184,14 +198,18 @@ fn receive_raw(message: &[u8], immediate: Option<u32>, is_sending: bool) -> (usi
 #[test]
 fn a_malformed_frame_fails_its_link_and_nothing_after_it_is_delivered() {
     let long_header = [&[129, 0, 0, 0], &[0; 129][..]].concat();
-    let cases: [(&[u8], _, _); 8] = [
-        (&[], Some(1), 0),
-        (&[1], Some(0), 0),
-        (&[2, 0, 0, 0, 9], Some(0), 0),
-        (&[1, 0, 0, 0, 9, 1, 0, 255, 255, 9], Some(0), 1),
-        (&[0, 0, 1, 0, 9], Some(0), 0),
-        (&long_header, Some(0), 0),
-        (&[1, 0, 0, 0, 9], Some(1), 0),
+    const LIST: u32 = 1 << 31;
+    let cases: [(&[u8], _, _); 11] = [
+        (&[], Some(LIST | 1), 0),
+        (&[1], Some(LIST), 0),
+        (&[2, 0, 0, 0, 9], Some(LIST), 0),
+        (&[1, 0, 0, 0, 9, 1, 0, 255, 255, 9], Some(LIST), 1),
+        (&[0, 0, 1, 0, 9], Some(LIST), 0),
+        (&long_header, Some(LIST), 0),
+        (&[1, 0, 0, 0, 9], Some(LIST | 1), 0),
+        (&[], Some(0), 0),
+        (&HEADER[1..], Some(0), 0),
+        (HEADER, Some(1), 0),
         (&[1, 0, 0, 0, 9], None, 0),
     ];
     for (message, immediate, delivered) in cases {

@@ -61,13 +61,38 @@ fn the_steady_state_allocates_nothing() {
 }
 
 #[test]
-fn the_defaults_take_under_half_of_an_8_mib_memlock_limit() {
-    bench(&fabric(rxe, |model| model.memlock = Some(4 << 20)));
+fn any_number_of_rails_together_take_half_of_an_8_mib_memlock_limit() {
+    for (count, model) in [1, 2, 4, 8].into_iter().flat_map(|n| [(n, rxe as fn(_) -> _), (n, card)])
+    {
+        let fabric = Fabric::new((0..count).map(|n| Model { memlock: Some(8 << 20), ..model(n) }));
+        let _rail = open(&fabric, "fake0");
+        let pinned = fabric.counters("fake0").unwrap().pinned * u64::from(count);
+        assert!((3 << 20..=(4 << 20) + (128 << 10)).contains(&pinned), "{count} pin {pinned}");
+    }
+}
+
+#[test]
+fn links_with_their_own_receive_queues_pass_their_buffers_on() {
+    let fabric = fabric(rxe, no_shared_queue);
+    let mut bench = bench(&fabric);
+    let pinned = fabric.counters("fake1").unwrap().pinned;
+    for unread in 0..12 {
+        for read in (0..40).map(|number| number >= unread) {
+            bench.send(HEADER, "alive".into(), Urgency::Now);
+            if read {
+                assert_eq!(bench.receive().1, b"alive");
+            }
+        }
+        bench.relink();
+        bench.far().record.fragments.clear();
+    }
+    assert_eq!(fabric.counters("fake1").unwrap().pinned, pinned);
+    assert_eq!(fabric.counters("fake0").unwrap().receiver_not_ready, 0);
 }
 
 #[test]
 fn a_low_memlock_limit_is_named_with_its_remedy() {
-    for kib in [64, 2048] {
+    for kib in [64, 192] {
         let fabric = Fabric::new([Model { memlock: Some(kib << 10), ..rxe(0) }]);
         let error = Verbs::open(&fabric, None, &PortOptions::default()).err().unwrap().to_string();
         assert!(error.contains(&format!("{kib} KiB")) && error.contains("ulimit -l"), "{error}");

@@ -147,7 +147,7 @@ fn a_stalled_link_adds_at_most_four_buffers_which_are_freed_after_it() {
 
 #[test]
 fn at_the_memlock_limit_short_fragments_still_go_and_long_ones_wait_for_a_buffer() {
-    let mut stalled = Stalled::new(60, Model { memlock: Some(4 << 20), ..rxe(0) });
+    let mut stalled = Stalled::new(60, Model { memlock: Some(1 << 20), ..rxe(0) });
     stalled.flood_with_fragments();
     let End { btl, link, .. } = stalled.bench.near();
     assert!(!try_send(btl, *link, &[1; 4096], Urgency::Now));

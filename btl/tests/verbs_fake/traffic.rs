@@ -36,6 +36,37 @@ fn a_small_send_is_one_inline_work_request() {
 }
 
 #[test]
+fn an_8_byte_message_is_a_frame_of_32_bytes_however_it_is_sent() {
+    for change in [|_: &mut Model| {}, |model: &mut Model| model.info.limits.inline = 0] {
+        for urgency in [Urgency::Now, Urgency::Hold] {
+            let fabric = fabric(rxe, change);
+            let mut bench = bench(&fabric);
+            bench.send(HEADER, "8 bytes!".into(), urgency);
+            assert_eq!(bench.receive(), (HEADER.into(), "8 bytes!".into()));
+            assert_eq!(fabric.counters("fake0").unwrap().bytes_sent, 32);
+        }
+    }
+}
+
+#[test]
+fn the_fastest_cards_read_on_two_queue_pairs_but_never_past_a_put() {
+    let mut bench = bench(&fabric(card, |model| model.info.limits.initiator_reads = 1));
+    let (_, segment) = expose(&mut bench.far().btl, 64, EVERYTHING);
+    let (local, _) = expose(&mut bench.near().btl, 64, EVERYTHING);
+    let remote = Remote::new(&segment, 0);
+    for expected in [2, 1] {
+        let End { btl, link, .. } = bench.near();
+        // SAFETY: both sides are leaked and registered.
+        let get = |&token: &u64| unsafe { btl.get(*link, local, remote, Token(token)) }.unwrap();
+        assert_eq!([0, 1, 2].iter().filter_map(get).count(), expected);
+        (0..expected).for_each(|token| _ = bench.complete(Posted::Pending, Token(token as u64)));
+        let End { btl, link, .. } = bench.near();
+        // SAFETY: likewise.
+        unsafe { btl.put(*link, local, remote, Token(9)) }.unwrap();
+    }
+}
+
+#[test]
 fn a_held_burst_is_a_few_work_requests_behind_one_doorbell() {
     let cost = cost(|bench| {
         for sent in 0..600_u64 {
@@ -130,7 +161,9 @@ fn seven_floods_find_buffers_however_many_wait_to_be_posted_again() {
 
 #[test]
 fn a_two_way_flood_never_finds_the_receiver_not_ready() {
-    for fabric in [fabric(rxe, |_| {}), fabric(Model::meagre, |_| {}), fabric(rxe, tiny)] {
+    let own = [rxe, Model::meagre].map(|model| fabric(model, no_shared_queue));
+    let shared = [fabric(rxe, |_| {}), fabric(Model::meagre, |_| {}), fabric(rxe, tiny)];
+    for fabric in shared.into_iter().chain(own) {
         let (mut bench, mut sent) = (bench(&fabric), 0);
         for round in 0..400 {
             // One end stays away for a while, so that the other spends its whole window.
@@ -159,7 +192,8 @@ fn a_two_way_flood_never_finds_the_receiver_not_ready() {
 fn many_links_share_small_queues_without_overrun_or_starvation() {
     const LINKS: usize = 300;
     const EACH: usize = 21;
-    for fabric in [fabric(rxe, |_| {}), fabric(Model::meagre, |_| {}), fabric(rxe, tiny)] {
+    let shared = [fabric(rxe, |_| {}), fabric(Model::meagre, |_| {}), fabric(rxe, tiny)];
+    for fabric in shared.into_iter().chain([fabric(rxe, no_shared_queue)]) {
         let mut bench = bench(&fabric);
         let links: Vec<_> = (0..LINKS).map(|_| add_link(&mut bench).0).collect();
         // One link at a time, so that each is left idle with requests unsignalled; then all at once.

@@ -81,6 +81,9 @@ impl State {
     ) -> Result<(Opcode, u32), Fault> {
         let len = self.check(id, &work, scratch)?;
         let peer = peer.ok_or(Fault::Local(Status::RetryExceeded))?;
+        if let Action::Send { .. } = work.action {
+            self.nodes[self.qps[id].owner.node].counters.bytes_sent += u64::from(len);
+        }
         self.deliver(Flight { work, pd: self.qps[id].attached.pd, peer, len, scratch })
     }
 

@@ -60,6 +60,8 @@ pub struct Counters {
     pub signalled: u64,
     /// Calls that posted any.
     pub doorbells: u64,
+    /// The bytes of those that were sends.
+    pub bytes_sent: u64,
     /// Those that found no receive at the peer, and had to wait.
     pub receiver_not_ready: u64,
     /// Those that found the peer not yet connected. On a real fabric each costs a retry interval.
