@@ -11,8 +11,9 @@
 //! - Keys, ranges, rights and protection domains are checked at both ends. Keys are never reused.
 //! - A message waits for a receive for ever, and is counted in [`Counters::receiver_not_ready`].
 //! - A peer that is destroyed, failed or wrongly addressed gives
-//!   [`RetryExceeded`](crate::Status::RetryExceeded) at once. One that has yet to connect gets the
-//!   usual retries, but only a poll notices that they have run out.
+//!   [`RetryExceeded`](crate::Status::RetryExceeded) at once. One that has yet to connect, or is
+//!   on another [network](Model::network), gets the usual retries. A thread that sleeps meanwhile is
+//!   not woken when they run out.
 //!
 //! It may be used from any number of threads, and allocates nothing per work request.
 //!
@@ -127,6 +128,14 @@ impl Fabric {
             state.nodes[node].model.info.ports[0].lid = lid;
         });
         self.raise(device, Event::AddressChanged(1));
+    }
+
+    /// Plugs the named device into another [network](Model::network).
+    pub fn replug(&self, device: &str, network: u8) {
+        self.with(|state| {
+            let node = state.find(device).expect("the fabric has the device");
+            state.nodes[node].model.network = network;
+        });
     }
 
     /// Makes every deregistration fail from now on, or succeed again.

@@ -14,6 +14,8 @@ pub struct Model {
     pub info: DeviceInfo,
     /// The bytes that its regions and queues may pin between them.
     pub memlock: Option<u64>,
+    /// The network that it is plugged into, by default 0. Packets for another network are lost.
+    pub network: u8,
 }
 
 impl Model {
@@ -102,7 +104,7 @@ impl Model {
             limits,
             ports: vec![port],
         };
-        Self { info, memlock: None }
+        Self { info, memlock: None, network: 0 }
     }
 }
 

@@ -5,7 +5,7 @@ use std::mem;
 use std::time::Instant;
 
 use super::delivery::{Fault, Scratch};
-use super::queue_pair::{Phase, Work};
+use super::queue_pair::{Phase, QueuePair, Work};
 use super::state::{Id, State};
 use crate::{Completion, Link, Opcode, PortSettings, SendFlags};
 
@@ -69,7 +69,21 @@ impl State {
                 && (port.link == Link::Ethernet || route.lid == port.lid)
                 && port.partition_key.admits(here.port.partition_key)
         };
+        let network = |qp: &QueuePair| self.nodes[qp.owner.node].model.network;
+        let retry = || {
+            let since = match qp.stall {
+                Some(Stall::PeerNotConnected { since }) => since,
+                _ => Instant::now(),
+            };
+            let patience = here.port.retry_interval() * u32::from(PortSettings::RETRIES + 1);
+            if since.elapsed() < patience {
+                Outlook::Wait(Stall::PeerNotConnected { since })
+            } else {
+                Outlook::Vanish
+            }
+        };
         Some(match self.qps.get(peer).map(|peer| &peer.phase) {
+            Some(_) if network(&self.qps[peer]) != network(qp) => retry(),
             Some(Phase::Connected(there, back))
                 if addressed(&there.port)
                     && back.number == id.qp_number()
@@ -84,18 +98,7 @@ impl State {
                     Outlook::Arrive(peer)
                 }
             }
-            Some(Phase::Bound(_)) => {
-                let since = match qp.stall {
-                    Some(Stall::PeerNotConnected { since }) => since,
-                    _ => Instant::now(),
-                };
-                let patience = here.port.retry_interval() * u32::from(PortSettings::RETRIES + 1);
-                if since.elapsed() < patience {
-                    Outlook::Wait(Stall::PeerNotConnected { since })
-                } else {
-                    Outlook::Vanish
-                }
-            }
+            Some(Phase::Bound(_)) => retry(),
             _ => Outlook::Vanish,
         })
     }

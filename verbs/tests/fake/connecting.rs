@@ -103,6 +103,16 @@ fn a_request_waits_for_its_peer_to_connect() {
 }
 
 #[test]
+fn a_request_for_another_network_is_retried_until_its_peer_is_plugged_into_this_one() {
+    let (fabric, devices) = two(|n| Model { network: n, ..Model::roce(n) });
+    let (mut a, b) = pair(&devices);
+    a.qp.post(1, SIGNALLED, write(&[a.sge(0, 8)], b.at(0))).unwrap();
+    assert!(a.try_next().is_none() && a.try_next().is_none());
+    fabric.replug("fake1", 0);
+    assert_eq!(a.outcome(), (1, Status::Success));
+}
+
+#[test]
 fn a_peer_that_never_connects_exceeds_the_retries() {
     let mut options = PortOptions::default();
     options.retry_exponent = Some(8);
