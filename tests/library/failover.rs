@@ -87,6 +87,19 @@ fn traffic_moves_from_verbs_to_verbs_and_then_to_the_tcp_that_stood_by() {
 }
 
 #[test]
+fn eight_of_ten_cards_carry_and_tcp_still_stands_by() {
+    let (fabric, sides @ [near, far]) = &on_fabric(10, &[loopback()]);
+    let devices = near.transports_to(near.peer).unwrap();
+    near.carry(far, 2 << 20);
+    let carried = |rail| near.rail(rail).bulk_bytes + far.rail(rail).bulk_bytes > 0;
+    assert_eq!((devices.len(), (1..=10).filter(|&rail| carried(rail)).count()), (8, 8));
+    cut_under_traffic(sides, 8, || {
+        devices.iter().for_each(|it| fabric.raise(&it["verbs:".len()..], Event::DeviceFailed))
+    });
+    assert_eq!(near.transports_to(near.peer).unwrap(), ["tcp:lo"]);
+}
+
+#[test]
 fn a_rail_comes_back_each_time_and_takes_its_traffic_back_from_the_one_that_stood_by() {
     let (fabric, sides @ [near, far]) = &on_fabric(1, &[loopback()]);
     for device in ["fake0", "fake1", "fake0"] {

@@ -108,6 +108,14 @@ fn seventy_thousand_messages_wait_in_order_behind_a_held_rail() {
 }
 
 #[test]
+fn a_peer_gets_only_as_many_lanes_as_one_fragment_has_room_for_the_keys_of() {
+    let rail = |network| mock::<256>(&Quirks { network, ..Quirks::default() });
+    let [near, far] = &Network::of(move |_| (0..8).map(rail).collect()).pair();
+    assert_eq!(near.transports_to(near.peer).unwrap().len(), 7);
+    near.carry(far, 1 << 20);
+}
+
+#[test]
 fn each_pair_of_a_mixed_job_takes_the_best_transport_that_both_have() {
     let fabric = Fabric::new([0, 1, 2].map(Model::roce));
     let (local, remote) = (config(&[loopback(), Transport::Sm]), config(&[loopback()]));

@@ -25,7 +25,7 @@ pub use self::plan::{CHUNK, register, wants_parts};
 use crate::channel::{Base, Blocked, Channel, LaneSet, Outlet, Rails};
 use crate::mem::{MemoryHandle, Reduction};
 use crate::op::{Continuation, Layer, Loan, OpRef, Ops};
-use crate::types::{Error, MAX_LANES, OpId, Peer, PerPeer, RailIndex};
+use crate::types::{Error, OpId, Peer, PerPeer, RailIndex};
 use crate::wire::{Body, Site};
 
 /// The fragments of an accumulate are multiples of this many bytes, but for the last.
@@ -83,8 +83,8 @@ struct Transfer {
     staging: Option<Vec<u8>>,
     /// What it counts against the peer's limit on pinned memory.
     pinned: usize,
-    /// Chosen when the transfer first gets its turn, with the epochs that all lanes had then.
-    lanes: Option<(LaneSet, [u32; MAX_LANES])>,
+    /// Chosen when the transfer first gets its turn, with the epoch that they had then.
+    lanes: Option<(LaneSet, u64)>,
     /// The lanes on which it has puts that may not be visible yet.
     unflushed: LaneSet,
     /// For a flush, the writes that it covers.
@@ -95,9 +95,7 @@ struct Transfer {
 impl Transfer {
     /// Whether a lane that was planned for its RDMA has been lost since.
     fn is_spoiled(&self, channel: &Channel) -> bool {
-        let is_lost = |(lanes, epochs): (LaneSet, [u32; MAX_LANES])| {
-            lanes.iter().any(|lane| channel.lanes()[lane].epoch() != epochs[lane])
-        };
+        let is_lost = |(lanes, epoch): (LaneSet, u64)| lanes.epoch(channel.lanes()) != epoch;
         matches!(self.opcode, Opcode::Get | Opcode::Put) && self.lanes.is_some_and(is_lost)
     }
 }

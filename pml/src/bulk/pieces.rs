@@ -211,7 +211,7 @@ impl Transfer {
     pub(super) fn flush_lanes<B: Btl>(&mut self, outlet: &mut Outlet<B>) -> Result<(), Blocked> {
         for lane in self.unflushed.iter() {
             let (route, token) = (outlet.channel.lanes()[lane], outlet.channel.token(lane));
-            if self.lanes.is_some_and(|(_, epochs)| epochs[lane] == route.epoch()) {
+            if route.is_living() {
                 // With no way to learn whether the puts landed, the link is as good as down.
                 let attempt = outlet.rails[route.rail()].btl.flush(route.link(), token);
                 if attempt.map_err(|error| outlet.fail_lane(lane, error))?.ok_or(Blocked)?

@@ -8,7 +8,7 @@ use byway_btl::{Access, Btl, Region, Source};
 
 use super::pieces::SMALLEST_PIECE;
 use super::{Opcode, Queue, RemoteBuffer, Rest, Transfer};
-use crate::channel::{Blocked, Lane, LaneSet, Outlet};
+use crate::channel::{Blocked, LaneSet, Outlet};
 use crate::mem::MemoryHandle;
 use crate::op::{Awaits, Loan};
 use crate::types::OpId;
@@ -70,8 +70,7 @@ impl Transfer {
             },
             Opcode::Stream | Opcode::Accumulate { .. } => (self.plan_fragments(outlet), None),
         };
-        let epoch = |lane| outlet.channel.lanes().get(lane).map_or(0, Lane::epoch);
-        self.lanes = Some((lanes, std::array::from_fn(epoch)));
+        self.lanes = Some((lanes, lanes.epoch(outlet.channel.lanes())));
         outlet.ops[self.parent.id()].advance(0);
         Ok(rest)
     }

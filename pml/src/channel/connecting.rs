@@ -246,8 +246,9 @@ impl Channels {
                 self.control.settle(channel.incarnation);
                 channel.phase = Phase::Open;
                 channel.allowance.open(credit);
-                channel.failover =
-                    failover.map(|it| Failover::new(channel.sequence.next, it, silence));
+                let (first, lanes) = (channel.sequence.next, channel.lanes.len());
+                channel.in_flight.make_room(lanes);
+                channel.failover = failover.map(|it| Failover::new(first, it, silence, lanes));
                 self.start_lanes(rails, peer, &reasons);
                 let names = self.rails_to(rails, peer).join(", ");
                 tracing::debug!("{peer} is connected by {names}, the most exclusive that reach it");

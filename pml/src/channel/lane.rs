@@ -72,6 +72,7 @@ impl Lane {
     }
 
     /// A number that changes when the lane loses its link, and when it gets a new one.
+    #[cfg(test)]
     pub fn epoch(&self) -> u32 {
         self.epoch
     }
@@ -106,7 +107,11 @@ impl Lane {
 
 /// Some of a channel's lanes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct LaneSet(u8);
+pub struct LaneSet(u16);
+
+/// The lanes that a set or a token can name.
+const ROOM: usize = u16::BITS as usize;
+const _: () = assert!(MAX_LANES <= ROOM);
 
 impl LaneSet {
     /// The active lanes that are wanted.
@@ -121,10 +126,6 @@ impl LaneSet {
 
     pub fn is_empty(self) -> bool {
         self.0 == 0
-    }
-
-    pub fn contains(self, lane: usize) -> bool {
-        self.0 & 1 << lane != 0
     }
 
     pub fn is_several(self) -> bool {
@@ -144,14 +145,23 @@ impl LaneSet {
         self.0 &= !(1 << lane);
     }
 
-    pub fn iter(self) -> impl Iterator<Item = usize> {
-        self.iter_after(MAX_LANES - 1)
+    pub fn iter(mut self) -> impl Iterator<Item = usize> {
+        std::iter::from_fn(move || {
+            let lane = (!self.is_empty()).then(|| self.0.trailing_zeros() as usize)?;
+            self.0 &= self.0 - 1;
+            Some(lane)
+        })
     }
 
     /// Goes round the lanes, starting with the one after `last`.
     pub fn iter_after(self, last: usize) -> impl Iterator<Item = usize> {
-        let round = (1..=MAX_LANES).map(move |step| (last + step) % MAX_LANES);
-        round.filter(move |&lane| self.contains(lane))
+        let round = Self(self.0.rotate_right(last as u32 + 1));
+        round.iter().map(move |step| (last + 1 + step) % ROOM)
+    }
+
+    /// A number that grows whenever one of these `lanes` loses its link or gets a new one.
+    pub fn epoch(self, lanes: &[Lane]) -> u64 {
+        self.iter().map(|lane| u64::from(lanes[lane].epoch)).sum()
     }
 }
 
@@ -184,13 +194,18 @@ impl Held {
 #[derive(Default)]
 pub(super) struct InFlight {
     /// Each lane's operations, oldest first.
-    posted: [VecDeque<(Token, Held)>; MAX_LANES],
+    posted: Box<[VecDeque<(Token, Held)>]>,
     tokens: u64,
     /// The operations that rails are receiving into, in place.
     landings: Vec<(RailIndex, OpRef)>,
 }
 
 impl InFlight {
+    /// Prepares for the `lanes` of a channel that opens. A payload may be landing already.
+    pub fn make_room(&mut self, lanes: usize) {
+        self.posted = (0..lanes).map(|_| VecDeque::new()).collect();
+    }
+
     pub fn on(&self, lane: usize) -> usize {
         self.posted[lane].len()
     }
@@ -200,7 +215,7 @@ impl InFlight {
     }
 
     pub fn token(&self, lane: usize) -> Token {
-        Token(self.tokens * MAX_LANES as u64 + lane as u64)
+        Token(self.tokens * ROOM as u64 + lane as u64)
     }
 
     pub fn push(&mut self, lane: usize, held: Held) {
@@ -209,7 +224,7 @@ impl InFlight {
     }
 
     pub fn complete(&mut self, token: Token) -> Option<Held> {
-        let posted = &mut self.posted[token.0 as usize % MAX_LANES];
+        let posted = self.posted.get_mut(token.0 as usize % ROOM)?;
         posted.remove(posted.iter().position(|it| it.0 == token)?).map(|(_, held)| held)
     }
 
@@ -226,7 +241,7 @@ impl InFlight {
     pub fn take(&mut self, lane: Option<(usize, RailIndex)>) -> Vec<Held> {
         let landings = self.landings.extract_if(.., |it| lane.is_none_or(|(_, rail)| rail == it.0));
         let mut held = Vec::from_iter(landings.map(|(_, operation)| Held::Buffer(operation)));
-        for index in lane.map_or(0..MAX_LANES, |(index, _)| index..index + 1) {
+        for index in lane.map_or(0..self.posted.len(), |(index, _)| index..index + 1) {
             held.extend(self.posted[index].drain(..).map(|(_, held)| held));
         }
         held

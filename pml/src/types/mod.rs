@@ -12,8 +12,10 @@ pub use ids::{KeyId, NO_PEER, OpId, Peer, PerPeer, RailIndex, Rights};
 
 /// The most BTLs that an endpoint may have.
 pub const MAX_RAILS: usize = 32;
-/// The most lanes to one peer.
-pub const MAX_LANES: usize = 4;
+/// The most lanes to one peer that are equally exclusive, and so carry its traffic together.
+pub const MAX_ACTIVE_LANES: usize = 8;
+/// The most lanes to one peer, which leaves room for one to stand by.
+pub const MAX_LANES: usize = MAX_ACTIVE_LANES + 1;
 /// The most sends and one-sided operations that may wait for one peer. It also bounds the headers
 /// that a flood leaves at the receiver.
 pub const MAX_OUTSTANDING: usize = 200_000;

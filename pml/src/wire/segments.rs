@@ -6,7 +6,7 @@ use byway_btl::{MAX_SEGMENT, Remote};
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::types::{MAX_LANES, RailIndex};
+use crate::types::RailIndex;
 
 /// What comes before each segment.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -19,8 +19,10 @@ struct Head {
     offset: U64,
 }
 
-// A segment for each lane fits the smallest fragment.
-const _: () = assert!(MAX_LANES * (size_of::<Head>() + MAX_SEGMENT) <= byway_btl::MIN_EAGER_LIMIT);
+/// Whether a list of segments of these lengths fits the smallest fragment. Seven of any length do.
+pub fn fit_a_fragment(lengths: impl Iterator<Item = usize>) -> bool {
+    lengths.map(|len| size_of::<Head>() + len).sum::<usize>() <= byway_btl::MIN_EAGER_LIMIT
+}
 
 /// Appends all of an entry but its segment, of `len` bytes.
 pub fn begin_entry(out: &mut Vec<u8>, RailIndex(rail): RailIndex, offset: usize, len: usize) {

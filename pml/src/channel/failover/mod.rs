@@ -34,8 +34,10 @@ use crate::types::{Context, Peer, RailIndex};
 use crate::wire::{Body, Epochs};
 
 /// A path that passes probes and drops full frames would otherwise be relinked for ever. So the
-/// peer is given up when this many links in a row have failed to deliver the same fragment.
-const MAX_FUTILE_LINKS: u8 = 16;
+/// peer is given up when this many links in a row have failed to deliver the same fragment,
+/// or so many for each of its lanes if that is more: one outage may take them all.
+const MAX_FUTILE_LINKS: usize = 16;
+const FUTILE_LINKS_PER_LANE: usize = 4;
 
 /// What a channel keeps so that it can afford to lose a lane.
 pub struct Failover {
@@ -50,7 +52,7 @@ pub struct Failover {
     /// lost it too.
     pub held: Vec<Held>,
     /// The oldest copy when a lane was last lost, and how many losses it has outlived.
-    stuck: Option<(u32, u8)>,
+    stuck: Option<(u32, usize)>,
     /// Why a living lane was last lost.
     cause: String,
     terms: Terms,
@@ -58,17 +60,16 @@ pub struct Failover {
 }
 
 impl Failover {
-    pub fn new(first_sequence: u32, terms: Terms, silence: Duration) -> Box<Self> {
+    pub fn new(first_sequence: u32, terms: Terms, silence: Duration, lanes: usize) -> Box<Self> {
         Box::new(Self {
             copies: RetransmitQueue::starting_at(first_sequence),
-
             is_recovering: false,
             untold: LaneSet::default(),
             unconfirmed: Vec::new(),
             held: Vec::new(),
             stuck: None,
             cause: String::new(),
-            outages: Outages::new(silence, terms.contact.role == Role::Initiator),
+            outages: Outages::new(silence, terms.contact.role == Role::Initiator, lanes),
             terms,
         })
     }
@@ -86,14 +87,15 @@ impl Failover {
 
     /// Why the peer is to be given up, if it is.
     fn verdict(&self, lanes: usize) -> Option<String> {
-        if self.stuck.is_some_and(|(_, losses)| losses >= MAX_FUTILE_LINKS) {
+        let futile = MAX_FUTILE_LINKS.max(FUTILE_LINKS_PER_LANE * lanes);
+        if self.stuck.is_some_and(|(_, losses)| losses >= futile) {
             return Some(format!(
-                "{}; {MAX_FUTILE_LINKS} links in a row lost the same fragment \
+                "{}; {futile} links in a row lost the same fragment \
                  (likely cause: a switch has a smaller MTU than the two hosts)",
                 self.cause
             ));
         }
-        let silence = self.outages.outlasted(lanes)?;
+        let silence = self.outages.outlasted()?;
         Some(format!("{}; no link came back within {silence:?}", self.cause))
     }
 }

@@ -5,8 +5,6 @@
 
 use std::time::{Duration, Instant};
 
-use crate::types::MAX_LANES;
-
 /// The waits between trials are fractions of the silence timeout, or of this if that is longer.
 const LONGEST_UNIT: Duration = Duration::from_secs(10);
 
@@ -34,12 +32,12 @@ struct Record {
 pub struct Outages {
     silence: Duration,
     makes_trials: bool,
-    lanes: [Record; MAX_LANES],
+    lanes: Box<[Record]>,
 }
 
 impl Outages {
-    pub fn new(silence: Duration, makes_trials: bool) -> Self {
-        Self { silence, makes_trials, lanes: Default::default() }
+    pub fn new(silence: Duration, makes_trials: bool, lanes: usize) -> Self {
+        Self { silence, makes_trials, lanes: vec![Record::default(); lanes].into() }
     }
 
     /// The wait between trials while the connection has no lane. By default it is 250 ms.
@@ -138,10 +136,10 @@ impl Outages {
         self.lanes[lane].lost_at.is_some_and(|at| now - at < self.silence)
     }
 
-    /// The silence timeout, if all of the connection's `lanes` have been down together for longer.
-    pub fn outlasted(&self, lanes: usize) -> Option<Duration> {
+    /// The silence timeout, if all of the connection's lanes have been down together for longer.
+    pub fn outlasted(&self) -> Option<Duration> {
         let is_gone = |it: &Record| it.proven.is_some_and(|(down_for, _)| down_for > self.silence);
-        (self.makes_trials && self.lanes[..lanes].iter().all(is_gone)).then_some(self.silence)
+        (self.makes_trials && self.lanes.iter().all(is_gone)).then_some(self.silence)
     }
 }
 
@@ -164,7 +162,7 @@ mod tests {
 
     #[test]
     fn a_lane_that_stays_lost_is_tried_ever_less_often_and_never_given_up() {
-        let (mut outages, start) = (Outages::new(SILENCE, true), Instant::now());
+        let (mut outages, start) = (Outages::new(SILENCE, true, 1), Instant::now());
         outages.begin(0, false, start);
         let (mut now, mut trials) = (start, 0);
         while now - start < Duration::from_secs(3600) {
@@ -172,15 +170,15 @@ mod tests {
             trials += 1;
         }
         assert!((120..160).contains(&trials), "{trials} trials in an hour");
-        assert_eq!(outages.outlasted(1), None);
+        assert_eq!(outages.outlasted(), None);
     }
 
     #[test]
     fn the_last_lane_is_given_up_just_after_the_silence_timeout() {
-        let (mut outages, start) = (Outages::new(SILENCE, true), Instant::now());
+        let (mut outages, start) = (Outages::new(SILENCE, true, 1), Instant::now());
         outages.begin(0, true, start);
         let mut now = start;
-        while outages.outlasted(1).is_none() {
+        while outages.outlasted().is_none() {
             fail_once(&mut outages, &mut now, Duration::ZERO);
         }
         assert!(now - start > SILENCE && now - start <= SILENCE + Outages::urgent_wait(SILENCE));
@@ -188,10 +186,10 @@ mod tests {
 
     #[test]
     fn the_time_for_which_a_peer_was_stopped_is_not_held_against_it() {
-        let (mut outages, mut now) = (Outages::new(SILENCE, true), Instant::now());
+        let (mut outages, mut now) = (Outages::new(SILENCE, true, 1), Instant::now());
         outages.begin(0, true, now);
         fail_once(&mut outages, &mut now, 100 * SILENCE);
         fail_once(&mut outages, &mut now, Duration::ZERO);
-        assert_eq!(outages.outlasted(1), None);
+        assert_eq!(outages.outlasted(), None);
     }
 }

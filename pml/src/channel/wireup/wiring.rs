@@ -11,7 +11,8 @@ use super::{Message, Pair, Progress, Terms, reaches_self};
 use crate::channel::identity::Identity;
 use crate::channel::lane::Standing;
 use crate::channel::{Control, Lane, Rails};
-use crate::types::{MAX_LANES, MAX_RAILS, RailIndex};
+use crate::types::{MAX_ACTIVE_LANES, MAX_LANES, MAX_RAILS, RailIndex};
+use crate::wire::segments;
 
 /// What a wire-up works on.
 pub struct Wiring<'a, B> {
@@ -61,8 +62,15 @@ impl<B: Btl> Wiring<'_, B> {
 
     /// Whether there is room for a lane from our `rail` to the peer's `remote_rail`.
     pub(super) fn has_room_for(&self, (rail, remote_rail): Pair) -> bool {
+        let all = || {
+            let rails = self.lanes.iter().map(Lane::rail).chain([rail]);
+            rails.map(|rail| self.rails.attributes(rail))
+        };
         usize::from(rail.0) < self.rails.btls().count()
             && usize::from(remote_rail.0) < MAX_RAILS
+            && all().filter(|it| it.exclusivity == self.rails.attributes(rail).exclusivity).count()
+                <= MAX_ACTIVE_LANES
+            && segments::fit_a_fragment(all().filter_map(|it| Some(it.rdma?.segment_len)))
             && self.lanes.len() < MAX_LANES
             && self.lanes.iter().all(|lane| lane.rail != rail && lane.remote_rail != remote_rail)
     }
@@ -103,6 +111,7 @@ impl<B: Btl> Wiring<'_, B> {
             let attributes = self.rails.attributes(lane.rail);
             (Reverse(attributes.exclusivity), attributes.latency, Reverse(attributes.bandwidth))
         });
+        self.lanes.shrink_to_fit();
         Progress::Done { credit, failover }
     }
 }
