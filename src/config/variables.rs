@@ -120,6 +120,11 @@ pub const VARIABLES: &[Variable] = &[
         show: |config| config.verbs.retry_exponent.map(|n| n.to_string()),
     },
     Variable {
+        name: "BYWAY_VERBS_CACHE",
+        set: |config, text| value::size(text).map(|size| config.verbs.cache = Some(size as usize)),
+        show: |config| config.verbs.cache.map(|bytes| value::show_bytes(bytes as u64)),
+    },
+    Variable {
         name: "BYWAY_LOG",
         set: |config, text| value::log_level(text).map(|level| config.log = level),
         show: |config| Some(value::show_log_level(config.log)),

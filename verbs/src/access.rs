@@ -24,6 +24,9 @@ bitflags::bitflags! {
 }
 
 impl Access {
+    /// The device pins nothing, and follows the process's mappings. Only the cache asks for this.
+    pub(crate) const ON_DEMAND: Self = Self::from_bits_retain(1 << 6);
+
     /// These rights as a device will accept them.
     pub(crate) fn for_device(mut self, atomics: Atomics) -> Self {
         if self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC) {

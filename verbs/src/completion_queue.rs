@@ -28,8 +28,8 @@ impl<P: Provider> CompletionQueue<P> {
     /// If `depth` is beyond the device, or the queue's memory cannot be pinned.
     pub fn new(device: &Device<P>, depth: u32) -> Result<Self> {
         device.require("a completion queue's depth", depth, device.limits().completion_depth)?;
-        let cq = P::create_cq(device.context(), depth)
-            .map_err(|cause| device.pinning_error("create a completion queue", cause))?;
+        let cq =
+            device.pin("create a completion queue", || P::create_cq(device.context(), depth))?;
         Ok(Self { cq, device: device.clone() })
     }
 
@@ -41,8 +41,7 @@ impl<P: Provider> CompletionQueue<P> {
     pub fn grow(&mut self, depth: u32) -> Result<()> {
         let device = &self.device;
         device.require("a completion queue's depth", depth, device.limits().completion_depth)?;
-        P::grow_cq(&mut self.cq, depth)
-            .map_err(|cause| device.pinning_error("enlarge a completion queue", cause))
+        device.pin("enlarge a completion queue", || P::grow_cq(&mut self.cq, depth))
     }
 
     /// Moves the oldest completions to the front of `batch`, and counts them. It never blocks.

@@ -10,7 +10,7 @@ use crate::provider::QpParts;
 use crate::send::MAX_ENTRIES;
 use crate::{
     DeviceInfo, Error, Event, Limits, PortOptions, PortSettings, Provider, ReceiveCapacity, Result,
-    SendCapacity,
+    SendCapacity, cache,
 };
 
 /// The most inline data that is tried for. No device gains from more, and few take as much.
@@ -157,9 +157,14 @@ impl<P: Provider> Device<P> {
         Error::Os { device: self.name().into(), action, cause }
     }
 
-    /// As [`error`](Self::error), for an action that pins memory.
-    pub(crate) fn pinning_error(&self, action: &'static str, cause: io::Error) -> Error {
-        pinning_error::<P>(self.context(), self.name(), action, cause)
+    /// Makes a call that pins memory, for which cached registrations give way.
+    pub(crate) fn pin<T>(
+        &self,
+        action: &'static str,
+        call: impl FnMut() -> io::Result<T>,
+    ) -> Result<T> {
+        cache::evicting::<P, _>(self.context(), call)
+            .map_err(|cause| pinning_error::<P>(self.context(), self.name(), action, cause))
     }
 }
 
@@ -198,7 +203,7 @@ fn open_context<P: Provider>(provider: &P, name: &str) -> Result<(P::Context, De
     let limits = &mut info.limits;
     limits.send_entries = limits.send_entries.min(MAX_ENTRIES as u32);
     limits.read_entries = limits.read_entries.min(limits.send_entries);
-    limits.inline = probe_inline::<P>(&context)
+    limits.inline = cache::evicting::<P, _>(&context, || probe_inline::<P>(&context))
         .map_err(|cause| pinning_error::<P>(&context, name, "create a queue pair", cause))?;
     Ok((context, info))
 }

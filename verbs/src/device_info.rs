@@ -72,6 +72,7 @@ impl DeviceInfo {
             speed: port.speed,
             max_message: port.max_message,
             engine: port.engine,
+            cache: options.cache,
         })
     }
 

@@ -4,10 +4,15 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use crate::cache::Tenant;
 use crate::{Caching, Device, Provider, Result};
 
 /// A set of memory regions and the queues that may use them. Clones share it.
-pub struct ProtectionDomain<P: Provider>(Arc<Shared<P>>);
+pub struct ProtectionDomain<P: Provider> {
+    /// The cache's own regions do not hold this, so the last of the user's handles evicts them.
+    tenant: Option<Arc<Tenant>>,
+    shared: Arc<Shared<P>>,
+}
 
 struct Shared<P: Provider> {
     pd: P::Pd,
@@ -23,32 +28,44 @@ impl<P: Provider> ProtectionDomain<P> {
     pub fn new(device: &Device<P>) -> Result<Self> {
         let pd = P::create_pd(device.context())
             .map_err(|cause| device.error("create a protection domain", cause))?;
-        Ok(Self(Arc::new(Shared { pd, device: device.clone() })))
+        let shared = Arc::new(Shared { pd, device: device.clone() });
+        Ok(Self { tenant: Tenant::new(device).map(Arc::new), shared })
     }
 
     /// The device that it is on.
     pub fn device(&self) -> &Device<P> {
-        &self.0.device
+        &self.shared.device
     }
 
-    /// Guesses, with no system call, what the cache would do with a lease of this memory.
-    pub fn caching(&self, _memory: NonNull<[u8]>) -> Caching {
-        Caching::Unwilling
+    /// Guesses, with no system call, what the cache would do with a [`Lease`](crate::Lease) of this
+    /// memory. Ask at most twice for one transfer: a full cache takes each call as a sign of reuse.
+    pub fn caching(&self, memory: NonNull<[u8]>) -> Caching {
+        self.tenant().map_or(Caching::Unwilling, |tenant| tenant.caching(memory))
     }
 
-    /// The bytes that the registration cache may keep pinned, or 0 if this domain has no cache.
+    /// The bytes that the registration cache may keep pinned, or 0 if this domain has no cache. It
+    /// falls to 0 if the process's first lease finds that the system allows none.
     pub fn cache_limit(&self) -> usize {
-        0
+        self.tenant().map_or(0, Tenant::limit)
+    }
+
+    pub(crate) fn tenant(&self) -> Option<&Tenant> {
+        self.tenant.as_deref()
+    }
+
+    /// The handle for a region that the cache will hold.
+    pub(crate) fn without_cache(&self) -> Self {
+        Self { tenant: None, shared: Arc::clone(&self.shared) }
     }
 
     pub(crate) fn handle(&self) -> &P::Pd {
-        &self.0.pd
+        &self.shared.pd
     }
 }
 
 impl<P: Provider> Clone for ProtectionDomain<P> {
     fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
+        Self { tenant: self.tenant.clone(), shared: Arc::clone(&self.shared) }
     }
 }
 

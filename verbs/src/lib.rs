@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! Device ─┬─ CompletionQueue
-//!         └─ ProtectionDomain ─┬─ MemoryRegion
+//!         └─ ProtectionDomain ─┬─ MemoryRegion, or a Lease of one from the registration cache
 //!                              ├─ SharedReceiveQueue
 //!                              └─ QueuePair (reliable connection)
 //! ```

@@ -27,6 +27,9 @@ pub struct PortOptions {
     /// An unacknowledged packet is sent again after 4.096 µs × 2ⁿ, for n from 1 to 31.
     /// By default 16, or up to 20 for a [patient](crate::QueuePair::set_patience) queue pair.
     pub retry_exponent: Option<u32>,
+    /// The bytes that the process's cached registrations may pin; 0 keeps none. By default half of the
+    /// locked-memory limit, and at most an eighth of the host's memory.
+    pub cache: Option<usize>,
 }
 
 /// The port that a device uses, and the values in force on it.
@@ -64,6 +67,8 @@ pub struct PortSettings {
     pub max_message: u32,
     /// What is particular to the port, if it is Byway's own RoCE engine.
     pub engine: Option<EnginePort>,
+    /// The size of the registration cache, if [`PortOptions::cache`] set one.
+    pub cache: Option<usize>,
 }
 
 impl PortSettings {

@@ -97,6 +97,11 @@ pub(crate) unsafe trait Backend: Sized + 'static {
     /// The bytes that may be pinned, if they are limited. It explains an `ENOMEM`.
     fn memlock_limit(context: &Self::Context) -> Option<u64>;
 
+    /// Devices with the same number share that limit. Real ones all have the process's.
+    fn memlock_account(_context: &Self::Context) -> usize {
+        0
+    }
+
     /// Takes and acknowledges the next asynchronous event.
     fn next_event(context: &Self::Context) -> io::Result<Option<Event>>;
 

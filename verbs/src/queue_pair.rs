@@ -88,10 +88,10 @@ impl<P: Provider> QueuePair<P> {
         };
         // The limit was found on the smallest queue pair, and a larger one may get less.
         let (mut qp, number, granted) = loop {
-            match P::create_qp(domain.handle(), &parts) {
+            match device.pin("create a queue pair", || P::create_qp(domain.handle(), &parts)) {
                 Ok(created) => break created,
                 Err(_) if parts.send.inline > 0 => parts.send.inline /= 2,
-                Err(cause) => return Err(device.pinning_error("create a queue pair", cause)),
+                Err(error) => return Err(error),
             }
         };
         P::bind(

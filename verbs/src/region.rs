@@ -67,13 +67,25 @@ impl<P: Provider> MemoryRegion<P> {
         memory: NonNull<[u8]>,
         access: Access,
     ) -> Result<Self> {
-        Self::check_size(domain, memory.len())?;
-        let device = domain.device();
-        let access = access.for_device(device.limits().atomics);
+        let access = access.for_device(domain.device().limits().atomics);
         // SAFETY: the caller makes the same promise.
-        let (mr, local_key, remote_key) =
-            unsafe { P::register(domain.handle(), memory, access) }
-                .map_err(|cause| device.pinning_error("register memory", cause))?;
+        unsafe { Self::register_exactly(domain, memory, access) }
+    }
+
+    /// As [`register`](Self::register), with rights that suit the device already.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    pub(crate) unsafe fn register_exactly(
+        domain: &ProtectionDomain<P>,
+        memory: NonNull<[u8]>,
+        access: Access,
+    ) -> Result<Self> {
+        Self::check_size(domain, memory.len())?;
+        // SAFETY: the caller makes the same promise.
+        let register = || unsafe { P::register(domain.handle(), memory, access) };
+        let (mr, local_key, remote_key) = domain.device().pin("register memory", register)?;
         Ok(Self {
             memory,
             local_key,

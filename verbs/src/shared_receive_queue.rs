@@ -25,8 +25,8 @@ impl<P: Provider> SharedReceiveQueue<P> {
         let limits = device.limits();
         device.require("a shared receive queue's depth", capacity.depth, limits.shared_depth)?;
         device.require("a shared receive's entries", capacity.entries, limits.shared_entries)?;
-        let srq = P::create_srq(domain.handle(), capacity)
-            .map_err(|cause| device.pinning_error("create a shared receive queue", cause))?;
+        let srq = device
+            .pin("create a shared receive queue", || P::create_srq(domain.handle(), capacity))?;
         Ok(Self { srq, capacity })
     }
 

@@ -3,12 +3,18 @@
 
 #![cfg(feature = "ibv")]
 
+#[path = "cache/memory.rs"]
+mod memory;
+#[path = "cache/remaps.rs"]
+mod remaps;
 mod suite;
 
-use std::process::Command;
+use std::sync::Mutex;
 
 use byway_verbs::ibv::Ibv;
 use byway_verbs::*;
+use memory::{Span, alone};
+use remaps::Card;
 use suite::rig::*;
 
 fn open_with(options: PortOptions) -> Devices<Ibv> {
@@ -69,25 +75,115 @@ fn an_overrun_raises_an_event() {
     assert_eq!(devices.0.next_event().unwrap(), Some(Event::CompletionQueueOverrun));
 }
 
-/// The limit is the whole process's, so the test runs itself again in a child.
-#[test]
-#[ignore = "needs an RDMA device"]
-fn a_low_memlock_limit_is_named_with_its_remedy() {
+/// The limit is the whole process's, so a test that calls this runs alone.
+fn limit_locked_memory(bytes: u64) {
     use rustix::process::{Resource, Rlimit, setrlimit};
     use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-    const IN_CHILD: &str = "VERBS_TEST_IN_CHILD";
-    if std::env::var_os(IN_CHILD).is_none() {
-        let mut child = Command::new(std::env::current_exe().unwrap());
-        child.args(["--ignored", "a_low_memlock_limit"]).env(IN_CHILD, "1");
-        return assert!(child.status().unwrap().success());
-    }
-    let domain = ProtectionDomain::new(&open().0).unwrap();
     let mut sets = capabilities(None).unwrap();
     sets.effective -= CapabilitySet::IPC_LOCK;
     set_capabilities(None, sets).unwrap();
-    setrlimit(Resource::Memlock, Rlimit { current: Some(64 << 10), maximum: Some(64 << 10) })
-        .unwrap();
-    let region = MemoryRegion::new(&domain, 1 << 20, Access::all());
-    assert_says(region, &[domain.device().name(), "64 KiB", "ulimit -l"]);
+    setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), maximum: Some(bytes) }).unwrap();
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_low_memlock_limit_is_named_with_its_remedy() {
+    alone(120, || {
+        let domain = ProtectionDomain::new(&open().0).unwrap();
+        limit_locked_memory(64 << 10);
+        let region = MemoryRegion::new(&domain, 1 << 20, Access::all());
+        assert_says(region, &[domain.device().name(), "64 KiB", "ulimit -l"]);
+    });
+}
+
+/// Shows what the device has at a lease by writing it to the other end.
+struct Loopback {
+    domain: ProtectionDomain<Ibv>,
+    ends: Mutex<(End<Ibv>, End<Ibv>)>,
+}
+
+impl Loopback {
+    fn new() -> Self {
+        let ends = pair(&open());
+        Self { domain: ends.0.domain.clone(), ends: Mutex::new(ends) }
+    }
+}
+
+impl Card for Loopback {
+    type Provider = Ibv;
+
+    fn domain(&self) -> &ProtectionDomain<Ibv> {
+        &self.domain
+    }
+
+    fn see(&self, lease: &Lease<Ibv>, span: Span) -> Vec<u8> {
+        let (a, b) = &mut *self.ends.lock().unwrap();
+        let offset = span.start - lease.region().as_ptr().addr().get();
+        let list = [lease.region().sge(offset, span.len).unwrap()];
+        assert_eq!(a.run(write(&list, b.at(0))).status(), Status::Success);
+        b.bytes(0, span.len)
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_thousand_leases_of_one_buffer_make_one_registration() {
+    alone(120, || {
+        let (card, mut buffer) = (Loopback::new(), vec![0u8; 1 << 20]);
+        let span = Span::at(buffer.as_mut_ptr().cast(), buffer.len());
+        let is_new = |round: &usize| {
+            let part = span.part(round * 1000, 1000);
+            let (expected, lease) = (part.fill(), span.lease(&card.domain, Access::REMOTE_READ));
+            assert!(card.see(&lease, part) == expected);
+            lease.is_new()
+        };
+        assert_eq!((0..1000).filter(is_new).count(), 1);
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn the_cache_notices_each_change_and_no_other() {
+    alone(300, || {
+        let card = Loopback::new();
+        remaps::pages_that_stay_are_still_hit(&card);
+        remaps::each_change_is_noticed(&card);
+        remaps::a_segment_attached_over_a_buffer_is_noticed(&card);
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn racing_remaps_deliver_no_stale_byte() {
+    alone(500, || remaps::race(&Loopback::new(), 1000));
+}
+
+/// Such pages start as the kernel's one page of zeros, or are shared with the child of a fork.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_buffer_that_was_pinned_read_only_stays_right_once_it_is_written() {
+    alone(120, || {
+        let (card, span) = (Loopback::new(), Span::map(3 * memory::page()));
+        span.part(0, 1).fill();
+        span.protect(libc::PROT_READ);
+        memory::in_fork(|| {});
+        assert!(span.lease(&card.domain, Access::REMOTE_READ).is_cached());
+        memory::in_fork(|| {});
+        span.protect(memory::WRITABLE);
+        let (expected, lease) = (span.fill(), span.lease(&card.domain, Access::REMOTE_READ));
+        assert!(!lease.is_new() && card.see(&lease, span) == expected);
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn cached_registrations_give_way_at_the_memlock_limit() {
+    alone(120, || {
+        limit_locked_memory(2 << 20);
+        let (domain, span) = (ProtectionDomain::new(&open().0).unwrap(), Span::map(1 << 20));
+        assert!(span.lease(&domain, Access::REMOTE_READ).is_cached());
+        MemoryRegion::new(&domain, 3 << 19, Access::all()).unwrap();
+        assert!(span.lease(&domain, Access::REMOTE_READ).is_new());
+    });
 }

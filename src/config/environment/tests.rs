@@ -9,7 +9,7 @@ use super::*;
 use crate::{Listen, LogLevel, PortOptions, Transport};
 
 /// Every variable but the secret's, each with a value that is not its default, as it is shown.
-const EXAMPLE: [(&str, &str); 18] = [
+const EXAMPLE: [(&str, &str); 19] = [
     ("BYWAY_BTL", "sm,verbs:mlx5_0"),
     ("BYWAY_LISTEN", "[::1]:7000"),
     ("BYWAY_PORTS", "40000-40099"),
@@ -27,6 +27,7 @@ const EXAMPLE: [(&str, &str); 18] = [
     ("BYWAY_VERBS_TRAFFIC_CLASS", "106"),
     ("BYWAY_VERBS_MTU", "1024"),
     ("BYWAY_VERBS_RETRY_EXPONENT", "18"),
+    ("BYWAY_VERBS_CACHE", "6 MiB"),
     ("BYWAY_LOG", "debug"),
 ];
 
@@ -48,6 +49,7 @@ fn each_variable_sets_its_own_field() {
     assert_eq!([port, gid_index, partition_key, service_level], [2, 3, 0x8004, 5].map(Some));
     let PortOptions { traffic_class, mtu, retry_exponent, .. } = config.verbs;
     assert_eq!([traffic_class, mtu, retry_exponent], [106, 1024, 18].map(Some));
+    assert_eq!(config.verbs.cache, Some(6 << 20));
 }
 
 #[test]

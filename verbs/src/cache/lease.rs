@@ -1,11 +1,22 @@
 //! A transfer's hold on a registration.
 
+use std::fmt;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-use crate::{Access, MemoryRegion, ProtectionDomain, Provider, Result};
+use super::Cache;
+use super::tenant::Request;
+use crate::{Access, Error, MemoryRegion, ProtectionDomain, Provider, Result};
 
-/// A registration for one transfer, which may come from the cache and go back to it.
-pub struct Lease<P: Provider>(MemoryRegion<P>);
+/// A registration for one transfer, which may come from the registration cache and stay in it.
+///
+/// One with [`REMOTE_WRITE`](Access::REMOTE_WRITE) or [`REMOTE_ATOMIC`](Access::REMOTE_ATOMIC) is
+/// never cached. Dropping a lease releases it.
+pub struct Lease<P: Provider> {
+    region: Arc<MemoryRegion<P>>,
+    is_new: bool,
+    is_cached: bool,
+}
 
 impl<P: Provider> Lease<P> {
     /// Finds or makes a registration that covers `memory` with at least these rights.
@@ -16,31 +27,77 @@ impl<P: Provider> Lease<P> {
     ///
     /// # Safety
     ///
-    /// As for [`MemoryRegion::register`], until the lease is released. Nothing but `memory` may be
-    /// reached through its region.
+    /// As for [`MemoryRegion::register`], until the lease is released. Its region may be used only
+    /// for `memory` and within `access`. The keys of a cached region outlive the lease, so no request
+    /// that names it may still be able to run by then.
     pub unsafe fn new(
         domain: &ProtectionDomain<P>,
         memory: NonNull<[u8]>,
         access: Access,
     ) -> Result<Self> {
+        let access = access.for_device(domain.device().limits().atomics);
+        let is_blind = || Cache::get().watcher().is_none();
+        if let Some(request) = domain.tenant().and_then(|it| it.request(memory, access, is_blind))
+            // SAFETY: the caller makes the same promise.
+            && let Some(lease) = unsafe { Self::through_cache(domain, memory, request) }?
+        {
+            return Ok(lease);
+        }
         // SAFETY: the caller makes the same promise.
-        unsafe { MemoryRegion::register(domain, memory, access) }.map(Self)
+        let region = unsafe { MemoryRegion::register(domain, memory, access) }?;
+        Ok(Self { region: Arc::new(region), is_new: true, is_cached: false })
+    }
+
+    /// Gives `None` if the memory is to be registered as it would be with no cache.
+    ///
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new).
+    unsafe fn through_cache(
+        domain: &ProtectionDomain<P>,
+        memory: NonNull<[u8]>,
+        request: Request<'_>,
+    ) -> Result<Option<Self>> {
+        let cache = Cache::get();
+        if let Some(region) = cache.find(&request).and_then(|region| region.downcast().ok()) {
+            return Ok(Some(Self { region, is_new: false, is_cached: true }));
+        }
+        let Some(ticket) = cache.prepare(&request) else { return Ok(None) };
+        let domain = domain.without_cache();
+        // SAFETY: the caller answers for the memory during this lease, and later callers during
+        // theirs. In between, the device has pages of its own, or follows the mapping, and only a
+        // peer's reads can reach them.
+        let register = |access| unsafe {
+            MemoryRegion::register_exactly(&domain, memory, access).map(|region| (region, access))
+        };
+        let (region, access) = match register(request.widest()) {
+            // The memory may be read-only.
+            Err(Error::Os { .. }) if request.widest() != request.access => {
+                register(request.access)?
+            }
+            // A device may page only some kinds of memory on demand.
+            Err(Error::Os { .. }) if request.access.contains(Access::ON_DEMAND) => return Ok(None),
+            outcome => outcome?,
+        };
+        let region = Arc::new(region);
+        let is_cached = cache.keep(&Request { access, ..request }, ticket, region.clone());
+        Ok(Some(Self { region, is_new: true, is_cached }))
     }
 
     /// The registration, which may start before the memory that was asked for and end after it.
     #[inline]
     pub fn region(&self) -> &MemoryRegion<P> {
-        &self.0
+        &self.region
     }
 
     /// Whether the device was asked to register the memory.
     pub fn is_new(&self) -> bool {
-        true
+        self.is_new
     }
 
     /// Whether the registration is the cache's, and so may outlive the lease.
     pub fn is_cached(&self) -> bool {
-        false
+        self.is_cached
     }
 
     /// Ends the lease. Once this returns `Ok`, no peer can write the memory through it.
@@ -49,12 +106,12 @@ impl<P: Provider> Lease<P> {
     ///
     /// As for [`MemoryRegion::deregister`].
     pub fn release(self) -> Result<()> {
-        self.0.deregister()
+        Arc::into_inner(self.region).map_or(Ok(()), MemoryRegion::deregister)
     }
 }
 
-impl<P: Provider> std::fmt::Debug for Lease<P> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl<P: Provider> fmt::Debug for Lease<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Lease").field(self.region()).finish()
     }
 }

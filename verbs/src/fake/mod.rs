@@ -38,12 +38,18 @@ mod receive_queue;
 mod state;
 mod transport;
 
+use std::io;
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub use model::Model;
 use state::State;
 
-use crate::{Event, QpNumber};
+use crate::{Access, Event, LocalKey, QpNumber};
+
+/// Whatever holds a registration's pages, for [`Fabric::pin_with`].
+pub type Pages = Box<dyn Send + Sync>;
+type Pinner = dyn Fn(LocalKey, NonNull<[u8]>, Access) -> io::Result<Pages> + Send + Sync;
 
 /// Some devices and the network between them. Clones share it.
 #[derive(Clone)]
@@ -136,6 +142,15 @@ impl Fabric {
             let node = state.find(device).expect("the fabric has the device");
             state.nodes[node].model.network = network;
         });
+    }
+
+    /// Calls `pin` in each later registration, and keeps what it returns until deregistration. The
+    /// fabric itself copies by address, so only this can show which pages a card would have.
+    pub fn pin_with(
+        &self,
+        pin: impl Fn(LocalKey, NonNull<[u8]>, Access) -> io::Result<Pages> + Send + Sync + 'static,
+    ) {
+        self.with(|state| state.pinner = Some(Arc::new(pin)));
     }
 
     /// Makes every deregistration fail from now on, or succeed again.

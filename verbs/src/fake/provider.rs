@@ -5,10 +5,10 @@ use std::ptr::NonNull;
 
 use rustix::io::Errno;
 
-use super::Fabric;
 use super::handle::{Handle, Pollable, kind};
 use super::queue_pair::Attachments;
 use super::state::require;
+use super::{Fabric, Pages};
 use crate::provider::{Backend, QpParts, ReceiveRequest, Route, SendRequest};
 use crate::signal::Signal;
 use crate::{
@@ -21,6 +21,7 @@ pub struct Mr {
     pd: Handle<kind::Pd>,
     key: LocalKey,
     pinned: u64,
+    pages: Option<Pages>,
 }
 
 impl Provider for Fabric {}
@@ -62,6 +63,10 @@ unsafe impl Backend for Fabric {
         handle.with(|state, _| state.nodes[handle.owner().node].model.memlock)
     }
 
+    fn memlock_account(Pollable { handle, .. }: &Self::Context) -> usize {
+        handle.with(|state, _| std::ptr::from_ref(&state.nodes[handle.owner().node]).addr())
+    }
+
     fn next_event(context: &Self::Context) -> io::Result<Option<Event>> {
         Ok(context.handle.with(|state, id| state.contexts[id].next_event()))
     }
@@ -76,7 +81,9 @@ unsafe impl Backend for Fabric {
         access: Access,
     ) -> io::Result<(Mr, LocalKey, RemoteKey)> {
         let (pinned, (key, remote_key)) = pd.with(|state, id| {
-            require(access == access.for_device(state.limits(pd.owner()).atomics))?;
+            let limits = state.limits(pd.owner());
+            let rights = if limits.on_demand_paging { access - Access::ON_DEMAND } else { access };
+            require(rights == access.for_device(limits.atomics))?;
             let node = &mut state.nodes[pd.owner().node];
             let pinned = node.pin(memory.addr().get() as u64, memory.len() as u64)?;
             node.counters.registrations += 1;
@@ -84,7 +91,14 @@ unsafe impl Backend for Fabric {
             // SAFETY: the caller makes the same promise.
             io::Result::Ok((pinned, unsafe { state.regions.insert(id, memory, access) }?))
         })?;
-        Ok((Mr { pd: pd.clone(), key, pinned }, key, remote_key))
+        let mut mr = Mr { pd: pd.clone(), key, pinned, pages: None };
+        if let Some(pin) = pd.with(|state, _| state.pinner.clone()) {
+            match pin(key, memory, access) {
+                Ok(pages) => mr.pages = Some(pages),
+                Err(cause) => return Self::deregister(mr).and(Err(cause)),
+            }
+        }
+        Ok((mr, key, remote_key))
     }
 
     fn deregister(mr: Mr) -> io::Result<()> {

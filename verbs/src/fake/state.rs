@@ -139,6 +139,7 @@ pub(super) struct State {
     pub(super) receive_queues: Table<ReceiveQueue>,
     pub(super) qps: Table<QueuePair>,
     pub(super) regions: Keys<Id>,
+    pub(super) pinner: Option<std::sync::Arc<super::Pinner>>,
     /// The queue pairs that have been posted to since they were last found empty.
     pub(super) active: Vec<Id>,
     pub(super) scratch: Scratch,

@@ -118,6 +118,7 @@ impl Node {
             speed: None,
             max_message: route.connection.max_message,
             engine: None,
+            cache: None,
         };
         self.engine.connect(qp, &port, route)
     }
