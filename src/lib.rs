@@ -51,6 +51,7 @@ pub use byway_pml::{
     Atomics, Counters, Envelope, Error, Event, Group, LockKind, MAX_OUTSTANDING, Number, Op,
     Pattern, Peer, Place, Protocols, RailCounters, Rank, Result, Rights, Status, Tag,
 };
+pub use byway_verbs::Subnets;
 
 /// The crate whose traits make a type an [`Element`].
 pub use zerocopy;

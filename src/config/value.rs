@@ -10,7 +10,7 @@ use byway_btl::control::SILENCE_RANGE;
 use byway_pml::CREDIT_RANGE;
 
 use super::{LogLevel, SettingError};
-use crate::Listen;
+use crate::{Listen, Subnets};
 
 type Parsed<T> = Result<T, SettingError>;
 
@@ -35,6 +35,12 @@ pub fn partition_key(text: &str) -> Parsed<u32> {
     // The top bit is the membership, and partition 0 marks an unused entry of a port's table.
     number(text).filter(|key| matches!(key, 0x0001..=0x7fff | 0x8001..=0xffff)).ok_or_else(|| {
         SettingError::invalid(text, "a partition key: 0x0001 to 0x7fff, or 0x8001 to 0xffff")
+    })
+}
+
+pub fn subnets(text: &str) -> Parsed<Subnets> {
+    text.parse().map_err(|error| {
+        SettingError::invalid(text, format!("a list such as 10.1.0.0/16,fd00::/64: {error}"))
     })
 }
 

@@ -87,6 +87,11 @@ pub const VARIABLES: &[Variable] = &[
         show: |config| config.verbs.gid_index.map(|n| n.to_string()),
     },
     Variable {
+        name: "BYWAY_VERBS_SUBNET",
+        set: |config, text| value::subnets(text).map(|list| config.verbs.subnets = Some(list)),
+        show: |config| config.verbs.subnets.map(|list| list.to_string()),
+    },
+    Variable {
         name: "BYWAY_VERBS_PARTITION_KEY",
         set: |config, text| {
             value::partition_key(text).map(|key| config.verbs.partition_key = Some(key))

@@ -75,10 +75,24 @@ mod rdma {
                 Vec::new()
             }
         };
-        let try_open = |name: &String| {
-            open(Some(name), config).inspect_err(|error| pass_over(name, error)).ok()
-        };
-        names.iter().filter_map(try_open).collect()
+        let (mut opened, mut outside) = (Vec::new(), None);
+        for name in &names {
+            match open(Some(name), config) {
+                Ok(btl) => opened.push(btl),
+                Err(error) if is_outside_subnets(&error) => outside = Some((name, error)),
+                Err(error) => pass_over(name, &error),
+            }
+        }
+        // The user meant to leave these out, unless that leaves none.
+        if let Some((name, error)) = outside.filter(|_| opened.is_empty()) {
+            pass_over(name, &error);
+        }
+        opened
+    }
+
+    fn is_outside_subnets(error: &byway_btl::Error) -> bool {
+        let byway_btl::Error::Device(cause) = error else { return false };
+        matches!(cause.downcast_ref(), Some(DeviceError::OutsideSubnets { .. }))
     }
 
     fn pass_over(device: &str, why: &impl std::fmt::Display) {

@@ -10,7 +10,7 @@ use crate::provider::QpParts;
 use crate::send::MAX_ENTRIES;
 use crate::{
     DeviceInfo, Error, Event, Limits, PortOptions, PortSettings, Provider, ReceiveCapacity, Result,
-    SendCapacity, cache,
+    SendCapacity, cache, inline,
 };
 
 /// The most inline data that is tried for. No device gains from more, and few take as much.
@@ -38,13 +38,16 @@ impl<P: Provider> Device<P> {
     }
 
     /// Describes a device, even one whose ports are down. [`DeviceInfo::settings`] then says how it
-    /// would be used, or why it cannot be.
+    /// would be used, or why it cannot be. A card with no usable port shows no inline data.
     ///
     /// # Errors
     ///
     /// If there is no such device, or it cannot be opened or make a queue pair.
     pub fn describe(provider: &P, name: &str) -> Result<DeviceInfo> {
-        Ok(open_context(provider, name)?.1)
+        let (_, mut info) = open_context(provider, name)?;
+        let port = info.settings(&PortOptions::default()).ok();
+        info.limits.inline = Self::proven_inline(provider, &info, port);
+        Ok(info)
     }
 
     /// Opens the named device, or else the first that can be used with these options.
@@ -70,10 +73,35 @@ impl<P: Provider> Device<P> {
     }
 
     fn open_named(provider: &P, name: &str, options: &PortOptions) -> Result<Self> {
-        let (context, info) = open_context(provider, name)?;
+        let (context, mut info) = open_context(provider, name)?;
         let port = info.settings(options)?;
+        info.limits.inline = Self::proven_inline(provider, &info, Some(port.clone()));
         tracing::debug!(device = name, ?port, limits = ?info.limits, "opened an RDMA device");
         Ok(Self(Arc::new(Shared { context, info, port })))
+    }
+
+    /// The inline data that `info` grants, or none if a send from `port` does not bear that out.
+    fn proven_inline(provider: &P, info: &DeviceInfo, port: Option<PortSettings>) -> u32 {
+        let granted = info.limits.inline;
+        if !P::IS_FOREIGN || granted == 0 {
+            return granted;
+        }
+        let Some(port) = port else { return 0 };
+        // The send has a context of its own, which takes the events of a failure away with it.
+        let proof = provider.open(&info.name).and_then(|context| {
+            inline::arrives(&Self(Arc::new(Shared { context, info: info.clone(), port })))
+        });
+        match proof {
+            Ok(true) => return granted,
+            Ok(false) => tracing::info!(device = info.name, "the device ignores inline data"),
+            Err(error) => byway_process::warn_once(&format!("inline {}", info.name), || {
+                format!(
+                    "small messages go without inline data, which is slower, since a test of it \
+                     failed: {error}; check the port's loopback with ibv_rc_pingpong"
+                )
+            }),
+        }
+        0
     }
 
     /// Its name.
@@ -203,9 +231,19 @@ fn open_context<P: Provider>(provider: &P, name: &str) -> Result<(P::Context, De
     let limits = &mut info.limits;
     limits.send_entries = limits.send_entries.min(MAX_ENTRIES as u32);
     limits.read_entries = limits.read_entries.min(limits.send_entries);
+    if limits.shared_depth > 0 && lacks_shared_queue::<P>(&context) {
+        limits.shared_depth = 0;
+    }
     limits.inline = cache::evicting::<P, _>(&context, || probe_inline::<P>(&context))
         .map_err(|cause| pinning_error::<P>(&context, name, "create a queue pair", cause))?;
     Ok((context, info))
+}
+
+/// The limits are the kernel's, and the provider in user space may be too old to make such a queue.
+fn lacks_shared_queue<P: Provider>(context: &P::Context) -> bool {
+    let smallest = ReceiveCapacity { depth: 1, entries: 1 };
+    let made = P::create_pd(context).and_then(|pd| P::create_srq(&pd, smallest));
+    made.is_err_and(|error| error.kind() == io::ErrorKind::Unsupported)
 }
 
 /// Finds the most inline data that a queue pair can be made with, by bisection.

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 use crate::error::list;
 use crate::{
-    Error, GidEntry, Limits, Link, Mtu, PartitionKey, PortInfo, PortOptions, PortSettings,
+    Error, GidEntry, GidKind, Limits, Link, Mtu, PartitionKey, PortInfo, PortOptions, PortSettings,
     PortState, Result, gid,
 };
 
@@ -46,18 +46,21 @@ impl DeviceInfo {
     ///
     /// If the port is down or has no address, or an option does not suit it.
     pub fn settings(&self, options: &PortOptions) -> Result<PortSettings> {
-        let port = self.choose_port(options.port)?;
+        let port = self.choose_port(options)?;
         let (partition_index, partition_key) =
             self.choose_partition(port, options.partition_key)?;
         let service_level = self.in_range("service level", options.service_level, 0..=15)?;
         let traffic_class = self.in_range("traffic class", options.traffic_class, 0..=255)?;
         // The field's 0 means no timeout, under which a dead peer would never be noticed.
         let retry_exponent = self.in_range("retry exponent", options.retry_exponent, 1..=31)?;
+        let gid = self.choose_gid(port, options)?;
+        // The host's class is a DSCP, which only RoCEv2 has.
+        let host_class = port.traffic_class.filter(|_| gid.kind == GidKind::RoceV2);
         Ok(PortSettings {
             number: port.number,
             link: port.link,
             lid: port.lid,
-            gid: self.choose_gid(port, options.gid_index)?.clone(),
+            gid: gid.clone(),
             global: port.link == Link::Ethernet
                 || port.grh_required
                 || options.gid_index.is_some()
@@ -65,7 +68,7 @@ impl DeviceInfo {
             partition_key,
             partition_index,
             service_level: service_level.unwrap_or(0),
-            traffic_class: traffic_class.unwrap_or(0),
+            traffic_class: traffic_class.or(host_class).unwrap_or(0),
             mtu: self.choose_mtu(port, options.mtu)?,
             retry_exponent: retry_exponent.unwrap_or(DEFAULT_RETRY_EXPONENT),
             max_retry_exponent: retry_exponent.unwrap_or(MAX_PATIENT_EXPONENT),
@@ -76,15 +79,18 @@ impl DeviceInfo {
         })
     }
 
-    fn choose_port(&self, wanted: Option<u32>) -> Result<&PortInfo> {
+    fn choose_port(&self, options: &PortOptions) -> Result<&PortInfo> {
         let mut ports = self.ports.iter();
-        let port = match wanted {
+        let port = match options.port {
             Some(number) => ports.find(|port| u32::from(port.number) == number).ok_or_else(|| {
                 self.bad_option("port", number, list(self.ports.iter().map(|port| port.number)))
             }),
             // With none active, the one nearest to working has the most useful remedy.
             None => ports
-                .min_by_key(|port| (port.state != PortState::Active, port.state == PortState::Down))
+                .min_by_key(|port| {
+                    let is_outside = gids_within(port, options).next().is_none();
+                    (port.state != PortState::Active, is_outside, port.state == PortState::Down)
+                })
                 .ok_or_else(|| self.unusable("it has no port".into(), "choose another device")),
         }?;
         match port.state {
@@ -93,9 +99,19 @@ impl DeviceInfo {
         }
     }
 
-    fn choose_gid<'a>(&self, port: &'a PortInfo, wanted: Option<u32>) -> Result<&'a GidEntry> {
-        let usable = || port.gids.iter().filter(|entry| entry.gid.is_unicast());
-        match wanted {
+    fn choose_gid<'a>(&self, port: &'a PortInfo, options: &PortOptions) -> Result<&'a GidEntry> {
+        let usable = || gids_within(port, options);
+        if let Some(subnets) = options.subnets
+            && usable().next().is_none()
+        {
+            return Err(Error::OutsideSubnets {
+                device: self.name.clone(),
+                port: port.number,
+                subnets: subnets.to_string(),
+                gids: list(&port.gids),
+            });
+        }
+        match options.gid_index {
             Some(index) => usable()
                 .find(|entry| u32::from(entry.index) == index)
                 .ok_or_else(|| self.bad_option("GID index", index, list(usable()))),
@@ -161,4 +177,14 @@ impl DeviceInfo {
     fn unusable(&self, reason: String, remedy: &'static str) -> Error {
         Error::Unusable { device: self.name.clone(), reason, remedy }
     }
+}
+
+/// The port's unicast GIDs that the options' subnets allow. An InfiniBand GID is no IP address.
+fn gids_within<'a>(
+    port: &'a PortInfo,
+    options: &PortOptions,
+) -> impl Iterator<Item = &'a GidEntry> {
+    let subnets = options.subnets.filter(|_| port.link == Link::Ethernet);
+    let is_allowed = move |gid| subnets.is_none_or(|subnets| subnets.contains(gid));
+    port.gids.iter().filter(move |entry| entry.gid.is_unicast() && is_allowed(entry.gid))
 }

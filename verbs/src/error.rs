@@ -4,7 +4,7 @@
 use std::fmt::Display;
 use std::io;
 
-use crate::PortState;
+use crate::{Gid, GidEntry, PortState};
 
 /// The result of a call that may fail with an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -38,6 +38,12 @@ pub enum Error {
     #[error("{device}: port {port} is {state}; {}", state.remedy())]
     PortDown { device: String, port: u8, state: PortState },
 
+    #[error(
+        "{device}: port {port} has no GID in {subnets}; it has {gids}; add its subnet to \
+         BYWAY_VERBS_SUBNET if it should be used"
+    )]
+    OutsideSubnets { device: String, port: u8, subnets: String, gids: String },
+
     #[error("{device}: {value} is not a valid {option}; choose from: {valid}")]
     BadOption { device: String, option: &'static str, value: String, valid: String },
 
@@ -53,6 +59,13 @@ pub enum Error {
 
     #[error("{device}: cannot connect to the peer: {reason}")]
     Peer { device: String, reason: String },
+
+    /// Unlike [`Peer`](Self::Peer), this may pass: a busy fabric loses ARP requests.
+    #[error(
+        "{device}: cannot connect to the peer: timed out finding the MAC address of {peer} from GID \
+         {gid}; check the route, or choose another GID"
+    )]
+    TimedOut { device: String, peer: Gid, gid: GidEntry },
 
     #[error("{len} bytes at offset {offset} lie outside a memory region of {size} bytes")]
     OutOfRange { offset: usize, len: usize, size: usize },

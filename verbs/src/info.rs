@@ -8,7 +8,8 @@ use crate::GidEntry;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Limits {
-    /// Bytes of inline data in a request. Verbs has no query for this, so it is found by trial.
+    /// Bytes of inline data in a request. Verbs has no query for this, so it is found by trial,
+    /// and on a card it is 0 unless a real send proves it.
     pub inline: u32,
     /// Scatter entries in a send, a write, or a receive on a queue pair's own queue.
     pub send_entries: u32,
@@ -18,7 +19,7 @@ pub struct Limits {
     pub shared_entries: u32,
     /// Requests in a queue pair's send or receive queue.
     pub queue_depth: u32,
-    /// Requests in a shared receive queue; 0 if the device has none.
+    /// Requests in a shared receive queue; 0 if the device has none, or none that is safe to use.
     pub shared_depth: u32,
     /// Completions in a completion queue.
     pub completion_depth: u32,
@@ -77,6 +78,8 @@ pub struct PortInfo {
     pub mtu: Mtu,
     /// The bits of data that its link carries in a second, if the port says.
     pub speed: Option<u64>,
+    /// The traffic class that the host's administrator has set for RoCE on it, if any.
+    pub traffic_class: Option<u8>,
     /// Bytes in the largest message.
     pub max_message: u32,
     /// The entries of its GID table that are in use. Their indices may have gaps.

@@ -47,6 +47,8 @@ mod event;
 mod gid;
 mod info;
 #[allow(unsafe_code)]
+mod inline;
+#[allow(unsafe_code)]
 mod keys;
 #[allow(unsafe_code)]
 mod memory;
@@ -63,6 +65,7 @@ pub mod roce;
 mod send;
 mod shared_receive_queue;
 mod signal;
+mod subnets;
 
 #[cfg(feature = "fake")]
 pub mod fake;
@@ -90,3 +93,4 @@ pub use receive::{ReceiveCapacity, ReceiveChain};
 pub use region::MemoryRegion;
 pub use send::{Operation, Payload, SendCapacity, SendFlags};
 pub use shared_receive_queue::SharedReceiveQueue;
+pub use subnets::Subnets;

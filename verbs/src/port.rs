@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{EnginePort, GidEntry, Lid, Link, Mtu, PartitionKey};
+use crate::{EnginePort, GidEntry, Lid, Link, Mtu, PartitionKey, Subnets};
 
 /// Overrides for what is otherwise chosen unaided.
 ///
@@ -15,12 +15,15 @@ pub struct PortOptions {
     /// An index in the GID table. By default RoCEv2 is preferred to RoCEv1, and then IPv4 to global
     /// IPv6 to link-local addresses.
     pub gid_index: Option<u32>,
+    /// The subnets in which a RoCE port's GID must lie. By default, any. InfiniBand ignores them.
+    pub subnets: Option<Subnets>,
     /// A partition, by its key and not its index; the membership bit is ignored. By default, the
     /// first of which the port is a full member.
     pub partition_key: Option<u32>,
     /// The service level, 0 to 15. By default 0.
     pub service_level: Option<u32>,
-    /// The traffic class, 0 to 255; on RoCEv2 it is four times the DSCP. By default 0.
+    /// The traffic class, 0 to 255; on RoCEv2 it is four times the DSCP. By default the one that
+    /// the host has set for the port, or else 0.
     pub traffic_class: Option<u32>,
     /// The MTU in bytes. By default the port's.
     pub mtu: Option<u32>,

@@ -80,6 +80,9 @@ pub(crate) unsafe trait Backend: Sized + 'static {
     /// A reliable-connection queue pair.
     type Qp: Send;
 
+    /// Whether its devices are someone else's, so that their inline data must be proved by a send.
+    const IS_FOREIGN: bool = false;
+
     /// The names of the devices present, usable or not.
     fn devices(&self) -> Result<Vec<String>>;
 

@@ -151,7 +151,8 @@ impl<P: Provider> QueuePair<P> {
     /// # Errors
     ///
     /// If the address is malformed or cannot be reached from this port, or the queue pair is
-    /// already connected or aborted.
+    /// already connected or aborted. On a RoCE card, a peer that does not answer ARP holds the
+    /// caller for 2 s and gives [`Error::TimedOut`], after which this may be called again.
     pub fn connect(&mut self, peer: &QpAddress) -> Result<Connection> {
         let (device, port) = (&self.device, &self.device.port().with_patience(self.patience));
         let refuse = |reason| Error::Peer { device: device.name().into(), reason };
@@ -161,9 +162,12 @@ impl<P: Provider> QueuePair<P> {
         let route = self.address.route(port, peer).map_err(refuse)?;
         P::connect(&mut self.qp, port, &route).map_err(|cause| match cause.kind() {
             // On RoCE the kernel looks up the route and the next hop's MAC address here.
-            io::ErrorKind::TimedOut
-            | io::ErrorKind::NetworkUnreachable
-            | io::ErrorKind::HostUnreachable => refuse(format!(
+            io::ErrorKind::TimedOut => Error::TimedOut {
+                device: device.name().into(),
+                peer: peer.gid(),
+                gid: port.gid.clone(),
+            },
+            io::ErrorKind::NetworkUnreachable | io::ErrorKind::HostUnreachable => refuse(format!(
                 "{} cannot be reached from GID {}: {cause}; check the route, or choose another GID",
                 peer.gid(),
                 port.gid

@@ -50,6 +50,28 @@ fn a_description_matches_what_opening_puts_in_force() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn the_device_proves_its_inline_data_and_reports_its_speed() {
+    let (device, _) = open();
+    assert!(device.limits().inline >= 32, "{:?}", device.limits());
+    assert!(device.port().speed.is_some_and(|bits| bits >= 1_000_000_000), "{:?}", device.port());
+    assert_eq!(device.next_event().unwrap(), None);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn memory_with_relaxed_ordering_takes_a_write() {
+    let (mut a, b) = pair(&open());
+    let relaxed = Access::REMOTE_WRITE | Access::RELAXED_ORDERING;
+    let region = MemoryRegion::new(&b.domain, 8, relaxed).unwrap();
+    let (data, to) = (Payload::Inline(&[b"in order"]), region.remote(0).unwrap());
+    assert!(a.run(Operation::Write { data, to, immediate: None }).succeeded());
+    let mut arrived = [0; 8];
+    region.read(0, &mut arrived).unwrap();
+    assert_eq!(&arrived, b"in order");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn overridden_settings_carry_traffic() {
     let mut options = PortOptions::default();
     options.mtu = Some(256);
@@ -94,6 +116,22 @@ fn a_low_memlock_limit_is_named_with_its_remedy() {
         limit_locked_memory(64 << 10);
         let region = MemoryRegion::new(&domain, 1 << 20, Access::all());
         assert_says(region, &[domain.device().name(), "64 KiB", "ulimit -l"]);
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn the_memlock_limit_is_reported_only_where_the_kernel_enforces_it() {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+
+    alone(120, || {
+        let domain = ProtectionDomain::new(&open().0).unwrap();
+        let is_enforced = || MemoryRegion::new(&domain, 1 << 20, Access::all()).is_err();
+        let limit = Some(64 << 10);
+        setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
+        assert_eq!(domain.device().memlock_limit().is_some(), is_enforced());
+        limit_locked_memory(64 << 10);
+        assert_eq!((domain.device().memlock_limit(), is_enforced()), (limit, true));
     });
 }
 

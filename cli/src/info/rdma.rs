@@ -12,6 +12,9 @@ pub struct Device {
     #[serde(flatten)]
     pub verdict: Verdict,
     pub numa_node: Option<u32>,
+    /// From the root to the function. It is empty for a device that is not on PCI.
+    pub pci_path: Vec<String>,
+    pub fork_safe: Option<bool>,
     /// Nothing if no port suits the settings.
     pub in_force: Option<InForce>,
     pub ports: Vec<Port>,
@@ -39,6 +42,7 @@ pub struct Port {
     pub link: String,
     /// Only InfiniBand has one.
     pub lid: Option<u16>,
+    pub bits_per_second: Option<u64>,
     pub mtu: u32,
     pub max_message: u32,
     pub gids: Vec<Gid>,
@@ -83,6 +87,8 @@ fn examine(provider: &impl Provider, name: String, options: &PortOptions) -> Dev
         name,
         verdict,
         numa_node: info.and_then(|info| info.numa_node),
+        pci_path: info.map(|info| info.pci_path.clone()).unwrap_or_default(),
+        fork_safe: info.map(|info| info.is_fork_safe),
         in_force: info.and_then(|info| info.settings(options).ok()).map(InForce::from),
         ports: info.iter().flat_map(|info| &info.ports).map(Port::from).collect(),
         limits: info.map(|info| info.limits),
@@ -113,6 +119,7 @@ impl From<&verbs::PortInfo> for Port {
             state: port.state.to_string(),
             link: port.link.to_string(),
             lid: (port.link == Link::InfiniBand).then_some(port.lid.0),
+            bits_per_second: port.speed,
             mtu: port.mtu.bytes(),
             max_message: port.max_message,
             gids: port.gids.iter().map(Gid::from).collect(),
@@ -172,6 +179,19 @@ mod tests {
             "port 1 GID 2 (RoCEv1 192.0.2.1 on eth1) partition key 0xffff service level 3 \
              traffic class 106 MTU 512 retry exponent 10 (4.194ms)",
         );
+    }
+
+    #[test]
+    fn a_card_shows_its_place_speed_and_features() {
+        let mut card = Model::roce(1);
+        card.info.pci_path = ["pci0000:16", "0000:17:00.0"].map(Into::into).into();
+        card.info.ports[0].speed = Some(54_544_000_000);
+        (card.info.limits.shared_depth, card.info.limits.on_demand_paging) = (0, true);
+        let (_, text) = survey([card], PortOptions::default());
+        assert_has(&text, "PCI path pci0000:16/0000:17:00.0 safe across fork yes");
+        assert_has(&text, "speed 54.5 Gb/s");
+        assert_has(&text, "shared receive queue none; each queue pair has its own");
+        assert_has(&text, "on-demand paging yes");
     }
 
     #[test]

@@ -88,6 +88,12 @@ impl Display for Device {
         writeln!(f, "RDMA device {}", self.name)?;
         row(f, 1, "status", &self.verdict)?;
         self.numa_node.iter().try_for_each(|node| row(f, 1, "NUMA node", node))?;
+        if !self.pci_path.is_empty() {
+            row(f, 1, "PCI path", self.pci_path.join("/"))?;
+        }
+        self.fork_safe
+            .iter()
+            .try_for_each(|&safe| row(f, 1, "safe across fork", yes_or_no(safe)))?;
         self.in_force.iter().try_for_each(|in_force| in_force.fmt(f))?;
         self.ports.iter().try_for_each(|port| port.fmt(f))?;
         self.limits.iter().try_for_each(|limits| limit_rows(f, limits))
@@ -114,6 +120,9 @@ impl Display for Port {
         row(f, 2, "state", &self.state)?;
         row(f, 2, "link", &self.link)?;
         self.lid.iter().try_for_each(|lid| row(f, 2, "LID", lid))?;
+        if let Some(bits) = self.bits_per_second {
+            row(f, 2, "speed", format!("{} Gb/s", (bits / 100_000_000) as f64 / 10.0))?;
+        }
         row(f, 2, "MTU", self.mtu)?;
         row(f, 2, "largest message", size(self.max_message.into()))?;
         row(f, 2, "partition keys", self.partition_keys.join(", "))?;
@@ -139,9 +148,17 @@ fn limit_rows(f: &mut Formatter<'_>, limits: &Limits) -> Result {
     row(f, 2, "scatter entries", entries)?;
     row(f, 2, "queue pairs", limits.queue_pairs)?;
     row(f, 2, "queue depth", limits.queue_depth)?;
-    row(f, 2, "shared receive queue", limits.shared_depth)?;
+    match limits.shared_depth {
+        0 => row(f, 2, "shared receive queue", "none; each queue pair has its own")?,
+        depth => row(f, 2, "shared receive queue", depth)?,
+    }
     row(f, 2, "completion queue", limits.completion_depth)?;
     row(f, 2, "memory region", size(limits.region_size))?;
     row(f, 2, "reads in flight", reads)?;
-    row(f, 2, "atomics", limits.atomics)
+    row(f, 2, "atomics", limits.atomics)?;
+    row(f, 2, "on-demand paging", yes_or_no(limits.on_demand_paging))
+}
+
+fn yes_or_no(is_so: bool) -> &'static str {
+    if is_so { "yes" } else { "no" }
 }

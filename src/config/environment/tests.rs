@@ -22,6 +22,7 @@ const EXAMPLE: [(&str, &str); 19] = [
     ("BYWAY_SM_SLOTS", "64"),
     ("BYWAY_VERBS_PORT", "2"),
     ("BYWAY_VERBS_GID_INDEX", "3"),
+    ("BYWAY_VERBS_SUBNET", "10.1.0.0/16,fd00::/64"),
     ("BYWAY_VERBS_PARTITION_KEY", "0x8004"),
     ("BYWAY_VERBS_SERVICE_LEVEL", "5"),
     ("BYWAY_VERBS_TRAFFIC_CLASS", "106"),
@@ -47,6 +48,7 @@ fn each_variable_sets_its_own_field() {
     assert_eq!(config.silence_timeout, Duration::from_secs(4));
     let PortOptions { port, gid_index, partition_key, service_level, .. } = config.verbs;
     assert_eq!([port, gid_index, partition_key, service_level], [2, 3, 0x8004, 5].map(Some));
+    assert_eq!(config.verbs.subnets, "10.1.0.0/16,fd00::/64".parse().ok());
     let PortOptions { traffic_class, mtu, retry_exponent, .. } = config.verbs;
     assert_eq!([traffic_class, mtu, retry_exponent], [106, 1024, 18].map(Some));
     assert_eq!(config.verbs.cache, Some(6 << 20));
@@ -62,7 +64,7 @@ fn each_variable_is_shown_as_it_could_be_set() {
 
 #[test]
 fn values_as_people_type_them_work_like_clean_ones() {
-    let cases: [(&str, &str, &[&str]); 11] = [
+    let cases: [(&str, &str, &[&str]); 12] = [
         ("BYWAY_CREDIT", "2 MiB", &["2M", "2m", "2 MiB", "2MB\r", "2048k", "2097152", "0x200000"]),
         ("BYWAY_CREDIT", "1536 KiB", &["1.5M"]),
         ("BYWAY_CREDIT", "0", &["0"]),
@@ -71,6 +73,15 @@ fn values_as_people_type_them_work_like_clean_ones() {
         ("BYWAY_LISTEN", "any", &["ANY", " Any\r"]),
         ("BYWAY_LISTEN", "127.0.0.1:0", &["127.0.0.1"]),
         ("BYWAY_VERBS_PARTITION_KEY", "0xffff", &["0XFFFF", "65535"]),
+        (
+            "BYWAY_VERBS_SUBNET",
+            "10.1.0.0/16,fd00::/64",
+            &[
+                " 10.1.2.3 / 16 , FD00::/64,\r",
+                "10.1.0.0/16 fd00::1/64",
+                "::FFFF:10.1.0.0/112;fd00::/64",
+            ],
+        ),
         ("BYWAY_VERBS_MTU", "4096", &["4K", "0x1000"]),
         ("BYWAY_LOG", "info", &["INFO", "1", "true"]),
         ("BYWAY_LOG", "off", &["Off", "0"]),
@@ -94,7 +105,8 @@ fn blank_variables_and_those_of_others_change_nothing() {
 
 #[test]
 fn a_bad_value_is_named_with_its_variable_and_the_choices() {
-    let cases: [(&str, &str, &[&str]); 11] = [
+    let cases: [(&str, &str, &[&str]); 12] = [
+        ("BYWAY_VERBS_SUBNET", "such as 10.1.0.0/16", &["eth0", "10.1.0.0", "10.0.0.0/8,::/129"]),
         ("BYWAY_SILENCE_TIMEOUT", "4s to 24h", &["0", "3.9", "2d", "never"]),
         ("BYWAY_CREDIT", "0 to 32 MiB", &["33M", "4G", "-1", "1,5M", "lots"]),
         ("BYWAY_CONNECT_TIMEOUT", "1ms to 365d", &["0", "-1", "inf", "nan", "1e30", "9y", "soon"]),

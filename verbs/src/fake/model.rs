@@ -90,6 +90,7 @@ impl Model {
             grh_required: false,
             mtu: Mtu::ALL[4],
             speed: None,
+            traffic_class: None,
             max_message: 1 << 30,
             gids,
             partitions: vec![PartitionKey(0xffff)],

@@ -35,6 +35,13 @@ fn is_pci(folder: &str) -> bool {
         && numbers.all(|number| u32::from_str_radix(number, 16).is_ok())
 }
 
+/// The class for all of a port's RoCE traffic. Only NVIDIA's own build of the mlx5 driver has this
+/// file. Any other lines in it are rules for single addresses, which the driver applies itself.
+pub(super) fn traffic_class(sysfs: &Path, port: u8) -> Option<u8> {
+    let rules = fs::read_to_string(sysfs.join(format!("tc/{port}/traffic_class"))).ok()?;
+    rules.lines().find_map(|line| line.strip_prefix("Global tclass="))?.trim().parse().ok()
+}
+
 /// The kernel waives the limit for `CAP_IPC_LOCK`, but not for root in a user namespace.
 pub(super) fn memlock_limit() -> Option<u64> {
     let is_exempt = || {
@@ -77,6 +84,23 @@ mod tests {
         fs::create_dir_all(root.path().join(device)).unwrap();
         symlink(device, root.path().join("device")).unwrap();
         pci_path(root.path())
+    }
+
+    #[test]
+    fn only_a_global_traffic_class_is_taken() {
+        let sysfs = tempfile::tempdir().unwrap();
+        fs::create_dir_all(sysfs.path().join("tc/1")).unwrap();
+        let cases = [
+            ("Global tclass=106\n", Some(106)),
+            ("Global tclass=-1\n", None),
+            ("src_ip=10.0.0.1,tclass=40\n", None),
+            ("", None),
+        ];
+        for (rules, expected) in cases {
+            fs::write(sysfs.path().join("tc/1/traffic_class"), rules).unwrap();
+            assert_eq!(traffic_class(sysfs.path(), 1), expected, "{rules}");
+        }
+        assert_eq!(traffic_class(sysfs.path(), 2), None);
     }
 
     #[test]

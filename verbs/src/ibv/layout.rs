@@ -2,7 +2,7 @@
 //! an assertion in C, which is compiled with the real header.
 //!
 //! That covers the crate's requests and completions, which cross to the library with no translation.
-//! `CC` names the compiler, which must be for the same architecture as this test.
+//! The compiler is Debian's for this test's architecture, native or cross, unless `CC` names another.
 
 use std::ffi::{CStr, CString};
 use std::io::Write;
@@ -92,6 +92,7 @@ const OUR_CONSTANTS: &[(&str, i64)] = values! {
     Access::REMOTE_WRITE.bits() => IBV_ACCESS_REMOTE_WRITE,
     Access::REMOTE_READ.bits() => IBV_ACCESS_REMOTE_READ,
     Access::REMOTE_ATOMIC.bits() => IBV_ACCESS_REMOTE_ATOMIC,
+    Access::ON_DEMAND.bits() => IBV_ACCESS_ON_DEMAND,
     Access::RELAXED_ORDERING.bits() => IBV_ACCESS_RELAXED_ORDERING,
 
     SendFlags::FENCE.bits() => IBV_SEND_FENCE,
@@ -140,7 +141,8 @@ const NEW_FIELD: &str = "active_speed_ex";
 
 /// Runs the compiler on the prelude and `source`, and gives what it prints.
 fn compile(mode: &str, source: &str) -> String {
-    let compiler = std::env::var("CC").unwrap_or("cc".into());
+    let compiler =
+        std::env::var("CC").unwrap_or(format!("{}-linux-gnu-gcc", std::env::consts::ARCH));
     let mut child = Command::new(&compiler)
         .args([mode, "-Werror", "-xc", "-idirafter", "/usr/include", "-"])
         .stdin(Stdio::piped())

@@ -41,6 +41,8 @@ unsafe impl Backend for Ibv {
     type Srq = shared_receive_queue::Srq;
     type Qp = queue_pair::Qp;
 
+    const IS_FOREIGN: bool = true;
+
     fn devices(&self) -> Result<Vec<String>> {
         context::devices()
     }
@@ -120,7 +122,7 @@ unsafe impl Backend for Ibv {
     }
 
     fn connect(qp: &mut Self::Qp, port: &PortSettings, route: &Route) -> io::Result<()> {
-        qp.ready_to_receive(port, route)?;
+        queue_pair::retry_arp(|| qp.ready_to_receive(port, route))?;
         qp.ready_to_send(port, route)
     }
 

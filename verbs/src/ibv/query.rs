@@ -93,6 +93,7 @@ fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
         grh_required: attr.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
         mtu: Mtu::ALL[(mtu - sys::IBV_MTU_256) as usize],
         speed: speed(attr.active_width, lane_speed, link),
+        traffic_class: host::traffic_class(&context.sysfs, number),
         max_message: attr.max_msg_sz,
         gids: gids.collect::<Result<_, _>>()?,
         partitions: partitions.collect(),

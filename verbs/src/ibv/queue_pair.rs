@@ -2,6 +2,7 @@
 //! `ibv_modify_qp(3)` requires of it, and no others.
 
 use std::ffi::c_int;
+use std::time::{Duration, Instant};
 use std::{io, mem, ptr};
 
 use super::Ibv;
@@ -20,6 +21,24 @@ const RNR_TIMER: u8 = 12;
 const RNR_RETRIES: u8 = 7;
 /// On RoCEv2 this is the IP time to live, so it must allow for routers.
 const HOP_LIMIT: u8 = 64;
+/// The kernel waits a second for ARP, and so does whoever is connecting. No try starts after this,
+/// which allows for one lost request. A caller that can afford more connects again later.
+const ARP_PATIENCE: Duration = Duration::from_millis(1500);
+/// For a kernel that gives up at once.
+const ARP_TRIES: u32 = 4;
+
+/// Repeats a move to RTR that times out. One that fails leaves the queue pair as it was.
+pub(super) fn retry_arp(mut attempt: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    let start = Instant::now();
+    for _ in 1..ARP_TRIES {
+        match attempt() {
+            Err(error)
+                if error.kind() == io::ErrorKind::TimedOut && start.elapsed() < ARP_PATIENCE => {}
+            outcome => return outcome,
+        }
+    }
+    attempt()
+}
 
 /// A queue pair.
 pub struct Qp {
@@ -163,5 +182,29 @@ impl Qp {
         let post = self.context().table().post_recv.unwrap_or(object::cannot_post);
         // SAFETY: the queue pair is alive, and a lent chain is a valid list of `ibv_recv_wr`.
         object::post(chain, |first, failed| unsafe { post(self.object.raw(), first, failed) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether a move succeeds that fails so many times, each after `delay`, and how often it is tried.
+    fn outcome(errno: i32, failures: u32, delay: Duration) -> (bool, u32) {
+        let mut tries = 0;
+        let result = retry_arp(|| {
+            std::thread::sleep(delay);
+            tries += 1;
+            if tries > failures { Ok(()) } else { Err(io::Error::from_raw_os_error(errno)) }
+        });
+        (result.is_ok(), tries)
+    }
+
+    #[test]
+    fn only_a_timeout_is_retried_and_not_for_long() {
+        assert_eq!(outcome(libc::ETIMEDOUT, 1, Duration::ZERO), (true, 2));
+        assert_eq!(outcome(libc::ENETUNREACH, 1, Duration::ZERO), (false, 1));
+        assert_eq!(outcome(libc::ETIMEDOUT, 99, Duration::ZERO), (false, ARP_TRIES));
+        assert_eq!(outcome(libc::ETIMEDOUT, 99, ARP_PATIENCE), (false, 1));
     }
 }

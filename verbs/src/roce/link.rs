@@ -114,6 +114,7 @@ impl Link {
         let gid = IpAddr::V4(network.addr()).into();
         let port = PortInfo {
             speed: None,
+            traffic_class: None,
             number: 1,
             state: if self.port.is_link_up()? { PortState::Active } else { PortState::Down },
             link: crate::Link::Ethernet,

@@ -79,6 +79,56 @@ fn an_empty_gid_table_asks_for_an_ip_address() {
     assert_says(chosen_gid(&[]), &["fake0", "no GID", "IP address"]);
 }
 
+fn within(subnets: &str) -> PortOptions {
+    with(|it| it.subnets = Some(subnets.parse().unwrap()))
+}
+
+#[test]
+fn subnets_choose_the_gid_the_port_and_the_device() {
+    let mut info = Model::roce(1).info;
+    assert_eq!(info.settings(&within("fe80::/10")).unwrap().gid.index, 1);
+    assert_eq!(info.settings(&within("::/0, 192.0.2.0/24")).unwrap().gid.index, 3);
+    assert_says(info.settings(&within("10.0.0.0/8")), &["fake1", "10.0.0.0/8", "192.0.2.1"]);
+    let mut outside = within("192.0.2.0/24");
+    outside.gid_index = Some(1);
+    assert_says(info.settings(&outside), &["GID index; choose from: 2 (RoCEv1"]);
+
+    info.ports.push(Model::roce(2).info.ports.remove(0));
+    info.ports[1].number = 2;
+    assert_eq!(info.settings(&within("192.0.2.2/32")).unwrap().number, 2);
+
+    let fabric = Fabric::new([Model::roce(0), Model::roce(1), Model::infiniband(2)]);
+    let chosen = |subnets| Device::open(&fabric, None, &within(subnets)).unwrap();
+    assert_eq!([chosen("192.0.2.1/32").name(), chosen("10.0.0.0/8").name()], ["fake1", "fake2"]);
+}
+
+#[test]
+fn a_bad_subnet_is_named_with_its_fault() {
+    let cases = [
+        ("10.0.0.0/8,eth0", ["`eth0`", "IP address"]),
+        ("10.1/16", ["`10.1/16`", "IP address"]),
+        ("10.1.0.0", ["`10.1.0.0`", "prefix length"]),
+        ("10.1.0.0/255.255.0.0", ["`10.1.0.0/255.255.0.0`", "prefix length"]),
+        ("10.1.0.0/33", ["`10.1.0.0/33`", "longer"]),
+        (" , ", ["` , `", "no range"]),
+        (&"::/0,".repeat(33), ["`::/0`", "32 other"]),
+    ];
+    for (text, words) in cases {
+        assert_says(text.parse::<Subnets>(), &words);
+    }
+}
+
+#[test]
+fn the_hosts_traffic_class_serves_rocev2_unless_the_user_sets_one() {
+    let mut info = Model::roce(0).info;
+    let class = |info: &DeviceInfo, options| info.settings(&options).unwrap().traffic_class;
+    assert_eq!(class(&info, defaults()), 0);
+    info.ports[0].traffic_class = Some(106);
+    assert_eq!(class(&info, defaults()), 106);
+    assert_eq!(class(&info, with(|it| it.traffic_class = Some(0))), 0);
+    assert_eq!(class(&info, with(|it| it.gid_index = Some(2))), 0);
+}
+
 #[test]
 fn the_first_active_port_of_the_first_usable_device_is_taken() {
     use PortState::{Active, Down};
