@@ -4,7 +4,6 @@
 //! one by name, and [`host`] hands a NIC to VFIO and back. [`udp`] has a port for hosts that allow
 //! nothing better. The feature `testing` adds ports and devices for tests.
 
-mod barrier;
 mod copying;
 mod e1000e;
 mod error;
@@ -15,6 +14,7 @@ mod open;
 mod pages;
 mod pci;
 mod port;
+mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
 pub mod udp;

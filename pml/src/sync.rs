@@ -1,10 +1,12 @@
-//! What the biased lock synchronises with. `tests/loom` compiles it against a model of this module.
+//! What the biased lock and a window's mutex synchronise with. `tests/loom` compiles them against a
+//! model of this module.
 
 pub use std::hint::spin_loop;
 use std::sync::atomic::AtomicU32;
 pub use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 use std::time::Duration;
 
+pub use byway_process::barrier;
 use parking_lot::lock_api::{RawMutex, RawMutexFair, RawMutexTimed};
 pub use rustix::thread::{MembarrierCommand, membarrier};
 

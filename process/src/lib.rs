@@ -3,6 +3,7 @@
 //!
 //! **This crate is Byway's inside, and may change in any release.**
 
+pub mod barrier;
 mod descriptors;
 mod lifetime;
 pub mod racy;

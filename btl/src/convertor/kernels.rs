@@ -1,9 +1,9 @@
 //! The copy loops under the convertor.
 //!
 //! Small blocks move several to a vector, so that the packed side, which is usually memory that
-//! another core or a NIC owns, sees few and wide accesses. The same source is compiled for AVX2
-//! and for the baseline, and the CPU picks between them. Either side may be a window, so every access is
-//! [`racy`].
+//! another core or a NIC owns, sees few and wide accesses. On x86 the same source is compiled
+//! for AVX2 and for the baseline, and the CPU picks between them. On Arm the baseline has NEON. Either
+//! side may be a window, so every access is [`racy`].
 
 use byway_process::racy::{self, load, store};
 
@@ -65,6 +65,15 @@ pub fn prefetch<const WRITE: bool>(_address: *const u8) {
             std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
         } else {
             std::arch::asm!("prefetcht0 [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        }
+    }
+    // SAFETY: a prefetch accesses nothing, and never faults.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        if WRITE {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        } else {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
         }
     }
 }

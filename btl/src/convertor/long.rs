@@ -1,8 +1,9 @@
-//! Copies of a few kilobytes and more, for which the C library uses `rep movsb`.
+//! Copies of a few kilobytes and more, for which the C library on x86 uses `rep movsb`.
 //!
 //! On AMD's cores before Zen 5 a loop of vectors is a fifth faster than that. It is twelve times
 //! faster when the destination lies a few bytes further into its page than the source, as a large
-//! `Vec` does against a ring or a window.
+//! `Vec` does against a ring or a window. Arm has no such instruction to avoid, and its C library
+//! already copies in vectors.
 
 /// Where glibc turns to `rep movsb`.
 pub const SHORTEST: usize = 2 << 10;

@@ -11,9 +11,15 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use crate::control::random;
 use crate::error::{During, Error};
 
-/// The addresses from 2⁴⁰ to 2⁴⁶, of which a program maps next to none.
-const LOWEST: u64 = 1 << 40;
-const SPAN: u64 = (1 << 46) - LOWEST;
+/// An address of which a program maps next to none: from 2⁴⁰ to 2⁴⁶ if addresses have 47 bits, as on
+/// x86. An Arm kernel may give as few as 39, and would ignore a hint beyond them. The first stack
+/// lies near their end, and holds the bytes that `AT_RANDOM` points to.
+fn unused_address(random: u64) -> usize {
+    // SAFETY: it only reads the auxiliary vector.
+    let stack = unsafe { libc::getauxval(libc::AT_RANDOM) };
+    let end = stack.max(1 << 39).next_power_of_two();
+    (end / 128 + random % (end / 2 - end / 128)) as usize & !0xffff
+}
 
 /// Its address.
 pub struct Canary(usize);
@@ -21,7 +27,7 @@ pub struct Canary(usize);
 impl Canary {
     pub fn new() -> Result<Self, Error> {
         let random = u64::from_le_bytes(random()?);
-        let hint = std::ptr::without_provenance_mut((LOWEST + random % SPAN) as usize & !0xffff);
+        let hint = std::ptr::without_provenance_mut(unused_address(random));
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the address is only a hint, so this replaces nothing.
         let page = unsafe { mmap_anonymous(hint, 1, access, MapFlags::PRIVATE) };

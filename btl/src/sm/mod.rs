@@ -11,6 +11,7 @@ mod pair;
 mod payload_writer;
 mod ring;
 mod single_copy;
+mod streaming;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};

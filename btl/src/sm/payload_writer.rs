@@ -5,9 +5,11 @@
 //! times faster. The scheduler may change the distance at any time, so the sender times a few
 //! payloads each way, and lets the winner write the next few hundred.
 
-use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
+use byway_process::racy;
+
+use super::streaming;
 use crate::Source;
 
 /// A shorter payload does not repay the wait for streamed stores to drain.
@@ -82,21 +84,20 @@ impl PayloadWriter {
 
 /// The time at which every store so far has landed.
 fn settled_time() -> Instant {
-    fence(Ordering::SeqCst);
+    streaming::settle();
     Instant::now()
 }
 
-#[cfg(target_arch = "x86_64")]
 fn pack_streamed(data: &mut Source, room: &mut [u8]) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+    use streaming::Vector;
 
     assert!(room.len() <= data.len());
     // SAFETY: any bytes are a vector.
-    let (head, vectors, tail) = unsafe { room.align_to_mut::<__m128i>() };
+    let (head, vectors, tail) = unsafe { room.align_to_mut::<Vector>() };
     data.pack(head);
     // Data that is not contiguous is packed here first.
     let mut stage = None;
-    for part in vectors.chunks_mut(SHORTEST / size_of::<__m128i>()) {
+    for part in vectors.chunks_mut(SHORTEST / size_of::<Vector>()) {
         let len = size_of_val(part);
         let from = data.take_in_place(len).unwrap_or_else(|| {
             let stage = &mut stage.get_or_insert([0; SHORTEST])[..len];
@@ -104,25 +105,13 @@ fn pack_streamed(data: &mut Source, room: &mut [u8]) {
             stage
         });
         for (i, to) in part.iter_mut().enumerate() {
-            // SAFETY: `from` has as many bytes as the part, which nothing touches before the fence.
-            unsafe {
-                _mm_stream_si128(
-                    to,
-                    byway_process::racy::load::<_, false>(
-                        from.cast::<__m128i>().add(i).cast::<u8>(),
-                    ),
-                )
-            };
+            let from = from.cast::<Vector>().wrapping_add(i).cast::<u8>();
+            // SAFETY: `from` has as many bytes as the part, which nothing touches before the finish.
+            unsafe { streaming::store(to, racy::load::<_, false>(from)) };
         }
     }
-    // SAFETY: every x86-64 CPU has it. A releasing store alone would not order streamed ones.
-    unsafe { _mm_sfence() };
+    streaming::finish();
     data.pack(tail);
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn pack_streamed(data: &mut Source, room: &mut [u8]) {
-    data.pack(room);
 }
 
 #[cfg(test)]
@@ -135,11 +124,11 @@ mod tests {
     fn streaming_is_exact_at_any_alignment_from_any_layout() {
         let bytes: Vec<u8> = (0..10_000).map(|i| (i % 251) as u8).collect();
         let slices = [IoSlice::new(&bytes[..4001]), IoSlice::new(&bytes[4001..])];
-        for (offset, len) in (0..17).flat_map(|at| [(at, SHORTEST), (at, 8195), (at, 9999)]) {
+        for (offset, len) in (0..33).flat_map(|at| [(at, SHORTEST), (at, 8195), (at, 9999)]) {
             for mut data in [Source::from(&bytes), Source::gather(&slices).unwrap()] {
-                let mut room = vec![0; offset + len + 16];
+                let mut room = vec![0; offset + len + 32];
                 pack_streamed(&mut data, &mut room[offset..][..len]);
-                assert!(room == [&[0; 16][..offset], &bytes[..len], &[0; 16]].concat());
+                assert!(room == [&[0; 32][..offset], &bytes[..len], &[0; 32]].concat());
                 assert_eq!(data.len(), bytes.len() - len);
             }
         }

@@ -5,9 +5,10 @@
 
 use super::device::Device;
 use super::registers::{BASE_HIGH, BASE_LOW, DCTL, HEAD, LENGTH, TAIL};
+use crate::Result;
 use crate::pages::Pages;
 use crate::pci::{Function, IoAddress};
-use crate::{Result, barrier};
+use crate::sync::{barrier, read_volatile, write_volatile};
 
 const DESCRIPTOR_LEN: usize = 16;
 /// DD, the first bit of the status.
@@ -60,8 +61,12 @@ impl<T> Ring<T> {
     #[inline(always)]
     pub fn push(&mut self, IoAddress(buffer): IoAddress, word: u64, item: Option<T>) {
         debug_assert!(self.room() > 0);
+        let descriptor = self.descriptor(self.tail);
         // SAFETY: the descriptor is within our pages, and is not the device's until the doorbell.
-        unsafe { self.descriptor(self.tail).write_volatile([buffer.to_le(), word.to_le()]) };
+        unsafe {
+            write_volatile(descriptor, buffer.to_le());
+            write_volatile(descriptor.add(1), word.to_le());
+        }
         self.held[self.tail] = item;
         self.tail = self.wrap(self.tail + 1);
     }
@@ -83,15 +88,15 @@ impl<T> Ring<T> {
             return None;
         }
         // SAFETY: the word is within our pages and aligned, and any value of it is valid.
-        let word = unsafe { self.descriptor(index).cast::<u64>().add(1).read_volatile() };
+        let word = unsafe { read_volatile(self.descriptor(index).add(1)) };
         let word = u64::from_le(word);
         barrier::after_observing();
         (word & DONE != 0).then_some(Completion { ring: self, index, word })
     }
 
     #[inline(always)]
-    fn descriptor(&self, index: usize) -> *mut [u64; 2] {
-        self.descriptors.as_ptr().cast::<[u64; 2]>().wrapping_add(index)
+    fn descriptor(&self, index: usize) -> *mut u64 {
+        self.descriptors.as_ptr().cast::<u64>().wrapping_byte_add(index * DESCRIPTOR_LEN)
     }
 
     #[inline(always)]

@@ -5,13 +5,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
-use volatile::VolatilePtr;
 
-use crate::barrier;
 use crate::error::{During, Result};
+use crate::sync::{barrier, racy};
 
 /// What one access moves. Registers are little-endian, as the host is.
-pub trait Word: Copy + Into<u32> + TryFrom<u32> + sealed::Integer {}
+pub trait Word: Copy + Into<u32> + TryFrom<u32> + sealed::Integer + 'static {}
 
 /// A read makes a word of whatever bits the device has, so no other type may be one.
 mod sealed {
@@ -42,6 +41,9 @@ pub trait Registers: Clone + Send {
 }
 
 /// Registers that are mapped into this process.
+///
+/// A volatile access would not do. On Arm the compiler may pick an instruction that also moves its
+/// address on, which a hypervisor cannot emulate for a virtual device.
 #[derive(Clone, Debug)]
 pub struct Bar(Arc<Mapped>);
 
@@ -51,7 +53,7 @@ struct Mapped {
     len: usize,
 }
 
-// SAFETY: the mapping belongs to the process, and every access to it is volatile.
+// SAFETY: the mapping belongs to the process, and every access to it is one instruction.
 unsafe impl Send for Mapped {}
 // SAFETY: as above.
 unsafe impl Sync for Mapped {}
@@ -69,10 +71,9 @@ impl Bar {
     }
 
     #[inline(always)]
-    fn register<T: Word>(&self, offset: usize) -> VolatilePtr<'_, T> {
+    fn register<T: Word>(&self, offset: usize) -> (*mut u8, usize) {
         assert!(offset < self.0.len && offset.is_multiple_of(size_of::<T>()), "no such register");
-        // SAFETY: the register is aligned and within the mapping, whose length is a multiple of four.
-        unsafe { VolatilePtr::new(self.0.base.add(offset).cast()) }
+        (self.0.base.as_ptr(), offset)
     }
 }
 
@@ -83,7 +84,8 @@ impl Registers for Bar {
 
     #[inline(always)]
     fn read<T: Word>(&self, offset: usize) -> T {
-        let value = self.register(offset).read();
+        // SAFETY: the register is aligned and within the mapping, whose length is a multiple of four.
+        let value = unsafe { racy::load::<T, false>(self.register::<T>(offset)) };
         barrier::after_observing();
         value
     }
@@ -91,7 +93,8 @@ impl Registers for Bar {
     #[inline(always)]
     fn write<T: Word>(&self, offset: usize, value: T) {
         barrier::before_publishing();
-        self.register(offset).write(value);
+        // SAFETY: as for a read.
+        unsafe { racy::store::<T, false>(self.register::<T>(offset), value) };
     }
 }
 

@@ -8,10 +8,11 @@ use virtio_bindings::virtio_ring::{
 };
 
 use super::ring::{Chains, Id, Part, Ring, Used};
+use crate::Result;
 use crate::error::Fault;
 use crate::frame::Buffer;
 use crate::pages::Pages;
-use crate::{Result, barrier};
+use crate::sync::{barrier, read_volatile, write_volatile};
 
 /// The flags, where a descriptor's last word has them.
 const AVAILABLE: u32 = 1 << VRING_PACKED_DESC_F_AVAIL << 16;
@@ -88,7 +89,7 @@ impl Packed {
     fn used_id(&self) -> Option<u32> {
         let Cursor { descriptor, mark } = self.next_used;
         // SAFETY: a cursor is within the ring.
-        let word = unsafe { (&raw const (*descriptor).id_and_flags).read_volatile() };
+        let word = unsafe { read_volatile(&raw const (*descriptor).id_and_flags) };
         (word & (AVAILABLE | USED) == mark).then_some(word & 0xffff)
     }
 }
@@ -120,7 +121,7 @@ impl Ring for Packed {
             unsafe {
                 ((*descriptor).address, (*descriptor).len) = (part.address.0, part.len as u32);
                 barrier::before_publishing();
-                (&raw mut (*descriptor).id_and_flags).write_volatile(flags | id.index() as u32);
+                write_volatile(&raw mut (*descriptor).id_and_flags, flags | id.index() as u32);
             }
         }
         self.next_available = self.advance(self.next_available, parts.len());
@@ -131,7 +132,7 @@ impl Ring for Packed {
     fn publish(&mut self) -> bool {
         barrier::full();
         // SAFETY: the event structure lies within the pages.
-        let event = unsafe { self.event(DEVICE_EVENT).read_volatile() };
+        let event = unsafe { read_volatile(self.event(DEVICE_EVENT)) };
         event >> 16 & 3 != VRING_PACKED_EVENT_FLAG_DISABLE
     }
 
@@ -144,7 +145,7 @@ impl Ring for Packed {
         let Some(id) = self.used_id() else { return Ok(None) };
         barrier::after_observing();
         // SAFETY: a cursor is within the ring.
-        let len = unsafe { (&raw const (*self.next_used.descriptor).len).read_volatile() };
+        let len = unsafe { read_volatile(&raw const (*self.next_used.descriptor).len) };
         let (used, extra) = self.chains.end::<WRITE>(id, len)?;
         self.next_used = self.advance(self.next_used, 1 + extra);
         self.chains.give_ids(used.id, used.id);
@@ -158,6 +159,6 @@ impl Ring for Packed {
             VRING_PACKED_EVENT_FLAG_DISABLE
         };
         // SAFETY: the event structure lies within the pages.
-        unsafe { self.event(0).write_volatile(flags << 16) };
+        unsafe { write_volatile(self.event(0), flags << 16) };
     }
 }

@@ -6,7 +6,8 @@
 use crate::error::Fault;
 use crate::frame::Buffer;
 use crate::pci::{IoAddress, Registers};
-use crate::{Pool, Result, barrier};
+use crate::sync::barrier;
+use crate::{Pool, Result};
 
 /// A port's pool, as its device sees it.
 pub struct Buffers {

@@ -7,10 +7,11 @@ use virtio_bindings::virtio_ring::{
 };
 
 use super::ring::{Chains, Id, Part, Ring, Used};
+use crate::Result;
 use crate::error::Fault;
 use crate::frame::Buffer;
 use crate::pages::Pages;
-use crate::{Result, barrier};
+use crate::sync::{barrier, read_volatile, write_volatile};
 
 /// Both rings start with flags and an index, and end with the other side's event index.
 const FLAGS: usize = 0;
@@ -78,13 +79,13 @@ impl Split {
     #[inline(always)]
     fn offer(&mut self, word: usize, value: u16) {
         // SAFETY: callers name words of the available ring.
-        unsafe { self.available.add(word).write_volatile(value) };
+        unsafe { write_volatile(self.available.add(word), value) };
     }
 
     #[inline(always)]
     fn observe(&self, word: usize) -> u16 {
         // SAFETY: callers name words of the used ring.
-        unsafe { self.used.add(word).read_volatile() }
+        unsafe { read_volatile(self.used.add(word)) }
     }
 }
 
@@ -152,7 +153,7 @@ impl Ring for Split {
         // SAFETY: the entry is masked into the ring, whose entries are aligned to four bytes.
         let (id, len) = unsafe {
             let entry = self.used.add(ENTRIES + 4 * (self.next_used & self.mask)).cast::<u32>();
-            (entry.read_volatile(), entry.add(1).read_volatile())
+            (read_volatile(entry), read_volatile(entry.add(1)))
         };
         let (used, extra) = self.chains.end::<WRITE>(id, len)?;
         self.next_used += 1;

@@ -5,12 +5,13 @@
 
 use std::os::fd::BorrowedFd;
 use std::ptr;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rustix::io::Result;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::net::xdp::XdpRingOffset;
+
+use crate::sync::AtomicU32;
 
 /// A mapped ring of `T`.
 #[derive(Debug)]

@@ -4,13 +4,14 @@
 
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use byway_btl::{Convertor, Placement, SharedMemory, Source, Target};
 use byway_process::racy::{load, store};
 
 use super::mutex::{Control, Process, insist};
 use crate::mem::{Number, Op, Reduction};
+use crate::sync::barrier;
 use crate::types::{Error, Result, Rights};
 use crate::wire::{Place, Scope};
 
@@ -67,7 +68,7 @@ impl View {
     /// # Safety
     /// The view must be alive.
     pub unsafe fn has_sleepers(self) -> bool {
-        fence(Ordering::SeqCst);
+        barrier::full();
         // SAFETY: passed on to the caller.
         unsafe { (*self.control).sleepers.load(Ordering::Relaxed) != 0 }
     }
@@ -227,12 +228,13 @@ impl Memory {
         Ok(unsafe { Source::from_convertor(at.within(self.view.base, len)) })
     }
 
-    /// Copies out.
+    /// Copies out. Whatever the caller goes on to read is then at least as new.
     pub fn read(&self, at: Place, into: Target) -> Result<()> {
         let from = self.source(at, into.len())?;
-        fence(Ordering::SeqCst);
+        barrier::full();
         // SAFETY: both sides are borrowed, and equally long.
         unsafe { into.into_convertor().copy_from(from.convertor()) };
+        barrier::after_observing();
         Ok(())
     }
 
@@ -241,7 +243,7 @@ impl Memory {
         self.scope().check(at, from.len(), Rights::WRITE, 1)?;
         // SAFETY: the place is within the memory, into which no reference leads.
         unsafe { at.within(self.view.base, from.len()).copy_from(from.convertor()) };
-        fence(Ordering::SeqCst);
+        barrier::full();
         Ok(())
     }
 
@@ -263,9 +265,14 @@ impl Memory {
         unsafe { &*self.view.control }
     }
 
-    /// Changes the count of the waits for a signal that may be asleep.
+    /// Changes the count of the waits for a signal that may be asleep. Either a later look at the word
+    /// sees the signal, or its origin [sees the count](View::has_sleepers).
     pub(super) fn count_sleeper(&self, change: i32) {
         self.control().sleepers.fetch_add(change.cast_unsigned(), Ordering::SeqCst);
+        // Only on x86 is every atomic addition a full barrier too.
+        if !cfg!(target_arch = "x86_64") {
+            barrier::full();
+        }
     }
 
     /// The word at `offset`. Unless it `is_locked`, it may show half of a change. If it is, there is

@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
+use crate::sync::barrier;
+
 const FREE: u64 = 0;
 const SPINS: u32 = 200;
 /// Longer than a running holder keeps the mutex.
@@ -72,12 +74,17 @@ impl Control {
     /// more than a moment. Such a holder may be stopped, so an engine must not wait for it.
     ///
     /// A holder that died leaves each element with its old value or its new one.
+    ///
+    /// A get, a `read` and a NIC reach the same words without the mutex. So that a signal still orders
+    /// its data for them, `work` stores after every earlier access, and loads before every later one.
     #[inline(always)]
     pub fn try_locked<T>(&self, this: Process, work: impl FnOnce() -> T) -> Option<T> {
         if !self.take_from(FREE, this) && !self.contend(this) {
             return None;
         }
+        barrier::before_publishing();
         let result = work();
+        barrier::after_observing();
         self.holder.store(FREE, Ordering::Release);
         Some(result)
     }

@@ -1,5 +1,5 @@
-//! The `sm` BTL and the biased lock under loom, which tries their threads' interleavings and the stale
-//! reads that a weak memory model allows.
+//! The `sm` BTL, the biased lock and a window's mutex under loom, which tries their threads'
+//! interleavings and the stale reads that a weak memory model allows.
 //!
 //! The source files are the product's own. This crate stands in for theirs, so that what they take
 //! from `crate::sync` is the model in [`sync`]. Nothing else is rebuilt, and they need no `cfg`.
@@ -7,12 +7,15 @@
 #[expect(dead_code, reason = "a fork is not modelled")]
 #[path = "../../src/worker/lock.rs"]
 mod lock;
+#[path = "../../src/rma/mutex.rs"]
+mod mutex;
 #[expect(dead_code, reason = "only the rings and the wake-ups are modelled")]
 #[path = "../../../btl/src/sm/mod.rs"]
 mod sm;
 
 mod entering;
 mod rings;
+mod signals;
 mod surroundings;
 mod sync;
 

@@ -47,6 +47,25 @@ pub fn compiler_fence(order: Ordering) {
     }
 }
 
+/// The window mutex's own test runs here too, outside any execution, where there is nothing to order.
+pub mod barrier {
+    use super::{Ordering, POOL, fence};
+
+    fn order(ordering: Ordering) {
+        if POOL.with_borrow(|pool| !pool.is_empty()) {
+            fence(ordering);
+        }
+    }
+
+    pub fn before_publishing() {
+        order(Ordering::Release);
+    }
+
+    pub fn after_observing() {
+        order(Ordering::Acquire);
+    }
+}
+
 macro_rules! shared_atomic {
     ($name:ident, $type:ty) => {
         #[repr(transparent)]

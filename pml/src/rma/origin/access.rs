@@ -4,7 +4,6 @@
 //! once, and has no operation.
 
 use std::ops::Range;
-use std::sync::atomic::{Ordering, fence};
 
 use byway_btl::Convertor;
 
@@ -14,6 +13,7 @@ use crate::channel::Base;
 use crate::mem::{Number, Op, Reduction};
 use crate::op::{Loan, Started};
 use crate::rma::memory::View;
+use crate::sync::barrier;
 use crate::types::{Error, NOT_THROUGH_NIC, Result, Rights};
 use crate::wire::{Body, Place};
 
@@ -121,7 +121,7 @@ impl Action {
             }
         }
         // Whatever the caller of a get goes on to read is then at least as new as what it got.
-        fence(Ordering::Acquire);
+        barrier::after_observing();
         range.end
     }
 }
@@ -205,7 +205,7 @@ impl Origin {
         match IS_PUT {
             true => self.has_unfenced_stores = true,
             // Whatever the caller goes on to read is then at least as new as this.
-            false => fence(Ordering::Acquire),
+            false => barrier::after_observing(),
         }
         Ok(true)
     }

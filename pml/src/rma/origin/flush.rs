@@ -4,7 +4,6 @@
 //! wrote visible at the owner.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{Ordering, fence};
 
 use byway_btl::Convertor;
 
@@ -13,6 +12,7 @@ use crate::bulk::{Opcode, RemoteBuffer, Transfers};
 use crate::channel::Base;
 use crate::op::{Awaits, Loan, OpRef, Ops, Started};
 use crate::rma::LockKind;
+use crate::sync::barrier;
 use crate::types::{OpId, Peer, Result};
 use crate::wire::Body;
 
@@ -74,7 +74,7 @@ impl Origin {
     pub(super) fn fence_stores(&mut self) {
         if self.has_unfenced_stores {
             self.has_unfenced_stores = false;
-            fence(Ordering::SeqCst);
+            barrier::full();
         }
     }
 

@@ -3,6 +3,8 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use byway_process::barrier;
+
 use super::replies::Fetch;
 use super::{MAX_FETCHES, Obstacle, Responder};
 use crate::keys::{Source, excerpt, transfer};
@@ -107,6 +109,8 @@ impl Responder {
         let take =
             |_| shared.receives.take(self.inbox.rq, &mut self.list).ok_or(Obstacle::NotReady);
         let receive = immediate.map(take).transpose()?;
+        // As with a card, a program that watches memory for one write then finds the earlier ones.
+        barrier::before_publishing();
         transfer([Source::from(payload)], [sink]);
         self.message = (!is_last).then(|| Message::Write { rest: rest.after(part), len });
         let qp = self.inbox.qp;
