@@ -76,7 +76,8 @@ pub struct PortInfo {
     pub grh_required: bool,
     /// The largest packet payload that its link carries now.
     pub mtu: Mtu,
-    /// The bits of data that its link carries in a second, if the port says.
+    /// The bits of data that its link carries in a second, if the port says. A device that is
+    /// software has no speed.
     pub speed: Option<u64>,
     /// The traffic class that the host's administrator has set for RoCE on it, if any.
     pub traffic_class: Option<u8>,

@@ -50,10 +50,10 @@ fn a_description_matches_what_opening_puts_in_force() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn the_device_proves_its_inline_data_and_reports_its_speed() {
+fn the_device_proves_its_inline_data_and_only_a_card_has_a_speed() {
     let (device, _) = open();
     assert!(device.limits().inline >= 32, "{:?}", device.limits());
-    assert!(device.port().speed.is_some_and(|bits| bits >= 1_000_000_000), "{:?}", device.port());
+    assert_eq!(device.port().speed.is_none(), device.name().starts_with("rxe"));
     assert_eq!(device.next_event().unwrap(), None);
 }
 

@@ -12,9 +12,12 @@ use crate::{
 
 /// Broadcom's PCI vendor number.
 const BROADCOM: u32 = 0x14e4;
+/// Soft-RoCE's, in old kernels and in current ones.
+const SOFT_ROCE: [u32; 2] = [0, 0xff_ffff];
 
 pub(super) fn device(context: &Context) -> io::Result<DeviceInfo> {
     let attr = context.query_device()?;
+    let is_software = SOFT_ROCE.contains(&attr.orig_attr.vendor_id);
     Ok(DeviceInfo {
         name: context.name.to_string(),
         numa_node: host::numa_node(&context.sysfs),
@@ -24,7 +27,7 @@ pub(super) fn device(context: &Context) -> io::Result<DeviceInfo> {
         is_fork_safe: host::is_fork_safe(context.library),
         limits: limits(&attr),
         ports: (1..=attr.orig_attr.phys_port_cnt)
-            .map(|number| port(context, number))
+            .map(|number| port(context, number, is_software))
             .collect::<Result<_, _>>()?,
     })
 }
@@ -69,7 +72,7 @@ fn limits(extended: &sys::ibv_device_attr_ex) -> Limits {
     }
 }
 
-fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
+fn port(context: &Context, number: u8, is_software: bool) -> io::Result<PortInfo> {
     let attr = context.query_port(number)?;
     let is_ethernet = attr.link_layer == sys::IBV_LINK_LAYER_ETHERNET;
     let link = if is_ethernet { Link::Ethernet } else { Link::InfiniBand };
@@ -92,7 +95,8 @@ fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
         lid: Lid(attr.lid),
         grh_required: attr.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
         mtu: Mtu::ALL[(mtu - sys::IBV_MTU_256) as usize],
-        speed: speed(attr.active_width, lane_speed, link),
+        // Soft-RoCE gives the speed of the NIC beneath it, which says nothing of its own.
+        speed: speed(attr.active_width, lane_speed, link).filter(|_| !is_software),
         traffic_class: host::traffic_class(&context.sysfs, number),
         max_message: attr.max_msg_sz,
         gids: gids.collect::<Result<_, _>>()?,
