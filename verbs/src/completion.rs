@@ -14,6 +14,7 @@ pub enum Wake {
     /// Any.
     Always,
     /// Failures, and receives of what was sent with [`SOLICITED`](crate::SendFlags::SOLICITED).
+    /// A device that cannot tell these from others, such as MANA, notifies of any.
     Solicited,
 }
 

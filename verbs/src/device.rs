@@ -129,6 +129,12 @@ impl<P: Provider> Device<P> {
         P::memlock_limit(self.context())
     }
 
+    /// How many open devices share that limit now, this one included. One that has been opened
+    /// twice counts twice.
+    pub fn open_devices(&self) -> usize {
+        P::open_devices(self.context())
+    }
+
     /// Named counts of its own doings, such as retransmissions, if it keeps any.
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
         P::counters(self.context())

@@ -105,6 +105,11 @@ pub(crate) unsafe trait Backend: Sized + 'static {
         0
     }
 
+    /// How many open devices share that limit now, this one included, if that is known.
+    fn open_devices(_context: &Self::Context) -> usize {
+        1
+    }
+
     /// Takes and acknowledges the next asynchronous event.
     fn next_event(context: &Self::Context) -> io::Result<Option<Event>>;
 

@@ -157,8 +157,8 @@ impl<P: Provider> SendQueue<P> {
         receives: impl Iterator<Item = (u64, [Sge; 1])>,
         shared: &mut Shared<P>,
     ) {
-        // SAFETY: passed on to the caller.
         if !self.has_stopped
+            // SAFETY: passed on to the caller.
             && let Err(error) = unsafe { self.qp.post_receives(receives) }
         {
             self.fail_post(error.refusal, shared);

@@ -96,8 +96,10 @@ impl Sizes {
             frames.clamp(WINDOWS.0 as usize, WINDOWS.1 as usize).next_power_of_two() as u32;
 
         // The rails together leave half of the limit for links and for the program's buffers. Of a
-        // rail's share, an eighth is for completions, and the rest for buffers.
-        let share = device.memlock_limit().map_or(u64::MAX, |limit| limit / 2 / devices as u64);
+        // rail's share, an eighth is for completions, and the rest for buffers. More rails than
+        // devices mean more endpoints than one, whose rails must fit in that other half.
+        let parts = if device.open_devices() > devices { 8 * devices } else { 2 * devices };
+        let share = device.memlock_limit().map_or(u64::MAX, |limit| limit / parts as u64);
         let most = |bytes: u64, each: u64| u32::try_from(bytes / each).unwrap_or(u32::MAX);
         let buffers = most(share / 8 * 7, frame as u64).max(FEWEST_BUFFERS);
         let wanted = if limits.shared_depth > 0 { COMPLETIONS.0 } else { COMPLETIONS.1 };

@@ -10,7 +10,7 @@ use std::{io, ptr};
 
 use rustix::thread::sched_getcpu;
 
-use super::context::Context;
+use super::context::{ALIBABA, BROADCOM, Context};
 use super::object::{Object, check, check_ready, set_nonblocking, supported};
 use super::sys;
 use crate::{Completion, Wake};
@@ -45,6 +45,15 @@ impl Cq {
                 vector,
             );
             Object::new(raw, library.ibv_destroy_cq, channel)
+        };
+        let cq = match cq {
+            // erdma's provider gives this for any failure. The size is valid, so memory is short.
+            Err(error)
+                if error.raw_os_error() == Some(libc::EIO) && context.is_made_by(ALIBABA)? =>
+            {
+                Err(io::Error::from_raw_os_error(libc::ENOMEM))
+            }
+            other => other,
         }?;
         let cq = Self { object: Arc::new(cq), poll };
         set_nonblocking(cq.as_fd())?;
@@ -53,7 +62,10 @@ impl Cq {
 
     pub(super) fn resize(&mut self, depth: u32) -> io::Result<()> {
         let depth = c_int::try_from(depth).map_err(|_| io::ErrorKind::InvalidInput)?;
-        let resize = supported(self.context().library.ibv_resize_cq)?;
+        // When a resize fails, as it does at the limit on locked memory, Broadcom's provider frees
+        // the ring that is still in use (`bnxt_re_resize_cq`).
+        let is_safe = !self.context().is_made_by(BROADCOM)?;
+        let resize = supported(self.context().library.ibv_resize_cq.filter(|_| is_safe))?;
         // SAFETY: the queue is alive, and the borrow keeps anyone from polling it meanwhile.
         check(unsafe { resize(self.raw(), depth) })
     }
@@ -83,7 +95,13 @@ impl Cq {
     pub(super) fn arm(&mut self, wake: Wake) -> io::Result<()> {
         let notify = supported(self.context().table().req_notify_cq)?;
         // SAFETY: the queue is alive.
-        check(unsafe { notify(self.raw(), (wake == Wake::Solicited).into()) })
+        match check(unsafe { notify(self.raw(), (wake == Wake::Solicited).into()) }) {
+            // MANA cannot tell solicited messages from others.
+            Err(error) if error.kind() == io::ErrorKind::Unsupported && wake != Wake::Always => {
+                self.arm(Wake::Always)
+            }
+            other => other,
+        }
     }
 
     pub(super) fn acknowledge(&mut self) -> io::Result<bool> {

@@ -8,7 +8,7 @@ use std::mem::{self, offset_of};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::{fs, io};
 
 use rustix::fs::{Access, access};
@@ -20,6 +20,18 @@ use crate::{Error, Event, QpNumber, Result};
 
 /// Where the kernel lists its RDMA devices.
 const SYSFS: &str = "/sys/class/infiniband";
+
+/// PCI's numbers for the vendors whose providers need care.
+pub(super) const ALIBABA: u32 = 0x1ded;
+pub(super) const BROADCOM: u32 = 0x14e4;
+
+/// Each open device holds a clone.
+static OPEN: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+
+/// How many devices this process has open, with one that is open twice counted twice.
+pub(super) fn open_devices() -> usize {
+    Arc::strong_count(&OPEN) - 1
+}
 
 /// The names of the devices that either the library or the kernel knows.
 pub(super) fn devices() -> Result<Vec<String>> {
@@ -134,7 +146,7 @@ macro_rules! extended {
 /// An open device.
 #[derive(Clone)]
 pub struct Context {
-    object: Arc<Object<sys::ibv_context, ()>>,
+    object: Arc<Object<sys::ibv_context, Arc<()>>>,
     pub(super) library: &'static Library,
     pub(super) name: Arc<str>,
     /// The device's folder in sysfs.
@@ -173,11 +185,10 @@ impl Context {
             sysfs = Path::new(SYSFS).join(name);
         }
         // SAFETY: the list is alive, and the context is new and refers to nothing else.
-        let object =
-            unsafe { Object::new((library.ibv_open_device)(raw), library.ibv_close_device, ()) }
-                .map_err(|cause| {
-                    open_error(name, "open the device", denial(&node).unwrap_or(cause))
-                })?;
+        let object = unsafe {
+            Object::new((library.ibv_open_device)(raw), library.ibv_close_device, OPEN.clone())
+        }
+        .map_err(|cause| open_error(name, "open the device", denial(&node).unwrap_or(cause)))?;
         let context =
             Self { object: Arc::new(object), library, name: name.into(), sysfs: sysfs.into() };
         set_nonblocking(context.as_fd())
@@ -199,6 +210,10 @@ impl Context {
     pub(super) fn completion_vectors(&self) -> c_int {
         // SAFETY: the context is open.
         unsafe { (*self.raw()).num_comp_vectors }.max(1)
+    }
+
+    pub(super) fn is_made_by(&self, vendor: u32) -> io::Result<bool> {
+        Ok(self.query_device()?.orig_attr.vendor_id == vendor)
     }
 
     /// As `ibv_query_device_ex`. What an old library or driver does not know is zero.

@@ -59,6 +59,10 @@ unsafe impl Backend for Ibv {
         host::memlock_limit()
     }
 
+    fn open_devices(_: &Self::Context) -> usize {
+        context::open_devices()
+    }
+
     fn next_event(context: &Self::Context) -> io::Result<Option<Event>> {
         context.next_event()
     }

@@ -3,17 +3,17 @@
 use std::ffi::{CStr, c_int};
 use std::{io, mem};
 
-use super::context::Context;
+use super::context::{BROADCOM, Context};
 use super::{host, sys};
 use crate::{
     Atomics, DeviceInfo, Gid, GidEntry, GidKind, Lid, Limits, Link, Mtu, PartitionKey, PortInfo,
     PortState,
 };
 
-/// Broadcom's PCI vendor number.
-const BROADCOM: u32 = 0x14e4;
 /// Soft-RoCE's, in old kernels and in current ones.
 const SOFT_ROCE: [u32; 2] = [0, 0xff_ffff];
+/// MANA's driver gives its largest message as 0 before Linux commit c9a40f6531b8, and then as this.
+const UNSTATED_MAX_MESSAGE: u32 = 16 << 20;
 
 pub(super) fn device(context: &Context) -> io::Result<DeviceInfo> {
     let attr = context.query_device()?;
@@ -98,7 +98,7 @@ fn port(context: &Context, number: u8, is_software: bool) -> io::Result<PortInfo
         // Soft-RoCE gives the speed of the NIC beneath it, which says nothing of its own.
         speed: speed(attr.active_width, lane_speed, link).filter(|_| !is_software),
         traffic_class: host::traffic_class(&context.sysfs, number),
-        max_message: attr.max_msg_sz,
+        max_message: if attr.max_msg_sz == 0 { UNSTATED_MAX_MESSAGE } else { attr.max_msg_sz },
         gids: gids.collect::<Result<_, _>>()?,
         partitions: partitions.collect(),
         engine: None,
