@@ -1,6 +1,7 @@
 //! The `byway` command and the examples, run as a user runs them.
 
 mod bench;
+mod cards;
 mod check;
 mod completions;
 mod deaths;

@@ -1,0 +1,253 @@
+//! Vendors' RDMA cards, as the stand-in for libibverbs in `testbed/ibverbs` plays them.
+//!
+//! A process loads one libibverbs, so every test starts others. The stand-in keeps its own record of
+//! what each card carried, so a run that fell back to another transport does not pass.
+
+#![cfg(feature = "ibv")]
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use byway_btl::testing::Bench;
+use byway_btl::verbs::{Ibv, PortOptions, Verbs};
+use byway_btl::{Armed, Btl, Path, Source, Urgency, conformance, sleep_on};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::{BYWAY, Outcome, assert_has, command, own_program, run};
+
+/// The limit on locked memory that most distributions give a user.
+const USUAL_LIMIT: u64 = 8 << 20;
+
+/// The folder of the built library.
+static LIBRARY: LazyLock<&str> = LazyLock::new(|| {
+    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/ibverbs");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../testbed/ibverbs/build");
+    run(command(script, &[]).arg(folder)).expect(0);
+    folder
+});
+
+/// A host with stand-in cards.
+struct Host {
+    cards: &'static str,
+    folder: TempDir,
+    /// The limit on each process's locked memory, which binds root too.
+    memlock: Option<u64>,
+}
+
+impl Host {
+    fn new(cards: &'static str) -> Self {
+        Self { cards, folder: TempDir::new().unwrap(), memlock: Some(USUAL_LIMIT) }
+    }
+
+    fn command(&self, program: &str, arguments: &str) -> Command {
+        let variables = [
+            ("LD_LIBRARY_PATH", *LIBRARY),
+            ("STANDIN_CARDS", self.cards),
+            ("STANDIN_FOLDER", self.folder.path().to_str().unwrap()),
+            ("STANDIN_IPC_LOCK", if self.memlock.is_some() { "0" } else { "1" }),
+        ];
+        let mut command = command(program, &variables);
+        command.args(arguments.split_whitespace());
+        if let Some(bytes) = self.memlock {
+            let limit = move || {
+                // Only root has the capability, or may give it up.
+                let _ = remove_capability_from_bounding_set(CapabilitySet::IPC_LOCK);
+                let both = Some(bytes);
+                Ok(setrlimit(Resource::Memlock, Rlimit { current: both, maximum: both })?)
+            };
+            // SAFETY: it makes only system calls.
+            unsafe { command.pre_exec(limit) };
+        }
+        command
+    }
+
+    fn byway(&self, arguments: &str) -> Outcome {
+        run(&mut self.command(BYWAY, arguments))
+    }
+
+    /// Runs this module's ignored tests whose names start so.
+    fn test(&self, name: &str) {
+        let program = std::env::current_exe().unwrap();
+        let options = format!("--ignored --test-threads 1 cards::{name}");
+        let outcome = run(&mut self.command(program.to_str().unwrap(), &options)).expect(0);
+        assert_has(&outcome.stdout, &["... ok"]);
+    }
+
+    /// Asserts that `byway check` passes over these devices, and gives its standard error.
+    fn check(&self, devices: &[&str], ranks: u32, variables: &[(&str, &str)]) -> String {
+        let rails: Vec<_> = devices.iter().map(|device| format!("verbs:{device}")).collect();
+        let options = format!("check --json --seconds 0 -n {ranks} --btl {}", rails.join(","));
+        let outcome = run(self.command(BYWAY, &options).envs(variables.iter().copied())).expect(0);
+        let report = outcome.json();
+        assert_eq!((&report["passed"], &report["transports"]), (&json!(true), &json!(rails)));
+        assert!(devices.iter().all(|device| self.carried(device, "bytes") > 1 << 20));
+        outcome.stderr
+    }
+
+    /// One of the stand-in's counts, over all the queue pairs that a device has had.
+    fn carried(&self, device: &str, count: &str) -> u64 {
+        let record = fs::read_to_string(self.folder.path().join("traffic")).unwrap();
+        let lines = record.lines().filter_map(|line| line.strip_prefix(device));
+        let values = lines.flat_map(str::split_whitespace).filter_map(|it| it.split_once('='));
+        values.filter(|&(name, _)| name == count).map(|(_, it)| it.parse::<u64>().unwrap()).sum()
+    }
+}
+
+/// A profile, and what Byway should make of it.
+struct Card {
+    profile: &'static str,
+    device: &'static str,
+    inline: bool,
+    atomics: bool,
+}
+
+impl Card {
+    fn conforms(&self) {
+        // Each test has both ends of its link in one process.
+        let host = Host { memlock: None, ..Host::new(self.profile) };
+        host.test("on_the_first_card::");
+        self.assert_used(&host);
+        Host::new(self.profile).test("a_completion_queue_outlives_the_want_of_locked_memory");
+    }
+
+    fn passes_check(&self) {
+        let host = Host::new(self.profile);
+        host.check(&[self.device], 3, &[]);
+        self.assert_used(&host);
+    }
+
+    fn assert_used(&self, host: &Host) {
+        let carried = |count| host.carried(self.device, count);
+        assert!(carried("sends") > 100 && carried("writes") > 0 && carried("reads") > 0);
+        // Opening a device sends a few by itself.
+        assert_eq!(carried("inlined") > 50, self.inline, "{} inline", carried("inlined"));
+        assert_eq!(carried("atomics") > 0, self.atomics);
+    }
+}
+
+macro_rules! cards {
+    ($($profile:ident: $device:literal, inline $inline:literal, atomics $atomics:literal;)*) => {$(
+        mod $profile {
+            const CARD: super::Card = super::Card {
+                profile: stringify!($profile),
+                device: $device,
+                inline: $inline,
+                atomics: $atomics,
+            };
+
+            #[test]
+            fn conforms() {
+                CARD.conforms();
+            }
+
+            #[test]
+            fn passes_check() {
+                CARD.passes_check();
+            }
+        }
+    )*};
+}
+
+cards! {
+    mlx5: "mlx5_0", inline true, atomics true;
+    bnxt_re: "bnxt_re0", inline true, atomics true;
+    irdma: "irdma0", inline true, atomics false;
+    mana: "mana_0", inline false, atomics false;
+    ionic: "ionic_0", inline true, atomics true;
+    erdma: "erdma_0", inline true, atomics true;
+}
+
+#[test]
+fn cards_of_two_vendors_share_the_traffic_where_locked_memory_has_no_limit() {
+    let host = Host { memlock: None, ..Host::new("mlx5,bnxt_re") };
+    assert_eq!(host.check(&["bnxt_re1", "mlx5_0"], 2, &[]), "");
+}
+
+#[test]
+fn efa_and_iwarp_are_named_with_what_to_use_instead() {
+    let efa = ["efa_0", "EFA", "no reliable connections", "use tcp"];
+    let iwarp = ["cxgb4_0", "iWARP", "librdmacm", "RoCE mode"];
+    for (profile, parts) in [("efa", efa), ("cxgb4", iwarp)] {
+        let host = Host::new(profile);
+        assert_has(&host.byway("check --btl verbs").expect(1).stderr, &parts);
+        assert_has(&host.byway("info").expect(0).stdout, &parts[..2]);
+    }
+}
+
+#[test]
+fn timeouts_of_the_move_to_rtr_are_outlasted() {
+    let host = Host::new("ionic");
+    assert_eq!(host.check(&["ionic_0"], 2, &[("STANDIN_RTR_TIMEOUTS", "3")]), "");
+    assert!(host.carried("ionic_0", "rtr_timeouts") >= 2 * 3);
+}
+
+/// Each survivor stops a queue pair that has requests in flight, and goes on with its others.
+#[test]
+fn survivors_outlive_a_rank_that_is_killed() {
+    for profile in ["mlx5", "bnxt_re", "mana", "erdma"] {
+        let host = Host::new(profile);
+        let mut launcher = host.command(BYWAY, "run -n 3 --grace 60 --");
+        launcher.env("BYWAY_BTL", "verbs").args(own_program("deaths::one_is_killed"));
+        let outcome = run(&mut launcher).expect(1);
+        assert_eq!(outcome.stdout.matches("1 passed").count(), 2, "{profile}: {}", outcome.stderr);
+    }
+}
+
+#[test]
+#[ignore = "a part of another test"]
+fn a_completion_queue_outlives_the_want_of_locked_memory() {
+    use byway_verbs::*;
+
+    let device = Device::open(&Ibv, None, &PortOptions::default()).unwrap();
+    let domain = ProtectionDomain::new(&device).unwrap();
+    let mut queue = CompletionQueue::new(&device, 16).unwrap();
+    let page = |_| MemoryRegion::new(&domain, 1, Access::LOCAL_WRITE).ok();
+    let pages: Vec<_> = (0..USUAL_LIMIT).map_while(page).collect();
+    assert!((1..=USUAL_LIMIT as usize / 4096).contains(&pages.len()));
+    assert!(matches!(CompletionQueue::new(&device, 16), Err(Error::Memlock { .. })));
+    assert!(queue.grow(2000).is_err());
+    queue.arm(Wake::Solicited).unwrap();
+    assert_eq!(queue.poll(&mut [Completion::default()]).unwrap(), 0);
+}
+
+/// What [`Card::conforms`] runs.
+mod on_the_first_card {
+    use super::*;
+
+    fn bench_with(options: PortOptions) -> Bench<Verbs<Ibv>> {
+        let open = || Verbs::open(&Ibv, None, &options).unwrap();
+        Bench::new(open(), open(), Path::Unix { pid: None })
+    }
+
+    conformance!(
+        #[ignore = "a part of another test"]
+        suite,
+        bench_with(PortOptions::default())
+    );
+
+    #[test]
+    #[ignore = "a part of another test"]
+    fn a_vanished_peer_exceeds_the_retries() {
+        let mut options = PortOptions::default();
+        options.retry_exponent = Some(10);
+        let mut bench = bench_with(options);
+        let far = bench.far();
+        far.btl.disconnect(far.link);
+        bench.send(b"anyone?", Source::EMPTY, Urgency::Now);
+        let (near, deadline) = (bench.near(), Instant::now() + Duration::from_secs(60));
+        while near.record.down.is_empty() {
+            if near.btl.arm() != Armed::Busy {
+                sleep_on([near.btl.signal().unwrap()], Some(deadline));
+            }
+            assert!(Instant::now() < deadline, "the failure woke no one");
+            near.poll();
+        }
+        assert_has(&near.record.down[0].1.to_string(), &["retries exceeded"]);
+    }
+}

@@ -1,0 +1,155 @@
+/* Protection domains, registrations, the limit on locked memory, and copies between processes.
+ *
+ * Nothing is really pinned. A copy reaches whatever is mapped at its address when it is made. */
+#include "standin.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/uio.h>
+
+#undef ibv_reg_mr
+
+/* The pages that this process has been charged for. */
+static size_t pinned;
+
+/* As Linux's ib_umem_get, which counts a page again for each registration that covers it. */
+int pin(struct life *life, uintptr_t start, size_t length) {
+    size_t page = getpagesize(), pages = howmany(start % page + length, page);
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    if (!setting("STANDIN_IPC_LOCK")) getrlimit(RLIMIT_MEMLOCK, &limit);
+    if (!limit.rlim_cur) return EPERM;
+    if (pinned + pages > limit.rlim_cur / page) return ENOMEM;
+    pinned += pages;
+    life->pinned += pages;
+    return 0;
+}
+
+void unpin(struct life *life) {
+    pinned -= life->pinned;
+    life->pinned = 0;
+}
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) {
+    LOCKED;
+    LIVE(context, context_of(context))->life.users++;
+    struct pd *pd = allocate(sizeof *pd);
+    *pd = (struct pd){.verbs.context = context, .life.owner = getpid()};
+    return &pd->verbs;
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd) {
+    LOCKED;
+    end_life(&LIVE(pd, pd)->life, __func__);
+    context_of(pd->context)->life.users--;
+    return 0;
+}
+
+/* Faults a range in, as pinning does, and says whether all of it is mapped with these rights. */
+static bool populate(uintptr_t start, size_t length, unsigned access) {
+    size_t offset = start % getpagesize();
+    int advice = access & IBV_ACCESS_LOCAL_WRITE ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+    return madvise((void *)(start - offset), offset + length, advice) == 0;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *verbs, void *address, size_t length, uint64_t iova,
+                                unsigned access) {
+    const unsigned remote_writes = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+    const unsigned known = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | remote_writes |
+                           IBV_ACCESS_ON_DEMAND | IBV_ACCESS_RELAXED_ORDERING;
+    struct pd *pd = LIVE(pd, verbs);
+    uintptr_t start = (uintptr_t)address;
+    bool is_on_demand = access & IBV_ACCESS_ON_DEMAND;
+    if (iova != start) die("%s: an address other than the memory's own is not modelled", __func__);
+    if (access & ~known || (access & remote_writes && !(access & IBV_ACCESS_LOCAL_WRITE)) ||
+        !length || length > PROFILE(pd)->device.max_mr_size || start + length < start)
+        return refuse(EINVAL);
+    if (is_on_demand && !PROFILE(pd)->has_on_demand_paging) return refuse(EOPNOTSUPP);
+
+    struct life life = {.owner = getpid()};
+    if (!is_on_demand) {
+        LOCKED;
+        int error = pin(&life, start, length);
+        if (error) return refuse(error);
+    }
+    bool is_mapped = is_on_demand || populate(start, length, access);
+    LOCKED;
+    if (!is_mapped) {
+        unpin(&life);
+        return refuse(EFAULT);
+    }
+    /* No key is used twice, and 0 is none. */
+    uint32_t key = ++fabric->key_end;
+    if (key == MAX_KEYS) die("the keys have run out");
+    struct mr *mr = allocate(sizeof *mr);
+    *mr = (struct mr){{verbs->context, verbs, address, length, key, key, key}, life, access};
+    fabric->keys[key] = mr;
+    pd->life.users++;
+    return &mr->verbs;
+}
+
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int access) {
+    return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, access);
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr) {
+    LOCKED;
+    end_life(&LIVE(mr, mr)->life, __func__);
+    LIVE(pd, mr->pd)->life.users--;
+    return 0;
+}
+
+static bool covers(const struct ibv_pd *pd, const struct ibv_sge *range, unsigned access) {
+    const struct mr *mr = range->lkey < MAX_KEYS ? fabric->keys[range->lkey] : NULL;
+    if (!mr || !mr->life.owner || mr->verbs.pd != pd || access & ~mr->access) return false;
+    uint64_t offset = range->addr - (uintptr_t)mr->verbs.addr;
+    return offset <= mr->verbs.length && range->length <= mr->verbs.length - offset;
+}
+
+bool permits(const struct qp *qp, const struct ibv_sge *range, unsigned access) {
+    return !range->length || covers(qp->verbs.pd, range, access);
+}
+
+int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t, struct ibv_sge *ranges,
+              uint32_t count) {
+    LOCKED;
+    if (!PROFILE(LIVE(pd, pd))->has_on_demand_paging) return EOPNOTSUPP;
+    unsigned write = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE ? IBV_ACCESS_LOCAL_WRITE : 0;
+    for (uint32_t i = 0; i < count; i++)
+        if (!covers(pd, &ranges[i], IBV_ACCESS_ON_DEMAND | write)) return EFAULT;
+    return 0;
+}
+
+/* A process that has exited or been replaced has no fabric, even before it is reaped. */
+bool is_alive(pid_t process) {
+    char byte;
+    struct iovec here = {&byte, 1}, there = {fabric, 1};
+    if (process_vm_readv(process, &here, 1, &there, 1, 0) == 1) return true;
+    if (errno == EPERM) die("process %d may not be reached by process_vm_readv", process);
+    return false;
+}
+
+/* Moves `length` bytes between a buffer and a span, from `offset` in the span. */
+static bool move(__typeof__(process_vm_readv) call, char *buffer, struct span span, size_t offset,
+                 size_t length) {
+    for (const struct ibv_sge *entry = span.entries; length; entry++) {
+        size_t skipped = MIN(offset, entry->length), part = MIN(length, entry->length - skipped);
+        struct iovec here = {buffer, part}, there = {(void *)(entry->addr + skipped), part};
+        if (call(span.process, &here, 1, &there, 1, 0) != (ssize_t)part) {
+            if (!is_alive(span.process)) return false;
+            die("process %d has unmapped %p, which a request uses", span.process, there.iov_base);
+        }
+        offset -= skipped, buffer += part, length -= part;
+    }
+    return true;
+}
+
+bool copy(struct span to, struct span from, size_t length) {
+    static char buffer[1 << 17];
+    for (size_t done = 0, part; done < length; done += part) {
+        part = MIN(length - done, sizeof buffer);
+        if (!move(process_vm_readv, buffer, from, done, part) ||
+            !move(process_vm_writev, buffer, to, done, part))
+            return false;
+    }
+    return true;
+}
