@@ -9,7 +9,7 @@ use super::*;
 use crate::{Listen, LogLevel, PortOptions, Transport};
 
 /// Every variable but the secret's, each with a value that is not its default, as it is shown.
-const EXAMPLE: [(&str, &str); 19] = [
+const EXAMPLE: [(&str, &str); 20] = [
     ("BYWAY_BTL", "sm,verbs:mlx5_0"),
     ("BYWAY_LISTEN", "[::1]:7000"),
     ("BYWAY_PORTS", "40000-40099"),
