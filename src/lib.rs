@@ -49,7 +49,8 @@ pub use byway_btl::{
 };
 pub use byway_pml::{
     Atomics, Counters, Envelope, Error, Event, Group, LockKind, MAX_OUTSTANDING, Number, Op,
-    Pattern, Peer, Place, Protocols, RailCounters, Rank, Result, Rights, Status, Tag,
+    Pattern, Peer, Place, Protocols, RailChoice, RailCounters, RailState, Rank, Result, Rights,
+    Status, Tag,
 };
 pub use byway_verbs::Subnets;
 

@@ -28,6 +28,10 @@ pub enum Error {
     /// This rail does not lead to the peer.
     #[error("{0}")]
     Unreachable(String),
+    /// [`Btl::connect`](crate::Btl::connect) was held up by a peer's address that did not resolve.
+    /// Another try may work, or may be held up as long.
+    #[error("{0}")]
+    TimedOut(String),
     /// The BTL, or this link of it, lacks the operation. The caller should emulate it.
     #[error("{0} is not available on this link")]
     Unsupported(&'static str),

@@ -54,7 +54,7 @@ pub use rma::{Access, Action, Atomics, AttachmentId, LockKind, Memory, Signal};
 pub use tag::{Mode, UnexpectedMessage};
 pub use types::{
     Context, Counters, Envelope, Error, Event, KeyId, MAX_OUTSTANDING, MAX_RAILS, NO_PEER, OpId,
-    Pattern, Peer, Protocols, RailCounters, Result, Rights, Status, Tag,
+    Pattern, Peer, Protocols, RailChoice, RailCounters, RailState, Result, Rights, Status, Tag,
 };
 pub use wire::Place;
 pub use worker::{BiasedLock, Entered, Watch, Worker, WorkerRef, wait_on_workers};

@@ -1,7 +1,7 @@
 //! Watching an endpoint's connections from another thread.
 
 use crate::transport::WorkerRef;
-use crate::{Endpoint, Peer, Result};
+use crate::{Counters, Endpoint, Peer, RailChoice, Result};
 
 /// A view of an [`Endpoint`]'s connections, for a thread that supervises the one that uses it.
 ///
@@ -22,6 +22,23 @@ impl Monitor {
     /// The error that a send to the peer would give, such as [`PeerLost`](crate::Error::PeerLost).
     pub fn is_connected(&self, peer: Peer) -> Result<bool> {
         self.0.with(|core| core.is_connected(peer))?
+    }
+
+    /// What each rail does for a peer, and why: first those that are paired with one of the peer's, from
+    /// the most exclusive and quickest. The list is empty until the peer is connected.
+    ///
+    /// # Errors
+    /// As for [`is_connected`](Self::is_connected), and it starts to connect in the same way.
+    pub fn rail_choices(&self, peer: Peer) -> Result<Vec<RailChoice>> {
+        self.0.with(|core| core.is_connected(peer).map(|_| core.rail_choices(peer)))?
+    }
+
+    /// As [`Endpoint::counters`].
+    ///
+    /// # Errors
+    /// If the endpoint is gone.
+    pub fn counters(&self) -> Result<Counters> {
+        self.0.with(|core| core.counters())
     }
 }
 

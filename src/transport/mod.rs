@@ -71,22 +71,21 @@ mod rdma {
             Ok(names) => names,
             Err(DeviceError::NoLibrary | DeviceError::NoDevice) => Vec::new(),
             Err(error) => {
-                pass_over("libibverbs", &error);
+                pass_over("libibverbs", &error, true);
                 Vec::new()
             }
         };
-        let (mut opened, mut outside) = (Vec::new(), None);
+        let (mut opened, mut failed, mut outside) = (Vec::new(), Vec::new(), None);
         for name in &names {
             match open(Some(name), config) {
                 Ok(btl) => opened.push(btl),
                 Err(error) if is_outside_subnets(&error) => outside = Some((name, error)),
-                Err(error) => pass_over(name, &error),
+                Err(error) => failed.push((name, error)),
             }
         }
         // The user meant to leave these out, unless that leaves none.
-        if let Some((name, error)) = outside.filter(|_| opened.is_empty()) {
-            pass_over(name, &error);
-        }
+        failed.extend(outside.filter(|_| opened.is_empty()));
+        failed.iter().for_each(|(name, error)| pass_over(name, error, opened.is_empty()));
         opened
     }
 
@@ -95,8 +94,9 @@ mod rdma {
         matches!(cause.downcast_ref(), Some(DeviceError::OutsideSubnets { .. }))
     }
 
-    fn pass_over(device: &str, why: &impl std::fmt::Display) {
-        byway_process::warn_once(device, || format!("passing over an RDMA device: {why}"));
+    fn pass_over(device: &str, why: &impl std::fmt::Display, leaves_none: bool) {
+        let outcome = if leaves_none { ", so other hosts are reached over TCP" } else { "" };
+        byway_process::warn_once(device, || format!("passing over an RDMA device{outcome}: {why}"));
     }
 }
 

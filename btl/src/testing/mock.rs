@@ -315,6 +315,10 @@ unsafe impl<const KEY: usize> Btl for Mock<KEY> {
     }
 
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {
+        let timeouts = &self.quirks.probe.connect_timeouts;
+        if timeouts.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
+            return Err(Error::TimedOut("the peer's address did not resolve".into()));
+        }
         let id = card.bytes.try_into().map_err(|_| Error::Malformed("a card of another length"))?;
         let far = PORTS.lock().unwrap().get(&u64::from_le_bytes(id)).and_then(Weak::upgrade);
         self.connections[link.0 as usize].far = far.ok_or(Error::Closed)?;

@@ -24,6 +24,8 @@ pub enum Fault {
 pub struct Probe {
     /// While set, nothing leaves the mock.
     pub held: AtomicBool,
+    /// How many more calls of `connect` time out, as if nobody answered ARP.
+    pub connect_timeouts: AtomicUsize,
     /// How many more calls of `quiesce` answer false, as if the peer were stopped in mid-copy. Until
     /// one answers true, the peer's puts and gets still reach this end's memory.
     pub quiesce_refusals: AtomicUsize,

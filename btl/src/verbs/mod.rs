@@ -79,7 +79,8 @@ impl<P: Provider> Verbs<P> {
         let sizes = Sizes::of(&device, Device::names(provider)?.len().max(1))?;
         let table = ConnectionTable::new(Port::new(&device)?, sizes)?;
         let (poller, locator) = (Poller::new(&table, &sizes)?, Locator::of(&device));
-        let attributes = sizes.attributes(&device);
+        let mut attributes = sizes.attributes(&device);
+        attributes.latency += locator::detour(device.info());
         Ok(Self { table, poller, staging: [0; INLINE], locator, sizes, attributes })
     }
 

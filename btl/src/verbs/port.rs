@@ -17,7 +17,10 @@ pub(super) const SCRATCH: usize = 4096;
 
 impl From<byway_verbs::Error> for Error {
     fn from(error: byway_verbs::Error) -> Self {
-        Self::Device(error.into())
+        match error {
+            byway_verbs::Error::TimedOut { .. } => Self::TimedOut(error.to_string()),
+            error => Self::Device(error.into()),
+        }
     }
 }
 

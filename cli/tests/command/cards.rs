@@ -187,6 +187,20 @@ fn timeouts_of_the_move_to_rtr_are_outlasted() {
     assert!(host.carried("ionic_0", "rtr_timeouts") >= 2 * 3);
 }
 
+#[test]
+fn tcp_is_warned_of_when_arp_goes_unanswered_or_no_card_opens_but_not_when_it_was_asked_for() {
+    let stderr = |cards, options: &str| {
+        let (host, bench) = (Host::new(cards), format!("bench latency --sizes 8 --ms 1 {options}"));
+        run(host.command(BYWAY, &bench).env("STANDIN_RTR_TIMEOUTS", "4000000000")).expect(0).stderr
+    };
+    let slower = "goes over tcp:lo, which is slower than verbs:ionic_0";
+    let unanswered = stderr("ionic", "--btl verbs,tcp:lo");
+    assert_has(&unanswered, &[slower, "timed out finding the MAC address", "byway check --pairs"]);
+    assert_eq!(unanswered.matches(slower).count(), 2, "each rank warns once: {unanswered}");
+    assert_has(&stderr("efa", ""), &["other hosts are reached over TCP", "efa_0"]);
+    assert_eq!(stderr("efa", "--btl tcp:lo"), "");
+}
+
 /// Each survivor stops a queue pair that has requests in flight, and goes on with its others.
 #[test]
 fn survivors_outlive_a_rank_that_is_killed() {

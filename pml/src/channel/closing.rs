@@ -82,11 +82,6 @@ impl Channels {
     /// Has a channel that has broken torn down. After the peer's goodbye, that is its normal end.
     pub fn fail(&mut self, peer: Peer, mut cause: String) {
         let Some(channel) = self.get(peer) else { return };
-        if let Phase::Wiring(wireup) = &channel.phase
-            && !wireup.reasons().is_empty()
-        {
-            cause = format!("{cause} ({})", wireup.reasons());
-        }
         if let Some(identity) = &channel.identity {
             cause = format!("{cause} [{identity}]");
         }

@@ -9,12 +9,9 @@ use super::failover::{Failover, Outages};
 use super::lane::Standing;
 use super::peers::Whereabouts;
 use super::state::Phase;
-use super::wireup::{Progress, Wireup, Wiring};
+use super::wireup::{OUT_OF_TURN, Progress, Wireup, Wiring};
 use super::{Channel, Channels, DeferredEvent, Rails, Resolver};
-use crate::clock::now;
 use crate::types::{Error, Event, MAX_OUTSTANDING, Peer, RailIndex, Result};
-
-const OUT_OF_TURN: &str = "it sent a control message out of turn";
 
 impl Channels {
     /// Makes a peer known, or finds it if it is. An earlier failure to reach it is forgotten.
@@ -174,7 +171,14 @@ impl Channels {
                 // Any other failure may be our own, and the peer may then still have our memory.
                 let has_hung_up = matches!(error, ControlError::HungUp | ControlError::Reset);
                 self.get(peer).into_iter().for_each(|it| it.has_hung_up = has_hung_up);
-                return Some(Some((peer, error.to_string())));
+                let mut cause = error.to_string();
+                if let Some(channel) = self.get(peer).filter(|it| !it.is_open())
+                    && let reasons = channel.reasons.list(rails)
+                    && !reasons.is_empty()
+                {
+                    cause = format!("{cause} ({reasons})");
+                }
+                return Some(Some((peer, cause)));
             }
             (_, None) => {}
         }
@@ -234,22 +238,24 @@ impl Channels {
             peer: channel.incarnation,
             serial: channel.serial,
             lanes: &mut channel.lanes,
+            reasons: &mut channel.reasons,
             identity: &mut channel.identity,
             credit: channel.ledger.window(),
             silence,
+            connect_timeout: self.settings.connect_timeout,
+            pause: Outages::urgent_wait(silence),
         };
         match step(wireup, &mut wiring) {
             Ok(Progress::Waiting) => {}
-            Ok(Progress::Paused) => self.review_at(Some(now() + Outages::urgent_wait(silence))),
+            Ok(Progress::Until(at)) => self.review_at(Some(at)),
             Ok(Progress::Done { credit, failover }) => {
-                let reasons = wireup.reasons();
                 self.control.settle(channel.incarnation);
                 channel.phase = Phase::Open;
                 channel.allowance.open(credit);
                 let (first, lanes) = (channel.sequence.next, channel.lanes.len());
                 channel.in_flight.make_room(lanes);
                 channel.failover = failover.map(|it| Failover::new(first, it, silence, lanes));
-                self.start_lanes(rails, peer, &reasons);
+                self.start_lanes(rails, peer);
                 let names = self.rails_to(rails, peer).join(", ");
                 tracing::debug!("{peer} is connected by {names}, the most exclusive that reach it");
             }
@@ -287,6 +293,12 @@ impl Channels {
         }
     }
 
+    pub(super) fn resume_wiring<B: Btl>(&mut self, rails: &mut Rails<B>, peer: Peer) {
+        if self.get(peer).is_some_and(|it| matches!(it.phase, Phase::Wiring(_))) {
+            self.wire(rails, peer, |wireup, wiring| wireup.resume(wiring));
+        }
+    }
+
     /// Has the channels reviewed no later than `at`.
     pub(super) fn review_at(&mut self, at: Option<Instant>) {
         self.next_review = self.next_review.into_iter().chain(at).min();
@@ -308,9 +320,8 @@ impl Channels {
         }
         for peer in self.connected() {
             match self.get(peer).map(|it| &it.phase) {
-                Some(Phase::Wiring(_)) => {
-                    self.wire(rails, peer, |wireup, wiring| wireup.resume(wiring))
-                }
+                // The news that the rails have just given goes first.
+                Some(Phase::Wiring(_)) => self.defer(peer, DeferredEvent::Resume(peer)),
                 Some(Phase::Open) => self.review_outages(rails, peer),
                 _ => {}
             }

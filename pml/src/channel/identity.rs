@@ -12,7 +12,7 @@ use crate::types::RailIndex;
 const LONGEST_NAME: usize = 80;
 
 /// An endpoint's host, process and rails, as it names them itself.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Identity {
     host: String,
     process: u32,

@@ -67,6 +67,11 @@ impl Lane {
         self.remote_rail
     }
 
+    /// Our rail, and the peer's.
+    pub(super) fn pair(&self) -> (RailIndex, RailIndex) {
+        (self.rail, self.remote_rail)
+    }
+
     pub fn link(&self) -> Link {
         self.link
     }

@@ -9,6 +9,7 @@
 //! turn at its [`Outlet`].
 
 mod base;
+mod choices;
 mod closing;
 mod connecting;
 mod control;
@@ -21,6 +22,7 @@ mod lane;
 mod outlet;
 mod peers;
 mod rails;
+mod reasons;
 mod retransmit;
 mod sequence;
 mod state;
@@ -55,7 +57,7 @@ use self::state::Queued;
 #[cfg(test)]
 pub use self::vitals::Vitals;
 #[cfg(test)]
-pub use self::wireup::Message as ControlMessage;
+pub use self::wireup::{Choice, Message as ControlMessage};
 use crate::op::{OpRef, Ops};
 use crate::types::{Error, Event, Peer, RailIndex, Result};
 use crate::wire::Body;
@@ -87,6 +89,8 @@ enum DeferredEvent {
     Epochs(Peer),
     /// The peer is this endpoint itself, and is to be linked.
     Loopback(Peer),
+    /// The channel's wire-up may have something due.
+    Resume(Peer),
     /// The channel has failed, and is to be torn down.
     Failed(Peer),
     /// Some links may have stopped draining.
@@ -230,6 +234,7 @@ impl Channels {
                 }
                 DeferredEvent::Epochs(peer) => self.heed_epochs(rails, peer),
                 DeferredEvent::Loopback(peer) => self.link_to_self(rails, peer),
+                DeferredEvent::Resume(peer) => self.resume_wiring(rails, peer),
                 DeferredEvent::Failed(peer) => return Some(peer),
                 DeferredEvent::Drained => self.release_remains(rails, ops),
             }

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use byway_btl::{
-    Attributes, Btl, Card, Descriptor, Link, MIN_EAGER_LIMIT, Sendi, Source, Token, Urgency,
+    Attributes, Btl, Card, Descriptor, Link, Linked, MIN_EAGER_LIMIT, Sendi, Source, Token, Urgency,
 };
 
 use super::lane::Standing;
@@ -28,6 +28,8 @@ pub struct Rail<B> {
     /// Its links that are active, and those that stand by or are on trial.
     links: usize,
     standbys: usize,
+    /// When joining a link last timed out, unless one has been joined since.
+    timed_out_at: Option<Instant>,
 }
 
 impl<B: Btl> Rail<B> {
@@ -122,7 +124,7 @@ impl<B: Btl> Rails<B> {
         let rail = |btl: B| {
             let counters =
                 RailCounters { name: btl.attributes().name.clone(), ..Default::default() };
-            Rail { btl, counters, links: 0, standbys: 0 }
+            Rail { btl, counters, links: 0, standbys: 0, timed_out_at: None }
         };
         let (linked, standing_by, draining) = Default::default();
         Ok(Self {
@@ -199,6 +201,23 @@ impl<B: Btl> Rails<B> {
         lane.link = link;
         self.set_standing(lane, new);
         Ok(card)
+    }
+
+    /// Joins a lane's new link to the other end.
+    pub(super) fn connect(&mut self, lane: &Lane, card: Card) -> Result<Linked, byway_btl::Error> {
+        let rail = &mut self[lane.rail];
+        let linked = rail.btl.connect(lane.link, card);
+        match linked {
+            Ok(_) => rail.timed_out_at = None,
+            Err(byway_btl::Error::TimedOut(_)) => rail.timed_out_at = Some(now()),
+            Err(_) => {}
+        }
+        linked
+    }
+
+    /// If [`connect`](Self::connect) is likely to time out on this rail, when it last did so on any.
+    pub(super) fn last_timeout(&self, rail: RailIndex) -> Option<Instant> {
+        self[rail].timed_out_at.and(self.all.iter().filter_map(|it| it.timed_out_at).max())
     }
 
     /// Ends a lane's link if it has one, and takes the lane to its next even epoch. The link may go

@@ -9,6 +9,7 @@ use super::credit::{Allowance, Ledger};
 use super::failover::Failover;
 use super::identity::Identity;
 use super::lane::{InFlight, Standing};
+use super::reasons::Reasons;
 use super::retransmit::Store;
 use super::sequence::Sequence;
 use super::wireup::Wireup;
@@ -67,6 +68,7 @@ pub struct Channel {
     /// The peer has closed the control channel, so it has ended the connection or died.
     pub(super) has_hung_up: bool,
     pub(super) lanes: Vec<Lane>,
+    pub(super) reasons: Reasons,
     /// The index of the first active lane.
     pub(super) first: usize,
     pub(super) in_flight: InFlight,
@@ -101,6 +103,7 @@ impl Channel {
             goodbye_end: None,
             has_hung_up: false,
             lanes: Vec::new(),
+            reasons: Reasons::default(),
             first: 0,
             in_flight: InFlight::default(),
             failover: None,

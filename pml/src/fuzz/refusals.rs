@@ -8,7 +8,7 @@ use byway_btl::{Btl, Contact, PeerIndex};
 use zerocopy::IntoBytes;
 
 use super::{engine, turn};
-use crate::channel::ControlMessage;
+use crate::channel::{Choice, ControlMessage};
 use crate::engine::Engine;
 use crate::types::{Event, KeyId, MAX_RAILS, RailIndex, Rights};
 use crate::wire::Body;
@@ -46,8 +46,16 @@ fn refusal_of(pairs: &[(u8, u8)]) -> String {
                 caller
                     .send(peer, &ControlMessage::Offer { pair, is_alone: false, card }, &[])
                     .unwrap();
-                caller.send(peer, &ControlMessage::Keep, &[]).unwrap();
             }
+            let choice = Choice {
+                credit: 0,
+                identity: Default::default(),
+                proven: pairs.iter().map(|&(from, to)| (RailIndex(from), RailIndex(to))).collect(),
+                spares: Vec::new(),
+                has_failover: true,
+                reasons: Default::default(),
+            };
+            caller.send(peer, &ControlMessage::Done(choice), &[]).unwrap();
         }
         turn(&mut callee);
         let Ok(Event::Left(_, error)) = callee.core().next_event()? else { return None };
@@ -57,7 +65,9 @@ fn refusal_of(pairs: &[(u8, u8)]) -> String {
 
 #[test]
 fn an_offer_of_a_rail_that_is_taken_or_past_the_limit_is_refused() {
-    for pairs in [&[(MAX_RAILS as u8, 0)][..], &[(0, 0), (1, 0)], &[(0, 0), (0, 1)]] {
+    let past_the_limit = [vec![(MAX_RAILS as u8, 0)], vec![(0, 2)]];
+    let taken = [(0, 0), (1, 0), (0, 1)].map(|second| vec![(0, 0), second]);
+    for pairs in past_the_limit.iter().chain(&taken) {
         let error = refusal_of(pairs);
         assert!(error.contains("it offered a rail"), "{pairs:?}: {error}");
     }

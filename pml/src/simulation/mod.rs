@@ -51,6 +51,7 @@ impl Tally {
 
 /// Every fault, protocol and way of recovering. A run of many seeds must reach each.
 const EXPECTED: &[&str] = &[
+    "fault: address did not resolve",
     "fault: busy link",
     "fault: control message lost",
     "fault: cut before the wire-up",
@@ -65,6 +66,7 @@ const EXPECTED: &[&str] = &[
     "fault: landing cut short",
     "fault: link slow to drain",
     "fault: paused rank",
+    "fault: probe of another network",
     "fault: put lost after its local completion",
     "fault: refused registration",
     "fault: write arrived after its sender gave up",
@@ -121,6 +123,7 @@ const EXPECTED: &[&str] = &[
     "verified: get",
     "verified: lock",
     "verified: message",
+    "verified: miswired pair",
     "verified: put",
     "verified: revocation",
 ];

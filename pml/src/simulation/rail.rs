@@ -19,6 +19,8 @@ pub struct Design {
     medium: Medium,
     works_in_place: bool,
     refuses_some_registrations: bool,
+    /// Its addresses do not tell which of a peer's rails are on its network.
+    pub is_vague: bool,
 }
 
 impl Design {
@@ -44,7 +46,7 @@ impl Design {
         let drain = [0, 0, 10, 60][rng.usize(..4)];
         let medium = Medium { delay, depth, tells_of_closing: rng.bool(), drain };
         let (works_in_place, refuses_some_registrations) = (rng.bool(), rng.u8(..8) == 0);
-        Self { attributes, medium, works_in_place, refuses_some_registrations }
+        Self { attributes, medium, works_in_place, refuses_some_registrations, is_vague: false }
     }
 }
 
@@ -130,6 +132,21 @@ impl Rail {
         Ok(Some(Posted::Done))
     }
 
+    /// Joins an end to one on another network. A probe fails only after a long time.
+    fn connect_across(&self, near: usize, is_initiator: bool) -> Result<Linked, Error> {
+        let mut network = self.network.get();
+        if network.rng.u8(..8) == 0 {
+            network.tally.add("fault: address did not resolve", 1);
+            return Err(Error::TimedOut("nobody answered".into()));
+        }
+        if !is_initiator {
+            return Ok(Linked::Up);
+        }
+        network.tally.add("fault: probe of another network", 1);
+        network.ends[near].fails_at = Some(network.tick + network.rng.u64(..250));
+        Ok(Linked::Probing)
+    }
+
     fn is_cpu_driven(&self) -> bool {
         self.design.attributes.rdma.is_some_and(|it| it.cpu_driven)
     }
@@ -187,8 +204,9 @@ unsafe impl Btl for Rail {
         vec![self.index as u8]
     }
 
-    fn affinity(&self, _: Path, locator: &[u8]) -> Result<u8, Error> {
-        (locator == [self.index as u8]).then_some(0).ok_or(Error::Closed)
+    fn affinity(&self, path: Path, locator: &[u8]) -> Result<u8, Error> {
+        let may_reach = self.design.is_vague || locator == [self.index as u8];
+        (may_reach && path != Path::Own).then_some(0).ok_or(Error::Closed)
     }
 
     fn offer(&mut self, contact: Contact) -> Result<(Link, Card), Error> {
@@ -216,6 +234,9 @@ unsafe impl Btl for Rail {
 
     fn connect(&mut self, link: Link, card: Card) -> Result<Linked, Error> {
         let (near, far) = (link.0 as usize, usize::from_le_bytes(card.bytes.try_into().unwrap()));
+        if self.network.get().ends[far].rail != self.index {
+            return self.connect_across(near, near < far);
+        }
         self.network.get().ends[near].far = Some(far);
         // The initiator offers first.
         if near > far {

@@ -223,6 +223,8 @@ pub struct Run<'a> {
     team: Team,
     /// Whether the ranks sleep when they can, and so rely on their timers.
     is_sleepy: bool,
+    /// Whether the odd ranks have their two rails the other way round.
+    is_miswired: bool,
     /// The last that was seen of each rank's channel to each other.
     vitals: [[Vitals; MAX_RANKS]; MAX_RANKS],
     /// The faults still to come, and the tick of the next.
@@ -236,7 +238,11 @@ impl<'a> Run<'a> {
         NOW.set(Some(Instant::now()));
         let (network, ranks) = (Shared::new(rng.fork()), [2, 2, 3, MAX_RANKS][rng.usize(..4)]);
         let rails = [1, 2, 2, 2, MAX_RAILS, MAX_RAILS][rng.usize(..6)];
-        let designs = Vec::from_iter((0..rails).map(|rail| Design::random(&mut rng, rail)));
+        let mut designs = Vec::from_iter((0..rails).map(|rail| Design::random(&mut rng, rail)));
+        let is_vague = rng.u8(..4) == 0;
+        designs.iter_mut().for_each(|design| design.is_vague = is_vague);
+        // With more rails, two that are cut during a wire-up could not be told apart.
+        let is_miswired = is_vague && rails == 2 && rng.bool();
         let open = |rank| {
             let rail = |(index, design)| Rail::new((rank, index), design, network.clone());
             let settings = Settings {
@@ -249,7 +255,10 @@ impl<'a> Run<'a> {
                 close_timeout: Duration::MAX,
             };
             let calls = Box::new(Calls { rank, network: network.clone() });
-            let btls = designs.iter().cloned().enumerate().map(rail).collect();
+            let mut btls = Vec::from_iter(designs.iter().cloned().enumerate().map(rail));
+            if is_miswired && rank % 2 == 1 {
+                btls.reverse();
+            }
             let mut engine = Engine::new(btls, settings, calls).unwrap();
             engine.parts().0.channels.bound_copies(BOUNDS);
             if rng.u8(..4) == 0 {
@@ -270,7 +279,18 @@ impl<'a> Run<'a> {
         let engines = engines.into_iter().map(Some).collect();
         let (paused_until, asleep, closings, cuts, vitals) = Default::default();
         let world = World { rng, network, engines, paused_until, asleep, closings, rails, cuts };
-        Self { world, streams, owners, clients, team, is_sleepy, vitals, faults, last_cut: (0, 1) }
+        Self {
+            world,
+            streams,
+            owners,
+            clients,
+            team,
+            is_sleepy,
+            is_miswired,
+            vitals,
+            faults,
+            last_cut: (0, 1),
+        }
     }
 
     /// Runs until every rank has closed or died.
@@ -417,6 +437,12 @@ impl<'a> Run<'a> {
                 tally.add("recovery: copies at their bound", 1);
             }
             let lanes = channel.lanes();
+            let is_crossed = self.is_miswired && (rank + other) % 2 == 1;
+            let is_right = |lane: &Lane| (lane.rail() != lane.remote_rail()) == is_crossed;
+            assert!(lanes.len() == self.world.rails && lanes.iter().all(is_right), "{lanes:?}");
+            if is_crossed {
+                tally.add("verified: miswired pair", 1);
+            }
             let is_back = |&lane: &usize| lanes[lane].is_active() && lanes[lane].epoch() > 1;
             if (0..lanes.len()).filter(is_back).any(|lane| channel.depth(lane) > 0) {
                 tally.add("recovery: rail came back and carried", 1);

@@ -1,10 +1,12 @@
 //! The names, envelopes and errors that every layer shares. Nothing here holds an endpoint's state.
 
+mod choice;
 mod counters;
 mod envelope;
 mod error;
 mod ids;
 
+pub use choice::{RailChoice, RailState};
 pub use counters::{Counters, Protocols, RailCounters};
 pub use envelope::{Context, Envelope, Pattern, Status, Tag, Until};
 pub use error::{Error, Event, NOT_THROUGH_NIC, Result, Violation};

@@ -38,6 +38,8 @@ use crate::wire::{Body, Epochs};
 /// or so many for each of its lanes if that is more: one outage may take them all.
 const MAX_FUTILE_LINKS: usize = 16;
 const FUTILE_LINKS_PER_LANE: usize = 4;
+/// The topic of a warning.
+const FAILED_OVER: &str = "failing over to a rail without RDMA";
 
 /// What a channel keeps so that it can afford to lose a lane.
 pub struct Failover {
@@ -158,21 +160,21 @@ impl Channel {
 
 impl Channels {
     /// Puts the lanes of a channel that has just opened to use. Some may be lost already.
-    pub(in crate::channel) fn start_lanes<B: Btl>(
-        &mut self,
-        rails: &mut Rails<B>,
-        peer: Peer,
-        cause: &str,
-    ) {
+    pub(in crate::channel) fn start_lanes<B: Btl>(&mut self, rails: &mut Rails<B>, peer: Peer) {
         let Some(channel) = self.peers.channel(peer) else { return };
         channel.arrange_lanes(rails);
+        channel.warn_if_slow(rails, "connecting by a rail without RDMA");
+        let cause = channel.reasons.list(rails);
+        if !cause.is_empty() {
+            tracing::info!(%peer, "passed over {cause}");
+        }
         let lost = LaneSet::of_any(&channel.lanes, |lane| !lane.is_living());
         if !lost.is_empty() {
             let is_all = channel.living().is_empty();
             let Some(failover) = &mut channel.failover else {
-                return self.fail(peer, cause.into());
+                return self.fail(peer, cause);
             };
-            failover.cause = cause.into();
+            failover.cause = cause;
             lost.iter().for_each(|lane| failover.outages.begin(lane, is_all, now()));
             self.announce_epochs(rails, peer);
         }
@@ -200,6 +202,7 @@ impl Channels {
         rails.disconnect(lane);
         lane.epoch = lane.epoch.max(theirs & !1);
         if was_living {
+            channel.reasons.replace(rail, &cause);
             failover.note_loss(index, lane.epoch, cause);
             failover.outages.begin(index, is_last, now());
         } else {
@@ -285,6 +288,7 @@ impl<B: Btl> Outlet<'_, B> {
                 tracing::warn!("lost a link to {peer}, and went on over {heir}: {cause}");
             }
             self.rails[channel.lanes[lane].rail].counters.failovers += 1;
+            channel.warn_if_slow(self.rails, FAILED_OVER);
         }
         if failover.unconfirmed.is_empty() {
             failover.held.drain(..).for_each(|held| drop(held.release(self.ops, None)));

@@ -46,7 +46,7 @@ impl Outages {
     }
 
     /// The shortest and the longest wait at other times. By default they are 100 ms and 30 s.
-    fn waits(&self) -> (Duration, Duration) {
+    pub fn waits(&self) -> (Duration, Duration) {
         let unit = self.silence.min(LONGEST_UNIT);
         (unit / 100, 3 * unit)
     }

@@ -8,17 +8,35 @@
 //!
 //! Either end refuses a trial by losing it like any link. A message names the epoch that it is
 //! for, and means nothing in any other.
+//!
+//! Joining a link holds the engine up when it times out, as it does for seconds on a RoCE card whose
+//! peer answers no ARP. So the rails on which that has happened share one trial in each longest wait,
+//! among all the peers that have another lane.
 
 use std::time::Instant;
 
 use byway_btl::control::Frame;
-use byway_btl::{Btl, Card, Linked, Path, Role};
+use byway_btl::{Btl, Card, Error, Linked, Path, Role};
 
+use super::FAILED_OVER;
 use crate::channel::lane::Standing;
 use crate::channel::wireup::Message;
-use crate::channel::{Channels, Rails};
+use crate::channel::{Channel, Channels, Rails};
 use crate::clock::now;
 use crate::types::Peer;
+
+impl Channel {
+    /// Gives a lost lane this end of a new link, unless its rail is resting after a timeout.
+    fn begin_trial<B: Btl>(&mut self, rails: &mut Rails<B>, index: usize) -> Result<Card, Error> {
+        let failover = self.failover.as_ref().expect("only failover makes trials");
+        let (_, rest) = failover.outages.waits();
+        let timeout = rails.last_timeout(self.lanes[index].rail);
+        if timeout.is_some_and(|at| now() < at + rest) && !self.living().is_empty() {
+            return Err(Error::Unreachable("the last link on its rail timed out".into()));
+        }
+        rails.offer(&mut self.lanes[index], failover.terms, Standing::Trial)
+    }
+}
 
 impl Channels {
     /// Sends a control message on an open channel. If it is lost, the channel ends or is rerouted.
@@ -56,10 +74,9 @@ impl Channels {
         now: Instant,
     ) {
         let Some(channel) = self.peers.channel(peer) else { return };
-        let (Some(failover), lane) = (&mut channel.failover, &mut channel.lanes[index]) else {
-            return;
-        };
-        match rails.offer(lane, failover.terms, Standing::Trial) {
+        let (offered, lane) = (channel.begin_trial(rails, index), &channel.lanes[index]);
+        let Some(failover) = &mut channel.failover else { return };
+        match offered {
             Ok(Card { bytes: card, descriptors }) => {
                 failover.outages.offer_trial(index);
                 let message = Message::Relink { lane: lane.number, epoch: lane.epoch, card };
@@ -117,12 +134,10 @@ impl Channels {
         peer: Peer,
         index: usize,
         card: Card,
-    ) -> Result<(), byway_btl::Error> {
+    ) -> Result<(), Error> {
         let Some(channel) = self.peers.channel(peer) else { return Ok(()) };
-        let Some(failover) = &channel.failover else { return Ok(()) };
-        let lane = &mut channel.lanes[index];
-        let ours = rails.offer(lane, failover.terms, Standing::Trial)?;
-        let _up = rails[lane.rail].btl.connect(lane.link, card)?;
+        let (ours, lane) = (channel.begin_trial(rails, index)?, &channel.lanes[index]);
+        let _up = rails.connect(lane, card)?;
         let message = Message::Relinked { lane: lane.number, epoch: lane.epoch, card: ours.bytes };
         let _lost = self.control.send(channel.incarnation, &message, &ours.descriptors);
         Ok(())
@@ -131,8 +146,7 @@ impl Channels {
     fn probe_trial<B: Btl>(&mut self, rails: &mut Rails<B>, peer: Peer, index: usize, card: Card) {
         let Some(channel) = self.peers.channel(peer) else { return };
         if channel.failover.as_mut().is_some_and(|it| it.outages.answer_trial(index, now())) {
-            let lane = &channel.lanes[index];
-            match rails[lane.rail].btl.connect(lane.link, card) {
+            match rails.connect(&channel.lanes[index], card) {
                 Ok(Linked::Probing) => {}
                 Ok(Linked::Up) => self.restore(rails, peer, index),
                 Err(error) => self.lose_lane(rails, peer, index, error.to_string()),
@@ -155,6 +169,7 @@ impl Channels {
         tracing::info!("the link to {peer} on {} is back", rails.attributes(lane.rail).name);
         channel.failover.iter_mut().for_each(|failover| failover.outages.end(index, now()));
         channel.arrange_lanes(rails);
+        channel.warn_if_slow(rails, FAILED_OVER);
         self.announce_epochs(rails, peer);
     }
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 use byway_btl::control::Incarnation;
 use byway_btl::{Btl, Card, Contact};
 
-use super::{Message, Pair, Progress, Terms, reaches_self};
+use super::message::Pair;
+use super::{Message, Progress, Terms, pairing, reaches_self};
 use crate::channel::identity::Identity;
 use crate::channel::lane::Standing;
+use crate::channel::reasons::Reasons;
 use crate::channel::{Control, Lane, Rails};
-use crate::types::{MAX_ACTIVE_LANES, MAX_LANES, MAX_RAILS, RailIndex};
-use crate::wire::segments;
+use crate::types::RailIndex;
 
 /// What a wire-up works on.
 pub struct Wiring<'a, B> {
@@ -22,11 +23,15 @@ pub struct Wiring<'a, B> {
     /// The serial number of the channel.
     pub serial: u32,
     pub lanes: &'a mut Vec<Lane>,
+    pub reasons: &'a mut Reasons,
     /// The peer's, once it has given it.
     pub identity: &'a mut Option<Identity>,
     /// The credit that this end grants.
     pub credit: u32,
     pub silence: Duration,
+    pub connect_timeout: Duration,
+    /// The wait after a round in which no pair has worked.
+    pub pause: Duration,
 }
 
 impl<B: Btl> Wiring<'_, B> {
@@ -39,13 +44,13 @@ impl<B: Btl> Wiring<'_, B> {
         sent.map(|()| Progress::Waiting).map_err(|error| error.to_string())
     }
 
-    /// Makes a link from our `rail` to the peer's `remote_rail`.
+    /// Makes this end of a link.
     pub(super) fn offer(
         &mut self,
         terms: Terms,
-        (rail, remote_rail): Pair,
+        pair: Pair,
     ) -> Result<(Lane, Card), byway_btl::Error> {
-        let mut lane = Lane::new((rail, remote_rail), self.serial, self.rails.attributes(rail));
+        let mut lane = Lane::new(pair, self.serial, self.rails.attributes(pair.0));
         let card = self.rails.offer(&mut lane, terms, Standing::Active)?;
         Ok((lane, card))
     }
@@ -54,35 +59,10 @@ impl<B: Btl> Wiring<'_, B> {
         self.lanes.push(Lane { number: self.lanes.len() as u8, ..lane });
     }
 
-    pub(super) fn keep_spare(&mut self, (rail, remote_rail): Pair) {
-        let mut lane = Lane::new((rail, remote_rail), self.serial, self.rails.attributes(rail));
+    pub(super) fn keep_spare(&mut self, pair: Pair) {
+        let mut lane = Lane::new(pair, self.serial, self.rails.attributes(pair.0));
         self.rails.disconnect(&mut lane);
         self.keep(lane);
-    }
-
-    /// Whether there is room for a lane from our `rail` to the peer's `remote_rail`.
-    pub(super) fn has_room_for(&self, (rail, remote_rail): Pair) -> bool {
-        let all = || {
-            let rails = self.lanes.iter().map(Lane::rail).chain([rail]);
-            rails.map(|rail| self.rails.attributes(rail))
-        };
-        usize::from(rail.0) < self.rails.btls().count()
-            && usize::from(remote_rail.0) < MAX_RAILS
-            && all().filter(|it| it.exclusivity == self.rails.attributes(rail).exclusivity).count()
-                <= MAX_ACTIVE_LANES
-            && segments::fit_a_fragment(all().filter_map(|it| Some(it.rdma?.segment_len)))
-            && self.lanes.len() < MAX_LANES
-            && self.lanes.iter().all(|lane| lane.rail != rail && lane.remote_rail != remote_rail)
-    }
-
-    /// Whether such a lane would be of any use beside those that there are.
-    pub(super) fn has_use_for(&self, pair: Pair) -> bool {
-        let new = self.rails.attributes(pair.0);
-        let excludes = |lane: &Lane| {
-            let old = self.rails.attributes(lane.rail);
-            old.exclusivity > new.exclusivity && !(old.is_network && new.is_network)
-        };
-        self.has_room_for(pair) && !self.lanes.iter().any(excludes)
     }
 
     pub(super) fn is_network(&self, rail: RailIndex) -> bool {
@@ -93,7 +73,7 @@ impl<B: Btl> Wiring<'_, B> {
     pub fn link_to_self(&mut self, contact: Contact) -> Result<Progress, String> {
         let own = self.rails.btls().find(|(_, btl)| reaches_self(*btl));
         let rail = own.ok_or("no transport reaches the endpoint itself")?.0;
-        let terms = Terms { contact, patience: self.silence };
+        let terms = Terms::new(contact, true, self.silence);
         let (lane, card) = self.offer(terms, (rail, rail)).map_err(|error| error.to_string())?;
         self.keep(lane);
         self.rails[rail].btl.connect(lane.link, card).map_err(|error| error.to_string())?;
@@ -112,6 +92,11 @@ impl<B: Btl> Wiring<'_, B> {
             (Reverse(attributes.exclusivity), attributes.latency, Reverse(attributes.bandwidth))
         });
         self.lanes.shrink_to_fit();
+        let makes_moot = |lane: &Lane, rail| {
+            let [one, other] = [lane.rail, rail].map(|it| self.rails.attributes(it));
+            lane.is_living() && (lane.rail == rail || pairing::excludes(one, other))
+        };
+        self.reasons.retain(|rail| !self.lanes.iter().any(|lane| makes_moot(lane, rail)));
         Progress::Done { credit, failover }
     }
 }

@@ -8,7 +8,7 @@ use crate::channel::{Resolver, Settings};
 use crate::engine::waits::Wait;
 use crate::engine::{Layers, Phase};
 use crate::op::Started;
-use crate::types::{Counters, Error, Event, OpId, Peer, Result};
+use crate::types::{Counters, Error, Event, OpId, Peer, RailChoice, Result};
 
 impl<B: Btl> Core<'_, B> {
     /// What the endpoint was opened with.
@@ -82,6 +82,12 @@ impl<B: Btl> Core<'_, B> {
     /// The names of the rails that serve a peer, quickest first.
     pub fn rails_to(&mut self, peer: Peer) -> Vec<String> {
         self.0.layers.base.channels.rails_to(&self.0.rails, peer)
+    }
+
+    /// What each rail does for a peer, and why. There is nothing unless the peer is connected.
+    pub fn rail_choices(&mut self, peer: Peer) -> Vec<RailChoice> {
+        let channel = self.0.layers.base.channels.get(peer).filter(|it| it.is_open());
+        channel.map_or(Vec::new(), |channel| channel.choices(&self.0.rails))
     }
 
     /// Starts to deliver what was sent to a peer, disconnect it, and forget it. The peer is removed
