@@ -4,9 +4,11 @@
 //! A run does every exercise once, and then random ones until its time is up. It fails on a wrong
 //! byte, on a stall, and if a protocol that the exercises are meant to reach never ran.
 
+mod bug_report;
 mod calls;
 mod layout;
 mod messages;
+mod orders;
 mod pairs;
 mod report;
 mod round;
@@ -16,8 +18,9 @@ mod supervisor;
 mod tests;
 mod windows;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -85,6 +88,9 @@ pub struct Options {
     /// Print the result, with every rail's counters, as JSON
     #[arg(long)]
     json: bool,
+    /// Also write a file for a bug report: the hosts, devices, settings, rails and result
+    #[arg(long, value_name = "FILE", conflicts_with = "pairs")]
+    report: Option<PathBuf>,
 }
 
 /// What a rank needs to know besides its job.
@@ -125,15 +131,23 @@ pub fn main(options: Options) -> Result<ExitCode> {
         credit: config.credit as usize,
         open: Box::new(move || open_on_living_rails(for_clients.clone())),
     };
+    if let Some(path) = &options.report {
+        return bug_report::main(&config, &options, plan, path);
+    }
     as_rank(&config, options.ranks as u32, |job| {
         let (rank, (endpoint, world)) = (job.rank(), job.into_parts());
-        let outcome = supervise(endpoint, world, plan).with_context(|| format!("rank {rank}"));
-        if rank == Rank(0) {
-            report::print(&outcome, options.json)?;
-        }
-        let report = outcome?;
-        Ok(if rank > Rank(0) || report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        conclude(rank, supervise(endpoint, world, plan, || Ok(())), options.json)
     })
+}
+
+/// Ends a rank's check. Rank 0 prints the result.
+fn conclude(rank: Rank, outcome: Result<Report>, as_json: bool) -> Result<ExitCode> {
+    let outcome = outcome.with_context(|| format!("rank {rank}"));
+    if rank == Rank(0) {
+        report::print(&outcome, as_json)?;
+    }
+    let report = outcome?;
+    Ok(if rank > Rank(0) || report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn run(
@@ -170,5 +184,7 @@ fn run(
     announce(&"threads", index);
     let shared = slot.take().context("no endpoint")?.share();
     tally.add("threads", sharing::threads(&shared, world, plan, rng.fork())?);
+    let (hold, released) = channel();
+    let _ = (news.send(News::Exercised(hold)), released.recv());
     Report::gather(&shared, world, seed, start.elapsed(), tally)
 }

@@ -162,6 +162,16 @@ fn add(sum: &mut Value, more: Value) {
     }
 }
 
+/// The result for people, with the cause of any failure.
+pub fn text(outcome: &Result<Report>) -> String {
+    let mut text = Vec::new();
+    let _infallible = match outcome {
+        Ok(report) => report.write(&mut text),
+        Err(error) => writeln!(text, "FAILED: {error:#}"),
+    };
+    String::from_utf8_lossy(&text).into_owned()
+}
+
 /// Prints the result. A failure that left no report goes to stderr too, from the caller.
 pub fn print(outcome: &Result<Report>, as_json: bool) -> std::io::Result<()> {
     match (outcome, as_json) {

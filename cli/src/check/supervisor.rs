@@ -1,7 +1,7 @@
 //! Watching a rank's check from another thread, since a broken fabric may never let a call return,
 //! and a receive from any source outlives the rank that was to send.
 
-use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -17,11 +17,21 @@ const LINGER: Duration = Duration::from_millis(300);
 pub enum News {
     /// The rank has begun what is named.
     Began(String),
+    /// Its exercises are over. No rank leaves until this has been dropped.
+    Exercised(Sender<()>),
     Ended(Result<Report>),
 }
 
 /// Runs the check, and fails as soon as it stalls or a rank is lost.
-pub fn supervise(endpoint: Endpoint, world: Group, plan: Plan) -> Result<Report> {
+///
+/// It calls `glance` now and then, after the exercises and after a failure. An error from that ends
+/// the check too.
+pub fn supervise(
+    endpoint: Endpoint,
+    world: Group,
+    plan: Plan,
+    mut glance: impl FnMut() -> Result<()>,
+) -> Result<Report> {
     let (monitor, members) = (endpoint.monitor(), world.members().to_vec());
     let find_loss = || {
         members.iter().enumerate().find_map(|(rank, &peer)| match monitor.is_connected(peer) {
@@ -44,6 +54,7 @@ pub fn supervise(endpoint: Endpoint, world: Group, plan: Plan) -> Result<Report>
     let failure = loop {
         match listener.recv_timeout(GLANCE) {
             Ok(News::Began(next)) => (task, began) = (next, Instant::now()),
+            Ok(News::Exercised(_hold)) => _ = glance(),
             Ok(News::Ended(Ok(report))) => {
                 drop(stay);
                 return worker.join().map(|()| report).map_err(|_| anyhow!("the check crashed"));
@@ -62,11 +73,12 @@ pub fn supervise(endpoint: Endpoint, world: Group, plan: Plan) -> Result<Report>
         }
         if glanced.elapsed() >= GLANCE {
             glanced = Instant::now();
-            if let Some(loss) = find_loss() {
-                break loss;
+            if let Some(failure) = find_loss().or_else(|| glance().err()) {
+                break failure;
             }
         }
     };
+    let _ = glance();
     std::thread::sleep(LINGER);
     Err(failure).context(task)
 }

@@ -31,7 +31,9 @@ fn check(
         let open = Box::new(move || open(rank));
         (endpoint, world, Plan { seed: 1, duration: Duration::ZERO, timeout, credit, open })
     });
-    let start = |(endpoint, world, plan)| std::thread::spawn(|| supervise(endpoint, world, plan));
+    let start = |(endpoint, world, plan)| {
+        std::thread::spawn(|| supervise(endpoint, world, plan, || Ok(())))
+    };
     let threads: Vec<_> = Vec::from_iter(ranks).into_iter().map(start).collect();
     threads.into_iter().map(|thread| thread.join().unwrap()).collect()
 }

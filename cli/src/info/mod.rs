@@ -36,9 +36,14 @@ pub fn main(options: Options) -> anyhow::Result<ExitCode> {
         Options { json: true, .. } => {
             serde_json::to_string_pretty(&Report::survey(&config))? + "\n"
         }
-        _ => Report::survey(&config).to_string(),
+        _ => survey(&config),
     };
     crate::output::print(output.as_bytes())
+}
+
+/// All that the command prints by default.
+pub fn survey(config: &Config) -> String {
+    Report::survey(config).to_string()
 }
 
 #[derive(Serialize)]

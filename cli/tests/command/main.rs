@@ -12,6 +12,7 @@ mod inherited;
 mod job;
 mod networks;
 mod nic;
+mod report;
 mod roce;
 mod run;
 mod secret;

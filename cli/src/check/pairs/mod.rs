@@ -1,7 +1,7 @@
 //! `byway check --pairs`: times each pair of ranks on each rail, one at a time.
 //!
-//! Each rail gets an endpoint of its own. Rank 0 gives the orders over TCP, and there is no
-//! collective, so neither a bad rail nor a lost rank keeps the other pairs from being timed.
+//! Each rail gets an endpoint of its own. Rank 0 gives the [`Orders`], so neither a bad rail nor a
+//! lost rank keeps the other pairs from being timed.
 
 mod table;
 mod trial;
@@ -10,19 +10,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use byway::{Address, Config, Endpoint, Job, Listen, Rank, Tag, Transport};
-use serde::de::DeserializeOwned;
+use byway::{Address, Config, Endpoint, Rank, Transport};
 use serde::{Deserialize, Serialize};
 
 use self::table::{Row, Table};
 use self::trial::Speed;
+use super::orders::{Orders, absence};
 use crate::output::Usage;
-use crate::ranks::as_rank;
-
-/// Longer than a rail takes to find that it does not reach a peer.
-const LONGEST_STEP: Duration = Duration::from_secs(15);
-const MAX_MESSAGE: usize = 1 << 20;
-const ORDERS: Tag = Tag(0);
 
 /// One of a rank's rails, with its endpoint's address or why it has none.
 #[derive(Serialize, Deserialize)]
@@ -42,21 +36,17 @@ struct Order {
 type Outcome = Result<Option<Speed>, String>;
 
 struct Member {
-    job: Job,
+    orders: Orders,
     rails: Vec<(String, Result<Endpoint, String>)>,
-    patience: Duration,
 }
 
 pub fn main(config: &Config, size: u32, timeout: Duration, as_json: bool) -> Result<ExitCode> {
-    let mut orders = config.clone();
-    orders.transports = vec![Transport::Tcp(None)];
-    as_rank(&orders, size, |job| {
-        if job.size() < 2 {
+    Orders::as_rank(config, size, timeout, |orders| {
+        if orders.job.size() < 2 {
             return Err(Usage("--pairs needs at least two ranks".into()).into());
         }
-        let patience = timeout.min(LONGEST_STEP);
-        let member = Member { rails: open_rails(&job, config, patience)?, job, patience };
-        if member.job.rank() > Rank(0) {
+        let member = Member { rails: open_rails(&orders, config)?, orders };
+        if member.orders.job.rank() > Rank(0) {
             return member.obey().map(|()| ExitCode::SUCCESS);
         }
         let table = Table::new(member.direct());
@@ -65,20 +55,9 @@ pub fn main(config: &Config, size: u32, timeout: Duration, as_json: bool) -> Res
     })
 }
 
-fn open_rails(
-    job: &Job,
-    config: &Config,
-    patience: Duration,
-) -> Result<Vec<(String, Result<Endpoint, String>)>> {
-    let mut config = config.clone();
-    // These addresses cross the network, so they must not hold a lasting secret.
-    (config.secret, config.log) = (None, None);
-    (config.connect_timeout, config.close_timeout) = (patience, patience);
-    config.listen = match config.listen {
-        Listen::At(place) => Listen::At((place.ip(), 0).into()),
-        Listen::Host if job.address().candidates().next().is_none() => Listen::Host,
-        _ => Listen::Any,
-    };
+fn open_rails(orders: &Orders, config: &Config) -> Result<Vec<(String, Result<Endpoint, String>)>> {
+    let mut config = orders.beside(config);
+    (config.connect_timeout, config.close_timeout) = (orders.patience, orders.patience);
     let mut transports = config.transports.clone();
     if transports.is_empty() {
         let rails = Endpoint::open(&config)?.counters().rails;
@@ -103,17 +82,6 @@ fn counterpart(ours: &[Offer], rail: usize, theirs: &[Offer]) -> Option<usize> {
 }
 
 impl Member {
-    fn tell(&self, rank: u32, message: &impl Serialize) -> Result<()> {
-        let to = (self.job.peer(Rank(rank))?, ORDERS);
-        Ok(self.job.within(self.patience).send(to, &serde_json::to_vec(message)?)?)
-    }
-
-    fn hear<T: DeserializeOwned>(&self, rank: u32, patience: Duration) -> Result<T> {
-        let from = (self.job.peer(Rank(rank))?, ORDERS);
-        let (bytes, _) = self.job.within(patience).recv_vec(from, MAX_MESSAGE)?;
-        Ok(serde_json::from_slice(&bytes)?)
-    }
-
     fn offers(&self) -> Vec<Offer> {
         let offer = |(name, endpoint): &(String, Result<Endpoint, String>)| Offer {
             name: name.clone(),
@@ -127,26 +95,30 @@ impl Member {
             let rail = self.rails.get(order.rail).and_then(|(_, endpoint)| endpoint.as_ref().ok());
             let endpoint = rail.context("there is no such rail")?;
             let partner = endpoint.add_peer(&Address::from_bytes(&order.partner)?);
-            trial::run(endpoint, partner, order.leads, self.patience)
+            trial::run(endpoint, partner, order.leads, self.orders.patience)
         };
         attempt().map_err(|error| format!("{error:#}"))
     }
 
     /// The part of every rank but 0.
     fn obey(&self) -> Result<()> {
-        self.tell(0, &self.offers())?;
-        while let Some(order) = self.hear(0, Duration::MAX).context("rank 0 gives no orders")? {
-            self.tell(0, &self.carry_out(&order))?;
+        self.orders.tell(0, &self.offers())?;
+        while let Some(order) =
+            self.orders.hear(0, Duration::MAX).context("rank 0 gives no orders")?
+        {
+            self.orders.tell(0, &self.carry_out(&order))?;
         }
         Ok(())
     }
 
     /// Rank 0's part.
     fn direct(&self) -> Vec<Row> {
-        let size = self.job.size();
+        let size = self.orders.job.size();
         let offers_of = |rank| match rank {
             0 => Ok(self.offers()),
-            _ => self.hear(rank, self.patience).map_err(|error| absence(rank, &error)),
+            _ => {
+                self.orders.hear(rank, self.orders.patience).map_err(|error| absence(rank, &error))
+            }
         };
         let offers: Vec<Result<Vec<Offer>, String>> = (0..size).map(offers_of).collect();
         let mut absent: Vec<_> = offers.iter().map(|it| it.as_ref().err().cloned()).collect();
@@ -167,7 +139,7 @@ impl Member {
             }
         }
         // One that cannot be told ends when this rank does.
-        (1..size).for_each(|rank| _ = self.tell(rank, &None::<Order>));
+        (1..size).for_each(|rank| _ = self.orders.tell(rank, &None::<Order>));
         rows
     }
 
@@ -212,13 +184,13 @@ impl Member {
         check_present(absent)?;
         let told = [0, 1].map(|end| match ranks[end] {
             0 => Ok(()),
-            rank => self.tell(rank, &orders[end]),
+            rank => self.orders.tell(rank, &orders[end]),
         });
         let mut outcomes = [Ok(None), Ok(None)];
         for (end, told) in told.into_iter().enumerate() {
             let outcome = told.and_then(|()| match ranks[end] {
                 0 => Ok(self.carry_out(&orders[end])),
-                rank => self.hear(rank, trial::MOST_STEPS * self.patience),
+                rank => self.orders.hear(rank, trial::MOST_STEPS * self.orders.patience),
             });
             match outcome {
                 Ok(outcome) => outcomes[end] = outcome,
@@ -229,8 +201,4 @@ impl Member {
         let [lead, echo] = outcomes;
         lead.and_then(|speed| echo.and(speed.ok_or("it was not timed".into())))
     }
-}
-
-fn absence(rank: u32, error: &anyhow::Error) -> String {
-    format!("rank {rank} does not answer: {error:#}")
 }
