@@ -181,6 +181,38 @@ fn efa_and_iwarp_are_named_with_what_to_use_instead() {
 }
 
 #[test]
+fn a_card_is_described_from_its_driver_and_from_sysfs() {
+    let host = Host::new("ionic");
+    let (sysfs, place) = (host.folder.path().join("ionic_0"), "pci0000:16/0000:17:00.0");
+    for folder in [place, "tc/1"] {
+        fs::create_dir_all(sysfs.join(folder)).unwrap();
+    }
+    std::os::unix::fs::symlink(place, sysfs.join("device")).unwrap();
+    fs::write(sysfs.join("tc/1/traffic_class"), "Global tclass=106\n").unwrap();
+    let device = &host.byway("info --json").expect(0).json()["devices"][0];
+    assert_eq!(device["pci_path"], json!(["pci0000:16", "0000:17:00.0"]));
+    assert_eq!(device["in_force"]["traffic_class"], 106);
+    assert_eq!(device["ports"][0]["bits_per_second"], 400_000_000_000u64);
+    assert_eq!(device["limits"]["shared_depth"], 0);
+}
+
+#[test]
+fn cards_outside_the_subnets_are_warned_of_only_if_none_is_left() {
+    let host = Host::new("ionic,ionic");
+    let info = |subnets| {
+        run(host.command(BYWAY, "info --json").env("BYWAY_VERBS_SUBNET", subnets)).expect(0)
+    };
+    let all = info("").json();
+    let second = all["devices"][1]["in_force"]["gid"]["address"].as_str().unwrap();
+    let range = format!("{second}/32");
+    let one = info(&range);
+    let transports = one.json()["endpoint"]["transports"].to_string();
+    assert!(transports.contains("ionic_1") && !transports.contains("ionic_0"), "{transports}");
+    assert_eq!(one.stderr, "");
+    assert_has(&info("198.51.100.0/24").stderr, &["no GID in 198.51.100.0/24", second]);
+}
+
+#[test]
 fn timeouts_of_the_move_to_rtr_are_outlasted() {
     let host = Host::new("ionic");
     assert_eq!(host.check(&["ionic_0"], 2, &[("STANDIN_RTR_TIMEOUTS", "3")]), "");
