@@ -6,15 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::provider::QpParts;
 use crate::send::MAX_ENTRIES;
 use crate::{
     DeviceInfo, Error, Event, Limits, PortOptions, PortSettings, Provider, ReceiveCapacity, Result,
-    SendCapacity, cache, inline,
+    cache, inline,
 };
-
-/// The most inline data that is tried for. No device gains from more, and few take as much.
-const MAX_INLINE: u32 = 1024;
 
 /// An open device and one of its ports. Clones share it.
 ///
@@ -89,7 +85,10 @@ impl<P: Provider> Device<P> {
         let Some(port) = port else { return 0 };
         // The send has a context of its own, which takes the events of a failure away with it.
         let proof = provider.open(&info.name).and_then(|context| {
-            inline::arrives(&Self(Arc::new(Shared { context, info: info.clone(), port })))
+            let send = || inline::arrives::<P>(&context, (&port, &info.limits));
+            cache::evicting::<P, _>(&context, send).map_err(|cause| {
+                pinning_error::<P>(&context, &info.name, "send to its own port", cause)
+            })
         });
         match proof {
             Ok(true) => return granted,
@@ -240,7 +239,7 @@ fn open_context<P: Provider>(provider: &P, name: &str) -> Result<(P::Context, De
     if limits.shared_depth > 0 && lacks_shared_queue::<P>(&context) {
         limits.shared_depth = 0;
     }
-    limits.inline = cache::evicting::<P, _>(&context, || probe_inline::<P>(&context))
+    limits.inline = cache::evicting::<P, _>(&context, || inline::granted::<P>(&context))
         .map_err(|cause| pinning_error::<P>(&context, name, "create a queue pair", cause))?;
     Ok((context, info))
 }
@@ -250,33 +249,6 @@ fn lacks_shared_queue<P: Provider>(context: &P::Context) -> bool {
     let smallest = ReceiveCapacity { depth: 1, entries: 1 };
     let made = P::create_pd(context).and_then(|pd| P::create_srq(&pd, smallest));
     made.is_err_and(|error| error.kind() == io::ErrorKind::Unsupported)
-}
-
-/// Finds the most inline data that a queue pair can be made with, by bisection.
-fn probe_inline<P: Provider>(context: &P::Context) -> io::Result<u32> {
-    let pd = P::create_pd(context)?;
-    let cq = P::create_cq(context, 2)?;
-    let granted = |inline| {
-        let parts = QpParts {
-            send_completions: &cq,
-            receive_completions: &cq,
-            send: SendCapacity { depth: 1, entries: 1, inline },
-            receive: ReceiveCapacity { depth: 1, entries: 1 },
-            shared: None,
-        };
-        P::create_qp(&pd, &parts).map(|(_, _, granted)| granted)
-    };
-    // A failure with no inline data has some other cause, which the user needs to hear.
-    let (mut works, mut fails) = (granted(0)?.min(MAX_INLINE), MAX_INLINE + 1);
-    while fails - works > 1 {
-        let trial = works.midpoint(fails);
-        // Some drivers refuse too large a size, and others quietly grant less.
-        match granted(trial) {
-            Ok(granted) if granted >= trial => works = trial,
-            _ => fails = trial,
-        }
-    }
-    Ok(works)
 }
 
 /// The kernel reports the memlock limit as `ENOMEM`, or as `EPERM` when the limit is zero.

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::cache::Tenant;
-use crate::{Caching, Device, Provider, Result};
+use crate::{Access, Caching, Device, Provider, Result};
 
 /// A set of memory regions and the queues that may use them. Clones share it.
 pub struct ProtectionDomain<P: Provider> {
@@ -29,7 +29,8 @@ impl<P: Provider> ProtectionDomain<P> {
         let pd = P::create_pd(device.context())
             .map_err(|cause| device.error("create a protection domain", cause))?;
         let shared = Arc::new(Shared { pd, device: device.clone() });
-        Ok(Self { tenant: Tenant::new(device).map(Arc::new), shared })
+        let tenant = Tenant::new::<P>(device.context(), device.info(), device.port());
+        Ok(Self { tenant: tenant.map(Arc::new), shared })
     }
 
     /// The device that it is on.
@@ -39,8 +40,8 @@ impl<P: Provider> ProtectionDomain<P> {
 
     /// Guesses, with no system call, what the cache would do with a [`Lease`](crate::Lease) of this
     /// memory. Ask at most twice for one transfer: a full cache takes each call as a sign of reuse.
-    pub fn caching(&self, memory: NonNull<[u8]>) -> Caching {
-        self.tenant().map_or(Caching::Unwilling, |tenant| tenant.caching(memory))
+    pub fn caching(&self, memory: NonNull<[u8]>, access: Access) -> Caching {
+        self.tenant().map_or(Caching::Unwilling, |tenant| tenant.caching(memory, access))
     }
 
     /// The bytes that the registration cache may keep pinned, or 0 if this domain has no cache. It

@@ -51,6 +51,8 @@ mod inline;
 #[allow(unsafe_code)]
 mod keys;
 #[allow(unsafe_code)]
+mod lease;
+#[allow(unsafe_code)]
 mod memory;
 mod port;
 #[allow(unsafe_code)]
@@ -75,7 +77,7 @@ pub mod ibv;
 
 pub use access::{Access, LocalKey, RemoteAddress, RemoteKey, Sge};
 pub use address::{Connection, QpAddress, QpNumber};
-pub use cache::{Caching, Lease};
+pub use cache::Caching;
 pub use chain::SendChain;
 pub use completion::{Completion, Opcode, Status, Wake};
 pub use completion_queue::CompletionQueue;
@@ -86,6 +88,7 @@ pub use error::{Error, PostError, Refusal, Result};
 pub use event::Event;
 pub use gid::{Gid, GidEntry, GidKind};
 pub use info::{Atomics, EnginePort, Lid, Limits, Link, Mtu, PartitionKey, PortInfo, PortState};
+pub use lease::Lease;
 pub use port::{PortOptions, PortSettings};
 pub use provider::Provider;
 pub use queue_pair::{QueuePair, QueuePairConfig, Receives};

@@ -11,7 +11,6 @@
 
 mod admission;
 mod discards;
-mod lease;
 mod log;
 mod maps;
 mod table;
@@ -31,10 +30,9 @@ use byway_process::{Origin, warn_once};
 
 use self::admission::Refusals;
 use self::discards::{Discards, GracePeriod};
-pub use self::lease::Lease;
 use self::table::Table;
-pub(crate) use self::tenant::Tenant;
-use self::tenant::{Request, overlap};
+use self::tenant::overlap;
+pub(crate) use self::tenant::{Request, Tenant};
 use self::userfaultfd::Probe;
 use self::watcher::Watcher;
 use crate::provider::Backend;
@@ -42,7 +40,7 @@ use crate::provider::Backend;
 /// How long the thread that deregisters lets changes gather.
 const REAPER_PAUSE: Duration = Duration::from_millis(10);
 
-/// What the registration cache would probably do with a [`Lease`] of some memory.
+/// What the registration cache would probably do with a [`Lease`](crate::Lease) of some memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caching {
     /// It has a registration that covers the memory.
@@ -60,13 +58,13 @@ type Region = Arc<dyn Any + Send + Sync>;
 type Pieces = Arc<[Range<usize>]>;
 
 /// Leave to keep a registration that is about to be made.
-struct Ticket {
+pub(crate) struct Ticket {
     /// Where the log stood before the memory was found to be watched.
     position: u64,
     pieces: Pieces,
 }
 
-struct Cache {
+pub(crate) struct Cache {
     origin: Origin,
     watcher: OnceLock<Option<Watcher>>,
     /// The reader of events never takes this, so its holder may allocate and free.
@@ -123,7 +121,7 @@ pub(crate) fn evicting<P: Backend, T>(
 
 impl Cache {
     /// This process's. A forked child leaves its parent's alone, whose locks may be held for ever.
-    fn get() -> &'static Self {
+    pub(crate) fn get() -> &'static Self {
         static CURRENT: AtomicPtr<Cache> = AtomicPtr::new(ptr::null_mut());
         loop {
             let current = CURRENT.load(Ordering::Acquire);
@@ -166,6 +164,11 @@ impl Cache {
         self.watcher.get_or_init(|| Watcher::start(reap).inspect_err(warn).ok()).as_ref()
     }
 
+    /// Whether memory can be watched. The first call finds out.
+    pub(crate) fn can_watch(&'static self) -> bool {
+        self.watcher().is_some()
+    }
+
     /// Whether the watcher has been found not to start.
     fn is_blind(&self) -> bool {
         matches!(self.watcher.get(), Some(None))
@@ -199,7 +202,7 @@ impl Cache {
     }
 
     /// A registration that serves the request, and is certainly not stale.
-    fn find(&'static self, request: &Request<'_>) -> Option<Region> {
+    pub(crate) fn find(&'static self, request: &Request<'_>) -> Option<Region> {
         let (key, region, pieces) = self.state().table(request.tenant).0.find(request)?;
         for piece in &*pieces {
             match self.watcher()?.probe(piece, request.patience()) {
@@ -216,7 +219,7 @@ impl Cache {
     }
 
     /// Watches the memory and makes room for it, if it is to be kept.
-    fn prepare(&'static self, request: &Request<'_>) -> Option<Ticket> {
+    pub(crate) fn prepare(&'static self, request: &Request<'_>) -> Option<Ticket> {
         let pages = request.pages();
         let watcher = self.watcher();
         // The unmapping that freed these addresses must not count against the new registration.
@@ -254,7 +257,7 @@ impl Cache {
     }
 
     /// Keeps a new registration, which has the request's rights, unless its memory has changed.
-    fn keep(&self, request: &Request<'_>, ticket: Ticket, region: Region) -> bool {
+    pub(crate) fn keep(&self, request: &Request<'_>, ticket: Ticket, region: Region) -> bool {
         let pages = request.pages();
         let mut state = self.state();
         let mut has_changed = false;

@@ -45,9 +45,9 @@ pub(super) struct Table {
 }
 
 impl Table {
-    /// Whether the domain has the bytes registered, with any rights.
+    /// Whether it has an entry that would serve.
     pub fn covers(&self, request: &Request<'_>) -> bool {
-        self.covering(request).next().is_some()
+        self.covering(request).any(|(_, entry)| suits(entry.access, request.access))
     }
 
     /// An entry that would serve, with its region and its pieces.

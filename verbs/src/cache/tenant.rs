@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::param::page_size;
 
 use super::{Cache, Caching};
-use crate::{Access, Device, Provider};
+use crate::{Access, DeviceInfo, PortSettings, Provider};
 
 /// A domain whose registrations may be kept. Dropping it deregisters them.
 pub(crate) struct Tenant {
@@ -21,7 +21,7 @@ pub(crate) struct Tenant {
 
 /// Memory that a domain wants registered, with rights that allow it to be kept.
 #[derive(Clone)]
-pub(super) struct Request<'a> {
+pub(crate) struct Request<'a> {
     pub tenant: &'a Tenant,
     pub bytes: Range<usize>,
     pub access: Access,
@@ -29,14 +29,17 @@ pub(super) struct Request<'a> {
 
 impl Tenant {
     /// Gives `None` if the device needs no cache, or cannot safely have one.
-    pub(crate) fn new<P: Provider>(device: &Device<P>) -> Option<Self> {
+    pub(crate) fn new<P: Provider>(
+        context: &P::Context,
+        info: &DeviceInfo,
+        port: &PortSettings,
+    ) -> Option<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let info = device.info();
         (info.pins_pages && info.is_fork_safe).then_some(())?;
-        let limit = device.port().cache.unwrap_or_else(|| default_limit(device.memlock_limit()));
+        let limit = port.cache.unwrap_or_else(|| default_limit(P::memlock_limit(context)));
         (limit > 0).then(|| Self {
             id: NEXT.fetch_add(1, Ordering::Relaxed),
-            account: P::memlock_account(device.context()),
+            account: P::memlock_account(context),
             limit,
             pages_on_demand: info.limits.on_demand_paging,
         })
@@ -46,14 +49,14 @@ impl Tenant {
         if Cache::get().is_blind() && !self.pages_on_demand { 0 } else { self.limit }
     }
 
-    pub(crate) fn caching(&self, memory: NonNull<[u8]>) -> Caching {
+    pub(crate) fn caching(&self, memory: NonNull<[u8]>, access: Access) -> Caching {
         let cache = Cache::get();
-        let request = self.request(memory, Access::empty(), || cache.is_blind());
+        let request = self.request(memory, access, || cache.is_blind());
         request.map_or(Caching::Unwilling, |request| cache.guess(&request))
     }
 
     /// Gives `None` if such a registration may never be kept.
-    pub(super) fn request(
+    pub(crate) fn request(
         &self,
         memory: NonNull<[u8]>,
         mut access: Access,

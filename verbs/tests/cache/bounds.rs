@@ -31,7 +31,7 @@ fn a_cycle_that_is_too_large_keeps_its_share_of_hits_until_it_is_left() {
         let rig = Rig::sized(8 * LEN);
         // As a caller that would copy, and not lease, what the cache is unwilling to keep.
         let transfer = |span: &&Span| {
-            let guesses = [(); 2].map(|()| rig.domain.caching(span.memory()));
+            let guesses = [(); 2].map(|()| rig.domain.caching(span.memory(), Access::empty()));
             guesses[1] != Caching::Unwilling && rig.hits(**span)
         };
         for spans in [buffers(9), buffers(40)] {
@@ -61,7 +61,7 @@ fn the_limit_is_half_of_what_may_be_locked() {
         let rig = Rig::new(None, |model| model.memlock = Some(8 * LEN as u64));
         assert_eq!(rig.domain.cache_limit(), 4 * LEN);
         let span = Span::map(4 * LEN + 1);
-        assert_eq!(rig.domain.caching(span.memory()), Caching::Unwilling);
+        assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Unwilling);
         assert!(!rig.keeps(span, Access::empty()));
         assert!(rig.keeps(span.part(0, 4 * LEN), Access::empty()));
     });
@@ -104,7 +104,7 @@ fn freed_memory_is_unpinned_with_no_further_call() {
         spans[0].unmap();
         spans[1].advise(libc::MADV_DONTNEED);
         eventually(|| rig.counters().live_regions == 1);
-        assert_eq!(rig.domain.caching(spans[2].memory()), Caching::Cached);
+        assert_eq!(rig.domain.caching(spans[2].memory(), Access::empty()), Caching::Cached);
     });
 }
 

@@ -62,10 +62,10 @@ fn nothing_is_watched_until_a_registration_can_be_kept() {
             Rig::new(None, |model| model.info.is_fork_safe = false),
         ] {
             assert!(!rig.keeps(span, Access::empty()) && rig.domain.cache_limit() == 0);
-            assert_eq!(rig.domain.caching(span.memory()), Caching::Unwilling);
+            assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Unwilling);
         }
         let rig = Rig::sized(MIB);
-        assert_eq!(rig.domain.caching(span.memory()), Caching::Willing);
+        assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Willing);
         assert!(!rig.keeps(span, Access::REMOTE_WRITE) && !has_watcher());
         assert!(rig.keeps(span, Access::empty()) && has_watcher());
     });
@@ -79,7 +79,7 @@ fn without_userfaultfd_each_lease_registers_and_the_user_is_told_once() {
         let (rig, span) = (Rig::sized(MIB), Span::map(page()));
         assert!((0..3).all(|_| !rig.keeps(span, Access::LOCAL_WRITE)));
         assert_eq!((rig.counters().registrations, rig.counters().live_regions), (3, 0));
-        assert_eq!(rig.domain.caching(span.memory()), Caching::Unwilling);
+        assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Unwilling);
         assert_eq!(rig.domain.cache_limit(), 0);
     });
     assert!(warnings.is_none_or(|text| text.lines().count() == 1 && text.contains("seccomp")));

@@ -16,12 +16,12 @@ fn a_heap_buffer_is_registered_once_as_source_and_destination() {
     alone(60, || {
         let (rig, mut buffer) = (Rig::new(None, |_| {}), vec![1u8; MIB]);
         let span = Span::at(buffer.as_mut_ptr().cast(), MIB);
-        assert_eq!(rig.domain.caching(span.memory()), Caching::Willing);
+        assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Willing);
         for access in [Access::REMOTE_READ, Access::LOCAL_WRITE, Access::empty()].repeat(334) {
             span.lease(&rig.domain, access).release().unwrap();
         }
         assert!(rig.hits(span.part(1000, 5000)));
-        assert_eq!(rig.domain.caching(span.memory()), Caching::Cached);
+        assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Cached);
         assert_eq!(rig.counters().registrations, 1);
     });
 }
@@ -105,7 +105,7 @@ fn files_and_shared_memory_are_never_kept() {
             let span = Span::map(len);
             span.part(page(), page()).mapped(flags | libc::MAP_FIXED, file);
             assert!(!rig.keeps(span, Access::REMOTE_READ));
-            assert_eq!(rig.domain.caching(span.memory()), Caching::Unwilling);
+            assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Unwilling);
             assert!((0..100).all(|_| !rig.keeps(span, Access::REMOTE_READ)));
             span.mapped(PRIVATE | libc::MAP_FIXED, -1);
             assert!((0..100).any(|_| rig.keeps(span, Access::REMOTE_READ)));

@@ -4,8 +4,7 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::Cache;
-use super::tenant::Request;
+use crate::cache::{Cache, Request};
 use crate::{Access, Error, MemoryRegion, ProtectionDomain, Provider, Result};
 
 /// A registration for one transfer, which may come from the registration cache and stay in it.
@@ -13,9 +12,15 @@ use crate::{Access, Error, MemoryRegion, ProtectionDomain, Provider, Result};
 /// One with [`REMOTE_WRITE`](Access::REMOTE_WRITE) or [`REMOTE_ATOMIC`](Access::REMOTE_ATOMIC) is
 /// never cached. Dropping a lease releases it.
 pub struct Lease<P: Provider> {
-    region: Arc<MemoryRegion<P>>,
+    region: Hold<P>,
     is_new: bool,
     is_cached: bool,
+}
+
+enum Hold<P: Provider> {
+    /// The cache never saw it, and so it costs no allocation.
+    Alone(MemoryRegion<P>),
+    Shared(Arc<MemoryRegion<P>>),
 }
 
 impl<P: Provider> Lease<P> {
@@ -36,7 +41,7 @@ impl<P: Provider> Lease<P> {
         access: Access,
     ) -> Result<Self> {
         let access = access.for_device(domain.device().limits().atomics);
-        let is_blind = || Cache::get().watcher().is_none();
+        let is_blind = || !Cache::get().can_watch();
         if let Some(request) = domain.tenant().and_then(|it| it.request(memory, access, is_blind))
             // SAFETY: the caller makes the same promise.
             && let Some(lease) = unsafe { Self::through_cache(domain, memory, request) }?
@@ -45,7 +50,7 @@ impl<P: Provider> Lease<P> {
         }
         // SAFETY: the caller makes the same promise.
         let region = unsafe { MemoryRegion::register(domain, memory, access) }?;
-        Ok(Self { region: Arc::new(region), is_new: true, is_cached: false })
+        Ok(Self { region: Hold::Alone(region), is_new: true, is_cached: false })
     }
 
     /// Gives `None` if the memory is to be registered as it would be with no cache.
@@ -60,7 +65,7 @@ impl<P: Provider> Lease<P> {
     ) -> Result<Option<Self>> {
         let cache = Cache::get();
         if let Some(region) = cache.find(&request).and_then(|region| region.downcast().ok()) {
-            return Ok(Some(Self { region, is_new: false, is_cached: true }));
+            return Ok(Some(Self { region: Hold::Shared(region), is_new: false, is_cached: true }));
         }
         let Some(ticket) = cache.prepare(&request) else { return Ok(None) };
         let domain = domain.without_cache();
@@ -81,13 +86,16 @@ impl<P: Provider> Lease<P> {
         };
         let region = Arc::new(region);
         let is_cached = cache.keep(&Request { access, ..request }, ticket, region.clone());
-        Ok(Some(Self { region, is_new: true, is_cached }))
+        Ok(Some(Self { region: Hold::Shared(region), is_new: true, is_cached }))
     }
 
     /// The registration, which may start before the memory that was asked for and end after it.
     #[inline]
     pub fn region(&self) -> &MemoryRegion<P> {
-        &self.region
+        match &self.region {
+            Hold::Alone(region) => region,
+            Hold::Shared(region) => region,
+        }
     }
 
     /// Whether the device was asked to register the memory.
@@ -106,7 +114,12 @@ impl<P: Provider> Lease<P> {
     ///
     /// As for [`MemoryRegion::deregister`].
     pub fn release(self) -> Result<()> {
-        Arc::into_inner(self.region).map_or(Ok(()), MemoryRegion::deregister)
+        match self.region {
+            Hold::Alone(region) => region.deregister(),
+            Hold::Shared(region) => {
+                Arc::into_inner(region).map_or(Ok(()), MemoryRegion::deregister)
+            }
+        }
     }
 }
 
