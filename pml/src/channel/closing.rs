@@ -65,7 +65,8 @@ impl Channels {
         if channel.is_calling() && channel.operations == 0 {
             self.end(peer, Error::PeerLeft(peer));
         } else if !channel.is_closing() {
-            (channel.close_state, channel.express) = (CloseState::Wanted, 0);
+            channel.close_state = CloseState::Wanted;
+            channel.close_express();
             self.schedule(peer);
         }
     }
@@ -75,7 +76,8 @@ impl Channels {
         if channel.close_state == CloseState::Said {
             channel.sequence.make_overdue();
         }
-        (channel.close_state, channel.express) = (CloseState::Heard, 0);
+        channel.close_state = CloseState::Heard;
+        channel.close_express();
         self.schedule(peer);
     }
 
@@ -96,7 +98,8 @@ impl Channels {
     /// Has a channel torn down, with `error` for whatever depends on it. It takes in nothing more.
     pub fn end(&mut self, peer: Peer, error: Error) {
         if let Some(channel) = self.get(peer).filter(|it| it.failure.is_none()) {
-            (channel.failure, channel.express) = (Some(error), 0);
+            channel.failure = Some(error);
+            channel.close_express();
             channel.sequence.screen(true);
             self.defer(peer, DeferredEvent::Failed(peer));
         }

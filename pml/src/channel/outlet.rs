@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use byway_btl::{Btl, Convertor, Descriptor, Posted, Sendi, Source, Urgency};
 
-use super::retransmit::Store;
+use super::retransmit::{SHORT, Store};
 use super::state::{CloseState, Queued};
 use super::{Base, Channel, Channels, DeferredEvent, Held, Lane, Rails};
 use crate::mem::{Pool, Registry};
@@ -25,8 +25,8 @@ impl Channels {
     /// Offers a whole message to the first lane's `sendi`, if nothing must go before it. A
     /// descriptor that comes back must be [posted](Outlet::post_prepared) at once.
     ///
-    /// This is compiled twice. `KEEPS_COPY` is for channels that have failover, and the other for
-    /// those that do not, which then need only one comparison.
+    /// This is compiled twice. Without `KEEPS_COPY`, a channel that has no failover needs only one
+    /// comparison, and one that has can send only the shortest messages. `KEEPS_COPY` is for the rest.
     #[inline(always)]
     pub fn send_eager<B: Btl, const KEEPS_COPY: bool>(
         &mut self,
@@ -39,23 +39,33 @@ impl Channels {
         let Some(channel) = self.peers.channel(envelope.peer) else {
             return (Sendi::Busy, Urgency::Now);
         };
-        let is_clear = match KEEPS_COPY {
+        if !channel.allowance.covers(len) || envelope.until != Until::Sent {
+            return (Sendi::Busy, Urgency::Now);
+        }
+        let header = Eager::new(channel.prefix(), envelope.context, envelope.tag, envelope.data);
+        let header = header.as_header(envelope.data.is_some());
+        let is_clear = if KEEPS_COPY {
             // A message takes its turn instead when an acknowledgement is to be asked for.
-            true => {
-                !channel.tidy_copies(&mut self.store)
-                    && channel.failover.as_ref().is_some_and(|it| it.copies.has_room(&self.store))
-                    && channel.is_clear_for(len)
+            !channel.tidy_copies(&mut self.store)
+                && channel.failover.as_ref().is_some_and(|it| it.copies.has_room(&self.store))
+                && channel.is_clear_for(len)
+        } else if len < channel.express {
+            true
+        } else {
+            std::hint::cold_path();
+            match &mut channel.failover {
+                Some(it) => {
+                    it.copies.try_keep(&mut self.store, channel.first, header, data.source())
+                }
+                None => false,
             }
-            false => len < channel.express,
         };
-        if !is_clear || !channel.allowance.covers(len) || envelope.until != Until::Sent {
+        if !is_clear {
             return (Sendi::Busy, Urgency::Now);
         }
         let may_hold = may_coalesce && std::mem::replace(&mut self.is_bursting, true);
         let urgency = if may_hold { Urgency::Hold } else { Urgency::Now };
-        let header = Eager::new(channel.prefix(), envelope.context, envelope.tag, envelope.data);
-        let (header, rail) =
-            (header.as_header(envelope.data.is_some()), &mut rails[channel.first_rail]);
+        let rail = &mut rails[channel.first_rail];
         let outcome = rail.btl.sendi(channel.first_link, header, &mut data.source(), urgency);
         if !matches!(outcome, Sendi::Busy) {
             rail.count(header.len(), len);
@@ -63,7 +73,12 @@ impl Channels {
             channel.allowance.spend(len);
             if KEEPS_COPY && let Some(failover) = &mut channel.failover {
                 failover.copies.keep(&mut self.store, channel.first, header, data.source());
+                if header.len() + len <= SHORT {
+                    failover.copies.open_express(&self.store);
+                }
             }
+        } else if !KEEPS_COPY && let Some(failover) = &mut channel.failover {
+            failover.copies.take_back(&mut self.store);
         }
         (outcome, urgency)
     }

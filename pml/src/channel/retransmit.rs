@@ -34,61 +34,42 @@ pub struct Store {
     pool: Pool,
 }
 
-impl Store {
-    /// Takes back the vector of a long copy, and gives its capacity.
-    #[cold]
-    fn recycle(&mut self, bytes: Vec<u8>) -> usize {
-        let capacity = bytes.capacity();
-        self.pool.recycle(bytes);
-        capacity
-    }
-}
-
 /// The longest fragment that is kept in the queue itself. It makes an entry one cache line.
-const SHORT: usize = 54;
+pub const SHORT: usize = 61;
+/// In place of a length: the fragment is among the long ones.
+const LONG: u8 = u8::MAX;
+/// The short copies that the fast path can make between two looks at the bounds, in a ping-pong.
+const BATCH: usize = 64;
 
 /// In place of a lane: the link that carried the fragment is lost.
 const STRANDED: u8 = u8::MAX;
 
-/// A header and then its payload.
-enum Bytes {
-    Short(u8, [u8; SHORT]),
-    Long(Vec<u8>),
-}
-
-impl Bytes {
-    /// Becomes a copy in a vector from the pool, and gives that vector's capacity.
-    #[inline(never)]
-    fn make_long(&mut self, pool: &mut Pool, header: &[u8], payload: Source) -> usize {
-        let bytes = pool.pack(header, payload);
-        let capacity = bytes.capacity();
-        *self = Self::Long(bytes);
-        capacity
-    }
-}
-
-pub struct Kept {
-    bytes: Bytes,
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Kept {
+    /// A header and then its payload.
+    bytes: [u8; SHORT],
+    len: u8,
     header_len: u8,
     /// The lane that carried it last, or [`STRANDED`].
-    pub lane: u8,
+    lane: u8,
 }
 
-impl Kept {
-    pub fn header_and_payload(&self) -> (&[u8], &[u8]) {
-        let bytes = match &self.bytes {
-            Bytes::Short(len, bytes) => &bytes[..usize::from(*len)],
-            Bytes::Long(bytes) => bytes,
-        };
-        bytes.split_at(self.header_len.into())
-    }
-}
+const BLANK: Kept = Kept { bytes: [0; SHORT], len: 0, header_len: 0, lane: 0 };
 
 pub struct RetransmitQueue {
-    kept: VecDeque<Kept>,
+    /// A power of two of slots, or none. A copy lies at the low bits of its sequence number, and is
+    /// written in place, which a `VecDeque` cannot do.
+    ring: Box<[Kept]>,
+    count: usize,
+    /// While there are fewer copies than this, the fast path may add a short one. It is 0 while
+    /// anything must go first.
+    express: usize,
     /// The sequence number of the oldest.
     first: u32,
-    size: usize,
+    /// The long fragments, each with its sequence number, and the memory that they take.
+    long: VecDeque<(u32, Vec<u8>)>,
+    long_size: usize,
     /// How many of the oldest must be acknowledged before we ask again.
     asked: usize,
     /// How many of the oldest are known not to be stranded.
@@ -97,98 +78,186 @@ pub struct RetransmitQueue {
 
 impl RetransmitQueue {
     pub fn starting_at(first: u32) -> Self {
-        Self { kept: VecDeque::new(), first, size: 0, asked: 0, searched: 0 }
+        let (ring, long) = Default::default();
+        Self { ring, count: 0, express: 0, first, long, long_size: 0, asked: 0, searched: 0 }
+    }
+
+    /// The slot of the copy that has `older` ones before it.
+    #[inline(always)]
+    fn slot(&mut self, older: usize) -> &mut Kept {
+        &mut self.ring[(self.first as usize + older) & (self.ring.len() - 1)]
+    }
+
+    /// Moves the copies to a ring that has room for `count`.
+    #[cold]
+    fn resize(&mut self, count: usize) {
+        let slots = if count == 0 { 0 } else { count.next_power_of_two() };
+        let mut ring = vec![BLANK; slots].into_boxed_slice();
+        for older in 0..self.count {
+            ring[(self.first as usize + older) % slots] = *self.slot(older);
+        }
+        self.ring = ring;
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.count * size_of::<Kept>() + self.long_size
     }
 
     #[inline]
     pub fn has_room(&self, store: &Store) -> bool {
         let Bounds { per_peer, total, floor } = store.bounds;
-        self.size < floor || (self.size < per_peer && store.used < total)
+        self.size() < floor || (self.size() < per_peer && store.used < total)
     }
 
     /// Acknowledgements must get past the bound, or two full ends would wait for each other. An
     /// honest peer's own bound keeps them far below this.
     pub fn has_room_for_ack(&self, store: &Store) -> bool {
-        self.size < 2 * store.bounds.per_peer.max(1 << 20)
+        self.size() < 2 * store.bounds.per_peer.max(1 << 20)
     }
 
     /// Whether to ask for an acknowledgement. That starts early, so that a stream never stops.
     #[inline]
     pub fn should_ask(&self, store: &Store) -> bool {
-        self.asked == 0 && 2 * self.size >= store.bounds.floor
+        self.asked == 0 && 2 * self.size() >= store.bounds.floor
     }
 
     /// Notes that the newest fragment asked for an acknowledgement.
     pub fn mark_asked(&mut self) {
-        self.asked = self.kept.len();
+        self.asked = self.count;
+    }
+
+    /// Lets the fast path make short copies, until a bound or an acknowledgement needs a thought.
+    pub fn open_express(&mut self, store: &Store) {
+        let room = store.bounds.floor / if self.asked == 0 { 2 } else { 1 };
+        if self.ring.len() < BATCH {
+            self.resize(BATCH);
+        }
+        let most = room.saturating_sub(self.long_size) / size_of::<Kept>();
+        self.express = most.min(self.ring.len());
+    }
+
+    pub fn close_express(&mut self) {
+        self.express = 0;
+    }
+
+    /// Copies a fragment that is about to leave on `lane`, if the fast path may. If the fragment
+    /// does not leave after all, the copy must be [taken back](Self::take_back).
+    #[inline(always)]
+    pub fn try_keep(
+        &mut self,
+        store: &mut Store,
+        lane: usize,
+        header: &[u8],
+        payload: Source,
+    ) -> bool {
+        if payload.len() > SHORT - header.len() || self.count >= self.express {
+            return false;
+        }
+        self.keep_short(store, lane, header, payload);
+        true
+    }
+
+    #[cold]
+    pub fn take_back(&mut self, store: &mut Store) {
+        self.count -= 1;
+        store.used -= size_of::<Kept>();
+    }
+
+    #[inline(always)]
+    fn keep_short(&mut self, store: &mut Store, lane: usize, header: &[u8], mut payload: Source) {
+        let len = header.len() + payload.len();
+        let room = &mut self.push(store, lane, header, len as u8)[..len];
+        let (front, rest) = room.split_at_mut(header.len());
+        front.copy_from_slice(header);
+        payload.pack(rest);
+    }
+
+    /// Takes the next slot, which must be free, and gives its room for a short fragment.
+    #[inline(always)]
+    fn push(&mut self, store: &mut Store, lane: usize, header: &[u8], len: u8) -> &mut [u8; SHORT] {
+        store.used += size_of::<Kept>();
+        self.count += 1;
+        let kept = self.slot(self.count - 1);
+        (kept.len, kept.header_len, kept.lane) = (len, header.len() as u8, lane as u8);
+        &mut kept.bytes
     }
 
     /// Copies the fragment that has just left on `lane`.
     #[inline(never)]
-    pub fn keep(&mut self, store: &mut Store, lane: usize, header: &[u8], mut payload: Source) {
-        let (len, header_len, lane) = (payload.len(), header.len() as u8, lane as u8);
-        let (whole, mut size) = (header.len() + len, size_of::<Kept>());
-        let bytes = Bytes::Short(whole as u8, [0; SHORT]);
-        match &mut self.kept.push_back_mut(Kept { bytes, header_len, lane }).bytes {
-            Bytes::Short(_, room) if whole <= SHORT => {
-                let (front, rest) = room.split_at_mut(header.len());
-                front.copy_from_slice(header);
-                payload.pack(&mut rest[..len]);
-            }
-            bytes => size += bytes.make_long(&mut store.pool, header, payload),
+    pub fn keep(&mut self, store: &mut Store, lane: usize, header: &[u8], payload: Source) {
+        if self.count == self.ring.len() {
+            self.resize(self.count + 1);
         }
-        self.size += size;
-        store.used += size;
+        if header.len() + payload.len() <= SHORT {
+            return self.keep_short(store, lane, header, payload);
+        }
+        let bytes = store.pool.pack(header, payload);
+        self.long_size += bytes.capacity();
+        store.used += bytes.capacity();
+        self.long.push_back((self.first.wrapping_add(self.count as u32), bytes));
+        self.push(store, lane, header, LONG);
+        self.close_express();
     }
 
     /// Frees what comes before `acknowledged`, which may be old news.
     #[inline]
     pub fn trim(&mut self, store: &mut Store, acknowledged: u32) {
         if let count @ 1.. = acknowledged.wrapping_sub(self.first).cast_signed() {
-            self.free(store, self.kept.len().min(count as usize));
+            self.free(store, self.count.min(count as usize));
         }
     }
 
     pub fn clear(&mut self, store: &mut Store) {
-        self.free(store, self.kept.len());
+        self.free(store, self.count);
     }
 
-    #[inline]
     fn free(&mut self, store: &mut Store, count: usize) {
-        let mut size = count * size_of::<Kept>();
-        for _ in 0..count {
-            if let Some(Kept { bytes: Bytes::Long(bytes), .. }) = self.kept.pop_front() {
-                size += store.recycle(bytes);
-            }
+        let (before, first) = (self.size(), self.first);
+        self.count -= count;
+        while let Some((_, bytes)) =
+            self.long.pop_front_if(|(number, _)| (number.wrapping_sub(first) as usize) < count)
+        {
+            self.long_size -= bytes.capacity();
+            store.pool.recycle(bytes);
         }
-        self.size -= size;
-        store.used -= size;
-        self.first = self.first.wrapping_add(count as u32);
+        store.used -= before - self.size();
+        self.first = first.wrapping_add(count as u32);
         self.asked = self.asked.saturating_sub(count);
         self.searched = self.searched.saturating_sub(count);
     }
 
     pub fn shrink(&mut self) {
-        self.kept.shrink_to_fit();
+        self.close_express();
+        self.resize(self.count);
+        self.long.shrink_to_fit();
     }
 
     /// The sequence number of the oldest copy, if there is any.
     pub fn oldest(&self) -> Option<u32> {
-        self.kept.front().map(|_| self.first)
+        (self.count > 0).then_some(self.first)
     }
 
     /// Marks what `lane` has carried as needing to be sent again.
     pub fn strand(&mut self, lane: usize) {
-        let carried = self.kept.iter_mut().filter(|kept| usize::from(kept.lane) == lane);
+        let carried = self.ring.iter_mut().filter(|kept| usize::from(kept.lane) == lane);
         carried.for_each(|kept| kept.lane = STRANDED);
         self.searched = 0;
     }
 
-    /// The oldest stranded copy.
-    pub fn next_stranded(&mut self) -> Option<&mut Kept> {
-        let is_on_its_way = |kept: &&Kept| kept.lane != STRANDED;
-        self.searched += self.kept.range(self.searched..).take_while(is_on_its_way).count();
-        self.kept.get_mut(self.searched)
+    /// The header and payload of the oldest stranded copy, and the place for the lane that takes it.
+    pub fn next_stranded(&mut self) -> Option<([&[u8]; 2], &mut u8)> {
+        let stranded = (self.searched..self.count).find(|&at| self.slot(at).lane == STRANDED);
+        self.searched = stranded.unwrap_or(self.count);
+        let index = (self.first as usize + stranded?) % self.ring.len();
+        let Kept { bytes, len, header_len, lane } = &mut self.ring[index];
+        let is_earlier =
+            |(number, _): &(u32, _)| (number.wrapping_sub(self.first) as usize) < self.searched;
+        let whole = match *len {
+            LONG => &self.long[self.long.partition_point(is_earlier)].1,
+            len => &bytes[..usize::from(len)],
+        };
+        Some((whole.split_at(usize::from(*header_len)).into(), lane))
     }
 }
 
@@ -211,13 +280,30 @@ mod tests {
         }
         copies.strand(0);
         for fragment in fragments {
-            assert_eq!(copies.next_stranded().unwrap().header_and_payload(), fragment);
+            assert_eq!(copies.next_stranded().unwrap().0, [fragment.0, fragment.1]);
             let (used, next) = (store.used, copies.first.wrapping_add(1));
             copies.trim(&mut store, next.wrapping_sub(5));
             assert_eq!(store.used, used, "old news freed a copy");
             copies.trim(&mut store, next);
             assert!(used - store.used >= fragment.0.len() + fragment.1.len());
         }
-        assert_eq!((store.used, copies.size), (0, 0));
+        assert_eq!((store.used, copies.size()), (0, 0));
+    }
+
+    #[test]
+    fn the_fast_path_copies_until_it_is_time_to_ask() {
+        let (mut store, mut copies) = (Store::default(), RetransmitQueue::starting_at(0));
+        let keep = |copies: &mut RetransmitQueue, store: &mut Store| {
+            copies.try_keep(store, 0, &[1; 24], "8 bytes!".into())
+        };
+        assert!(!keep(&mut copies, &mut store), "it starts closed");
+        while !copies.should_ask(&store) {
+            copies.keep(&mut store, 0, &[1; 24], "8 bytes!".into());
+            copies.open_express(&store);
+            while keep(&mut copies, &mut store) {}
+        }
+        assert_eq!(store.used, store.bounds.floor / 2);
+        copies.take_back(&mut store);
+        assert!(!copies.should_ask(&store) && store.used == copies.size());
     }
 }

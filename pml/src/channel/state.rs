@@ -307,8 +307,14 @@ impl Channel {
         if let Queued::Control(_, payload) = &queued {
             self.queued_bytes += payload.len();
         }
-        self.express = 0;
+        self.close_express();
         self.queue.push_back(queued);
+    }
+
+    /// Keeps sends off the fast path, as something must go before them.
+    pub(super) fn close_express(&mut self) {
+        self.express = 0;
+        self.failover.iter_mut().for_each(|failover| failover.copies.close_express());
     }
 
     #[inline]

@@ -76,6 +76,11 @@ impl Failover {
         })
     }
 
+    fn begin_recovery(&mut self) {
+        self.is_recovering = true;
+        self.copies.close_express();
+    }
+
     /// Notes the loss of a lane that was living, and has reached `epoch` by it.
     fn note_loss(&mut self, lane: usize, epoch: u32, cause: String) {
         self.copies.strand(lane);
@@ -208,7 +213,7 @@ impl Channels {
         } else {
             failover.outages.fail_trial(index, now());
         }
-        failover.is_recovering = true;
+        failover.begin_recovery();
         failover.held.extend(channel.in_flight.take(Some((index, rail))));
         channel.arrange_lanes(rails);
         let serial = channel.serial;
@@ -221,7 +226,8 @@ impl Channels {
         let Some(channel) = self.peers.channel(peer).filter(|it| it.is_open()) else { return };
         let (epochs, living) = (channel.epochs(), channel.living());
         let Some(failover) = &mut channel.failover else { return };
-        (failover.is_recovering, failover.untold) = (true, living);
+        failover.begin_recovery();
+        failover.untold = living;
         let (serial, acknowledged) = (channel.serial, channel.sequence.expected);
         if rails.is_draining(serial) {
             return self.remains.push(Remains { peer, serial, held: Vec::new() });
@@ -297,11 +303,10 @@ impl<B: Btl> Outlet<'_, B> {
             return Err(Blocked);
         }
 
-        while let Some(kept) = failover.copies.next_stranded() {
-            let ((header, payload), link) = (kept.header_and_payload(), channel.first_link);
+        while let Some(([header, payload], lane)) = failover.copies.next_stranded() {
             let rail = &mut self.rails[channel.first_rail];
-            rail.send_copy(link, header, payload, Urgency::Now)?;
-            kept.lane = channel.first as u8;
+            rail.send_copy(channel.first_link, header, payload, Urgency::Now)?;
+            *lane = channel.first as u8;
             self.counters.resent += 1;
             self.ops.note_activity();
         }
