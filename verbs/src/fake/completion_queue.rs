@@ -6,12 +6,14 @@ use std::io;
 use rustix::io::Errno;
 
 use super::state::{Id, Owner, State, require};
+use super::timeline::Stamp;
 use crate::signal::Signal;
 use crate::{Completion, Event, Wake};
 
 pub(super) struct CompletionQueue {
     owner: Owner,
-    entries: VecDeque<(Completion, Frees)>,
+    /// In the order in which they become ready.
+    entries: VecDeque<(Completion, Frees, Stamp)>,
     depth: usize,
     overrun: bool,
     armed: Option<Wake>,
@@ -35,6 +37,10 @@ impl CompletionQueue {
 
     pub(super) fn is_armed(&self) -> bool {
         self.armed.is_some()
+    }
+
+    pub(super) fn forget_stamps(&mut self) {
+        self.entries.iter_mut().for_each(|(.., stamp)| *stamp = Stamp::default());
     }
 
     /// Notifies the owner, if it asked to hear of this.
@@ -75,7 +81,12 @@ impl State {
     ) {
         let cq = &mut self.cqs[id];
         if cq.entries.len() < cq.depth {
-            cq.entries.push_back((completion, frees));
+            let stamp = self.timeline.as_ref().map_or(Stamp::default(), |timeline| match frees {
+                Frees::Sends { .. } => timeline.completion,
+                Frees::Receive { .. } => timeline.arrival,
+            });
+            let place = cq.entries.partition_point(|(.., other)| other.ready <= stamp.ready);
+            cq.entries.insert(place, (completion, frees, stamp));
             cq.notify(solicited || !completion.succeeded());
         } else if !cq.overrun {
             self.overrun(id);
@@ -99,8 +110,13 @@ impl State {
         if cq.overrun {
             return Err(Errno::OVERFLOW.into());
         }
-        let count = batch.len().min(cq.entries.len());
-        for (slot, (completion, frees)) in batch.iter_mut().zip(cq.entries.drain(..count)) {
+        let mut count = batch.len().min(cq.entries.len());
+        if let Some(timeline) = &mut self.timeline {
+            let now = *timeline.clock(cq.owner.node);
+            count = count.min(cq.entries.partition_point(|(.., stamp)| stamp.ready <= now));
+            timeline.poll(cq.owner.node, cq.entries.range(..count).map(|it| it.2.cost).sum());
+        }
+        for (slot, (completion, frees, _)) in batch.iter_mut().zip(cq.entries.drain(..count)) {
             *slot = completion;
             // A completion may outlive the queue that it came from.
             let (occupied, slots) = match frees {

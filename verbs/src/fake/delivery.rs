@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use std::iter;
 
-use super::queue_pair::{Phase, QueuePair, Work};
+use super::queue_pair::{Phase, QueuePair, Work, total};
 use super::state::{Id, State};
 use crate::keys::{Source, transfer};
 use crate::provider::Action;
@@ -79,8 +79,9 @@ impl State {
         peer: Option<Id>,
         scratch: &mut Scratch,
     ) -> Result<(Opcode, u32), Fault> {
-        let len = self.check(id, &work, scratch)?;
+        let len = self.check(id, &work)?;
         let peer = peer.ok_or(Fault::Local(Status::RetryExceeded))?;
+        self.schedule(id, &work, peer);
         if let Action::Send { .. } = work.action {
             self.nodes[self.qps[id].owner.node].counters.bytes_sent += u64::from(len);
         }
@@ -88,7 +89,7 @@ impl State {
     }
 
     /// The requester's own checks. Gives the message's length.
-    fn check(&self, id: Id, work: &Work, scratch: &Scratch) -> Result<u32, Fault> {
+    fn check(&self, id: Id, work: &Work) -> Result<u32, Fault> {
         let qp = &self.qps[id];
         let Phase::Connected(here, route) = &qp.phase else {
             return Err(Fault::Local(Status::Flushed));
@@ -105,7 +106,7 @@ impl State {
         if !supported {
             return Err(Fault::Local(Status::LocalOperation));
         }
-        let len = u32::try_from(total(&scratch.local) + work.inline as u64).ok();
+        let len = u32::try_from(work.len).ok();
         len.filter(|&len| len <= here.port.max_message).ok_or(Fault::Local(Status::LocalLength))
     }
 
@@ -223,10 +224,6 @@ impl State {
             _ => Err(Fault::invalid(peer)),
         }
     }
-}
-
-fn total(list: &[Sge]) -> u64 {
-    list.iter().map(|entry| u64::from(entry.len())).sum()
 }
 
 fn inline(bytes: &[u8]) -> impl Iterator<Item = Source<'_>> {

@@ -36,6 +36,7 @@ mod provider;
 mod queue_pair;
 mod receive_queue;
 mod state;
+mod timeline;
 mod transport;
 
 use std::io;
@@ -44,6 +45,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 pub use model::Model;
 use state::State;
+use timeline::Timeline;
 
 use crate::{Access, Event, LocalKey, QpNumber};
 
@@ -81,7 +83,48 @@ pub struct Counters {
     pub pinned: u64,
 }
 
+/// The virtual clocks of a fabric's hosts, in nanoseconds. Once this is dropped, requests again take
+/// no time.
+pub struct Clocks(Fabric);
+
+impl Clocks {
+    fn with<T>(&self, act: impl FnOnce(&mut [f64]) -> T) -> T {
+        self.0.with(|state| act(&mut state.timeline.as_mut().expect("the clocks run").clocks))
+    }
+
+    /// A host's time.
+    pub fn now(&self, host: usize) -> f64 {
+        self.with(|clocks| clocks[host])
+    }
+
+    /// The host whose time is the earliest, and which must therefore act next.
+    pub fn behind(&self) -> usize {
+        let earliest = |clocks: &mut [f64]| {
+            (0..clocks.len()).min_by(|&one, &other| clocks[one].total_cmp(&clocks[other]))
+        };
+        self.with(earliest).unwrap_or(0)
+    }
+
+    /// Charges a host for work that the fabric does not see.
+    pub fn spend(&self, host: usize, time: f64) {
+        self.with(|clocks| clocks[host] += time);
+    }
+}
+
+impl Drop for Clocks {
+    fn drop(&mut self) {
+        self.0.with(State::stop_clocks);
+    }
+}
+
 impl Fabric {
+    /// Has calls and requests take the time that they would on cards of their ports' speeds. `hosts`
+    /// has the host of each device.
+    pub fn start_clocks(&self, hosts: &[usize]) -> Clocks {
+        self.with(|state| state.timeline = Some(Timeline::new(hosts.into())));
+        Clocks(self.clone())
+    }
+
     /// A fabric of these devices, which should differ in name and address.
     pub fn new(devices: impl IntoIterator<Item = Model>) -> Self {
         Self(Arc::new(Mutex::new(State::new(devices))))
@@ -151,6 +194,14 @@ impl Fabric {
         pin: impl Fn(LocalKey, NonNull<[u8]>, Access) -> io::Result<Pages> + Send + Sync + 'static,
     ) {
         self.with(|state| state.pinner = Some(Arc::new(pin)));
+    }
+
+    /// Lets the named device pin only `room` bytes beyond what it has pinned now.
+    pub fn limit_memlock(&self, device: &str, room: u64) {
+        self.with(|state| {
+            let node = state.find(device).expect("the fabric has the device");
+            state.nodes[node].model.memlock = Some(state.nodes[node].counters.pinned + room);
+        });
     }
 
     /// Makes every deregistration fail from now on, or succeed again.

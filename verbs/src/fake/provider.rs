@@ -88,6 +88,7 @@ unsafe impl Backend for Fabric {
             let pinned = node.pin(memory.addr().get() as u64, memory.len() as u64)?;
             node.counters.registrations += 1;
             node.counters.live_regions += 1;
+            state.timeline.iter_mut().for_each(|it| it.register(pd.owner().node, memory.len()));
             // SAFETY: the caller makes the same promise.
             io::Result::Ok((pinned, unsafe { state.regions.insert(id, memory, access) }?))
         })?;

@@ -50,12 +50,20 @@ pub(super) struct Work {
     pub(super) action: Action,
     pub(super) entries: usize,
     pub(super) inline: usize,
+    /// Its bytes, inline or not.
+    pub(super) len: u64,
+    /// The virtual time of its doorbell.
+    pub(super) posted: f64,
 }
 
 impl Work {
     pub(super) fn needs_receive(&self) -> bool {
         matches!(self.action, Action::Send { .. } | Action::Write { immediate: Some(_), .. })
     }
+}
+
+pub(super) fn total(list: &[Sge]) -> u64 {
+    list.iter().map(|entry| u64::from(entry.len())).sum()
 }
 
 pub(super) struct QueuePair {
@@ -86,12 +94,15 @@ impl QueuePair {
         let before = self.inline.len();
         request.inline().into_iter().flatten().for_each(|piece| self.inline.extend(piece));
         self.entries.extend(request.entries());
+        let inline = self.inline.len() - before;
         self.queue.push_back(Work {
             id: request.id(),
             flags: request.flags(),
             action: request.action(),
             entries: request.entries().len(),
-            inline: self.inline.len() - before,
+            inline,
+            len: total(request.entries()) + inline as u64,
+            posted: 0.0,
         });
         self.occupied += 1;
     }
@@ -158,6 +169,11 @@ impl State {
             counters.work_requests += 1;
             counters.inline += u64::from(request.inline().is_some());
             counters.signalled += u64::from(request.flags().contains(SendFlags::SIGNALLED));
+        }
+        if let Some(timeline) = &mut self.timeline {
+            let new = qp.queue.len() - posted..;
+            let rung = timeline.post(qp.owner.node, qp.queue.range(new.clone()));
+            qp.queue.range_mut(new).for_each(|work| work.posted = rung);
         }
         if !self.active.contains(&id) {
             self.active.push(id);

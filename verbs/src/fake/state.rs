@@ -14,6 +14,7 @@ use super::completion_queue::CompletionQueue;
 use super::delivery::Scratch;
 use super::queue_pair::QueuePair;
 use super::receive_queue::ReceiveQueue;
+use super::timeline::Timeline;
 use super::{Counters, Model};
 use crate::keys::Keys;
 use crate::signal::Signal;
@@ -144,6 +145,7 @@ pub(super) struct State {
     pub(super) active: Vec<Id>,
     pub(super) scratch: Scratch,
     pub(super) refuse_deregistration: bool,
+    pub(super) timeline: Option<Timeline>,
     /// The node and bytes that each queue has pinned.
     pins: Table<(usize, u64)>,
     last_id: u32,

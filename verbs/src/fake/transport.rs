@@ -115,7 +115,8 @@ impl State {
             Some(Outlook::Vanish) => None,
         };
         let qp = &mut self.qps[id];
-        let Some(work) = qp.queue.pop_front() else { return false };
+        let is_due = |work: &mut Work| self.timeline.as_ref().is_none_or(|it| it.is_due(work));
+        let Some(work) = qp.queue.pop_front_if(is_due) else { return false };
         qp.stall = None;
         scratch.load(qp, &work);
         let outcome = self.execute(id, work, peer, scratch);
