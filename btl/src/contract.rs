@@ -167,12 +167,26 @@ pub struct Region<'a> {
     pub file: Option<(BorrowedFd<'a>, usize)>,
     /// What the registration allows.
     pub access: Access,
+    /// It is for one transfer, whose bytes may land in any order. The BTL may serve it from a cache,
+    /// so that the rights to read and to write locally outlast [`Btl::revoke`]. No other right may.
+    pub is_brief: bool,
+}
+
+/// What a BTL would probably do to register a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caching {
+    /// It would find a registration that it has kept, at next to no cost.
+    Cached,
+    /// It would make a registration, and keep it once it is revoked.
+    Willing,
+    /// It would make a registration for this once.
+    Unwilling,
 }
 
 impl<'a> Region<'a> {
     /// Ordinary memory, which may lie in a file.
     pub fn new(memory: *mut [u8], file: Option<(BorrowedFd<'a>, usize)>, access: Access) -> Self {
-        Self { memory, file, access }
+        Self { memory, file, access, is_brief: false }
     }
 }
 
@@ -388,6 +402,11 @@ pub unsafe trait Btl: Send {
     /// The memory must stay valid for the given access until it is revoked.
     unsafe fn register(&mut self, _region: Region<'_>) -> Result<Registration, Error> {
         Err(Error::Unsupported("registration"))
+    }
+
+    /// What [`register`](Self::register) would do with a region. It is only a hint, and must be cheap.
+    fn caching(&self, _region: Region<'_>) -> Caching {
+        Caching::Unwilling
     }
 
     /// Appends the segment that opens a registration to peers.

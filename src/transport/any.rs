@@ -160,6 +160,10 @@ unsafe impl Btl for AnyBtl {
         unsafe { each!(self, btl => btl.register(region)) }
     }
 
+    fn caching(&self, region: Region<'_>) -> Caching {
+        each!(self, btl => btl.caching(region))
+    }
+
     fn segment(&self, registration: Registration, out: &mut Vec<u8>) {
         each!(self, btl => btl.segment(registration, out));
     }

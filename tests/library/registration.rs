@@ -12,22 +12,24 @@ use crate::windows::{contents, open};
 
 const MIB: usize = 1 << 20;
 
-/// Two sides on fake RoCE cards, of which the near one may pin only `memlock` bytes.
+/// Two sides on fake RoCE cards.
 struct Cards {
     fabric: Fabric,
     sides: [Side; 2],
 }
 
 impl Cards {
-    fn new(memlock: Option<u64>) -> Self {
-        let fabric = Fabric::new([Model { memlock, ..Model::roce(0) }, Model::roce(1)]);
+    fn new() -> Self {
+        let fabric = Fabric::new([0, 1].map(Model::roce));
         let rails = fabric.clone();
         Self { fabric, sides: Network::of(move |n| vec![verbs(&rails, n)]).pair() }
     }
 
     /// The near card may pin `room` bytes beyond its queues.
     fn with_room(room: usize) -> Self {
-        Self::new(Some(Self::new(None).counters()[0].pinned + room as u64))
+        let cards = Self::new();
+        cards.fabric.limit_memlock("fake0", room as u64);
+        cards
     }
 
     fn counters(&self) -> [Counters; 2] {
@@ -57,7 +59,7 @@ impl Cards {
 
 #[test]
 fn registered_buffers_and_any_slice_of_them_are_never_registered_again() {
-    let cards = Cards::new(None);
+    let cards = Cards::new();
     let [near, far] = &cards.sides;
     let (_window, remote) = open(near, far, 3 * MIB);
     let pool = near.pool::<u8>(2, 3 * MIB, Placement::default()).unwrap();
@@ -85,7 +87,7 @@ fn registered_buffers_and_any_slice_of_them_are_never_registered_again() {
 
 #[test]
 fn a_pool_stays_registered_until_its_last_buffer_is_dropped() {
-    let cards = Cards::new(None);
+    let cards = Cards::new();
     let pinned = || cards.counters()[0].pinned;
     let before = pinned();
     let buffer = cards.sides[0].pool::<u8>(4, MIB, Placement::default()).unwrap().take();
@@ -155,7 +157,7 @@ fn a_pending_request_that_owns_a_registered_buffer_can_be_dropped() {
 
 #[test]
 fn memory_that_is_mapped_again_at_the_same_address_is_registered_again() {
-    let cards = Cards::new(None);
+    let cards = Cards::new();
     let [near, far] = &cards.sides;
     let (mut address, before) = (std::ptr::null_mut(), cards.counters()[0]);
     for (fill, fixed) in [(1, 0), (2, libc::MAP_FIXED)] {
@@ -202,4 +204,69 @@ fn memory_that_cannot_be_placed_is_explained_and_node_0_works() {
     let mut buffer = endpoint.pool(1, MIB, anywhere.on_node(0)).unwrap().take().unwrap();
     buffer.copy_from_slice(&noise(MIB));
     assert!(buffer[..] == noise(MIB));
+}
+
+/// Two sides with this many cards of 400 Gb/s each, which pin pages and so have a cache.
+fn fast_cards(count: u8) -> [Side; 2] {
+    let fabric = Fabric::new((0..2 * count).map(|n| {
+        let mut model = Model::roce(n);
+        (model.info.pins_pages, model.info.ports[0].speed) = (true, Some(400_000_000_000));
+        model
+    }));
+    Network::of(move |n| (0..count).map(|at| verbs(&fabric, n % 2 * count + at)).collect()).pair()
+}
+
+/// The registrations that each of a side's rails has asked its device for.
+fn registered(side: &Side, rails: usize) -> Vec<u64> {
+    (0..rails).map(|rail| side.rail(rail).transport["registrations"]).collect()
+}
+
+/// Sends `data`, with new contents, into `inbox`.
+fn pass([near, far]: &[Side; 2], data: &mut [u8], inbox: &mut [u8]) {
+    data.rotate_left(1);
+    let sent = far.scope(|scope| {
+        scope.recv(far.tag(1), &mut *inbox)?;
+        near.send(near.tag(1), &*data)
+    });
+    assert!(sent.is_ok() && inbox == data, "{sent:?}");
+}
+
+#[test]
+fn a_buffer_that_is_used_once_is_copied_and_one_that_is_reused_is_registered_once() {
+    for len in [64 << 10, MIB] {
+        let (sides, mut data, mut inbox) = (fast_cards(1), noise(len), vec![0; len]);
+        pass(&sides, &mut data, &mut inbox);
+        assert_eq!(sides.each_ref().map(|side| registered(side, 1)), [[0], [0]]);
+        (0..100).for_each(|_| pass(&sides, &mut data, &mut inbox));
+        assert_eq!(sides.each_ref().map(|side| registered(side, 1)), [[1], [1]]);
+        assert!(sides[1].rail(0).get_bytes as usize >= 99 * len);
+    }
+}
+
+#[test]
+fn each_use_registers_a_buffer_on_one_more_card() {
+    let (sides, mut data, mut inbox) = (fast_cards(4), noise(MIB), vec![0; MIB]);
+    for cards in [0, 1, 2, 3, 4, 4] {
+        pass(&sides, &mut data, &mut inbox);
+        assert_eq!(
+            sides.each_ref().map(|side| registered(side, 4).iter().sum::<u64>()),
+            [cards; 2]
+        );
+    }
+    assert!((0..4).all(|rail| sides[1].rail(rail).get_bytes > 0));
+}
+
+#[test]
+fn a_reused_buffer_that_its_request_owns_is_read_from_the_cache_too() {
+    let [near, far] = &fast_cards(1);
+    let (mut data, mut inbox) = (noise(MIB), vec![0_u8; MIB]);
+    for _ in 0..20 {
+        data.rotate_left(1);
+        let (send, receive) =
+            (near.start_send(near.tag(1), data), far.start_recv(far.tag(1), inbox));
+        (inbox, data) = (receive.finish().1, send.finish().1);
+        assert!(inbox == data);
+    }
+    assert_eq!([near, far].map(|side| registered(side, 1)), [[1], [1]]);
+    assert_eq!(near.rail(0).put_bytes, 0);
 }

@@ -246,7 +246,7 @@ impl Exposed {
         // SAFETY: the words hold that many bytes, and are never freed.
         let registered = unsafe {
             (*memory).copy_from_slice(contents);
-            btl.register(Region { memory, file: None, access: EVERYTHING })
+            btl.register(Region::new(memory, None, EVERYTHING))
         };
         let Some(rdma) = btl.attributes().rdma else {
             assert!(matches!(registered, Err(Error::Unsupported(_))));

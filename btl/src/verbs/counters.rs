@@ -14,6 +14,7 @@ pub(super) struct Counters {
     pub(super) atomics: u64,
     pub(super) flushes: u64,
     pub(super) registrations: u64,
+    pub(super) cache_hits: u64,
     pub(super) credit_updates: u64,
 }
 
@@ -30,6 +31,7 @@ impl Counters {
             ("atomics", self.atomics),
             ("flushes", self.flushes),
             ("registrations", self.registrations),
+            ("cache_hits", self.cache_hits),
             ("credit_updates", self.credit_updates),
         ]
     }

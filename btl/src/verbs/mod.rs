@@ -90,6 +90,12 @@ impl<P: Provider> Verbs<P> {
         self.table.port().device()
     }
 
+    /// What it declares, for a test or a model to change before the rail is used.
+    #[cfg(feature = "testing")]
+    pub fn attributes_mut(&mut self) -> &mut Attributes {
+        &mut self.attributes
+    }
+
     /// The first way that [`sendi`](Btl::sendi) tries: one inline work request, now. If that cannot
     /// be, nothing has been sent. A caller may compile it apart from the rest of `sendi`, for a
     /// header whose length it knows.
@@ -294,9 +300,14 @@ unsafe impl<P: Provider> Btl for Verbs<P> {
 
     unsafe fn register(&mut self, region: Region<'_>) -> Result<Registration, Error> {
         // SAFETY: passed on to the caller.
-        let registration = unsafe { self.table.port_mut().register(region) }?;
-        self.table.shared_mut().counters.registrations += 1;
+        let (registration, is_new) = unsafe { self.table.port_mut().register(region) }?;
+        let counters = &mut self.table.shared_mut().counters;
+        *if is_new { &mut counters.registrations } else { &mut counters.cache_hits } += 1;
         Ok(registration)
+    }
+
+    fn caching(&self, region: Region<'_>) -> Caching {
+        self.table.port().caching(region)
     }
 
     fn segment(&self, registration: Registration, out: &mut Vec<u8>) {

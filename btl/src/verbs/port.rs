@@ -3,11 +3,13 @@
 use std::fmt::Display;
 use std::ptr::{self, NonNull};
 
-use byway_verbs::{Access as Rights, Device, MemoryRegion, ProtectionDomain, Provider, Sge};
+use byway_verbs::{
+    Access as Rights, Caching as Hint, Device, Lease, MemoryRegion, ProtectionDomain, Provider, Sge,
+};
 use slab::Slab;
 use zerocopy::little_endian::U32;
 
-use crate::{Error, Local, Region, Registration, Segment};
+use crate::{Caching, Error, Local, Region, Registration, Segment};
 
 /// The base segment and a remote key.
 pub(super) type VerbsSegment = Segment<U32>;
@@ -35,8 +37,14 @@ pub(super) fn unreachable<P: Provider>(device: &Device<P>, why: impl Display) ->
     Error::Unreachable(format!("{} does not reach the peer: {why}", device.name()))
 }
 
+enum Registered<P: Provider> {
+    Lasting(MemoryRegion<P>),
+    /// With the segment of the memory that was asked for, which may be a part of the lease's region.
+    Brief(Lease<P>, VerbsSegment),
+}
+
 pub(super) struct Port<P: Provider> {
-    regions: Slab<MemoryRegion<P>>,
+    regions: Slab<Registered<P>>,
     /// A page whose contents mean nothing. Probes and flushes read the peer's into this one.
     scratch: MemoryRegion<P>,
     /// Why the device can no longer be used.
@@ -64,7 +72,7 @@ impl<P: Provider> Port<P> {
 
     /// The scratch page, as this end's requests name it and as a peer's do.
     pub(super) fn scratch(&self) -> (Sge, VerbsSegment) {
-        (self.scratch.sge(0, SCRATCH).expect("it is that long"), describe(&self.scratch))
+        (self.scratch.sge(0, SCRATCH).expect("it is that long"), describe_all(&self.scratch))
     }
 
     /// Gives the device up for good.
@@ -91,39 +99,90 @@ impl<P: Provider> Port<P> {
         Ok(())
     }
 
+    /// Also says whether the device had to be asked.
+    ///
     /// # Safety
     /// As for [`Btl::register`](crate::Btl::register).
-    pub(super) unsafe fn register(&mut self, region: Region<'_>) -> Result<Registration, Error> {
-        let mut rights = Rights::empty();
-        rights.set(Rights::LOCAL_WRITE, region.access.local_write);
-        rights.set(Rights::REMOTE_READ, region.access.remote_read);
-        rights.set(Rights::REMOTE_WRITE, region.access.remote_write);
-        rights.set(Rights::REMOTE_ATOMIC, region.access.remote_atomic);
+    pub(super) unsafe fn register(
+        &mut self,
+        region: Region<'_>,
+    ) -> Result<(Registration, bool), Error> {
+        let rights = rights(&region);
         let memory = NonNull::new(region.memory).expect("a region has an address");
-        // SAFETY: the caller keeps the memory valid for these rights until it is revoked.
-        let region = unsafe { MemoryRegion::register(&self.domain, memory, rights) }?;
-        Ok(Registration(self.regions.insert(region) as u32))
+        let (registered, is_new) = if region.is_brief {
+            // SAFETY: the caller keeps the memory valid for these rights until it is revoked. Requests
+            // and segments name no other part of the region.
+            let lease =
+                unsafe { Lease::new(&self.domain, memory, rights) }.inspect_err(warn_of_copying)?;
+            let (segment, is_new) = (describe(lease.region(), region.memory), lease.is_new());
+            (Registered::Brief(lease, segment), is_new)
+        } else {
+            // SAFETY: the caller keeps the memory valid for these rights until it is revoked.
+            let lasting = unsafe { MemoryRegion::register(&self.domain, memory, rights) }?;
+            (Registered::Lasting(lasting), true)
+        };
+        Ok((Registration(self.regions.insert(registered) as u32), is_new))
+    }
+
+    pub(super) fn caching(&self, region: Region<'_>) -> Caching {
+        let memory = NonNull::new(region.memory).filter(|_| region.is_brief);
+        match memory.map(|memory| self.domain.caching(memory, rights(&region))) {
+            Some(Hint::Cached) => Caching::Cached,
+            Some(Hint::Willing) => Caching::Willing,
+            Some(Hint::Unwilling) | None => Caching::Unwilling,
+        }
     }
 
     pub(super) fn revoke(&mut self, registration: Registration) -> Result<(), Error> {
-        Ok(self.regions.remove(registration.0 as usize).deregister()?)
+        Ok(match self.regions.remove(registration.0 as usize) {
+            Registered::Lasting(region) => region.deregister(),
+            Registered::Brief(lease, _) => lease.release(),
+        }?)
     }
 
     pub(super) fn segment(&self, registration: Registration) -> VerbsSegment {
-        describe(&self.regions[registration.0 as usize])
+        match &self.regions[registration.0 as usize] {
+            Registered::Lasting(region) => describe_all(region),
+            Registered::Brief(_, segment) => *segment,
+        }
     }
 
     /// Names the local side of a put or get for a work request, if it is registered.
     pub(super) fn entry(&self, local: Local) -> Option<Sge> {
-        let region = &self.regions[local.registration?.0 as usize];
+        let region = match &self.regions[local.registration?.0 as usize] {
+            Registered::Lasting(region) => region,
+            Registered::Brief(lease, _) => lease.region(),
+        };
         let offset = local.memory.addr().wrapping_sub(region.as_ptr().addr().get());
         Some(region.sge(offset, local.memory.len()).expect("the registration covers the memory"))
     }
 }
 
-/// The segment that opens a region to peers.
-fn describe<P: Provider>(region: &MemoryRegion<P>) -> VerbsSegment {
-    let key = region.remote(0).expect("a region is not empty").key;
-    let memory = ptr::slice_from_raw_parts_mut(region.as_ptr().as_ptr(), region.len());
-    Segment::new(memory, key.0.into())
+fn rights(region: &Region<'_>) -> Rights {
+    let mut rights = Rights::empty();
+    rights.set(Rights::LOCAL_WRITE, region.access.local_write);
+    rights.set(Rights::REMOTE_READ, region.access.remote_read);
+    rights.set(Rights::REMOTE_WRITE, region.access.remote_write);
+    rights.set(Rights::REMOTE_ATOMIC, region.access.remote_atomic);
+    rights.set(Rights::RELAXED_ORDERING, region.is_brief);
+    rights
+}
+
+/// The segment that opens some of a region's memory to peers.
+fn describe<P: Provider>(region: &MemoryRegion<P>, memory: *mut [u8]) -> VerbsSegment {
+    Segment::new(memory, region.remote(0).expect("a region is not empty").key.0.into())
+}
+
+fn describe_all<P: Provider>(region: &MemoryRegion<P>) -> VerbsSegment {
+    describe(region, ptr::slice_from_raw_parts_mut(region.as_ptr().as_ptr(), region.len()))
+}
+
+/// The PML copies a buffer that it cannot register, which nobody would otherwise hear of.
+#[cold]
+fn warn_of_copying(error: &byway_verbs::Error) {
+    if let byway_verbs::Error::Memlock { .. } = error {
+        byway_process::warn_once("copying for want of locked memory", || {
+            format!("long transfers are being copied, which is slower than RDMA: {error}")
+        });
+    }
 }

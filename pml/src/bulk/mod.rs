@@ -13,6 +13,7 @@
 //! When the parent's buffer is recalled, a transfer starts no more pieces.
 
 mod pieces;
+mod pinning;
 mod plan;
 
 use std::collections::VecDeque;
@@ -21,7 +22,7 @@ use std::ops::Range;
 use byway_btl::{Atomic, Btl, Convertor, Source};
 use slab::Slab;
 
-pub use self::plan::{CHUNK, register, wants_parts};
+pub use self::pinning::{CHUNK, register, wants_copy, wants_parts};
 use crate::channel::{Base, Blocked, Channel, LaneSet, Outlet, Rails};
 use crate::mem::{MemoryHandle, Reduction};
 use crate::op::{Continuation, Layer, Loan, OpRef, Ops};

@@ -17,6 +17,9 @@ const DEPTH_STRIPED: usize = 3;
 const PIECES: usize = 32;
 pub const SMALLEST_PIECE: usize = 32 << 10;
 const LARGEST_PIECE: usize = 1 << 20;
+/// On a link so fast that it matters, a piece is no shorter than one in this many of a second's
+/// bytes. So the pieces in flight cover a round trip of 5 µs, and posting them takes little of a core.
+const PIECES_A_SECOND: u64 = 400_000;
 
 impl Transfer {
     /// Starts the next piece on a lane that has room, trying the one longest unused first. If RDMA
@@ -37,7 +40,10 @@ impl Transfer {
             lanes = if lanes.is_several() { active } else { active.first() };
         }
         if lanes.is_several() {
-            len = len.min((self.range.len() / PIECES).clamp(SMALLEST_PIECE, LARGEST_PIECE));
+            let bandwidth = outlet.rails.attributes(outlet.channel.first_lane().rail()).bandwidth;
+            let brief = ((bandwidth / PIECES_A_SECOND) as usize).next_power_of_two();
+            let piece = (self.range.len() / PIECES).max(brief);
+            len = len.min(piece.clamp(SMALLEST_PIECE, LARGEST_PIECE));
             depth = DEPTH_STRIPED;
         }
         for lane in lanes.iter_after(queue.last_lane) {

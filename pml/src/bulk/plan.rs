@@ -4,55 +4,19 @@
 //! the last is on the wire, and a transfer of any length pins little. A buffer that may be recalled
 //! is never registered or given to a device. Each of its chunks is staged in a copy.
 
-use byway_btl::{Access, Btl, Region, Source};
+use byway_btl::{Access, Btl, Source};
 
 use super::pieces::SMALLEST_PIECE;
+use super::pinning::{CHUNK, register};
 use super::{Opcode, Queue, RemoteBuffer, Rest, Transfer};
 use crate::channel::{Blocked, LaneSet, Outlet};
-use crate::mem::MemoryHandle;
 use crate::op::{Awaits, Loan};
-use crate::types::OpId;
 use crate::wire::{Body, segments};
 
-/// Registering this much takes about as long as sending it at 100 Gb/s.
-pub const CHUNK: usize = 1 << 20;
 /// A peer's transfers wait while they have this much pinned or staged.
 const MAX_PINNED: usize = 3 * CHUNK;
 /// Shorter blocks go faster packed than by an operation each.
 const SMALLEST_BLOCK: usize = 16 << 10;
-
-/// Extends `handle` to each of the `wanted` lanes that will have it, and returns those.
-///
-/// # Safety
-/// The memory must stay valid for the access until the handle is revoked.
-pub unsafe fn register<B: Btl>(
-    outlet: &mut Outlet<B>,
-    mut wanted: LaneSet,
-    handle: &mut MemoryHandle,
-    (memory, access): (*mut [u8], Access),
-) -> LaneSet {
-    for lane in wanted.iter() {
-        let (rail, region) =
-            (outlet.channel.lanes()[lane].rail(), Region::new(memory, None, access));
-        // SAFETY: passed on to the caller.
-        let extended =
-            unsafe { outlet.registry.extend((rail, &mut outlet.rails[rail].btl), handle, region) };
-        if let Err(error) = extended {
-            tracing::debug!(%error, len = memory.len(), "copying, as the buffer is not registered");
-            wanted.remove(lane);
-        }
-    }
-    wanted
-}
-
-/// Whether an operation's buffer is too long to pin at once, and can be put in parts instead.
-pub fn wants_parts<B: Btl>(outlet: &Outlet<B>, id: OpId) -> bool {
-    outlet.ops[id].memory().is_some_and(|memory| {
-        memory.len() > 2 * CHUNK
-            && outlet.channel.lanes().iter().any(|lane| lane.can(|it| it.put && it.pins()))
-            && !outlet.registry.holds(memory)
-    })
-}
 
 impl Transfer {
     /// Chooses the lanes. A transfer that is too long to pin at once gives up the rest of its range.

@@ -4,6 +4,7 @@
 
 mod handle;
 mod pool;
+mod recurrence;
 mod reduce;
 mod registry;
 

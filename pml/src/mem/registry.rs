@@ -2,15 +2,17 @@
 //!
 //! Memory that Byway owns can stay registered, and any transfer from or to it then finds the
 //! registration by its address. That is no cache, since the entry goes before the memory does. Any
-//! other buffer is registered for one operation, within a limit on what all of those may pin.
+//! other buffer is registered for one operation, within a limit on what all of those may pin. A BTL
+//! may serve such a registration from a cache of its own.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 
-use byway_btl::{Access, Btl, Error, Region};
+use byway_btl::{Access, Btl, Caching, Error, Region};
 
 use super::handle::{Entry, MemoryHandle, Tenure};
-use crate::types::RailIndex;
+use super::recurrence::Recurrence;
+use crate::types::{OpId, RailIndex};
 
 /// The most that registrations for single operations may pin. Past it, data is copied.
 const MAX_PINNED: usize = 256 << 20;
@@ -30,6 +32,7 @@ pub struct Registry {
     files: usize,
     /// The bytes that are pinned for single operations.
     pinned: usize,
+    recurrence: Recurrence,
 }
 
 impl Registry {
@@ -49,6 +52,15 @@ impl Registry {
     /// Whether `memory` stays registered.
     pub fn holds(&self, memory: *mut [u8]) -> bool {
         self.find(memory).is_some()
+    }
+
+    /// Whether an operation's `memory` is in a BTL's cache, or is used so often that it should be.
+    pub fn recurs(&mut self, memory: *mut [u8], id: OpId, caching: Caching) -> bool {
+        if caching == Caching::Cached {
+            self.recurrence.hit(memory.addr());
+            return true;
+        }
+        caching == Caching::Willing && self.recurrence.miss(memory.addr(), id)
     }
 
     /// Whether `memory` lies in a file that a local peer can map.
@@ -78,7 +90,8 @@ impl Registry {
         Ok(handle)
     }
 
-    /// Makes a buffer usable on one BTL for one operation, unless it is already.
+    /// Makes a buffer usable on one BTL for one operation, unless it is already. `caching` is what the
+    /// BTL has said of it.
     ///
     /// # Safety
     /// As for [`register_everywhere`](Self::register_everywhere).
@@ -86,7 +99,7 @@ impl Registry {
         &mut self,
         (rail, btl): (RailIndex, &mut B),
         handle: &mut MemoryHandle,
-        region: Region,
+        (region, caching): (Region, Caching),
     ) -> Result<(), Error> {
         if handle.on(rail).is_some() {
             return Ok(());
@@ -97,8 +110,11 @@ impl Registry {
                 Some((registration, offset)) => (registration, Tenure::Borrowed { offset }),
                 None => {
                     let pins = btl.attributes().rdma.is_some_and(|rdma| rdma.pins());
-                    let pinned = if pins { region.memory.len() } else { 0 };
-                    if self.pinned + pinned > MAX_PINNED {
+                    let pinned =
+                        if pins && caching != Caching::Cached { region.memory.len() } else { 0 };
+                    // A cache has a limit of its own, so one buffer that it takes may pass ours.
+                    let counted = if caching == Caching::Willing { 0 } else { pinned };
+                    if pinned > 0 && self.pinned + counted > MAX_PINNED {
                         return Err(Error::Unsupported("pinning more memory"));
                     }
                     // SAFETY: passed on to the caller.

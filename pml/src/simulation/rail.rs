@@ -33,6 +33,9 @@ impl Design {
         if rdma.cpu_driven && rng.u8(..4) > 0 {
             rdma.unregistered_limit = usize::MAX;
         }
+        if rdma.pins() && rng.u8(..3) == 0 {
+            rdma.break_even = 16 << 10;
+        }
         let mut attributes = Attributes::new("simulated");
         attributes.name = format!("simulated:{rail}");
         attributes.eager_limit = eager_limit;
@@ -308,6 +311,11 @@ unsafe impl Btl for Rail {
         self.registered.push(network.regions.len() as u32);
         network.regions.push(Some((region.memory, region.access)));
         Ok(Registration(network.regions.len() as u32 - 1))
+    }
+
+    /// It is only a hint, so any answer must do.
+    fn caching(&self, _: Region<'_>) -> Caching {
+        [Caching::Cached, Caching::Willing, Caching::Unwilling][self.network.get().rng.usize(..3)]
     }
 
     fn segment(&self, Registration(key): Registration, out: &mut Vec<u8>) {

@@ -14,10 +14,12 @@
 //! move is pipelined instead.
 //!
 //! A long buffer that is not registered yet is put in parts. Each end then registers one part while
-//! others are on the wire, and neither has more than a few pinned.
+//! others are on the wire, and neither has more than a few pinned. Where registering a buffer would
+//! take longer than copying it, either end has the message pipelined.
 //!
 //! A send that may be [withdrawn](super::withdrawal) is *tentative*, and its RTS has no segments.
-//! Where CPUs do the moving, the receiver asks for them with `Matched`, so that both ends can work.
+//! Where CPUs do the moving, the receiver asks for them with `Matched`, so that both ends can work. So
+//! it does on a fast link, since a buffer that a peer may write is registered afresh every time.
 //! An end whose buffer is recallable never gives segments at all.
 
 use byway_btl::{Access, Btl};
@@ -44,6 +46,12 @@ const MAX_REGISTERED: usize = 128;
 const MAX_RANGES: u32 = 32;
 /// The parts of one message that are under way at once.
 const PARTS: usize = 3;
+/// The rights of a buffer that the peer gets from, of one that we get into, and of one that the peer
+/// puts to.
+const READABLE: Access =
+    Access { local_write: false, remote_read: true, remote_write: false, remote_atomic: false };
+const FILLABLE: Access =
+    Access { local_write: true, remote_read: false, remote_write: false, remote_atomic: false };
 const WRITABLE: Access =
     Access { local_write: true, remote_read: false, remote_write: true, remote_atomic: false };
 
@@ -134,10 +142,9 @@ impl Send {
     ) -> Result<(), Blocked> {
         let is_wanted = is_wanted
             && outlet.channel.operations() <= MAX_REGISTERED
-            && !bulk::wants_parts(outlet, id);
+            && !bulk::wants_parts(outlet, id, READABLE);
         let lanes = LaneSet::of(outlet.channel.lanes(), |lane| is_wanted && lane.can(|it| it.get));
-        let access = Access { remote_read: true, ..Access::default() };
-        let list = expose(outlet, id, &mut self.handle, lanes, access);
+        let list = expose(outlet, id, &mut self.handle, lanes, READABLE);
         let sent = outlet.send_with(body, self.context, &list);
         outlet.pool.recycle(list);
         sent
@@ -151,10 +158,12 @@ impl Send {
         is_long: bool,
     ) -> Result<(), Blocked> {
         let (label, loan) = (Label::of(&outlet.ops[id].status()), outlet.ops[id].loan());
-        let reach = if is_long { reach_of(outlet, id) } else { Reach::Packed };
+        let is_alone = outlet.channel.operations() == 1;
+        let is_direct = is_long && !bulk::wants_copy(outlet, id, READABLE, is_alone);
+        let reach = if is_direct { reach_of(outlet, id) } else { Reach::Packed };
         let has_keys = loan == Loan::Cancellable
             && reach != Reach::Packed
-            && outlet.channel.first_lane().can(|it| it.get && it.cpu_driven);
+            && outlet.channel.first_lane().can(|it| it.get && (it.cpu_driven || it.break_even > 0));
         let (is_tentative, has_keys) = ((loan != Loan::Firm).into(), has_keys.into());
         let body = Body::Rts { label, send: id, reach: reach as u8, is_tentative, has_keys };
         self.send_segments(outlet, id, body, loan == Loan::Firm && reach != Reach::Packed)?;
@@ -366,15 +375,19 @@ impl Messages {
         let (mut ours, mut list) = (0, Vec::new());
         // A message can arrive just before the channel opens. It is then pipelined.
         if let Some(mut outlet) = base.outlet(rails, peer).filter(|_| is_direct) {
-            let lanes = outlet.channel.lanes();
-            let mut can_get = lanes.iter().any(|lane| {
+            let mut can_get = outlet.channel.lanes().iter().any(|lane| {
                 lane.can(|it| it.get)
                     && segments::find(&receive.rts.segments, lane.remote_rail()).is_some()
             });
-            if may_expose && !can_get && bulk::wants_parts(&outlet, id) {
+            let access = if can_get { FILLABLE } else { WRITABLE };
+            let is_copied = bulk::wants_copy(&mut outlet, id, access, false);
+            let may_expose = may_expose && !is_copied;
+            can_get &= !is_copied;
+            if may_expose && !can_get && bulk::wants_parts(&mut outlet, id, WRITABLE) {
                 tracing::trace!(%peer, len, "matched a rendezvous, in parts");
                 return self.begin_parts(base, id, (index, send));
             }
+            let lanes = outlet.channel.lanes();
             let can_map = lanes.iter().any(|lane| lane.can(|it| it.map));
             let mut put_lanes = LaneSet::of(lanes, |lane| {
                 may_expose && lane.can(|it| it.put && (it.cpu_driven || !can_get))
