@@ -76,6 +76,7 @@ compare: ofi
 	-compare/ratios mpi
 	-compare/ratios growth --rounds 3
 	-compare/instructions
+	-compare/card
 	compare/rxe $(BYWAY)
 	compare/engine $(BYWAY)
 	cargo run --quiet --release --locked --package byway-verbs --example roce_rate
