@@ -4,6 +4,7 @@ BUILD_PACKAGES = build-essential
 GUEST_PACKAGES = qemu-system-x86 busybox-static kmod xz-utils iproute2 ibverbs-providers
 OFI_PACKAGES = libfabric-dev libclang-dev
 TEST_PACKAGES = ibverbs-utils libibverbs-dev tshark valgrind openmpi-bin libopenmpi-dev hpcc netpipe-openmpi
+ARM_PACKAGES = gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user iproute2 libibverbs-dev tshark
 
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 300
@@ -16,7 +17,7 @@ IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--n
 # Installs a shell's completions in a file under `share`.
 complete = $(BYWAY) completions $1 | install -D -m 644 /dev/stdin "$$INSTALL_ROOT/share/$2"
 
-.PHONY: build ofi install demo demo-rdma test test-instructions test-ecosystem test-packages compare lint fuzz
+.PHONY: build ofi install demo demo-rdma test test-instructions test-arm test-ecosystem test-packages compare lint fuzz
 
 build:
 	@tools/install-packages $(BUILD_PACKAGES)
@@ -55,6 +56,11 @@ test:
 test-instructions:
 	@tools/install-packages $(BUILD_PACKAGES)
 	compare/instructions
+
+# Cross-compiles for 64-bit Arm, and runs the tests under qemu-user. Needs micromamba.
+test-arm:
+	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES) $(ARM_PACKAGES)
+	tools/test-arm
 
 # Needs micromamba, and for Slurm, root.
 test-ecosystem:

@@ -10,6 +10,8 @@ use super::{Side, serve, with_secret};
 
 /// Set only in a child, to what its parent has to tell it.
 const ERRAND: &str = "LIBRARY_TEST_ERRAND";
+/// The emulator that the test binary runs under, if it is built for another kind of CPU.
+const EMULATOR: &str = "TEST_EMULATOR";
 
 /// A child process, which does not outlive a parent that fails.
 struct Rerun(Child);
@@ -18,7 +20,8 @@ impl Rerun {
     fn spawn(launcher: &[&str], errand: &str) -> Self {
         let (binary, thread) = (std::env::current_exe().unwrap(), std::thread::current());
         let test = [binary.to_str().unwrap(), "--exact", thread.name().unwrap(), "--nocapture"];
-        let words = [launcher, &test].concat();
+        let emulator = std::env::var(EMULATOR).ok();
+        let words = [launcher, emulator.as_deref().as_slice(), &test].concat();
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).env(ERRAND, errand).stdout(Stdio::piped());
         Self(command.spawn().unwrap_or_else(|error| panic!("cannot run {}: {error}", words[0])))
