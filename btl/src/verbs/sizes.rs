@@ -65,6 +65,8 @@ pub(super) struct Sizes {
     /// The credits that a link is granted, unless it is past the first `favoured` links.
     window: u32,
     favoured: u32,
+    /// How many times that many links get more than the narrowest window.
+    tiers: u32,
     /// The entries that the completion queue starts with.
     pub(super) completions: u32,
     pub(super) send_queue: SendCapacity,
@@ -116,6 +118,8 @@ impl Sizes {
             send_buffers: SEND_BUFFERS.max(2 * window).min(buffers / 3),
             window,
             favoured: u32::MAX,
+            // Where locked memory is short already, wide windows would cost later peers their links.
+            tiers: if receives == buffers / 3 * 2 { 2 } else { 16 },
             completions,
             send_queue: SendCapacity { depth: 0, entries: 1, inline: INLINE as u32 },
             bandwidth,
@@ -151,7 +155,7 @@ impl Sizes {
     pub(super) fn window(&self, link: Link) -> u32 {
         match link.0 / self.favoured {
             0 => self.window,
-            1..16 => self.window.min(NARROWEST_WINDOW.max(self.window / 4)),
+            tier if tier < self.tiers => self.window.min(NARROWEST_WINDOW.max(self.window / 4)),
             _ => self.window.min(NARROWEST_WINDOW),
         }
     }

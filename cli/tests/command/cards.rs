@@ -11,6 +11,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use byway::{Job, Rank, Tag};
 use byway_btl::testing::Bench;
 use byway_btl::verbs::{Ibv, PortOptions, Verbs};
 use byway_btl::{Armed, Btl, Path, Source, Urgency, conformance, sleep_on};
@@ -214,7 +215,7 @@ fn cards_outside_the_subnets_are_warned_of_only_if_none_is_left() {
 
 #[test]
 fn timeouts_of_the_move_to_rtr_are_outlasted() {
-    let host = Host::new("ionic");
+    let host = Host { memlock: None, ..Host::new("ionic") };
     assert_eq!(host.check(&["ionic_0"], 2, &[("STANDIN_RTR_TIMEOUTS", "3")]), "");
     assert!(host.carried("ionic_0", "rtr_timeouts") >= 2 * 3);
 }
@@ -231,6 +232,60 @@ fn tcp_is_warned_of_when_arp_goes_unanswered_or_no_card_opens_but_not_when_it_wa
     assert_eq!(unanswered.matches(slower).count(), 2, "each rank warns once: {unanswered}");
     assert_has(&stderr("efa", ""), &["other hosts are reached over TCP", "efa_0"]);
     assert_eq!(stderr("efa", "--btl tcp:lo"), "");
+}
+
+/// Each link of a card with no shared receive queue pins its own window, which is wide at 400 Gb/s.
+#[test]
+fn the_usual_limit_on_locked_memory_leaves_room_for_sixteen_peers() {
+    let host = Host::new("ionic");
+    let mut launcher = host.command(BYWAY, "run -n 17 --");
+    run(launcher.env("BYWAY_BTL", "verbs").args(own_program("cards::all_call_rank_0"))).expect(0);
+}
+
+#[test]
+#[ignore = "a rank of another test"]
+fn all_call_rank_0() {
+    let job = Job::join().unwrap();
+    if job.rank() == Rank(0) {
+        (1..job.size()).for_each(|_| assert_eq!(job.recv_vec(Tag(0), 5).unwrap().0, b"hello"));
+    } else {
+        job.send((job.peer(Rank(0)).unwrap(), Tag(0)), b"hello").unwrap();
+    }
+    job.barrier(job.world()).unwrap();
+    job.close().unwrap();
+}
+
+#[test]
+fn too_little_locked_memory_warns_once_and_the_bytes_are_right() {
+    let host = Host { memlock: Some(1 << 20), ..Host::new("irdma") };
+    let mut launcher = host.command(BYWAY, "run -n 2 --");
+    launcher.env("BYWAY_BTL", "verbs").args(own_program("cards::sends_long_messages"));
+    let stderr = run(&mut launcher).expect(0).stderr;
+    assert_has(&stderr, &["being copied", "irdma0", "1024 KiB", "ulimit -l"]);
+    assert!(stderr.lines().count() <= 2, "more than one warning from a rank:\n{stderr}");
+    assert!(host.carried("irdma0", "bytes") > (LONG_MESSAGES * LONG) as u64);
+}
+
+const LONG: usize = 4 << 20;
+const LONG_MESSAGES: usize = 4;
+
+#[test]
+#[ignore = "a rank of another test"]
+fn sends_long_messages() {
+    let job = Job::join().unwrap();
+    let peer = job.peer(Rank(1 - job.rank().0)).unwrap();
+    let mut buffer = vec![0_u8; LONG];
+    for round in 0..LONG_MESSAGES {
+        let pattern = (0..LONG).map(|i| ((i + round) % 251) as u8);
+        if job.rank() == Rank(0) {
+            buffer.splice(.., pattern);
+            job.send((peer, Tag(0)), &buffer).unwrap();
+        } else {
+            job.recv((peer, Tag(0)), &mut buffer).unwrap();
+            assert!(pattern.eq(buffer.iter().copied()));
+        }
+    }
+    job.close().unwrap();
 }
 
 /// Each survivor stops a queue pair that has requests in flight, and goes on with its others.
