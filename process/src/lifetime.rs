@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
 
 /// Something that must act when its process forks or exits.
 ///
@@ -88,10 +89,18 @@ extern "C" fn in_child() {
         unsafe { resident.forked() };
         std::mem::forget(resident);
     }
-    let Ok(blank) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
+    let blank = eventfd(0, EventfdFlags::CLOEXEC);
     for &descriptor in &inherited.descriptors {
-        // SAFETY: the number stays open, so whatever owns it can still close it.
-        unsafe { libc::dup3(blank.as_raw_fd(), descriptor, libc::O_CLOEXEC) };
+        // SAFETY: the number is left open, so whatever owns it can still close it.
+        unsafe {
+            if let Ok(blank) = &blank {
+                libc::dup3(blank.as_raw_fd(), descriptor, libc::O_CLOEXEC);
+            } else if matches!(blank, Err(Errno::MFILE)) {
+                // No other number is free, so the new one gets this.
+                libc::close(descriptor);
+                libc::eventfd(0, libc::EFD_CLOEXEC);
+            }
+        }
     }
 }
 

@@ -41,8 +41,8 @@ impl<P: Provider> Lease<P> {
         access: Access,
     ) -> Result<Self> {
         let access = access.for_device(domain.device().limits().atomics);
-        let is_blind = || !Cache::get().can_watch();
-        if let Some(request) = domain.tenant().and_then(|it| it.request(memory, access, is_blind))
+        if let Some(tenant) = domain.tenant()
+            && let Some(request) = tenant.request(memory, access, || !Cache::get().can_watch(tenant))
             // SAFETY: the caller makes the same promise.
             && let Some(lease) = unsafe { Self::through_cache(domain, memory, request) }?
         {

@@ -6,10 +6,10 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use byway_process::Plugged;
+use byway_process::{Plugged, warn_once};
 use libc::pid_t;
 
 use super::tenant::{includes, overlap};
@@ -58,12 +58,16 @@ pub(super) struct GracePeriod {
     count: u64,
     /// The threads not yet seen outside, each with its time in user mode then.
     suspects: Vec<(pid_t, Option<(i64, i64)>)>,
+    began: Option<Instant>,
+    looks: u32,
     not_before: Option<Instant>,
 }
 
 impl GracePeriod {
     /// Looking at threads takes at most this part of the time.
     const RESTRAINT: u32 = 8;
+    /// A period is too long after this time and this many looks. Only leases look, and may be rare.
+    const TOO_LONG: (Duration, u32) = (Duration::from_secs(1), 8);
 
     /// Begins a period for the first `count` discards, unless one is under way. If that one has
     /// ended, it says how many discards are over.
@@ -83,7 +87,7 @@ impl GracePeriod {
             // A listing skips threads if one that it has named ends meanwhile.
             let listed = threads().ok()?;
             (listed == threads().ok()?).then_some(())?;
-            self.count = count;
+            (self.count, self.began, self.looks) = (count, Some(Instant::now()), 0);
             self.suspects = listed.into_iter().map(|id| (id, user_time(id))).collect();
         }
         // SAFETY: it has no precondition.
@@ -92,7 +96,21 @@ impl GracePeriod {
             let has_run = || then.is_some_and(|then| user_time(id).is_some_and(|now| now > then));
             id != own && !has_run() && may_be_discarding(id)
         });
-        self.suspects.is_empty().then_some(self.count)
+        self.looks = self.looks.saturating_add(1);
+        let Some(&(id, _)) = self.suspects.first() else { return Some(self.count) };
+        let (time, looks) = Self::TOO_LONG;
+        if self.looks >= looks && self.began.is_some_and(|began| began.elapsed() > time) {
+            warn_once("grace period", || {
+                let name = read(id, "comm").unwrap_or_default();
+                format!(
+                    "buffers in memory that madvise has discarded are slow on RDMA, because thread \
+                     {id} ({}) stays in the kernel and may still be discarding; reuse buffers \
+                     without freeing them, or have the allocator keep its pages",
+                    name.trim_end()
+                )
+            });
+        }
+        None
     }
 }
 
@@ -102,15 +120,30 @@ fn threads() -> io::Result<Vec<pid_t>> {
     entries.map(|entry| id(entry?).ok_or(io::ErrorKind::InvalidData.into())).collect()
 }
 
+fn read(thread: pid_t, file: &str) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(format!("/proc/self/task/{thread}/{file}"))?).into())
+}
+
 /// From its event to its end, the call only runs or sleeps uninterruptibly.
 fn may_be_discarding(thread: pid_t) -> bool {
-    match fs::read(format!("/proc/self/task/{thread}/stat")) {
-        // The state follows the name, which is in brackets and may hold any byte.
-        Ok(stat) => {
-            let state = stat.rsplit(|&byte| byte == b')').next().and_then(|rest| rest.get(1));
-            matches!(state, Some(b'R' | b'D') | None)
+    const PF_IO_WORKER: u32 = 0x10;
+    let stat = match read(thread, "stat") {
+        Ok(stat) => stat,
+        Err(cause) => return !matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
+    };
+    // The state follows the name, which is in brackets and may hold any byte.
+    let Some((name, rest)) = stat.rsplit_once(") ") else { return true };
+    let flags = rest.split(' ').nth(6).and_then(|flags| flags.parse::<u32>().ok());
+    match (rest.chars().next(), flags.map(|flags| flags & PF_IO_WORKER != 0)) {
+        // io_uring leaves `madvise` to its workers, and never to the thread that polls its queue.
+        (Some('R' | 'D'), Some(true)) => !name.contains("(iou-sqp-"),
+        // A sleeper's file starts with the number of its system call, or with -1 if it is in none.
+        (Some('D'), Some(false)) => {
+            let call = read(thread, "syscall").unwrap_or_default();
+            let number = call.split(' ').next().and_then(|number| number.parse().ok());
+            matches!(number, Some(libc::SYS_madvise | libc::SYS_process_madvise) | None)
         }
-        Err(cause) => !matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
+        (state, _) => matches!(state, Some('R' | 'D') | None),
     }
 }
 

@@ -25,9 +25,9 @@ pub(super) fn open(path: &str) -> io::Result<File> {
     byway_process::descriptor(|| File::open(path))
 }
 
-/// How many mappings there are.
-pub(super) fn count() -> io::Result<usize> {
-    BufReader::new(open(PATH)?).split(b'\n').try_fold(0, |count, line| line.map(|_| count + 1))
+/// Every mapping, in order.
+pub(super) fn all() -> io::Result<impl Iterator<Item = Mapping>> {
+    open(PATH).map(listed)
 }
 
 /// The mappings that have these pages, in order. It fails if any page has none.
@@ -66,9 +66,12 @@ fn query(file: &File, address: usize) -> io::Result<Mapping> {
     })
 }
 
+fn listed(list: impl io::Read) -> impl Iterator<Item = Mapping> {
+    BufReader::new(list).split(b'\n').map_while(Result::ok).filter_map(|line| parse(&line))
+}
+
 fn scan(list: impl io::Read, pages: &Range<usize>) -> io::Result<Vec<Mapping>> {
-    let lines = BufReader::new(list).split(b'\n').map_while(Result::ok);
-    let mut mappings = lines.filter_map(|line| parse(&line));
+    let mut mappings = listed(list);
     gather(pages, |address| {
         let next = mappings.find(|mapping| mapping.pages.end > address);
         next.filter(|mapping| mapping.pages.start <= address).ok_or(Errno::NOENT.into())

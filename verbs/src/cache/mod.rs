@@ -15,30 +15,28 @@ mod log;
 mod maps;
 mod table;
 mod tenant;
+mod threads;
 mod userfaultfd;
 mod watcher;
 
 use std::any::Any;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
-use std::{io, mem, ptr, thread};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{io, mem, ptr};
 
-use byway_process::{Origin, warn_once};
+use byway_process::{Origin, explained, warn_once};
 
 use self::admission::Refusals;
 use self::discards::{Discards, GracePeriod};
 use self::table::Table;
 use self::tenant::overlap;
 pub(crate) use self::tenant::{Request, Tenant};
+use self::threads::Threads;
 use self::userfaultfd::Probe;
 use self::watcher::Watcher;
 use crate::provider::Backend;
-
-/// How long the thread that deregisters lets changes gather.
-const REAPER_PAUSE: Duration = Duration::from_millis(10);
 
 /// What the registration cache would probably do with a [`Lease`](crate::Lease) of some memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +64,10 @@ pub(crate) struct Ticket {
 
 pub(crate) struct Cache {
     origin: Origin,
-    watcher: OnceLock<Option<Watcher>>,
+    /// Whether the system has been found to allow no watcher.
+    is_blind: AtomicBool,
+    /// Held while a watcher starts or stops, so that there are never two. Its threads never take it.
+    threads: Mutex<Option<Threads>>,
     /// The reader of events never takes this, so its holder may allocate and free.
     state: Mutex<State>,
     /// Held while retired regions are deregistered, so that others can wait for the room.
@@ -76,9 +77,12 @@ pub(crate) struct Cache {
 
 #[derive(Default)]
 struct State {
+    /// The tenants that have leased in this process. The watcher stops when the last one goes.
+    tenants: BTreeSet<u64>,
+    watcher: Option<Arc<Watcher>>,
     /// By [`Backend::memlock_account`].
     tables: BTreeMap<usize, Table>,
-    /// How much of the log has been applied.
+    /// How much of the watcher's log has been applied.
     position: u64,
     discards: Discards,
     refusals: Refusals,
@@ -87,10 +91,6 @@ struct State {
 }
 
 impl State {
-    fn invalidate(&mut self, pages: &Range<usize>) {
-        self.tables.values_mut().for_each(|table| table.invalidate(pages, &mut self.retired));
-    }
-
     fn table(&mut self, tenant: &Tenant) -> (&mut Table, &mut Vec<Region>) {
         (self.tables.entry(tenant.account).or_default(), &mut self.retired)
     }
@@ -131,7 +131,8 @@ impl Cache {
             }
             let new = Box::into_raw(Box::new(Self {
                 origin: Origin::here(),
-                watcher: OnceLock::new(),
+                is_blind: AtomicBool::new(false),
+                threads: Mutex::default(),
                 state: Mutex::default(),
                 disposal: Mutex::default(),
                 grace_period: Mutex::default(),
@@ -144,48 +145,67 @@ impl Cache {
         }
     }
 
-    /// The watcher, which the first call starts.
-    fn watcher(&'static self) -> Option<&'static Watcher> {
-        let reap = || {
-            loop {
-                thread::park();
-                self.dispose();
-                thread::sleep(REAPER_PAUSE);
-            }
-        };
-        let warn = |cause: &io::Error| {
-            warn_once("registration cache", || {
-                format!(
-                    "large buffers are slow on RDMA, because their registrations cannot be kept: \
-                     {cause}. BYWAY_VERBS_CACHE=0 silences this"
-                )
-            });
-        };
-        self.watcher.get_or_init(|| Watcher::start(reap).inspect_err(warn).ok()).as_ref()
+    /// Whether memory can be watched. If so, the watcher runs for as long as the tenant lives.
+    pub(crate) fn can_watch(&'static self, tenant: &Tenant) -> bool {
+        let state = lock(&self.state);
+        if state.tenants.contains(&tenant.id) && (state.watcher.is_some() || self.is_blind()) {
+            return state.watcher.is_some();
+        }
+        drop(state);
+        let mut threads = lock(&self.threads);
+        lock(&self.state).tenants.insert(tenant.id);
+        if threads.is_none() && !self.is_blind() {
+            *threads = self.start().inspect_err(|cause| self.note_failure(cause)).ok();
+        }
+        threads.is_some()
     }
 
-    /// Whether memory can be watched. The first call finds out.
-    pub(crate) fn can_watch(&'static self) -> bool {
-        self.watcher().is_some()
+    fn start(&'static self) -> io::Result<Threads> {
+        let watcher = Arc::new(Watcher::new()?);
+        let threads = Threads::start(&watcher, || self.dispose())?;
+        lock(&self.state).watcher = Some(watcher);
+        Ok(threads)
     }
 
-    /// Whether the watcher has been found not to start.
+    /// After a shortage, the next lease tries again.
+    fn note_failure(&self, cause: &io::Error) {
+        let is_lasting = cause.kind() == io::ErrorKind::Unsupported;
+        self.is_blind.store(is_lasting, Ordering::Relaxed);
+        let when = if is_lasting { "" } else { " for now" };
+        warn_once(&format!("registration cache{when}"), || {
+            format!(
+                "large buffers are slow on RDMA{when}, because their registrations cannot be kept: \
+                 {}. BYWAY_VERBS_CACHE=0 silences this",
+                explained(cause)
+            )
+        });
+    }
+
     fn is_blind(&self) -> bool {
-        matches!(self.watcher.get(), Some(None))
+        self.is_blind.load(Ordering::Relaxed)
     }
 
     /// Locks the state, and applies to it every change that has been logged.
     fn state(&self) -> MutexGuard<'_, State> {
-        let mut state = lock(&self.state);
-        if let Some(Some(watcher)) = self.watcher.get() {
-            state.position = watcher.log().read(state.position, |change| {
-                state.invalidate(&change.pages);
+        let mut guard = lock(&self.state);
+        let State { watcher, position, tables, retired, discards, .. } = &mut *guard;
+        if let Some(watcher) = watcher {
+            *position = watcher.log().read(*position, |change| {
+                tables.values_mut().for_each(|table| table.invalidate(&change.pages, retired));
                 if change.is_discard {
-                    state.discards.add(change.pages);
+                    discards.add(change.pages);
                 }
             });
         }
-        state
+        guard
+    }
+
+    /// Deregisters what was kept of pages that have gone with no event.
+    fn forget(&self, pages: &Range<usize>) {
+        let mut state = self.state();
+        let State { tables, retired, .. } = &mut *state;
+        tables.values_mut().for_each(|table| table.invalidate(pages, retired));
+        self.dispose_of(state);
     }
 
     fn guess(&self, request: &Request<'_>) -> Caching {
@@ -202,14 +222,17 @@ impl Cache {
     }
 
     /// A registration that serves the request, and is certainly not stale.
-    pub(crate) fn find(&'static self, request: &Request<'_>) -> Option<Region> {
-        let (key, region, pieces) = self.state().table(request.tenant).0.find(request)?;
+    pub(crate) fn find(&self, request: &Request<'_>) -> Option<Region> {
+        let mut state = self.state();
+        let (key, region, pieces) = state.table(request.tenant).0.find(request)?;
+        let watcher = state.watcher.clone();
+        drop(state);
         for piece in &*pieces {
-            match self.watcher()?.probe(piece, request.patience()) {
+            match watcher.as_ref()?.probe(piece, request.patience()) {
                 Probe::Watched => {}
                 Probe::Changing => return None,
                 Probe::Unwatched => {
-                    self.state().invalidate(piece);
+                    self.forget(piece);
                     return None;
                 }
             }
@@ -219,11 +242,11 @@ impl Cache {
     }
 
     /// Watches the memory and makes room for it, if it is to be kept.
-    pub(crate) fn prepare(&'static self, request: &Request<'_>) -> Option<Ticket> {
+    pub(crate) fn prepare(&self, request: &Request<'_>) -> Option<Ticket> {
         let pages = request.pages();
-        let watcher = self.watcher();
+        let watcher = lock(&self.state).watcher.clone();
         // The unmapping that freed these addresses must not count against the new registration.
-        if watcher.is_some_and(|watcher| !watcher.log().settle(request.patience())) {
+        if watcher.as_ref().is_some_and(|watcher| !watcher.log().settle(request.patience())) {
             return None;
         }
         let mut state = self.state();
@@ -240,7 +263,7 @@ impl Cache {
         drop(state);
 
         // A mapping that is not watched, where a registration is, came there with no event.
-        let forget = |mapping: &Range<usize>| self.state().invalidate(mapping);
+        let forget = |mapping: &Range<usize>| self.forget(mapping);
         let pieces = match watcher.map(|it| it.watch(&pages, request.patience(), forget)) {
             None => Arc::default(),
             Some(Ok(pieces)) => pieces?.into(),
@@ -261,7 +284,7 @@ impl Cache {
         let pages = request.pages();
         let mut state = self.state();
         let mut has_changed = false;
-        if let Some(Some(watcher)) = self.watcher.get() {
+        if let Some(watcher) = &state.watcher {
             watcher.log().read(ticket.position, |it| has_changed |= overlap(&it.pages, &pages));
         }
         let (table, retired) = state.table(request.tenant);
@@ -291,7 +314,9 @@ impl Cache {
         evicted > 0
     }
 
-    /// Deregisters all that a domain has here.
+    /// Deregisters all that a domain has here, and stops the watcher if no other needs it.
+    ///
+    /// The reaper never comes here, and so never joins itself: the regions that it drops hold no tenant.
     fn dismiss(&self, tenant: &Tenant) {
         let mut state = self.state();
         let (table, retired) = state.table(tenant);
@@ -300,6 +325,16 @@ impl Cache {
         }
         drop(state);
         self.dispose();
+
+        let mut threads = lock(&self.threads);
+        let mut state = lock(&self.state);
+        if state.tenants.remove(&tenant.id) && state.tenants.is_empty() {
+            drop(state);
+            *threads = None;
+            // The discards stay, with the last that were logged, since one may outlast the watcher.
+            let mut state = self.state();
+            (state.watcher, state.position, state.refusals) = Default::default();
+        }
     }
 
     fn dispose_of(&self, state: MutexGuard<'_, State>) {

@@ -7,9 +7,9 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use byway_process::Uninherited;
+use byway_process::{Uninherited, is_out_of_descriptors};
 use linux_raw_sys::general::{self as sys, uffd_msg, uffdio_range};
-use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER, UFFDIO_UNREGISTER};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
@@ -33,7 +33,7 @@ pub(super) type Events = [[u8; size_of::<uffd_msg>()]; 16];
 pub(super) struct Userfaultfd(Uninherited<OwnedFd>);
 
 impl Userfaultfd {
-    /// The error has the remedy.
+    /// The error is from [`explain`].
     pub fn open() -> io::Result<Self> {
         const OLD: &str = "it needs Linux 5.19, or 6.10 on Arm";
         let explain = |cause: io::Error| {
@@ -41,8 +41,7 @@ impl Userfaultfd {
                 Some(Errno::INVAL) => OLD,
                 _ => "allow that call in the container's seccomp profile",
             };
-            let cause = byway_process::explained(&cause);
-            io::Error::other(format!("userfaultfd was refused ({cause}); {remedy}"))
+            explain("userfaultfd was refused", cause, remedy)
         };
         // Anyone may have one that hears of no page fault in the kernel.
         let flags = UserfaultfdFlags::CLOEXEC
@@ -80,6 +79,20 @@ impl Userfaultfd {
         if request.ioctls & 1 << sys::_UFFDIO_ZEROPAGE == 0 { Err(Errno::INVAL) } else { Ok(()) }
     }
 
+    /// Stops watching the mappings at these pages, unless it is another userfaultfd that does.
+    pub fn unregister(&self, pages: &Range<usize>) {
+        if self.register(pages).is_ok() {
+            // SAFETY: the argument is the request's, and memory behaves as before.
+            let _ = unsafe { ioctl(&self.0, UFFDIO_UNREGISTER, &mut range(pages)) };
+        }
+    }
+
+    /// Closes it by putting `blank` under its number, which takes no lock and frees no memory.
+    pub fn close(&self, blank: impl AsFd) {
+        // SAFETY: the number is this one's, and stays open until it is dropped.
+        unsafe { libc::dup3(blank.as_fd().as_raw_fd(), self.0.as_raw_fd(), libc::O_CLOEXEC) };
+    }
+
     /// Asks for what only shared memory can do, to hear how it is refused.
     ///
     /// `UFFDIO_CONTINUE` looks first for changes under way, then for one watched mapping that has all
@@ -94,10 +107,12 @@ impl Userfaultfd {
         }
     }
 
-    /// Sleeps until there may be an event.
-    pub fn wait(&self) {
+    /// Sleeps until there may be an event or `other` is readable, and says whether it is.
+    pub fn wait(&self, other: impl AsFd) -> bool {
+        let mut both = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&other, PollFlags::IN)];
         // Whatever went wrong, the read that follows says if it matters.
-        let _ = poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None);
+        let _ = poll(&mut both, None);
+        both[1].revents().contains(PollFlags::IN)
     }
 
     /// Takes the events that wait, which lets their threads go on.
@@ -106,22 +121,32 @@ impl Userfaultfd {
         events: &'a mut Events,
     ) -> Result<impl Iterator<Item = Change> + use<'a>, Errno> {
         let len = rustix::io::read(&self.0, events.as_flattened_mut())?;
-        Ok(events[..len / size_of::<uffd_msg>()].iter().filter_map(decode))
+        Ok(events[..len / size_of::<uffd_msg>()].iter().flat_map(decode))
     }
 }
 
-fn decode(bytes: &[u8; size_of::<uffd_msg>()]) -> Option<Change> {
+/// Leaves a shortage as it is, since that may pass. Any other failure is `Unsupported`, with a remedy.
+pub(super) fn explain(failure: &str, cause: io::Error, remedy: &str) -> io::Error {
+    if is_out_of_descriptors(&cause) || cause.kind() == io::ErrorKind::OutOfMemory {
+        return cause;
+    }
+    io::Error::new(io::ErrorKind::Unsupported, format!("{failure} ({cause}); {remedy}"))
+}
+
+fn decode(bytes: &[u8; size_of::<uffd_msg>()]) -> impl Iterator<Item = Change> + use<> {
     // SAFETY: the sizes match, and a message and each member of its union are plain numbers.
     let (event, remove, remap) = unsafe {
         let message: uffd_msg = std::mem::transmute(*bytes);
         (u32::from(message.event), message.arg.remove, message.arg.remap)
     };
-    let (start, end) = match event {
-        sys::UFFD_EVENT_UNMAP | sys::UFFD_EVENT_REMOVE => (remove.start, remove.end),
-        sys::UFFD_EVENT_REMAP => (remap.from, remap.from.saturating_add(remap.len)),
-        _ => return None,
+    let moved = |start: u64| Some(start..start.saturating_add(remap.len));
+    let ranges = match event {
+        sys::UFFD_EVENT_UNMAP | sys::UFFD_EVENT_REMOVE => [Some(remove.start..remove.end), None],
+        // What was at the destination may have gone with no event, and it is watched again now.
+        sys::UFFD_EVENT_REMAP => [moved(remap.from), moved(remap.to)],
+        _ => [None, None],
     };
-    Some(Change {
+    ranges.into_iter().flatten().map(move |Range { start, end }| Change {
         pages: start as usize..end as usize,
         is_discard: event == sys::UFFD_EVENT_REMOVE,
     })

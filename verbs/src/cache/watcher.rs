@@ -1,72 +1,57 @@
-//! Watching memory: the userfaultfd, the thread that reads it, and the log that it writes.
+//! Watching memory: the userfaultfd, and the log of its events.
 //!
-//! Linux splits a mapping that is watched in part. So whole mappings are watched, and for good.
+//! Linux splits a mapping that is watched in part. So whole mappings are watched.
 
 use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Barrier};
-use std::thread::Thread;
+use std::thread::{self, Thread};
 use std::time::Duration;
 
-use byway_process::{spawn, warn_once};
+use byway_process::warn_once;
 use rustix::io::Errno;
 use rustix::param::page_size;
 
 use super::log::{Log, persist};
 use super::maps;
-use super::userfaultfd::{Events, Probe, Userfaultfd};
+use super::userfaultfd::{Events, Probe, Userfaultfd, explain};
+use crate::signal::Signal;
 
 /// How many mappings are watched between one count of the process's mappings and the next.
 const CENSUS_INTERVAL: usize = 1024;
 
 pub(super) struct Watcher {
-    shared: Arc<Shared>,
+    userfaultfd: Userfaultfd,
+    log: Log,
     /// How often a mapping that was not watched has been asked for.
     newcomers: AtomicUsize,
     is_crowded: AtomicBool,
 }
 
-struct Shared {
-    userfaultfd: Userfaultfd,
-    log: Log,
-}
-
 impl Watcher {
-    /// Starts the reader, and a thread for `reap`, which is unparked whenever the log grows. The
-    /// error has the remedy.
-    pub fn start(reap: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+    /// The error has the remedy, and is `Unsupported` if it is no use trying again.
+    pub fn new() -> io::Result<Self> {
         let userfaultfd = Userfaultfd::open()?;
         // Nothing is watched yet. A sandbox may refuse every probe in the way that means `Watched`.
-        if userfaultfd.probe(&(1 << 20..(1 << 20) + page_size())) != Probe::Unwatched {
-            return Err(io::Error::other("userfaultfd does not behave as Linux's; run on Linux"));
+        if userfaultfd.probe(&any_page()) != Probe::Unwatched {
+            let message = "userfaultfd does not behave as Linux's; run on Linux";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         }
         let stack = (&raw const userfaultfd).addr();
-        maps::covering(&(stack..stack + 1)).map_err(|cause| {
-            io::Error::other(format!("cannot read the process's mappings ({cause}); mount /proc"))
-        })?;
-
-        let shared = Arc::new(Shared { userfaultfd, log: Log::new() });
-        let reaper = spawn("byway-unpin", reap)?.thread().clone();
-        // A thread allocates and frees as it starts, so nothing may be watched until it has.
-        let started = Arc::new(Barrier::new(2));
-        let own = (Arc::clone(&shared), Arc::clone(&started));
-        spawn("byway-watch", move || {
-            own.1.wait();
-            own.0.read_events(&reaper);
-        })?;
-        started.wait();
-        Ok(Self { shared, newcomers: AtomicUsize::new(0), is_crowded: AtomicBool::new(false) })
+        maps::covering(&(stack..stack + 1))
+            .map_err(|cause| explain("cannot read the process's mappings", cause, "mount /proc"))?;
+        let (newcomers, is_crowded) = Default::default();
+        Ok(Self { userfaultfd, log: Log::new(), newcomers, is_crowded })
     }
 
     pub fn log(&self) -> &Log {
-        &self.shared.log
+        &self.log
     }
 
     /// As [`Userfaultfd::probe`], but it waits a little for changes to end, and `Watched` also means
     /// that every change that began before the call is in the log.
     pub fn probe(&self, pages: &Range<usize>, patience: Duration) -> Probe {
-        let Shared { userfaultfd, log } = &*self.shared;
+        let Self { userfaultfd, log, .. } = self;
         let mut probe = userfaultfd.probe(pages);
         if probe == Probe::Changing {
             persist(patience, || {
@@ -88,7 +73,7 @@ impl Watcher {
         forget: impl Fn(&Range<usize>),
     ) -> Result<Option<Vec<Range<usize>>>, Range<usize>> {
         let register = |pages: &Range<usize>| {
-            self.shared.userfaultfd.register(pages).map_err(|cause| refuse(pages, cause))
+            self.userfaultfd.register(pages).map_err(|cause| refuse(pages, cause))
         };
         match self.probe(pages, patience) {
             // It may be another userfaultfd that watches them.
@@ -121,7 +106,7 @@ impl Watcher {
     /// beside it, and `malloc` fails when there are too many.
     fn is_crowded(&self) -> bool {
         if self.newcomers.fetch_add(1, Ordering::Relaxed) % CENSUS_INTERVAL == CENSUS_INTERVAL - 1 {
-            let is_crowded = maps::count().map_or(true, |count| count > most_mappings() / 4);
+            let is_crowded = maps::all().map_or(true, |all| all.count() > most_mappings() / 4);
             self.is_crowded.store(is_crowded, Ordering::Relaxed);
             if is_crowded {
                 warn_once("crowded mappings", || {
@@ -133,22 +118,44 @@ impl Watcher {
         }
         self.is_crowded.load(Ordering::Relaxed)
     }
-}
 
-impl Shared {
+    /// Stops watching every mapping. Closing does so only if no child has a copy of the descriptor,
+    /// and one that ran no fork handler may. Each `munmap` would then wait for that child to end.
+    pub fn unwatch(&self) {
+        for maps::Mapping { pages, is_private_anonymous } in maps::all().into_iter().flatten() {
+            if is_private_anonymous && self.userfaultfd.probe(&pages) != Probe::Unwatched {
+                self.userfaultfd.unregister(&pages);
+            }
+        }
+    }
+
+    /// Logs events until `stop` is set, and then closes the userfaultfd.
+    ///
     /// It never allocates, frees or takes a lock, since a thread that waits for it may hold any.
-    fn read_events(&self, reaper: &Thread) {
+    pub fn read_events(&self, stop: &Signal, reaper: &Thread) {
         let mut events = Events::default();
         loop {
-            self.userfaultfd.wait();
+            let is_stopped = self.userfaultfd.wait(stop);
             match self.log.write(|| self.userfaultfd.read(&mut events)) {
                 Ok(()) => reaper.unpark(),
                 // The program has closed it. Nothing is watched now, and every probe says so.
                 Err(Errno::BADF) => return,
                 Err(_) => {}
             }
+            if is_stopped {
+                // The next watcher must know of a discard that has begun.
+                if self.userfaultfd.probe(&any_page()) != Probe::Changing {
+                    // A thread frees memory as it ends, and this one must not wait for itself.
+                    return self.userfaultfd.close(stop);
+                }
+                thread::sleep(Duration::from_micros(100));
+            }
         }
     }
+}
+
+fn any_page() -> Range<usize> {
+    1 << 20..(1 << 20) + page_size()
 }
 
 fn refuse(pages: &Range<usize>, cause: impl std::fmt::Display) -> Range<usize> {

@@ -7,6 +7,7 @@ mod process;
 mod remaps;
 mod rig;
 mod rights;
+mod threads;
 
 use memory::alone;
 use pinning::Pinning;

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::{fs, thread};
 
 use byway_verbs::*;
+use io_uring::IoUring;
 use linux_raw_sys::{general as sys, ioctl};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::memory::*;
 use crate::rig::Rig;
@@ -35,9 +37,9 @@ fn refuse_userfaultfd() {
     }
 }
 
-/// The program's own userfaultfd, which holds up any discard of the span until it is closed.
+/// The program's own userfaultfd, which holds up any discard or unmapping of the span until it is closed.
 fn watch(span: Span) -> OwnedFd {
-    let features = sys::UFFD_FEATURE_EVENT_REMOVE.into();
+    let features = (sys::UFFD_FEATURE_EVENT_REMOVE | sys::UFFD_FEATURE_EVENT_UNMAP).into();
     let mut api = sys::uffdio_api { api: sys::UFFD_API.into(), features, ioctls: 0 };
     let range = sys::uffdio_range { start: span.start as u64, len: span.len as u64 };
     let mode = sys::UFFDIO_REGISTER_MODE_WP.into();
@@ -151,6 +153,79 @@ fn discarded_memory_is_not_kept_while_any_thread_may_still_be_discarding() {
             assert!(!was_kept);
         });
     });
+}
+
+#[test]
+fn a_thread_that_stays_in_madvise_is_named_and_outlasts_a_watcher() {
+    alone(60, || {
+        let (rig, trap) = (Rig::sized(MIB), Span::map(page()));
+        let own = watch(trap);
+        let span = Span::map(page());
+        assert!(rig.keeps(span, Access::empty()));
+        let (tell, told) = mpsc::channel();
+        let stuck = thread::Builder::new().name("stuck".into()).spawn(move || {
+            tell.send(fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
+            trap.advise(libc::MADV_DONTNEED);
+        });
+        let stat = told.recv().unwrap();
+        eventually(|| fs::read_to_string(&stat).unwrap().contains(") D "));
+        span.advise(libc::MADV_DONTNEED);
+        drop(rig);
+        let rig = Rig::sized(MIB);
+        let warnings = tempfile::NamedTempFile::new().unwrap();
+        // SAFETY: it replaces only this process's standard error.
+        assert_eq!(unsafe { libc::dup2(warnings.as_raw_fd(), 2) }, 2);
+        eventually(|| {
+            assert!(!rig.keeps(span, Access::empty()));
+            fs::read_to_string(&warnings).unwrap().contains("(stuck)")
+        });
+        drop(own);
+        stuck.unwrap().join().unwrap();
+        eventually(|| rig.keeps(span, Access::empty()));
+    });
+}
+
+#[test]
+fn threads_that_stay_in_the_kernel_for_other_reasons_hold_nothing_up() {
+    alone(60, || {
+        let (rig, span) = (Rig::sized(MIB), Span::map(page()));
+        let mut ring: IoUring = IoUring::builder().setup_sqpoll(60_000).build(2).unwrap();
+        // SAFETY: the request does nothing but wake the thread that polls.
+        unsafe { ring.submission().push(&io_uring::opcode::Nop::new().build()) }.unwrap();
+        ring.submit_and_wait(1).unwrap();
+        let trap = Span::map(page());
+        let _own = watch(trap);
+        let (tell, told) = mpsc::channel();
+        thread::spawn(move || {
+            tell.send(fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
+            trap.unmap();
+        });
+        let stat = told.recv().unwrap();
+        eventually(|| fs::read_to_string(&stat).unwrap().contains(") D "));
+        assert!(rig.keeps(span, Access::empty()));
+        span.advise(libc::MADV_DONTNEED);
+        eventually(|| rig.keeps(span, Access::empty()));
+    });
+}
+
+#[test]
+fn a_shortage_of_descriptors_turns_the_cache_off_only_while_it_lasts() {
+    let warnings = alone(60, || {
+        let (rig, span) = (Rig::sized(MIB), Span::map(page()));
+        let limit = Rlimit { current: Some(64), ..getrlimit(Resource::Nofile) };
+        setrlimit(Resource::Nofile, limit).unwrap();
+        let hoard = || Vec::from_iter(std::iter::from_fn(|| fs::File::open("/").ok()));
+        let files = hoard();
+        assert!(!rig.keeps(span, Access::empty()));
+        drop(files);
+        assert!(rig.keeps(span, Access::empty()));
+        let mut files = hoard();
+        in_fork(|| {
+            files.clear();
+            assert!(!has_watcher());
+        });
+    });
+    assert!(warnings.is_none_or(|text| text.contains("ulimit -n") && !text.contains("seccomp")));
 }
 
 #[test]

@@ -90,9 +90,15 @@ pub fn each_change_is_noticed(card: &impl Card) {
 
 /// `shmat` replaces a mapping, and Linux raises no event for that.
 pub fn a_segment_attached_over_a_buffer_is_noticed(card: &impl Card) {
-    for is_leased_between in [true, false] {
-        let mapping = Span::map(2 * page());
+    enum Then {
+        Nothing,
+        NeighbourIsLeased,
+        WatchedMappingMovesIn,
+    }
+    for then in [Then::Nothing, Then::NeighbourIsLeased, Then::WatchedMappingMovesIn] {
+        let (mapping, other) = (Span::map(2 * page()), Span::map(2 * page()));
         let buffer = mapping.part(0, page());
+        card.warm(other);
         card.warm(buffer);
         // SAFETY: the segment replaces only the test's mapping, and goes when that does.
         unsafe {
@@ -100,10 +106,18 @@ pub fn a_segment_attached_over_a_buffer_is_noticed(card: &impl Card) {
             assert_eq!(libc::shmat(id, mapping.pointer(), libc::SHM_REMAP), mapping.pointer());
             libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
         }
-        if !is_leased_between {
-            // The buffer's addresses come to be watched again, for a neighbour's sake.
-            mapping.mapped(PRIVATE | MAP_FIXED, -1);
-            card.warm(mapping.part(page(), page()));
+        // The buffer's addresses may come to be watched again.
+        match then {
+            Then::Nothing => {}
+            Then::NeighbourIsLeased => {
+                mapping.mapped(PRIVATE | MAP_FIXED, -1);
+                card.warm(mapping.part(page(), page()));
+            }
+            Then::WatchedMappingMovesIn => {
+                // SAFETY: the segment is not used again.
+                assert_eq!(unsafe { libc::shmdt(mapping.pointer()) }, 0);
+                other.remap(mapping, MREMAP_MAYMOVE | MREMAP_FIXED);
+            }
         }
         assert!(!card.check(buffer));
     }
