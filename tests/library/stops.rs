@@ -110,7 +110,8 @@ fn stop_halfway(buffer: &mut [u8]) {
     extern "C" fn stop(_: libc::c_int, fault: *mut libc::siginfo_t, _: *mut libc::c_void) {
         // SAFETY: the kernel describes the fault, and a handler may make these calls.
         unsafe {
-            let page = (*fault).si_addr().map_addr(|at| at & !4095);
+            let size = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let page = (*fault).si_addr().map_addr(|at| at - at % size);
             libc::mprotect(page, HALF, libc::PROT_READ | libc::PROT_WRITE);
             libc::raise(libc::SIGSTOP);
         }
