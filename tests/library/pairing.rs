@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use byway::{Endpoint, PortOptions, RailChoice, RailState};
+use byway::{Config, Endpoint, PortOptions, RailChoice, RailState};
 use byway_btl::DynBtl;
 use byway_btl::testing::Quirks;
 use byway_btl::verbs::Verbs;
@@ -203,6 +203,29 @@ fn a_pair_that_keeps_timing_out_is_seldom_tried_while_the_peer_has_another() {
     }
 }
 
+#[test]
+fn a_rail_that_times_out_for_two_callers_sends_the_rest_to_tcp_until_it_works() {
+    let (quirks, with_tcp) = (Quirks::default(), config(&[loopback()]));
+    let server = open_on(&with_tcp, vec![mock::<8>(&quirks)]);
+    let call = |config: &Config, expected: &str| {
+        let caller = open_on(config, vec![mock::<8>(&Quirks::default())]);
+        let side = Side::facing(caller, &server.address());
+        assert_eq!(side.transports_to(side.peer).unwrap(), [expected]);
+        side
+    };
+    let timeouts = &quirks.probe.connect_timeouts;
+    // One caller's dead card, which is tried twice, costs the next caller nothing.
+    timeouts.store(2, Relaxed);
+    drop([call(&with_tcp, "tcp:lo"), call(&with_tcp, "mock:0")]);
+
+    timeouts.store(100, Relaxed);
+    let callers = [(); 12].map(|()| call(&with_tcp, "tcp:lo"));
+    assert!(timeouts.swap(0, Relaxed) >= 97);
+    // A caller with no other way is not put off, and shows that the rail works.
+    let _lone = call(&config(&[]), "mock:0");
+    eventually(|| callers.iter().all(|it| it.transports_to(it.peer).unwrap() == ["mock:0"]));
+}
+
 /// What this process writes to standard error during `work`.
 fn warnings(work: impl FnOnce()) -> String {
     let usual = std::io::stderr().as_fd().try_clone_to_owned().unwrap();
@@ -232,10 +255,30 @@ fn a_peer_that_no_card_reaches_is_warned_of_once() {
 }
 
 #[test]
-fn an_acceptor_warns_of_a_caller_that_has_no_card() {
+fn a_caller_that_has_no_card_is_no_fault_and_does_not_hide_one() {
     alone(|| {
-        let text = warnings(|| drop(connect([Vec::new(), host(FAR, &[0])], SOON)));
-        assert_one_warning(&text, "the peer does not have it");
+        let hosts = || [Vec::new(), host(FAR, &[0])];
+        let text = warnings(|| (0..2).for_each(|_| drop(connect(hosts(), SOON))));
+        assert_eq!(text.lines().count(), 1, "{text}");
+        assert!(text.contains("the peer does not have it; if the peer should have RDMA"), "{text}");
+        let text = warnings(|| drop(connect([host(0, &[0, 1]), host(FAR, &[2, 3])], SOON)));
+        assert_one_warning(&text, "retries exceeded");
+    });
+}
+
+#[test]
+fn a_card_that_does_not_pair_is_warned_of_once_though_another_works() {
+    alone(|| {
+        let text = warnings(|| {
+            let hosts = [host(0, &[0, 1]), host(FAR, &[0, UNPLUGGED])];
+            let (_fabric, [near, far]) = &connect(hosts, SOON);
+            eventually(|| {
+                near.carry(far, 8);
+                std::fs::metadata("/proc/self/fd/2").unwrap().len() > 0
+            });
+        });
+        let parts = ["goes without verbs:fake1", "byway check --pairs"];
+        assert!(text.lines().count() == 1 && parts.iter().all(|it| text.contains(it)), "{text}");
     });
 }
 

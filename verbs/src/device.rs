@@ -40,8 +40,17 @@ impl<P: Provider> Device<P> {
     ///
     /// If there is no such device, or it cannot be opened or make a queue pair.
     pub fn describe(provider: &P, name: &str) -> Result<DeviceInfo> {
+        Self::describe_with(provider, name, &PortOptions::default())
+    }
+
+    /// Does as [`describe`](Self::describe), but tests inline data on the port that `options` choose.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`describe`](Self::describe).
+    pub fn describe_with(provider: &P, name: &str, options: &PortOptions) -> Result<DeviceInfo> {
         let (_, mut info) = open_context(provider, name)?;
-        let port = info.settings(&PortOptions::default()).ok();
+        let port = info.settings(options).ok();
         info.limits.inline = Self::proven_inline(provider, &info, port);
         Ok(info)
     }

@@ -30,6 +30,15 @@ impl<P: Provider> ProtectionDomain<P> {
             .map_err(|cause| device.error("create a protection domain", cause))?;
         let shared = Arc::new(Shared { pd, device: device.clone() });
         let tenant = Tenant::new::<P>(device.context(), device.info(), device.port());
+        if device.info().pins_pages && !device.info().is_fork_safe && device.port().cache != Some(0)
+        {
+            byway_process::warn_once("no cache on this host", || {
+                "there is no registration cache, so long transfers are slower, since libibverbs does \
+                 not report that this kernel copies pinned pages on fork; use Linux 5.13 and \
+                 rdma-core 35 or later, or set BYWAY_VERBS_CACHE=0 to do without"
+                    .into()
+            });
+        }
         Ok(Self { tenant: tenant.map(Arc::new), shared })
     }
 

@@ -81,7 +81,7 @@ fn survey_provider(provider: &impl Provider, options: &PortOptions) -> (Verdict,
 fn examine(provider: &impl Provider, name: String, options: &PortOptions) -> Device {
     // The opening meets whatever error the two queries do, and those of pinning memory as well.
     let verdict = Verdict::of(&Verbs::open(provider, Some(&name), options));
-    let info = verbs::Device::describe(provider, &name).ok();
+    let info = verbs::Device::describe_with(provider, &name, options).ok();
     let info = info.as_ref();
     Device {
         name,

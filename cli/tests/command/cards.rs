@@ -210,6 +210,9 @@ fn cards_outside_the_subnets_are_warned_of_only_if_none_is_left() {
     let transports = one.json()["endpoint"]["transports"].to_string();
     assert!(transports.contains("ionic_1") && !transports.contains("ionic_0"), "{transports}");
     assert_eq!(one.stderr, "");
+    // Inline data is tested only on a port that the settings allow.
+    let has_inline = |device: usize| one.json()["devices"][device]["limits"]["inline"] != 0;
+    assert_eq!([0, 1].map(has_inline), [false, true]);
     assert_has(&info("198.51.100.0/24").stderr, &["no GID in 198.51.100.0/24", second]);
 }
 

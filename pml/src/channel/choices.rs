@@ -3,12 +3,11 @@
 use byway_btl::{Attributes, Btl};
 
 use super::lane::Standing;
-use super::wireup::reaches_self;
+use super::wireup::{ABSENT, reaches_self};
 use super::{Channel, Rails};
-use crate::types::{RailChoice, RailState};
+use crate::types::{RailChoice, RailIndex, RailState};
 
-const REMEDY: &str = "to find the fault, run `byway info` on both hosts and `byway check --pairs`; \
-    to do without RDMA, leave it out of BYWAY_BTL";
+const FIND: &str = "to find the fault, run `byway info` on both hosts and `byway check --pairs`";
 
 impl Channel {
     /// The lanes in their order, and then the rails that have none. The channel must be open.
@@ -59,15 +58,48 @@ impl Channel {
         else {
             return;
         };
+        let cause = self.cause(rail);
+        // A peer without RDMA may be just as intended, and must not silence the news of a fault.
+        let (topic, remedy) = match cause {
+            ABSENT => (
+                "a peer without RDMA",
+                "if the peer should have RDMA, run `byway info` there and check its BYWAY_BTL"
+                    .into(),
+            ),
+            _ => (topic, format!("{FIND}; to do without RDMA, leave it out of BYWAY_BTL")),
+        };
         byway_process::warn_once(topic, || {
-            let who = self.identity.as_ref().map_or(String::new(), |it| format!(" [{it}]"));
-            let cause = self.reasons.of(rail).unwrap_or("it has no link");
+            let (who, used, better) = (self.who(), &used.name, &btl.attributes().name);
             format!(
-                "traffic with {}{who} goes over {}, which is slower than {}: {cause}; {REMEDY}",
-                self.peer,
-                used.name,
-                btl.attributes().name
+                "traffic with {who} goes over {used}, which is slower than {better}: {cause}; {remedy}"
             )
         });
+    }
+
+    /// Warns once if a lane that has just failed a trial has RDMA and has never had a link, while
+    /// another with RDMA carries the traffic.
+    #[cold]
+    pub(super) fn warn_if_unpaired<B: Btl>(&self, rails: &Rails<B>, index: usize) {
+        let is_spare = self.failover.iter().any(|it| it.spares.iter().any(|lane| lane == index));
+        let rail = self.lanes[index].rail;
+        let [spare, used] = [rail, self.first_rail].map(|it| rails.attributes(it));
+        if is_spare && spare.rdma.is_some() && used.rdma.is_some() && self.first_lane().is_active()
+        {
+            byway_process::warn_once("an RDMA rail that does not pair", || {
+                let (who, spare, cause) = (self.who(), &spare.name, self.cause(rail));
+                format!(
+                    "traffic with {who} goes without {spare}, and so has less bandwidth: {cause}; {FIND}"
+                )
+            });
+        }
+    }
+
+    fn who(&self) -> String {
+        let identity = self.identity.as_ref().map_or(String::new(), |it| format!(" [{it}]"));
+        format!("{}{identity}", self.peer)
+    }
+
+    fn cause(&self, rail: RailIndex) -> &str {
+        self.reasons.of(rail).unwrap_or("it has no link")
     }
 }

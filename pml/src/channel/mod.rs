@@ -26,6 +26,7 @@ mod reasons;
 mod retransmit;
 mod sequence;
 mod state;
+mod timeouts;
 #[cfg(test)]
 mod vitals;
 mod wireup;

@@ -11,6 +11,7 @@ use byway_btl::{
 };
 
 use super::lane::Standing;
+use super::timeouts::Timeouts;
 use super::wireup::Terms;
 use super::{Blocked, Lane};
 use crate::clock::now;
@@ -28,8 +29,6 @@ pub struct Rail<B> {
     /// Its links that are active, and those that stand by or are on trial.
     links: usize,
     standbys: usize,
-    /// When joining a link last timed out, unless one has been joined since.
-    timed_out_at: Option<Instant>,
 }
 
 impl<B: Btl> Rail<B> {
@@ -105,6 +104,7 @@ pub struct Rails<B> {
     standing_by: Vec<RailIndex>,
     /// The links that have been ended, and that a peer or a device may still be using.
     draining: Vec<Draining>,
+    pub(super) timeouts: Timeouts,
 }
 
 struct Draining {
@@ -124,9 +124,9 @@ impl<B: Btl> Rails<B> {
         let rail = |btl: B| {
             let counters =
                 RailCounters { name: btl.attributes().name.clone(), ..Default::default() };
-            Rail { btl, counters, links: 0, standbys: 0, timed_out_at: None }
+            Rail { btl, counters, links: 0, standbys: 0 }
         };
-        let (linked, standing_by, draining) = Default::default();
+        let (linked, standing_by, draining, timeouts) = Default::default();
         Ok(Self {
             all: btls.into_iter().map(rail).collect(),
             linked,
@@ -134,6 +134,7 @@ impl<B: Btl> Rails<B> {
             quickest: NO_RAIL,
             standing_by,
             draining,
+            timeouts,
         })
     }
 
@@ -205,19 +206,13 @@ impl<B: Btl> Rails<B> {
 
     /// Joins a lane's new link to the other end.
     pub(super) fn connect(&mut self, lane: &Lane, card: Card) -> Result<Linked, byway_btl::Error> {
-        let rail = &mut self[lane.rail];
-        let linked = rail.btl.connect(lane.link, card);
+        let linked = self[lane.rail].btl.connect(lane.link, card);
         match linked {
-            Ok(_) => rail.timed_out_at = None,
-            Err(byway_btl::Error::TimedOut(_)) => rail.timed_out_at = Some(now()),
+            Ok(_) => self.timeouts.note_join(lane),
+            Err(byway_btl::Error::TimedOut(_)) => self.timeouts.note_timeout(lane, now()),
             Err(_) => {}
         }
         linked
-    }
-
-    /// If [`connect`](Self::connect) is likely to time out on this rail, when it last did so on any.
-    pub(super) fn last_timeout(&self, rail: RailIndex) -> Option<Instant> {
-        self[rail].timed_out_at.and(self.all.iter().filter_map(|it| it.timed_out_at).max())
     }
 
     /// Ends a lane's link if it has one, and takes the lane to its next even epoch. The link may go

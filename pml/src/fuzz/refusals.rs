@@ -44,7 +44,11 @@ fn refusal_of(pairs: &[(u8, u8)]) -> String {
                 let (_, card) = rail.offer(Contact::new(PeerIndex(0), role, path)).unwrap();
                 let (pair, card) = ((RailIndex(from), RailIndex(to)), card.bytes);
                 caller
-                    .send(peer, &ControlMessage::Offer { pair, is_alone: false, card }, &[])
+                    .send(
+                        peer,
+                        &ControlMessage::Offer { pair, is_alone: false, can_wait: false, card },
+                        &[],
+                    )
                     .unwrap();
             }
             let choice = Choice {

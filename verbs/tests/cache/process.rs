@@ -61,7 +61,7 @@ fn nothing_is_watched_until_a_registration_can_be_kept() {
         for rig in [
             Rig::sized(0),
             Rig::new(None, |model| model.info.pins_pages = false),
-            Rig::new(None, |model| model.info.is_fork_safe = false),
+            Rig::new(Some(0), |model| model.info.is_fork_safe = false),
         ] {
             assert!(!rig.keeps(span, Access::empty()) && rig.domain.cache_limit() == 0);
             assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Unwilling);
@@ -72,6 +72,18 @@ fn nothing_is_watched_until_a_registration_can_be_kept() {
         assert!(rig.keeps(span, Access::empty()) && has_watcher());
     });
     assert!(warnings.is_none_or(|text| text.is_empty()));
+}
+
+#[test]
+fn a_host_that_is_not_safe_across_fork_has_no_cache_and_the_user_is_told_once() {
+    let warnings = alone(60, || {
+        for _ in 0..2 {
+            let rig = Rig::new(None, |model| model.info.is_fork_safe = false);
+            assert!(!rig.keeps(Span::map(page()), Access::empty()) && !has_watcher());
+            assert_eq!(rig.domain.cache_limit(), 0);
+        }
+    });
+    assert!(warnings.is_none_or(|text| text.matches("no registration cache").count() == 1));
 }
 
 #[test]

@@ -48,6 +48,8 @@ pub struct Failover {
     pub is_recovering: bool,
     /// The lanes that have yet to carry our latest epochs.
     untold: LaneSet,
+    /// The lanes that have never had a link.
+    pub spares: LaneSet,
     /// The lanes that we have lost and the peer may still have, each with its epoch and the cause.
     unconfirmed: Vec<(usize, u32, String)>,
     /// What the lost links had in flight. A put or an atomic on one may land until the peer has
@@ -67,6 +69,7 @@ impl Failover {
             copies: RetransmitQueue::starting_at(first_sequence),
             is_recovering: false,
             untold: LaneSet::default(),
+            spares: LaneSet::default(),
             unconfirmed: Vec::new(),
             held: Vec::new(),
             stuck: None,
@@ -179,7 +182,7 @@ impl Channels {
             let Some(failover) = &mut channel.failover else {
                 return self.fail(peer, cause);
             };
-            failover.cause = cause;
+            (failover.cause, failover.spares) = (cause, lost);
             lost.iter().for_each(|lane| failover.outages.begin(lane, is_all, now()));
             self.announce_epochs(rails, peer);
         }
@@ -216,6 +219,7 @@ impl Channels {
         failover.begin_recovery();
         failover.held.extend(channel.in_flight.take(Some((index, rail))));
         channel.arrange_lanes(rails);
+        channel.warn_if_unpaired(rails, index);
         let serial = channel.serial;
         // The new epoch is announced once this has been released.
         self.keep_remains(Remains { peer, serial, held: Vec::new() });

@@ -46,14 +46,19 @@ impl Outages {
     }
 
     /// The shortest and the longest wait at other times. By default they are 100 ms and 30 s.
-    pub fn waits(&self) -> (Duration, Duration) {
-        let unit = self.silence.min(LONGEST_UNIT);
+    pub fn waits(silence: Duration) -> (Duration, Duration) {
+        let unit = silence.min(LONGEST_UNIT);
         (unit / 100, 3 * unit)
+    }
+
+    /// The rest after a [timeout](crate::channel::timeouts), which is the longest wait.
+    pub fn rest(&self) -> Duration {
+        Self::waits(self.silence).1
     }
 
     /// Notes that a lane is lost, and whether it `was_last`.
     pub fn begin(&mut self, lane: usize, was_last: bool, now: Instant) {
-        let ((_, longest), record) = (self.waits(), &mut self.lanes[lane]);
+        let ((_, longest), record) = (Self::waits(self.silence), &mut self.lanes[lane]);
         if record.restored_at.is_none_or(|restored| now - restored >= longest) {
             record.troubled_since = Some(now);
         }
@@ -78,7 +83,7 @@ impl Outages {
     }
 
     fn back_off(&mut self, lane: usize, now: Instant) {
-        let ((shortest, longest), record) = (self.waits(), &mut self.lanes[lane]);
+        let ((shortest, longest), record) = (Self::waits(self.silence), &mut self.lanes[lane]);
         let wait = match (record.proven, record.troubled_since) {
             (None, Some(since)) => ((now - since) / 4).clamp(shortest, longest),
             _ => Self::urgent_wait(self.silence),

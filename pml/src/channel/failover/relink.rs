@@ -9,9 +9,7 @@
 //! Either end refuses a trial by losing it like any link. A message names the epoch that it is
 //! for, and means nothing in any other.
 //!
-//! Joining a link holds the engine up when it times out, as it does for seconds on a RoCE card whose
-//! peer answers no ARP. So the rails on which that has happened share one trial in each longest wait,
-//! among all the peers that have another lane.
+//! While the peer has another lane, a trial may be put off after [timeouts](crate::channel::timeouts).
 
 use std::time::Instant;
 
@@ -26,13 +24,11 @@ use crate::clock::now;
 use crate::types::Peer;
 
 impl Channel {
-    /// Gives a lost lane this end of a new link, unless its rail is resting after a timeout.
+    /// Gives a lost lane this end of a new link, unless it must wait after a timeout.
     fn begin_trial<B: Btl>(&mut self, rails: &mut Rails<B>, index: usize) -> Result<Card, Error> {
         let failover = self.failover.as_ref().expect("only failover makes trials");
-        let (_, rest) = failover.outages.waits();
-        let timeout = rails.last_timeout(self.lanes[index].rail);
-        if timeout.is_some_and(|at| now() < at + rest) && !self.living().is_empty() {
-            return Err(Error::Unreachable("the last link on its rail timed out".into()));
+        if !self.living().is_empty() {
+            rails.timeouts.admit_trial(&self.lanes[index], failover.outages.rest(), now())?;
         }
         rails.offer(&mut self.lanes[index], failover.terms, Standing::Trial)
     }
@@ -85,6 +81,7 @@ impl Channels {
             Err(error) => {
                 tracing::debug!(%error, "a link to {peer} cannot be tried again yet");
                 failover.outages.fail_trial(index, now);
+                channel.warn_if_unpaired(rails, index);
             }
         }
     }
@@ -167,7 +164,10 @@ impl Channels {
         rails.set_standing(lane, Standing::Standby);
         rails[lane.rail].counters.links += 1;
         tracing::info!("the link to {peer} on {} is back", rails.attributes(lane.rail).name);
-        channel.failover.iter_mut().for_each(|failover| failover.outages.end(index, now()));
+        if let Some(failover) = &mut channel.failover {
+            failover.outages.end(index, now());
+            failover.spares.remove(index);
+        }
         channel.arrange_lanes(rails);
         channel.warn_if_slow(rails, FAILED_OVER);
         self.announce_epochs(rails, peer);

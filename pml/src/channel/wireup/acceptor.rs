@@ -48,6 +48,7 @@ impl Acceptor {
         wiring: &mut Wiring<B>,
         pair: Pair,
         is_alone: bool,
+        can_wait: bool,
         theirs: Card,
     ) -> Result<Progress, String> {
         let pair = ours_first(wiring.rails, pair)?;
@@ -55,7 +56,7 @@ impl Acceptor {
             return Err(NO_ROOM.into());
         }
         self.is_alone = is_alone;
-        match self.link(wiring, pair, theirs) {
+        match self.link(wiring, pair, can_wait, theirs) {
             Ok(ours) => wiring.say(Message::Answer { card: ours.bytes }, &ours.descriptors),
             Err(error) => {
                 let may_pass = matches!(error, Error::TimedOut(_));
@@ -68,11 +69,12 @@ impl Acceptor {
         &mut self,
         wiring: &mut Wiring<B>,
         pair: Pair,
+        can_wait: bool,
         theirs: Card,
     ) -> Result<Card, Error> {
         let terms = Terms::new(self.contact, self.is_alone, wiring.silence);
         let (mut lane, ours) = wiring.offer(terms, pair)?;
-        let connected = wiring.rails.connect(&lane, theirs);
+        let connected = wiring.connect(&lane, can_wait, theirs);
         let _up = connected.inspect_err(|_| wiring.rails.disconnect(&mut lane))?;
         self.trials.push(lane);
         Ok(ours)

@@ -78,6 +78,9 @@ pub struct Initiator {
     terms: Terms,
     /// Whether the networks can give only one lane, as one end has only one rail on them.
     is_alone: bool,
+    /// Whether a pair may be put off after [timeouts](crate::channel::timeouts). That is so in the
+    /// first round, if there is another way.
+    can_wait: bool,
     /// In the order in which they are tried.
     candidates: Vec<Candidate>,
     /// The acceptor's credit, which of its rails can wait out the silence timeout, and why some have
@@ -109,6 +112,7 @@ impl Initiator {
         Self {
             terms: Terms::new(contact, is_alone, wiring.silence),
             is_alone,
+            can_wait: !is_alone,
             candidates: pairs
                 .iter()
                 .map(|&pair| Candidate { pair, stage: Stage::Untried })
@@ -131,7 +135,7 @@ impl Initiator {
     ) -> Result<Progress, String> {
         let (index, lane) = self.on_offer().ok_or(OUT_OF_TURN)?;
         let linked = match lane.is_living() {
-            true => wiring.rails.connect(&lane, card),
+            true => wiring.connect(&lane, self.can_wait, card),
             false => Err(Error::Unreachable("the link failed before its probe".into())),
         };
         match linked {
@@ -210,7 +214,8 @@ impl Initiator {
             match wiring.offer(self.terms, pair) {
                 Ok((lane, Card { bytes: card, descriptors })) => {
                     self.candidates[index].stage = Stage::Offered(lane);
-                    let offer = Message::Offer { pair, is_alone: self.is_alone, card };
+                    let Self { is_alone, can_wait, .. } = *self;
+                    let offer = Message::Offer { pair, is_alone, can_wait, card };
                     return wiring.say(offer, &descriptors);
                 }
                 Err(error) => self.fail(wiring, index, error)?,
@@ -328,6 +333,7 @@ impl Initiator {
     fn pause<B: Btl>(&mut self, wiring: &mut Wiring<B>) -> Result<Progress, String> {
         if self.round.may_be_outage && self.round.began - self.began < wiring.silence {
             self.candidates.iter_mut().for_each(|it| it.stage = Stage::Untried);
+            self.can_wait = false;
             self.round = Round::beginning(now() + wiring.pause);
             return Ok(Progress::Until(self.round.began));
         }

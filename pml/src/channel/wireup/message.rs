@@ -49,6 +49,8 @@ pub enum Message {
         pair: Pair,
         /// No other link could take over from this one.
         is_alone: bool,
+        /// The acceptor may refuse it untried, if it is likely to time out.
+        can_wait: bool,
         card: Vec<u8>,
     },
     Answer {

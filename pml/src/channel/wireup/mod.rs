@@ -34,6 +34,7 @@ use self::initiator::Initiator;
 #[cfg(test)]
 pub use self::message::Choice;
 pub use self::message::Message;
+pub use self::pairing::ABSENT;
 pub use self::wiring::Wiring;
 use super::Rails;
 use crate::types::RailIndex;
@@ -118,8 +119,8 @@ impl Wireup {
             (Self::Initiator(it), Message::Refusal { reason, may_pass }) => {
                 it.hear_refusal(wiring, &reason, may_pass)
             }
-            (Self::Acceptor(it), Message::Offer { pair, is_alone, card: bytes }) => {
-                it.answer(wiring, pair, is_alone, card(bytes))
+            (Self::Acceptor(it), Message::Offer { pair, is_alone, can_wait, card: bytes }) => {
+                it.answer(wiring, pair, is_alone, can_wait, card(bytes))
             }
             (Self::Acceptor(it), Message::Drop { pair }) => Ok(it.drop_trial(wiring.rails, pair)),
             (Self::Acceptor(it), Message::Done(choice)) => it.finish(wiring, choice),

@@ -12,7 +12,8 @@ use crate::channel::reasons::Reasons;
 use crate::types::{MAX_ACTIVE_LANES, MAX_LANES, MAX_RAILS, RailIndex};
 use crate::wire::segments;
 
-const ABSENT: &str = "the peer does not have it";
+/// The reason for a rail of whose kind the peer has none.
+pub const ABSENT: &str = "the peer does not have it";
 
 /// The pairs that may work, in the order in which to try them. It notes why a rail at either end has
 /// no possible partner.

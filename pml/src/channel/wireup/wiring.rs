@@ -5,14 +5,16 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use byway_btl::control::Incarnation;
-use byway_btl::{Btl, Card, Contact};
+use byway_btl::{Btl, Card, Contact, Linked};
 
 use super::message::Pair;
 use super::{Message, Progress, Terms, pairing, reaches_self};
+use crate::channel::failover::Outages;
 use crate::channel::identity::Identity;
 use crate::channel::lane::Standing;
 use crate::channel::reasons::Reasons;
 use crate::channel::{Control, Lane, Rails};
+use crate::clock::now;
 use crate::types::RailIndex;
 
 /// What a wire-up works on.
@@ -53,6 +55,18 @@ impl<B: Btl> Wiring<'_, B> {
         let mut lane = Lane::new(pair, self.serial, self.rails.attributes(pair.0));
         let card = self.rails.offer(&mut lane, terms, Standing::Active)?;
         Ok((lane, card))
+    }
+
+    /// Joins a link to the other end, unless it `can_wait` and is likely to time out.
+    pub(super) fn connect(
+        &mut self,
+        lane: &Lane,
+        can_wait: bool,
+        card: Card,
+    ) -> Result<Linked, byway_btl::Error> {
+        let (_, rest) = Outages::waits(self.silence);
+        self.rails.timeouts.admit(lane, can_wait, rest, now())?;
+        self.rails.connect(lane, card)
     }
 
     pub(super) fn keep(&mut self, lane: Lane) {
