@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 fn software(len: usize, lanes: usize) -> [f64; 2] {
     /// Each lane asks the kernel whether the registration that it has kept is still good.
     const LOOKUP: f64 = 200.0;
-    if len <= 8 { [35.0, 55.0] } else { [500.0 + LOOKUP * lanes as f64; 2] }
+    if len <= 8 { [45.0, 55.0] } else { [500.0 + LOOKUP * lanes as f64; 2] }
 }
 
 /// Card number `n`, on a network that other rails do not reach. All cards share one IP subnet.
@@ -63,7 +63,7 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    /// Connects two hosts that have this many cards each.
+    /// Connects two hosts that have this many cards each. TCP stands by, as it does by default.
     pub fn new(cards: u8, policy: Policy) -> Result<Self> {
         let fabric = Fabric::new((0..2 * cards).map(|n| card(n, n % cards)));
         let open = |host: u8| {
@@ -82,6 +82,7 @@ impl Hosts {
                     Ok(Box::new(rail))
                 })
             }));
+            config.transports.push(Transport::Tcp(Some("lo".into())));
             Endpoint::open(&config)
         };
         let (near, far) = (open(0)?, open(1)?);
@@ -110,7 +111,8 @@ impl Hosts {
         let warm_up = depth * if buffers == Buffers::Reused { WARM_UP } else { 2 };
         let count = warm_up + TIMED;
         let distinct = if buffers == Buffers::Reused { depth } else { count };
-        let sources: Vec<_> = (1..=distinct).map(|fill| vec![fill as u8; len]).collect();
+        let mut sources = vec![vec![0; len]; distinct];
+        sources.iter_mut().for_each(|source| fastrand::fill(source));
         let messages: Vec<&[u8]> = sources.iter().map(|it| &it[..]).cycle().take(count).collect();
         let inboxes = (0..distinct).map(|_| vec![0; len]).collect();
         let times =

@@ -244,9 +244,22 @@ fn a_buffer_that_is_used_once_is_copied_and_one_that_is_reused_is_registered_onc
 }
 
 #[test]
+fn a_buffer_that_echoes_what_it_received_comes_to_need_no_copy() {
+    const LEN: usize = 64 << 10;
+    let (mut sides, mut buffers) = (fast_cards(1), [noise(LEN), vec![0; LEN]]);
+    for _ in 0..40 {
+        let [data, inbox] = &mut buffers;
+        pass(&sides, data, inbox);
+        sides.reverse();
+        buffers.reverse();
+    }
+    assert!(sides.iter().all(|side| side.rail(0).get_bytes as usize >= 16 * LEN));
+}
+
+#[test]
 fn each_use_registers_a_buffer_on_one_more_card() {
     let (sides, mut data, mut inbox) = (fast_cards(4), noise(MIB), vec![0; MIB]);
-    for cards in [0, 1, 2, 3, 4, 4] {
+    for cards in [1, 2, 3, 4, 4] {
         pass(&sides, &mut data, &mut inbox);
         assert_eq!(
             sides.each_ref().map(|side| registered(side, 4).iter().sum::<u64>()),

@@ -3,32 +3,42 @@
 //! A failure completes every request, signalled or not, so each request reserves an entry until it
 //! is retired, and the queue cannot overrun. An idle link keeps the entries of its *tail*: the
 //! unsignalled requests after its last signalled one. All tails together get only half of the
-//! entries, so whoever finds none free has a completion to wait for.
+//! entries that receive buffers can never take, so whoever finds none free has a completion to wait
+//! for.
 
-#[derive(Default)]
 pub(super) struct CompletionBudget {
     /// Entries that no request or receive has reserved.
     free: u32,
     /// How many more requests may join tails.
     tail_allowance: u32,
+    /// How many more entries may go to receive buffers, and the eighths of new entries that may.
+    receive_allowance: u32,
+    receive_eighths: u32,
 }
 
 impl CompletionBudget {
-    /// Adds entries that the queue has gained.
-    pub(super) fn grow(&mut self, count: u32) {
-        self.free += count;
-        self.tail_allowance += count / 2;
+    /// Links that have their own receive queues need most of the entries for those.
+    pub(super) fn new(shares_receives: bool) -> Self {
+        let receive_eighths = if shares_receives { 1 } else { 6 };
+        Self { free: 0, tail_allowance: 0, receive_allowance: 0, receive_eighths }
     }
 
-    /// Whether `count` entries can be set aside, with tails still held to half of the rest.
+    /// Adds entries that the queue has gained.
+    pub(super) fn grow(&mut self, count: u32) {
+        let receives = count / 8 * self.receive_eighths;
+        self.free += count;
+        self.receive_allowance += receives;
+        self.tail_allowance += (count - receives) / 2;
+    }
+
     pub(super) fn can_spare(&self, count: u32) -> bool {
-        self.free > count && self.tail_allowance >= count.div_ceil(2)
+        self.free.min(self.receive_allowance) >= count
     }
 
     /// Gives entries for good to receive buffers.
     pub(super) fn set_aside(&mut self, count: u32) {
         self.free -= count;
-        self.tail_allowance -= count.div_ceil(2);
+        self.receive_allowance -= count;
     }
 
     #[inline(always)]

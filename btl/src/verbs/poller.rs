@@ -74,7 +74,9 @@ impl<P: Provider> Poller<P> {
     ) -> Result<(Link, Card), Error> {
         let (link, reads) = (table.next_link(), reader::DEPTH.min(sizes.send_queue.depth));
         let requests = sizes.send_queue.depth + if sizes.wants_reader() { reads } else { 0 };
-        let wanted = self.receives.buffers_with(link) + (table.len() + 1) * requests as usize;
+        let buffers = self.receives.buffers_with(link);
+        // The budget gives receive buffers three entries in four at most.
+        let wanted = buffers + (buffers / 2).max((table.len() + 1) * requests as usize);
         let entries = &mut table.shared_mut().entries;
         if wanted > self.depth as usize && self.depth < self.max_depth {
             let depth = self.max_depth.min(self.depth.saturating_mul(2) | 1);

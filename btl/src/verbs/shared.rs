@@ -20,7 +20,7 @@ pub(super) struct Shared<P: Provider> {
 
 impl<P: Provider> Shared<P> {
     pub(super) fn new(domain: &ProtectionDomain<P>, sizes: &Sizes) -> Result<Self, Error> {
-        let mut entries = CompletionBudget::default();
+        let mut entries = CompletionBudget::new(sizes.shares_receives());
         entries.grow(sizes.completions - sizes.receive_buffers);
         let (buffers, work) = (SendPool::new(domain, sizes)?, Worklist::new()?);
         Ok(Self { buffers, entries, counters: Counters::default(), work })

@@ -22,8 +22,8 @@ const WINDOWS: (u32, u32) = (32, 256);
 /// take a link on rxe past 16 KiB.
 const SOFTWARE_SEND_DEPTH: u32 = 15;
 const SEND_BUFFERS: u32 = 128;
-/// Cards that have no shared receive queue cannot resize a completion queue either, and each link's
-/// buffers take entries, so they start with more.
+/// Most cards that have no shared receive queue cannot resize a completion queue either, and each
+/// link's buffers take entries, so they start with more.
 const COMPLETIONS: (u32, u32) = (8192, 32_768);
 /// What most drivers pin for one completion.
 const COMPLETION_BYTES: u64 = 64;

@@ -225,6 +225,23 @@ fn many_links_share_small_queues_without_overrun_or_starvation() {
 }
 
 #[test]
+fn idle_links_leave_new_ones_the_completion_entries_for_their_own_receive_queues() {
+    let fabric = fabric(card, |model| {
+        (model.info.limits.shared_depth, model.info.limits.completion_depth) = (0, 2047);
+    });
+    let mut bench = bench(&fabric);
+    for _ in 0..15 {
+        let (link, _) = add_link(&mut bench);
+        for _ in 0..63 {
+            bench.until(|it| try_send(&mut it.near().btl, link, &[], Urgency::Now).then_some(()));
+        }
+    }
+    let contact = Contact::new(PeerIndex(7), Role::Initiator, PATH);
+    let refusal = std::iter::repeat_with(|| bench.near().btl.offer(contact)).find_map(Result::err);
+    assert!(refusal.unwrap().to_string().contains("has room for only 23 links"));
+}
+
+#[test]
 fn a_flush_reads_only_if_a_put_is_unconfirmed() {
     let mut bench = bench(&fabric(rxe, |_| {}));
     let (_, segment) = expose(&mut bench.far().btl, 64, EVERYTHING);

@@ -67,7 +67,7 @@ fn is_pinned_once<B: Btl>(
     let mut region = Region::new(memory, None, access);
     region.is_brief = true;
     let caching = outlet.rails[lane.rail()].btl.caching(region);
-    !outlet.registry.recurs(memory, id, caching)
+    !outlet.registry.recurs(region, id, caching)
 }
 
 /// Whether an operation's buffer is too long to pin at once, and can be put in parts instead.
@@ -85,6 +85,11 @@ pub fn wants_copy<B: Btl>(
     is_alone: bool,
 ) -> bool {
     let break_even = outlet.channel.first_lane().rdma().map_or(0, |it| it.break_even);
-    let longest = if is_alone { 2 * CHUNK } else { break_even };
+    // Failover has the sender copy every fragment twice.
+    let longest = match (is_alone, outlet.channel.has_failover()) {
+        (true, false) => 2 * CHUNK,
+        (false, true) => break_even / 4,
+        _ => break_even,
+    };
     break_even > 0 && is_pinned_once(outlet, (id, access), ..=longest)
 }

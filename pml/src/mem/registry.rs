@@ -16,6 +16,8 @@ use crate::types::{OpId, RailIndex};
 
 /// The most that registrations for single operations may pin. Past it, data is copied.
 const MAX_PINNED: usize = 256 << 20;
+/// A cache has a limit of its own, so a buffer that enters one counts for no more than this.
+const MAX_COUNTED: usize = 1 << 20;
 /// Each file that is kept for peers to map takes a descriptor.
 const MAX_FILES: usize = 128;
 
@@ -54,13 +56,14 @@ impl Registry {
         self.find(memory).is_some()
     }
 
-    /// Whether an operation's `memory` is in a BTL's cache, or is used so often that it should be.
-    pub fn recurs(&mut self, memory: *mut [u8], id: OpId, caching: Caching) -> bool {
+    /// Whether an operation's buffer is in a BTL's cache, or is used so often that it should be.
+    pub fn recurs(&mut self, region: Region, id: OpId, caching: Caching) -> bool {
+        let buffer = (region.memory.addr(), region.access.remote_read);
         if caching == Caching::Cached {
-            self.recurrence.hit(memory.addr());
+            self.recurrence.hit(buffer);
             return true;
         }
-        caching == Caching::Willing && self.recurrence.miss(memory.addr(), id)
+        caching == Caching::Willing && self.recurrence.miss(buffer, id)
     }
 
     /// Whether `memory` lies in a file that a local peer can map.
@@ -110,11 +113,12 @@ impl Registry {
                 Some((registration, offset)) => (registration, Tenure::Borrowed { offset }),
                 None => {
                     let pins = btl.attributes().rdma.is_some_and(|rdma| rdma.pins());
-                    let pinned =
-                        if pins && caching != Caching::Cached { region.memory.len() } else { 0 };
-                    // A cache has a limit of its own, so one buffer that it takes may pass ours.
-                    let counted = if caching == Caching::Willing { 0 } else { pinned };
-                    if pinned > 0 && self.pinned + counted > MAX_PINNED {
+                    let pinned = match caching {
+                        Caching::Willing if pins => region.memory.len().min(MAX_COUNTED),
+                        Caching::Unwilling if pins => region.memory.len(),
+                        _ => 0,
+                    };
+                    if self.pinned + pinned > MAX_PINNED {
                         return Err(Error::Unsupported("pinning more memory"));
                     }
                     // SAFETY: passed on to the caller.

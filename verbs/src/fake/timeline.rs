@@ -25,7 +25,8 @@ const REGISTRATION: f64 = 16_000.0;
 const REGISTRATION_RATE: f64 = 1.0 / 0.06;
 const PCIE_RATE: f64 = 56.0;
 const READ_RATE: f64 = 38.0;
-/// A send that is not inline is taken to be copied into its buffer, and out of the peer's.
+/// A send that is not inline is taken to be copied into its buffer, again for failover, and out of
+/// the peer's buffer.
 const COPY_RATE: f64 = 10.0;
 const EMPTY_POLL: f64 = 5.0;
 /// What a RoCEv2 packet takes on the wire besides its payload: headers, checksums, preamble and gap.
@@ -76,7 +77,7 @@ impl Timeline {
         requests: impl Iterator<Item = &'a Work>,
     ) -> f64 {
         let clock = self.clock(node);
-        *clock += DOORBELL + requests.map(|work| POST + copying(work)).sum::<f64>();
+        *clock += DOORBELL + requests.map(|work| POST + 2.0 * copying(work)).sum::<f64>();
         *clock
     }
 
