@@ -15,6 +15,8 @@ pub fn service(round: &mut Round) -> Result<()> {
     while server.try_event().is_some() {}
     let client = (round.plan.open)()?;
     let (service, question) = (client.add_peer(&server.address()), round.outgoing(0, len));
+    // If the client cannot connect, the server would wait for its call and never hear why.
+    client.transports_to(service)?;
     let call = client.start_send((service, Tag(0)), question.clone());
     let answer = client.start_recv((service, Tag(1)), vec![0_u8; len]);
 

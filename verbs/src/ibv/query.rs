@@ -10,18 +10,19 @@ use crate::{
     PortState,
 };
 
-/// Soft-RoCE's, in old kernels and in current ones.
-const SOFT_ROCE: [u32; 2] = [0, 0xff_ffff];
+const SOFT_ROCE: u32 = 0xff_ffff;
 /// MANA's driver gives its largest message as 0 before Linux commit c9a40f6531b8, and then as this.
 const UNSTATED_MAX_MESSAGE: u32 = 16 << 20;
 
 pub(super) fn device(context: &Context) -> io::Result<DeviceInfo> {
     let attr = context.query_device()?;
-    let is_software = SOFT_ROCE.contains(&attr.orig_attr.vendor_id);
+    let (vendor, pci_path) = (attr.orig_attr.vendor_id, host::pci_path(&context.sysfs));
+    // Old kernels give neither soft-RoCE nor MANA a vendor.
+    let is_software = vendor == SOFT_ROCE || (vendor == 0 && pci_path.is_empty());
     Ok(DeviceInfo {
         name: context.name.to_string(),
         numa_node: host::numa_node(&context.sysfs),
-        pci_path: host::pci_path(&context.sysfs),
+        pci_path,
         // Every driver in Linux takes its pages through `ib_umem_get`, soft-RoCE too.
         pins_pages: true,
         is_fork_safe: host::is_fork_safe(context.library),
