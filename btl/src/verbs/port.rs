@@ -181,7 +181,7 @@ fn describe_all<P: Provider>(region: &MemoryRegion<P>) -> VerbsSegment {
 #[cold]
 fn warn_of_copying(error: &byway_verbs::Error) {
     if let byway_verbs::Error::Memlock { .. } = error {
-        byway_process::warn_once("copying for want of locked memory", || {
+        byway_process::warn_once("want of locked memory", || {
             format!("long transfers are being copied, which is slower than RDMA: {error}")
         });
     }

@@ -260,13 +260,17 @@ fn all_call_rank_0() {
 
 #[test]
 fn too_little_locked_memory_warns_once_and_the_bytes_are_right() {
-    let host = Host { memlock: Some(1 << 20), ..Host::new("irdma") };
-    let mut launcher = host.command(BYWAY, "run -n 2 --");
-    launcher.env("BYWAY_BTL", "verbs").args(own_program("cards::sends_long_messages"));
-    let stderr = run(&mut launcher).expect(0).stderr;
-    assert_has(&stderr, &["being copied", "irdma0", "1024 KiB", "ulimit -l"]);
-    assert!(stderr.lines().count() <= 2, "more than one warning from a rank:\n{stderr}");
-    assert!(host.carried("irdma0", "bytes") > (LONG_MESSAGES * LONG) as u64);
+    // With the cache there is no room to keep a buffer, and without it none to register one.
+    for (cache, warning) in [(None, "cannot keep"), (Some("0"), "cannot register")] {
+        let host = Host { memlock: Some(1 << 20), ..Host::new("irdma") };
+        let mut launcher = host.command(BYWAY, "run -n 2 --");
+        launcher.env("BYWAY_BTL", "verbs").args(own_program("cards::sends_long_messages"));
+        launcher.envs(cache.map(|size| ("BYWAY_VERBS_CACHE", size)));
+        let stderr = run(&mut launcher).expect(0).stderr;
+        assert_has(&stderr, &["being copied", warning, "irdma0", "1024 KiB", "ulimit -l"]);
+        assert!(stderr.lines().count() <= 2, "more than one warning from a rank:\n{stderr}");
+        assert!(host.carried("irdma0", "bytes") > (LONG_MESSAGES * LONG) as u64);
+    }
 }
 
 const LONG: usize = 4 << 20;

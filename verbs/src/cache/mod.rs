@@ -212,11 +212,13 @@ impl Cache {
         let mut state = self.state();
         if state.table(request.tenant).0.covers(request) {
             Caching::Cached
-        } else if !state.refusals.recalls(&request.pages())
-            && state.table(request.tenant).0.admits(request)
-        {
+        } else if state.refusals.recalls(&request.pages()) {
+            Caching::Unwilling
+        } else if state.table(request.tenant).0.admits(request) {
             Caching::Willing
         } else {
+            drop(state);
+            request.tenant.turn_away();
             Caching::Unwilling
         }
     }

@@ -16,6 +16,8 @@ pub(crate) struct Tenant {
     pub(super) account: usize,
     /// The bytes that the account's registrations may pin, if this domain is to add one.
     pub(super) limit: usize,
+    /// The device's name and the limit on locked memory, if that is what bounds the cache.
+    memlock: Option<(String, u64)>,
     pages_on_demand: bool,
 }
 
@@ -36,13 +38,30 @@ impl Tenant {
     ) -> Option<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         (info.pins_pages && info.is_fork_safe).then_some(())?;
-        let limit = port.cache.unwrap_or_else(|| default_limit(P::memlock_limit(context)));
+        let memlock = P::memlock_limit(context);
+        let limit = port.cache.unwrap_or_else(|| default_limit(memlock));
+        let memlock = memlock.filter(|_| port.cache.is_none() && limit < default_limit(None));
         (limit > 0).then(|| Self {
             id: NEXT.fetch_add(1, Ordering::Relaxed),
             account: P::memlock_account(context),
             limit,
+            memlock: memlock.map(|bytes| (info.name.clone(), bytes)),
             pages_on_demand: info.limits.on_demand_paging,
         })
+    }
+
+    /// Notes that a buffer finds no room in the cache.
+    #[cold]
+    pub(super) fn turn_away(&self) {
+        let Some((device, bytes)) = &self.memlock else { return };
+        byway_process::warn_once("want of locked memory", || {
+            format!(
+                "long transfers are being copied or registered afresh, which is slow: {device} \
+                 cannot keep their buffers registered with locked memory limited to {} KiB; raise \
+                 the limit with `ulimit -l unlimited`, or with memlock in /etc/security/limits.conf",
+                bytes / 1024
+            )
+        });
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -69,6 +88,7 @@ impl Tenant {
         let start = memory.addr().get();
         let end = start.checked_add(memory.len()).filter(|&end| end <= isize::MAX as usize)?;
         if (Request { tenant: self, bytes: start..end, access }).pages().len() > self.limit {
+            self.turn_away();
             return None;
         }
         if is_blind() {
