@@ -47,6 +47,8 @@ fn a_vanished_peer_gives_link_down() {
 #[ignore = "needs an RDMA device"]
 fn a_link_takes_at_most_16_kib() {
     const LINKS: usize = 256;
+    // One huge page would count as 8 KiB for every link.
+    rustix::thread::disable_transparent_huge_pages(true).unwrap();
     let resident = || {
         let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
         pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
