@@ -42,8 +42,10 @@ impl Channels {
         if !channel.allowance.covers(len) || envelope.until != Until::Sent {
             return (Sendi::Busy, Urgency::Now);
         }
-        let header = Eager::new(channel.prefix(), envelope.context, envelope.tag, envelope.data);
-        let header = header.as_header(envelope.data.is_some());
+        // It is made where it is stored, since keeping it would cost every channel a few spills.
+        let header = |channel: &Channel| {
+            Eager::new(channel.prefix(), envelope.context, envelope.tag, envelope.data)
+        };
         let is_clear = if KEEPS_COPY {
             // A message takes its turn instead when an acknowledgement is to be asked for.
             !channel.tidy_copies(&mut self.store)
@@ -53,6 +55,8 @@ impl Channels {
             true
         } else {
             std::hint::cold_path();
+            let header = header(channel);
+            let header = header.as_header(envelope.data.is_some());
             match &mut channel.failover {
                 Some(it) => {
                     it.copies.try_keep(&mut self.store, channel.first, header, data.source())
@@ -65,7 +69,8 @@ impl Channels {
         }
         let may_hold = may_coalesce && std::mem::replace(&mut self.is_bursting, true);
         let urgency = if may_hold { Urgency::Hold } else { Urgency::Now };
-        let rail = &mut rails[channel.first_rail];
+        let (header, rail) = (header(channel), &mut rails[channel.first_rail]);
+        let header = header.as_header(envelope.data.is_some());
         let outcome = rail.btl.sendi(channel.first_link, header, &mut data.source(), urgency);
         if !matches!(outcome, Sendi::Busy) {
             rail.count(header.len(), len);
