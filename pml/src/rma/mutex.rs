@@ -35,7 +35,8 @@ impl Process {
 
     /// The process that has an id now, unless there is none or all its threads have ended.
     fn living(pid: u32) -> std::io::Result<Option<Self>> {
-        let stat = match std::fs::read(format!("/proc/{pid}/stat")) {
+        // qemu-user makes up a process's own `stat`, with another start time for each thread that asks.
+        let stat = match std::fs::read(format!("/proc/{pid}/task/{pid}/stat")) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
                 // `/proc` may be absent, or hide the process.
                 let found = Pid::from_raw(pid.cast_signed().max(0)).map(test_kill_process);
