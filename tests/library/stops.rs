@@ -149,8 +149,10 @@ fn a_peer_that_is_stopped_in_a_copy_keeps_that_buffer_and_holds_up_nothing_else(
             // The sender copies the second half of its message straight into this buffer.
             let pool = far.pool::<u8>(1, 16 * HALF, Default::default()).unwrap();
             let message = far.claim(Tag(1)).unwrap();
-            let (sender, receive) =
-                (message.status().source, message.start_recv(pool.take().unwrap()).into_future());
+            // A message that is received before its connection is open would come in fragments.
+            let sender = message.status().source;
+            assert_eq!(far.transports_to(sender).unwrap(), ["sm"]);
+            let receive = message.start_recv(pool.take().unwrap()).into_future();
             await_stop(child);
 
             if is_cut_off {
