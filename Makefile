@@ -12,6 +12,10 @@ TARGET = $(or $(CARGO_TARGET_DIR),target)
 BYWAY = $(TARGET)/release/byway
 PROVIDER = $(TARGET)/release/libbyway-fi.so
 ECOSYSTEM = $(TARGET)/ecosystem
+# The virtual environment of the Python tests and lints.
+VENV = $(TARGET)/python
+# The Python that is not a test, and so has its types checked.
+TYPED_PYTHON = $(wildcard bindings/python/byway compare/*.py examples/*.py)
 # Makes Cargo run a test binary in a guest that has an RDMA device.
 IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--nodes", "1", "--"]'
 # Installs a shell's completions in a file under `share`.
@@ -91,6 +95,10 @@ compare: ofi
 
 lint:
 	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES)
+	@tools/install-python $(VENV)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(if $(TYPED_PYTHON),$(VENV)/bin/mypy $(TYPED_PYTHON))
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps --locked
