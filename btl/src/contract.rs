@@ -227,6 +227,55 @@ impl<'a> Remote<'a> {
     }
 }
 
+/// One put or get of a [`List`].
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    /// Where it starts in this process.
+    pub local: *mut u8,
+    /// Where it starts at the peer, counted from the offset of the list's [`Remote`].
+    pub offset: u64,
+    /// From 1 to [`Rdma::max_transfer`](crate::Rdma::max_transfer).
+    pub len: usize,
+}
+
+// SAFETY: a piece only describes memory, and every access through it is `unsafe`.
+unsafe impl Send for Piece {}
+
+/// Puts, or gets, between one registration and one segment. They may be done in any order.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct List<'a> {
+    /// At least one. The BTL does not keep the slice.
+    pub pieces: &'a [Piece],
+    /// A registration that covers every piece, as for [`Local`].
+    pub registration: Option<Registration>,
+    /// The peer's segment, and the place in it from which the pieces count.
+    pub remote: Remote<'a>,
+}
+
+impl<'a> List<'a> {
+    /// Pieces of ordinary memory.
+    #[inline]
+    pub fn new(
+        pieces: &'a [Piece],
+        registration: Option<Registration>,
+        remote: Remote<'a>,
+    ) -> Self {
+        Self { pieces, registration, remote }
+    }
+
+    /// The two sides of one of the pieces. An offset that overflows is outside every segment.
+    #[inline]
+    pub fn sides(&self, piece: &Piece) -> (Local, Remote<'a>) {
+        let memory = std::ptr::slice_from_raw_parts_mut(piece.local, piece.len);
+        let offset = self.remote.offset.saturating_add(piece.offset);
+        (Local::new(memory, self.registration), Remote { offset, ..self.remote })
+    }
+}
+
+/// The fate of a [`List`]: as an [`Attempt`], with the number of its first pieces that were started.
+pub type ListAttempt = Result<Option<(usize, Posted)>, Error>;
+
 /// An operation on an aligned 64-bit word, which yields the word's old value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -431,6 +480,27 @@ pub unsafe trait Btl: Send {
     /// As for [`put`](Self::put), but the local memory must be writable.
     unsafe fn get(&mut self, _link: Link, _to: Local, _from: Remote, _token: Token) -> Attempt {
         Err(Error::Unsupported("get"))
+    }
+
+    /// Starts as many of a list's first puts as suits the BTL, at least one, and says how many. The
+    /// token is reported once, when all of those are complete.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put), for every piece.
+    unsafe fn put_list(&mut self, link: Link, list: List, token: Token) -> ListAttempt {
+        let (from, to) = list.sides(&list.pieces[0]);
+        // SAFETY: passed on to the caller.
+        Ok(unsafe { self.put(link, from, to, token) }?.map(|posted| (1, posted)))
+    }
+
+    /// As [`put_list`](Self::put_list), for gets.
+    ///
+    /// # Safety
+    /// As for [`get`](Self::get), for every piece.
+    unsafe fn get_list(&mut self, link: Link, list: List, token: Token) -> ListAttempt {
+        let (to, from) = list.sides(&list.pieces[0]);
+        // SAFETY: passed on to the caller.
+        Ok(unsafe { self.get(link, to, from, token) }?.map(|posted| (1, posted)))
     }
 
     /// Applies an atomic to a peer's memory. It is never [`Posted::Done`], since it yields a value.

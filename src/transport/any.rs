@@ -182,6 +182,16 @@ unsafe impl Btl for AnyBtl {
         unsafe { each!(self, btl => btl.get(link, to, from, token)) }
     }
 
+    unsafe fn put_list(&mut self, link: Link, list: List, token: Token) -> ListAttempt {
+        // SAFETY: passed on to the caller.
+        unsafe { each!(self, btl => btl.put_list(link, list, token)) }
+    }
+
+    unsafe fn get_list(&mut self, link: Link, list: List, token: Token) -> ListAttempt {
+        // SAFETY: passed on to the caller.
+        unsafe { each!(self, btl => btl.get_list(link, list, token)) }
+    }
+
     unsafe fn atomic(&mut self, link: Link, op: Atomic, at: Remote, token: Token) -> Attempt {
         // SAFETY: passed on to the caller.
         unsafe { each!(self, btl => btl.atomic(link, op, at, token)) }

@@ -134,7 +134,7 @@ impl<'a> Target<'a> {
 }
 
 /// `IoSlice` and `IoSliceMut` are documented to have the layout of `iovec`.
-fn iovec(
+pub(super) fn iovec(
     list: *const libc::iovec,
     mut lengths: impl ExactSizeIterator<Item = usize>,
 ) -> Result<Convertor, LayoutError> {

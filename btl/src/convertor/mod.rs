@@ -63,6 +63,16 @@ impl Convertor {
         Self { base, position: 0, end: layout.len(), shape }
     }
 
+    /// Describes the entries of `list`, one after another. The list is its description. Entries
+    /// that are only sliced and zipped need not be real memory.
+    ///
+    /// # Panics
+    /// If there are 2³² entries or more, or their lengths overflow.
+    pub fn listed(list: &[libc::iovec]) -> Self {
+        buffer::iovec(list.as_ptr(), list.iter().map(|entry| entry.iov_len))
+            .expect("the caller has checked the lengths")
+    }
+
     /// One range of memory that holds all the remaining bytes, and the length of its blocks. A list
     /// of slices has none.
     ///
