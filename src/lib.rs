@@ -28,6 +28,7 @@
 //! | Use many threads or tasks | [`Endpoint::share`] |
 //! | Await any call that can block | The methods of [`SharedEndpoint`] |
 //! | Reach a service by `host:port` | [`Endpoint::connect`] |
+//! | See traffic, errors and queues, or export them to Prometheus | [`Endpoint::telemetry`] |
 //! | Add a transport of your own | [`Transport::external`] |
 
 mod buffer;
@@ -39,6 +40,7 @@ mod log;
 mod message;
 mod registered;
 mod request;
+pub mod telemetry;
 mod transport;
 mod window;
 
@@ -50,7 +52,7 @@ pub use byway_btl::{
 pub use byway_pml::{
     Atomics, Counters, Envelope, Error, Event, Group, LockKind, MAX_OUTSTANDING, Number, Op,
     Pattern, Peer, Place, Protocols, RailChoice, RailCounters, RailState, Rank, Result, Rights,
-    Status, Tag,
+    Status, Tag, Telemetry,
 };
 pub use byway_verbs::Subnets;
 

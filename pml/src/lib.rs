@@ -53,8 +53,10 @@ pub use op::{Loan, Started};
 pub use rma::{Access, Action, Atomics, AttachmentId, LockKind, Memory, Signal};
 pub use tag::{Mode, UnexpectedMessage};
 pub use types::{
-    Context, Counters, Envelope, Error, Event, KeyId, MAX_OUTSTANDING, MAX_RAILS, NO_PEER, OpId,
-    Pattern, Peer, Protocols, RailChoice, RailCounters, RailState, Result, Rights, Status, Tag,
+    Activity, Bucket, Context, Counters, EndpointName, Envelope, Error, Event, Histogram, KeyId,
+    LaneTelemetry, MAX_OUTSTANDING, MAX_RAILS, NO_PEER, OpId, Pattern, Peer, PeerTelemetry,
+    Protocols, Queues, RailChoice, RailCounters, RailState, Result, Rights, Status, Tag, Telemetry,
+    TransferTimes, WindowBytes,
 };
 pub use wire::Place;
 pub use worker::{BiasedLock, Entered, Watch, Worker, WorkerRef, wait_on_workers};

@@ -1,7 +1,7 @@
 //! Watching an endpoint's connections from another thread.
 
 use crate::transport::WorkerRef;
-use crate::{Counters, Endpoint, Peer, RailChoice, Result};
+use crate::{Counters, Endpoint, Peer, RailChoice, Result, Telemetry};
 
 /// A view of an [`Endpoint`]'s connections, for a thread that supervises the one that uses it.
 ///
@@ -12,6 +12,12 @@ impl Endpoint {
     /// Makes a [`Monitor`]. Unlike [`share`](Self::share), this adds no lock to the endpoint's calls.
     pub fn monitor(&self) -> Monitor {
         Monitor(self.worker.reference())
+    }
+
+    /// The endpoint's traffic, errors, queues and transfer times, in all and by peer. It includes the
+    /// [`counters`](Self::counters).
+    pub fn telemetry(&self) -> Telemetry {
+        self.worker.with(|core| core.telemetry()).unwrap_or_default()
     }
 }
 
@@ -39,6 +45,14 @@ impl Monitor {
     /// If the endpoint is gone.
     pub fn counters(&self) -> Result<Counters> {
         self.0.with(|core| core.counters())
+    }
+
+    /// As [`Endpoint::telemetry`].
+    ///
+    /// # Errors
+    /// In a forked child.
+    pub fn telemetry(&self) -> Result<Telemetry> {
+        self.0.with(|core| core.telemetry())
     }
 }
 

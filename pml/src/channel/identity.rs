@@ -3,10 +3,11 @@
 use std::fmt;
 
 use byway_btl::Btl;
+use byway_btl::control::Incarnation;
 use serde::{Deserialize, Serialize};
 
-use super::Rails;
-use crate::types::RailIndex;
+use super::{Channels, Rails};
+use crate::types::{EndpointName, RailIndex};
 
 /// A peer's names are cut to this many characters in a message.
 const LONGEST_NAME: usize = 80;
@@ -34,8 +35,20 @@ impl Identity {
         Self { host: this_host(), process: std::process::id(), rails }
     }
 
+    pub fn name(&self, incarnation: Incarnation) -> EndpointName {
+        let id: u64 = zerocopy::transmute!(incarnation);
+        EndpointName { host: tame(&self.host), process: self.process, id: format!("{id:016x}") }
+    }
+
     pub fn rail(&self, rail: RailIndex) -> String {
         self.rails.get(usize::from(rail.0)).map_or("an unnamed rail".into(), |name| tame(name))
+    }
+}
+
+impl Channels {
+    /// This endpoint, as its peers name it.
+    pub fn own_name<B: Btl>(&self, rails: &Rails<B>) -> EndpointName {
+        Identity::own(rails).name(self.address().incarnation())
     }
 }
 

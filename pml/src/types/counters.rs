@@ -52,7 +52,24 @@ pub struct Protocols {
     pub window_emulated: u64,
 }
 
-/// What this endpoint started on one rail.
+impl Protocols {
+    /// Each count, with the name of its field.
+    pub(crate) fn named(self) -> Vec<(&'static str, u64)> {
+        macro_rules! named {
+            ($($field:ident)*) => {{
+                let Self { $($field),* } = self;
+                vec![$((stringify!($field), $field)),*]
+            }};
+        }
+        named!(
+            inline eager rendezvous short_of_credit pipelined rendezvous_put rendezvous_get
+            unexpected reordered resent duplicates redone window_mapped window_rdma window_emulated
+        )
+    }
+}
+
+/// What one rail has carried. What a peer moves without this CPU is counted when the peer reports it,
+/// which is within about 0.1 s.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -61,6 +78,8 @@ pub struct RailCounters {
     pub name: String,
     /// The links that it has had.
     pub links: u64,
+    /// Those that failed.
+    pub lost_links: u64,
     /// Those that failed, and whose peers were kept on other rails.
     pub failovers: u64,
     /// Fragments sent.
@@ -69,11 +88,24 @@ pub struct RailCounters {
     pub header_bytes: u64,
     /// Their payload bytes.
     pub fragment_bytes: u64,
-    /// Bytes written by RDMA.
+    /// Fragments received.
+    pub received_fragments: u64,
+    /// Their payload bytes.
+    pub received_bytes: u64,
+    /// Bytes that this endpoint wrote by RDMA.
     pub put_bytes: u64,
-    /// Bytes read by RDMA.
+    /// Bytes that it read by RDMA.
     pub get_bytes: u64,
-    /// The bytes of large transfers, by any means: the traffic that is striped over rails.
+    /// Bytes that peers wrote here by RDMA.
+    pub peer_put_bytes: u64,
+    /// Bytes that they read from here by RDMA.
+    pub peer_get_bytes: u64,
+    /// Bytes that left through a mapped window: this endpoint's puts and accumulates, and peers' gets.
+    pub mapped_out_bytes: u64,
+    /// Bytes that arrived through one: this endpoint's gets, and peers' puts and accumulates.
+    pub mapped_in_bytes: u64,
+    /// The bytes of large transfers that this endpoint moved, by any means: the traffic that is
+    /// striped over rails.
     pub bulk_bytes: u64,
     /// The transport's own counts.
     pub transport: BTreeMap<String, u64>,

@@ -5,12 +5,17 @@ mod counters;
 mod envelope;
 mod error;
 mod ids;
+mod telemetry;
 
 pub use choice::{RailChoice, RailState};
 pub use counters::{Counters, Protocols, RailCounters};
 pub use envelope::{Context, Envelope, Pattern, Status, Tag, Until};
 pub use error::{Error, Event, NOT_THROUGH_NIC, Result, Violation};
 pub use ids::{KeyId, NO_PEER, OpId, Peer, PerPeer, RailIndex, Rights};
+pub use telemetry::{
+    Activity, Bucket, EndpointName, Histogram, LaneTelemetry, PeerTelemetry, Queues, Telemetry,
+    TransferTimes, WindowBytes,
+};
 
 /// The most BTLs that an endpoint may have.
 pub const MAX_RAILS: usize = 32;

@@ -31,6 +31,12 @@ impl<B: Btl> Core<'_, B> {
         Counters { protocols: self.0.layers.base.counters, rails: self.0.rails.counters() }
     }
 
+    /// The same, and much more, by peer too.
+    pub fn telemetry(&mut self) -> crate::types::Telemetry {
+        let endpoint = self.0.layers.base.channels.own_name(&self.0.rails);
+        crate::types::Telemetry { endpoint, counters: self.counters(), ..Default::default() }
+    }
+
     /// Makes a peer known, or finds it if it is. An earlier failure to reach it is forgotten.
     pub fn add_peer(&mut self, address: &Address) -> Peer {
         self.0.layers.base.channels.add_peer(address)
