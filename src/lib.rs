@@ -60,7 +60,7 @@ pub use byway_verbs::Subnets;
 pub use zerocopy;
 
 pub use self::buffer::{Buffer, BufferMut, Section};
-pub use self::config::{Config, External, Transport, read_secret};
+pub use self::config::{Config, External, Transport, read_secret, secret_from_text};
 pub use self::endpoint::{
     AsyncWindowLock, Endpoint, GroupWindow, Handlers, Monitor, SharedEndpoint, Timed, WindowLock,
 };

@@ -49,7 +49,7 @@ pub use channel::{CREDIT_RANGE, Settings};
 pub use coll::{Collective, Group, Rank, job_group};
 pub use engine::Core;
 pub use mem::{Number, Op, Reduction};
-pub use op::{Loan, Started};
+pub use op::{BySlot, Loan, Started};
 pub use rma::{Access, Action, Atomics, AttachmentId, LockKind, Memory, Signal};
 pub use tag::{Mode, UnexpectedMessage};
 pub use types::{

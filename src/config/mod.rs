@@ -14,7 +14,7 @@ use std::time::Duration;
 use byway_btl::control::{Listen, Secret};
 use byway_btl::verbs::PortOptions;
 
-pub use self::secret::read_secret;
+pub use self::secret::{read_secret, secret_from_text};
 pub use self::transport::{External, Transport};
 use crate::{LogLevel, SettingError};
 

@@ -35,6 +35,17 @@ pub fn read_secret(path: impl AsRef<Path>) -> Result<Secret, SettingError> {
         })
 }
 
+/// The secret that [`read_secret`] would give for a file of this text.
+///
+/// # Errors
+///
+/// If the phrase is blank, not text, or longer than 64 KiB.
+pub fn secret_from_text(text: impl AsRef<[u8]>) -> Result<Secret, SettingError> {
+    phrase_in(text.as_ref())
+        .map(|phrase| Secret::from_phrase(phrase.as_bytes()))
+        .map_err(|fault| SettingError(format!("the secret phrase {fault}")))
+}
+
 fn phrase_in(bytes: &[u8]) -> Result<String, &'static str> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err("is longer than 64 KiB");

@@ -18,8 +18,9 @@ pub struct RemoteWindow {
 }
 
 impl RemoteWindow {
-    /// Takes charge of an attachment.
-    pub(crate) fn new(worker: &Worker, id: AttachmentId) -> Result<Self> {
+    /// Takes charge of an attachment, which may be under way. Its size is then 0.
+    #[doc(hidden)]
+    pub fn new(worker: &Worker, id: AttachmentId) -> Result<Self> {
         let (owner, len) = worker.with(|core| core.describe_attachment(id))?;
         Ok(Self { worker: worker.reference(), id, owner, len })
     }
@@ -29,8 +30,10 @@ impl RemoteWindow {
         self.worker.with(|core| self.len = core.describe_attachment(self.id).1)
     }
 
+    /// The attachment, if it is this worker's.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(crate) fn id_at(&self, worker: &Worker) -> Result<AttachmentId> {
+    pub fn id_at(&self, worker: &Worker) -> Result<AttachmentId> {
         if !worker.is_behind(&self.worker) {
             return Err(Error::Misuse("another endpoint attached the window"));
         }

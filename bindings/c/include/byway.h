@@ -249,8 +249,9 @@ int byway_add_peer(byway_endpoint *endpoint, const void *address, size_t len, by
 int byway_connect(byway_endpoint *endpoint, const char *service, byway_peer *peer,
                   byway_timeout timeout);
 
-/* Waits until a peer is connected. Unless `names` is NULL, it gets the transports that carry the
- * peer's traffic, quickest first and separated by commas. free() them. */
+/* Starts to connect to a peer if need be, and gives BYWAY_PENDING until it is connected. Unless
+ * `names` is NULL, it then gets the transports that carry the peer's traffic, quickest first and
+ * separated by commas. free() them. */
 int byway_transports_to(byway_endpoint *endpoint, byway_peer peer, char **names,
                         byway_timeout timeout);
 
@@ -541,6 +542,11 @@ int byway_attach(byway_endpoint *endpoint, const void *key, size_t len, byway_re
                  byway_timeout timeout);
 int byway_attach_by_id(byway_endpoint *endpoint, byway_peer owner, uint64_t key_id,
                        byway_remote **remote, byway_timeout timeout);
+
+/* Starts to attach. The remote window can be used once the request has succeeded, and must be
+ * detached whatever its outcome. */
+int byway_iattach(byway_endpoint *endpoint, const void *key, size_t len, byway_remote **remote,
+                  byway_request *request);
 
 /* Frees a remote window. Operations that have started on it run on. */
 int byway_detach(byway_remote *remote);

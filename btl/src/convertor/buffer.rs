@@ -95,6 +95,16 @@ impl<'a> Target<'a> {
         Ok(Self(Convertor::strided(data.as_mut_ptr().cast(), layout), PhantomData))
     }
 
+    /// The room that a [`Convertor`] describes.
+    ///
+    /// # Safety
+    /// Its memory must stay writable, and be used by nothing else, for `'a`. Its description must stay
+    /// readable, and its blocks must not overlap.
+    #[inline]
+    pub unsafe fn from_convertor(convertor: Convertor) -> Self {
+        Self(convertor, PhantomData)
+    }
+
     /// Several slices, filled one after another.
     pub fn scatter(slices: &'a mut [IoSliceMut<'_>]) -> Result<Self, LayoutError> {
         iovec(slices.as_ptr().cast(), slices.iter().map(|slice| slice.len()))

@@ -51,8 +51,9 @@ impl<T> Op<T> {
 
 impl<T: Number> Op<T> {
     /// What an element that is `old` becomes.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(crate) fn apply(self, old: T, operand: T) -> T {
+    pub fn apply(self, old: T, operand: T) -> T {
         let bitwise =
             |bits: fn(u64, u64) -> u64| T::from_word(bits(old.to_word(), operand.to_word()));
         match self {
@@ -88,8 +89,9 @@ impl<T: Number> Op<T> {
     }
 
     /// Refuses what makes no sense for the type.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(crate) fn check(self) -> Result<()> {
+    pub fn check(self) -> Result<()> {
         match self {
             Self::And | Self::Or | Self::Xor if !T::IS_INTEGER => {
                 Err(Error::Misuse("a bitwise operation needs integers"))

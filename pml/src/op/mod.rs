@@ -7,6 +7,7 @@
 //!
 //! A slot is left clean when it is freed, so starting an operation writes little.
 
+mod by_slot;
 mod loan;
 mod notify;
 mod operation;
@@ -16,6 +17,7 @@ use std::collections::VecDeque;
 
 use byway_btl::Convertor;
 
+pub use self::by_slot::BySlot;
 pub use self::loan::{Lent, Loan};
 pub use self::notify::{Deferred, Notify};
 use self::operation::Ending;

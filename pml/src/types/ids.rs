@@ -31,9 +31,18 @@ impl Peer {
         PeerIndex(self.0 as u32)
     }
 
+    /// The name as a number, for bindings.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(crate) fn to_bits(self) -> u64 {
+    pub fn to_bits(self) -> u64 {
         self.0
+    }
+
+    /// The inverse of `to_bits`. All ones are any source in a pattern, and other numbers are unknown peers.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
     }
 }
 

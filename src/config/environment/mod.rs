@@ -17,7 +17,33 @@ impl Config {
     ///
     /// [`StartError::Setting`], if a `BYWAY_*` name is unknown or a value is bad.
     pub fn from_env() -> Result<Self, StartError> {
-        Self::from_pairs(std::env::vars_os())
+        Self::default().with_env()
+    }
+
+    /// These settings, as changed by the `BYWAY_*` variables. It fails as [`from_env`](Self::from_env) does.
+    pub fn with_env(self) -> Result<Self, StartError> {
+        self.with_pairs(std::env::vars_os())
+    }
+
+    /// Changes a setting by the name and the text of its variable, as in `set("BYWAY_BTL", "sm,tcp")`.
+    /// Blank text changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`StartError::Setting`], if the name is unknown or the value is bad.
+    pub fn set(&mut self, name: &str, value: impl AsRef<OsStr>) -> Result<(), StartError> {
+        let variable = VARIABLES.iter().find(|variable| variable.name == name);
+        let value = value.as_ref();
+        match (variable, value.to_str().map(str::trim)) {
+            (_, Some("")) => Ok(()),
+            (Some(variable), Some(text)) => (variable.set)(self, text),
+            (Some(_), None) => Err(SettingError::invalid(&value.to_string_lossy(), "UTF-8 text")),
+            (None, _) if JOB_VARIABLES.contains(&name) => {
+                Err(SettingError("it can be set only in the environment".into()))
+            }
+            (None, _) => Err(unknown(name)),
+        }
+        .map_err(|cause| StartError::Setting { name: name.into(), cause })
     }
 
     /// Each setting's variable and its value here, which is `None` where the choice is left to
@@ -37,26 +63,20 @@ impl Config {
     fn from_pairs<S: AsRef<OsStr>>(
         pairs: impl IntoIterator<Item = (S, S)>,
     ) -> Result<Self, StartError> {
-        let mut config = Self::default();
+        Self::default().with_pairs(pairs)
+    }
+
+    fn with_pairs<S: AsRef<OsStr>>(
+        mut self,
+        pairs: impl IntoIterator<Item = (S, S)>,
+    ) -> Result<Self, StartError> {
         for (name, value) in pairs {
             let name = name.as_ref().to_string_lossy();
             if name.starts_with(PREFIX) && !JOB_VARIABLES.contains(&&*name) {
-                config
-                    .set(&name, value.as_ref())
-                    .map_err(|cause| StartError::Setting { name: name.into(), cause })?;
+                self.set(&name, value)?;
             }
         }
-        Ok(config)
-    }
-
-    fn set(&mut self, name: &str, value: &OsStr) -> Result<(), SettingError> {
-        let variable = VARIABLES.iter().find(|variable| variable.name == name);
-        match (variable, value.to_str().map(str::trim)) {
-            (_, Some("")) => Ok(()),
-            (Some(variable), Some(text)) => (variable.set)(self, text),
-            (Some(_), None) => Err(SettingError::invalid(&value.to_string_lossy(), "UTF-8 text")),
-            (None, _) => Err(unknown(name)),
-        }
+        Ok(self)
     }
 }
 

@@ -4,7 +4,7 @@
 
 use byway::{Error, Status};
 use byway_btl::spill;
-use byway_pml::{OpId, Started};
+use byway_pml::{BySlot, OpId, Started};
 
 use super::{EndpointState, Entered};
 use crate::completion_queue::{CompletionQueue, Entry, Failure};
@@ -12,9 +12,6 @@ use crate::counter::Counter;
 use crate::errno::{Errno, Result};
 use crate::resources::Resources;
 use crate::sys::*;
-
-/// A table of operations that is longer than this is freed when it falls empty.
-const LARGE: usize = 1 << 16;
 
 /// A domain's completion queues and counters.
 #[derive(Default)]
@@ -66,32 +63,10 @@ pub enum Purpose {
 
 #[derive(Default)]
 pub struct Operations {
-    by_slot: Vec<Option<(OpId, Purpose)>>,
-    count: usize,
+    by_slot: BySlot<Purpose>,
     /// Receives from peers that have closed their endpoints. They can only be cancelled, which an
     /// MPI program may well do after the other rank has finalised.
     from_departed: Vec<Operation>,
-}
-
-impl Operations {
-    #[inline(always)]
-    fn take(&mut self, id: OpId) -> Purpose {
-        self.count -= 1;
-        self.by_slot[id.slot()].take().expect("a queued operation is tracked").1
-    }
-
-    #[inline(always)]
-    fn shrink_after_a_peak(&mut self) {
-        if self.by_slot.len() > LARGE && self.count == 0 {
-            self.by_slot = Vec::new();
-        }
-    }
-
-    #[cold]
-    fn grow(&mut self, slot: usize) -> &mut Option<(OpId, Purpose)> {
-        self.by_slot.resize(slot + 1, None);
-        &mut self.by_slot[slot]
-    }
 }
 
 impl EndpointState {
@@ -111,12 +86,7 @@ impl Entered<'_> {
     /// Notes what an operation is for, to be acted on when it has finished.
     #[inline(always)]
     pub(super) fn track(&mut self, id: OpId, purpose: Purpose) {
-        let operations = &mut self.state.operations;
-        operations.count += 1;
-        match operations.by_slot.get_mut(id.slot()) {
-            Some(slot) => *slot = Some((id, purpose)),
-            None => *operations.grow(id.slot()) = Some((id, purpose)),
-        }
+        self.state.operations.by_slot.insert(id, purpose);
         self.core.queue_outcome(id);
     }
 
@@ -126,13 +96,13 @@ impl Entered<'_> {
     pub fn progress(&mut self, extra_polls: u32) {
         for _ in 0..extra_polls + 1 {
             self.core.spin();
-            if self.core.has_finished() || self.state.operations.count == 0 {
+            if self.core.has_finished() || self.state.operations.by_slot.is_empty() {
                 break;
             }
         }
         if self.state.followed_up_at != self.core.activity() {
             self.state.followed_up_at = self.core.activity();
-            self.state.operations.shrink_after_a_peak();
+            self.state.operations.by_slot.shrink_after_a_peak();
             if self.state.usable & (FI_WRITE | FI_REMOTE_WRITE) != 0
                 || self.state.multi.is_holding()
             {
@@ -141,7 +111,7 @@ impl Entered<'_> {
         }
         loop {
             while let Some((id, status)) = self.core.next_success() {
-                match self.state.operations.take(id) {
+                match self.state.operations.by_slot.take(id) {
                     Purpose::Receive(it) | Purpose::ReceiveFrom(it) => {
                         self.succeed(it.entry_for(status))
                     }
@@ -150,7 +120,7 @@ impl Entered<'_> {
                 }
             }
             let Some((id, outcome)) = self.core.next_finished() else { return };
-            let purpose = self.state.operations.take(id);
+            let purpose = self.state.operations.by_slot.take(id);
             self.conclude(purpose, outcome);
         }
     }
@@ -242,7 +212,7 @@ impl Entered<'_> {
         Errno::NOENT.unless(context != 0)?;
         let Operations { by_slot, from_departed, .. } = &mut self.state.operations;
         let is_it = |purpose| matches!(purpose, Purpose::Send(it) | Purpose::Receive(it) | Purpose::ReceiveFrom(it) if it.context == context);
-        if let Some(&(id, _)) = by_slot.iter().flatten().find(|(_, purpose)| is_it(*purpose)) {
+        if let Some(&(id, _)) = by_slot.iter().find(|(_, purpose)| is_it(*purpose)) {
             self.core.cancel(id);
         } else if let Some(position) = from_departed.iter().position(|it| it.context == context) {
             let operation = from_departed.swap_remove(position);
@@ -256,7 +226,7 @@ impl Entered<'_> {
     /// Cancels the sends that are yet to have an entry, since closing discards those. The others look
     /// complete to the application, so closing delivers them.
     pub(super) fn withdraw_sends(&mut self) {
-        for &(id, purpose) in self.state.operations.by_slot.iter().rev().flatten() {
+        for &(id, purpose) in self.state.operations.by_slot.iter().rev() {
             if matches!(purpose, Purpose::Send(it) if it.flags & FI_COMPLETION != 0) {
                 self.core.cancel(id);
             }

@@ -65,6 +65,11 @@ impl<B: Btl> Core<'_, B> {
         self.0.activity()
     }
 
+    /// Counts as [activity](Self::activity) a change in a binding's own state, which a thread may be waiting for.
+    pub fn note_activity(&mut self) {
+        self.0.ops().note_activity();
+    }
+
     /// Whether the operation's outcome has yet to be taken.
     #[inline(always)]
     pub fn exists(&mut self, id: OpId) -> bool {
