@@ -23,6 +23,7 @@
 //! | Overlap or await operations on owned ones | [`Endpoint::start_send`], [`Request`] |
 //! | Call a handler at the peer | [`Handlers`] |
 //! | Put, get and accumulate | [`Window`], [`Endpoint::attach`], [`GroupWindow`] |
+//! | Move scattered pages, as of a KV cache | [`Pages`], [`Transfer`] |
 //! | Register buffers once | [`Endpoint::pool`], [`Registered`] |
 //! | Bound a wait | [`Endpoint::within`] |
 //! | Use many threads or tasks | [`Endpoint::share`] |
@@ -51,8 +52,8 @@ pub use byway_btl::{
 };
 pub use byway_pml::{
     Atomics, Counters, Envelope, Error, Event, Group, LockKind, MAX_OUTSTANDING, Number, Op,
-    Pattern, Peer, Place, Protocols, RailChoice, RailCounters, RailState, Rank, Result, Rights,
-    Status, Tag, Telemetry,
+    PageIndex, Pages, Paging, Pattern, Peer, Place, Protocols, RailChoice, RailCounters, RailState,
+    Rank, Result, Rights, Status, Tag, Telemetry,
 };
 pub use byway_verbs::Subnets;
 
@@ -62,7 +63,8 @@ pub use zerocopy;
 pub use self::buffer::{Buffer, BufferMut, Section};
 pub use self::config::{Config, External, Transport, read_secret, secret_from_text};
 pub use self::endpoint::{
-    AsyncWindowLock, Endpoint, GroupWindow, Handlers, Monitor, SharedEndpoint, Timed, WindowLock,
+    AsyncWindowLock, Endpoint, GroupWindow, Handlers, Monitor, NoBuffer, SharedEndpoint, Timed,
+    Transfer, WindowLock,
 };
 pub use self::error::{SettingError, StartError};
 pub use self::job::Job;

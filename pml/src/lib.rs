@@ -50,7 +50,10 @@ pub use coll::{Collective, Group, Rank, job_group};
 pub use engine::Core;
 pub use mem::{Number, Op, Reduction};
 pub use op::{BySlot, Loan, Started};
-pub use rma::{Access, Action, Atomics, AttachmentId, LockKind, Memory, Signal};
+pub use rma::{
+    Access, Action, Atomics, AttachmentId, Direction, LockKind, Memory, PageIndex, PagedAccess,
+    Pages, Paging, Signal,
+};
 pub use tag::{Mode, UnexpectedMessage};
 pub use types::{
     Activity, Bucket, Context, Counters, EndpointName, Envelope, Error, Event, Histogram, KeyId,

@@ -74,6 +74,10 @@ impl<B> Window<B> {
         is_ours.then_some(self.memory()?).ok_or(Error::Misuse("the window is another endpoint's"))
     }
 
+    pub(crate) fn parts(&self) -> (&WorkerRef, &Arc<Memory>) {
+        (&self.worker, &self.memory)
+    }
+
     /// A forked child is kept from the memory, which it may share with its parent.
     fn memory(&self) -> Result<&Arc<Memory>> {
         self.worker.check_origin().map(|()| &self.memory)
@@ -130,7 +134,7 @@ impl<B> Window<B> {
         self.memory()?.fetch_op(offset, op, operand)
     }
 
-    /// The elements in a range of bytes that no key covers.
+    /// The elements in a range of bytes that no key covers, while no paged transfer uses the window.
     ///
     /// ```compile_fail,E0502
     /// # let endpoint = byway::Endpoint::open(&byway::Config::default()).unwrap();
@@ -142,7 +146,9 @@ impl<B> Window<B> {
     pub fn slice<T: Element>(&mut self, range: impl RangeBounds<usize>) -> Result<&mut [T]> {
         let range = self.range(range)?;
         if self.worker.with(|core| core.is_exposed(&self.memory, &range))? {
-            return Err(Error::Misuse("a key that has not been revoked covers some of that range"));
+            return Err(Error::Misuse(
+                "a key that has not been revoked, or a transfer, covers some of that range",
+            ));
         }
         // SAFETY: no peer can reach the range, and no key can be made while the slice lives.
         unsafe { self.slice_unchecked(range) }
@@ -166,8 +172,10 @@ impl<B> Window<B> {
 }
 
 impl<T: Element> Window<Vec<T>> {
-    /// The vector, or the window again if a key to it has not been [revoked](crate::Endpoint::revoke_all).
+    /// The vector, or the window again if a key to it has not been [revoked](crate::Endpoint::revoke_all),
+    /// or a paged transfer is using it.
     pub fn into_vec(mut self) -> Result<Vec<T>, Self> {
+        let _forked = self.worker.with(|core| core.unregister_window(&self.memory));
         let owner = Arc::get_mut(&mut self.memory).and_then(Memory::take_owner);
         owner.and_then(|owner| owner.downcast().ok()).map(|vector| *vector).ok_or(self)
     }

@@ -40,6 +40,10 @@ impl RemoteWindow {
         Ok(self.id)
     }
 
+    pub(crate) fn parts(&self) -> (&WorkerRef, AttachmentId) {
+        (&self.worker, self.id)
+    }
+
     /// The peer whose memory it is.
     #[inline]
     pub fn owner(&self) -> Peer {

@@ -26,6 +26,7 @@ mod matching;
 mod memory;
 mod neighbours;
 mod outages;
+mod pages;
 mod pairing;
 mod peaks;
 mod protocols;

@@ -171,14 +171,24 @@ impl Strided {
     /// Checks that no two blocks share a byte, so that the layout can be written to. Levels may come
     /// in any order, as in a transpose, but each must step over the finer ones.
     pub fn check_disjoint(&self) -> Result<(), LayoutError> {
-        let mut levels = self.levels;
+        self.check_disjoint_when_repeated(1, 0)
+    }
+
+    /// The same, for `count` copies of the layout whose starts lie `stride` bytes apart.
+    pub fn check_disjoint_when_repeated(
+        &self,
+        count: usize,
+        stride: usize,
+    ) -> Result<(), LayoutError> {
+        let [a, b, c] = self.levels;
+        let mut levels = [a, b, c, Level { count, stride }];
         levels.sort_unstable_by_key(|level| level.stride);
         let mut covered = self.block;
         for level in levels.iter().filter(|level| level.count > 1) {
             if level.stride < covered {
                 return Err(LayoutError::Overlap);
             }
-            covered += level.stride * (level.count - 1);
+            covered = covered.saturating_add(level.stride.saturating_mul(level.count - 1));
         }
         Ok(())
     }

@@ -11,7 +11,11 @@
 //! visible at the peer. An atomic may have been applied, so it fails instead.
 //!
 //! When the parent's buffer is recalled, a transfer starts no more pieces.
+//!
+//! A transfer of a [list] of blocks goes only by RDMA, since its fragments need the list at both ends. If
+//! it cannot, it is *refused*, and the layer above asks the peer for fragments.
 
+mod list;
 mod pieces;
 mod pinning;
 mod plan;
@@ -56,9 +60,11 @@ pub enum Opcode {
 pub enum RemoteBuffer {
     /// The peer's end of a rendezvous, whose buffer starts at this offset of ours.
     Message(OpId, usize),
-    /// A peer's get from our window.
+    /// A peer's operation that awaits all of our buffer: a get from our window, or a batch of pages.
     Origin(OpId),
     Window(Site),
+    /// Blocks of a segment, whose addresses are offsets in it.
+    List(Convertor),
     None,
 }
 
@@ -214,7 +220,10 @@ impl Transfers {
     pub fn resume<B: Btl>(&mut self, base: &mut Base, rails: &mut Rails<B>, index: usize) {
         let transfer = &mut self.all[index];
         let (id, parent, peer) = (transfer.id, transfer.parent.id(), base.ops[transfer.id].peer());
-        base.revoke(rails, std::mem::take(&mut transfer.handle));
+        // A list's registrations are only lent, and a redo needs them again.
+        if !matches!(transfer.remote, RemoteBuffer::List(_)) {
+            base.revoke(rails, std::mem::take(&mut transfer.handle));
+        }
         if let Some(channel) = base.channels.get(peer).filter(|_| !base.ops[id].is_severed()) {
             let queue = self.queues.of(peer);
             queue.pinned -= std::mem::take(&mut transfer.pinned);
@@ -295,6 +304,7 @@ impl Transfer {
             }
             (Opcode::Atomic(..), _) if word.is_none() => parent.fail(Error::Uncertain(peer)),
             (Opcode::Atomic(..), _) => _ = parent.replace_word(word),
+            (_, RemoteBuffer::List(_)) => {}
             _ if len == 0 => {}
             (Opcode::Get, _) => {
                 if let Some(staging) = &self.staging {

@@ -3,7 +3,7 @@
 //! Striping needs no estimate of rates: each lane has only a few pieces in flight, and the next
 //! piece goes to a lane that has room. So each carries in proportion to what it achieves.
 
-use byway_btl::{Atomic, Attempt, Btl, Convertor, Local, Posted, Remote};
+use byway_btl::{Atomic, Btl, Convertor, List, Local, Posted, Remote};
 
 use super::{ACCUMULATE_UNIT, Opcode, Queue, RemoteBuffer, Rest, Transfer};
 use crate::channel::{Blocked, Held, LaneSet, Outlet};
@@ -114,7 +114,7 @@ impl Transfer {
                 }
             }
             (RemoteBuffer::Window(site), _) => Body::Put { site: site.describe(), position },
-            (RemoteBuffer::None, _) => unreachable!("a flush has no pieces"),
+            (RemoteBuffer::List(_) | RemoteBuffer::None, _) => unreachable!("it has no fragments"),
         };
         let data = self.local(outlet, len);
         // SAFETY: the transfer keeps its copy and holds its parent, whose loan is also its own.
@@ -131,6 +131,7 @@ impl Transfer {
                 (site.offset + stretch.start, stretch.len)
             }
             RemoteBuffer::Message(_, base) => (self.next - base, usize::MAX),
+            RemoteBuffer::List(_) => (0, usize::MAX),
             RemoteBuffer::Origin(_) | RemoteBuffer::None => return None,
         };
         let start = segments::find(&self.segments, rail)?;
@@ -151,19 +152,28 @@ impl Transfer {
         if rdma.cpu_driven {
             len = len.min(outlet.budget().next_multiple_of(SMALLEST_PIECE));
         }
-        let mut data = self.local(outlet, len);
+        let (mut data, list) = (self.local(outlet, len), self.rest_of_list());
         let (remote, room) = self.remote_end(route.remote_rail()).ok_or_else(unsupported)?;
         let (rail, is_get) = (&mut outlet.rails[route.rail()], matches!(self.opcode, Opcode::Get));
         // SAFETY: the transfer keeps the local memory until its pieces are complete, and some of its
         // range is left. The peer keeps the segment until we say that we are done.
-        let (len, attempt): (usize, Attempt) = unsafe {
-            let near = data.slice(0, room).stretch();
-            let memory = std::ptr::slice_from_raw_parts_mut(near.start, near.len);
-            let local = Local::new(memory, self.handle.on(route.rail()));
-            let call = if is_get { B::get } else { B::put };
-            (near.len, call(&mut rail.btl, route.link(), local, remote, token))
+        let started = unsafe {
+            let (link, registration) = (route.link(), self.handle.on(route.rail()));
+            if let Some(list) = list {
+                let call = if is_get { B::get_list } else { B::put_list };
+                super::list::start((data, list), |pieces| {
+                    call(&mut rail.btl, link, List::new(pieces, registration, remote), token)
+                })?
+            } else {
+                let near = data.slice(0, room).stretch();
+                let memory = std::ptr::slice_from_raw_parts_mut(near.start, near.len);
+                let call = if is_get { B::get } else { B::put };
+                let posted =
+                    call(&mut rail.btl, link, Local::new(memory, registration), remote, token)?;
+                posted.map(|posted| (near.len, posted))
+            }
         };
-        let Some(posted) = attempt? else { return Ok(None) };
+        let Some((len, posted)) = started else { return Ok(None) };
         *if is_get { &mut rail.counters.get_bytes } else { &mut rail.counters.put_bytes } +=
             len as u64;
         if posted == Posted::Pending {
@@ -174,7 +184,7 @@ impl Transfer {
         }
         // A window's puts are flushed when the user asks, unless they may have to be redone.
         if !is_get
-            && (outlet.channel.has_failover() || matches!(self.remote, RemoteBuffer::Message(..)))
+            && (outlet.channel.has_failover() || !matches!(self.remote, RemoteBuffer::Window(_)))
         {
             self.unflushed.insert(lane);
         }

@@ -9,7 +9,7 @@ use byway_btl::{Access, Btl, Source};
 use super::pieces::SMALLEST_PIECE;
 use super::pinning::{CHUNK, register};
 use super::{Opcode, Queue, RemoteBuffer, Rest, Transfer};
-use crate::channel::{Blocked, LaneSet, Outlet};
+use crate::channel::{Blocked, Lane, LaneSet, Outlet};
 use crate::op::{Awaits, Loan};
 use crate::wire::{Body, segments};
 
@@ -28,6 +28,7 @@ impl Transfer {
         let (lanes, rest) = match self.opcode {
             Opcode::Flush => (self.plan_flush(queue, outlet), None),
             Opcode::Atomic(..) => (LaneSet::of(outlet.channel.lanes(), |_| true).first(), None),
+            _ if matches!(self.remote, RemoteBuffer::List(_)) => (self.plan_list(outlet), None),
             Opcode::Get | Opcode::Put => match self.plan_rdma(queue, outlet)? {
                 (lanes, _) if lanes.is_empty() => (self.plan_fragments(outlet), None),
                 planned => planned,
@@ -52,6 +53,15 @@ impl Transfer {
         self.unflushed
     }
 
+    /// The lanes that reach the remote buffer by RDMA, or the first of them if the range is too short to stripe.
+    pub(super) fn rdma_lanes(&self, all: &[Lane]) -> LaneSet {
+        let lanes = LaneSet::of(all, |lane| {
+            lane.can(|rdma| if matches!(self.opcode, Opcode::Get) { rdma.get } else { rdma.put })
+                && segments::find(&self.segments, lane.remote_rail()).is_some()
+        });
+        if self.range.len() < 2 * SMALLEST_PIECE { lanes.first() } else { lanes }
+    }
+
     /// The lanes that can move a transfer by RDMA, on all of which it is then ready to go.
     fn plan_rdma<B: Btl>(
         &mut self,
@@ -71,16 +81,10 @@ impl Transfer {
         let is_coarse =
             |&(_, block): &(_, usize)| block.min(remote_block) >= len.min(SMALLEST_BLOCK);
         let all = outlet.channel.lanes();
-        let mut lanes = LaneSet::of(all, |lane| {
-            lane.can(|rdma| if is_get { rdma.get } else { rdma.put })
-                && segments::find(&self.segments, lane.remote_rail()).is_some()
-        });
+        let mut lanes = self.rdma_lanes(all);
         let Some((mut memory, block)) = span.filter(is_coarse).filter(|_| !lanes.is_empty()) else {
             return Ok((LaneSet::default(), None));
         };
-        if len < 2 * SMALLEST_PIECE {
-            lanes = lanes.first();
-        }
         let any_lane =
             |test: &dyn Fn(byway_btl::Rdma) -> bool| lanes.iter().any(|lane| all[lane].can(test));
         let is_staged =

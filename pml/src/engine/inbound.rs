@@ -159,12 +159,18 @@ impl Layers {
             Body::Attached { op } => origin.hear_attached(base, peer, op, bytes)?,
             Body::Revoke { key } => origin.hear_revocation(base, peer, key),
             Body::Applied { cost } => origin.hear_applied(&mut base.ops, peer, cost)?,
-            Body::Reply { op } => origin.hear_reply(&mut base.ops, peer, op)?,
+            Body::Reply { op } | Body::Room { op, .. } | Body::Declined { op } => {
+                origin.hear_answer((base, transfers), (peer, op), body)?
+            }
             Body::Attach { .. }
             | Body::Detach { .. }
             | Body::Put { .. }
             | Body::Get { .. }
             | Body::Accumulate { .. }
+            | Body::GetPages { .. }
+            | Body::PutPages { .. }
+            | Body::CopyPages { .. }
+            | Body::Skip { .. }
             | Body::Flush { .. }
             | Body::Lock { .. }
             | Body::Unlock { .. } => owner.hear((base, transfers), peer, body, bytes)?,

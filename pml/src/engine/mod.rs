@@ -293,7 +293,9 @@ impl<B: Btl> Engine<B> {
             match layer {
                 Layer::Bulk => transfers.resume(base, rails, index),
                 Layer::Tag => messages.resume((base, transfers), rails, (id, index)),
-                Layer::Origin => origin.resume((base, transfers), (rails, owner), (id, index)),
+                Layer::Origin => {
+                    origin.resume((base, transfers, messages), (rails, owner), (id, index))
+                }
                 Layer::Owner => owner.resume(base, rails, (id, index)),
                 Layer::Coll => {
                     collectives.resume(&mut Lower { base, rails, messages }, (id, index))

@@ -39,6 +39,7 @@ struct Side {
     engine: Engine<Mock<8>>,
     probe: Arc<Probe>,
     peer: Peer,
+    window: Arc<Memory>,
     key: (KeyId, Vec<u8>),
     requests: Vec<OpId>,
     /// Our way into the peer's window, and the request for it until that has succeeded.
@@ -73,14 +74,20 @@ impl Side {
         let bytes = std::ptr::slice_from_raw_parts_mut(window.0.as_mut_ptr(), window.0.len());
         // SAFETY: the bytes outlive both engines, and are read only after them.
         let adopted = unsafe { Memory::adopt(bytes, Box::new(()), Atomics::default()) };
-        let key = engine.core().open_key(
-            None,
-            &adopted.expect("a window").into(),
-            window.inside(),
-            Rights::all(),
-        );
+        let (inside, window) = (window.inside(), Arc::new(adopted.expect("a window")));
+        let key = engine.core().open_key(None, &window, inside, Rights::all());
         let (key, peer, requests) = (key.expect("a key"), Peer::ANY, Vec::new());
-        Self { engine, probe, peer, key, requests, attachment: None, lock: None, successes: 0 }
+        Self {
+            engine,
+            probe,
+            peer,
+            window,
+            key,
+            requests,
+            attachment: None,
+            lock: None,
+            successes: 0,
+        }
     }
 
     fn turn(&mut self) {
@@ -148,6 +155,9 @@ impl Side {
             Body::Attach { op: ours, key },
             Body::Attached { op },
             Body::Reply { op },
+            Body::Room { op, sink: ours },
+            Body::Skip { sink: op },
+            Body::Declined { op },
         ];
         let (packed, digest) = (&self.key.1[..], key::digest(&far.key.1));
         let payload =
@@ -181,6 +191,24 @@ impl Side {
         Ok(())
     }
 
+    /// Moves the pages at both ends of the two keys' ranges, in two layers.
+    fn pages(&mut self, input: &mut Unstructured, remote: AttachmentId) -> Result<()> {
+        let block = *input.choose(&[8, 4096])?;
+        let page = Strided::of::<u8>(block, &[(2, WINDOW / 2)]).expect("a small layout");
+        let indices = Vec::from_iter((1..WINDOW / 2 / block).rev().take(40).chain([0]));
+        let [ours, theirs] = [GUARD, 0].map(|offset| Paging::strided(offset, block, &page));
+        let pages = Pages::by_index((&ours, &indices), (&theirs, &indices)).expect("they fit");
+        let access = PagedAccess {
+            direction: *input.choose(&[Direction::Read, Direction::Write])?,
+            parts: vec![(&self.window, remote, &pages)],
+            notification: input.arbitrary::<bool>()?.then_some((Tag(1), &[])),
+            timeout: None,
+        };
+        let started = self.engine.core().transfer(&access).map(Started::Pending);
+        self.keep(started);
+        Ok(())
+    }
+
     fn access(
         &mut self,
         input: &mut Unstructured,
@@ -199,7 +227,7 @@ impl Side {
             old,
         };
         let signal = Signal { offset: WINDOW - 8, op: Op::Sum, operand: 1 };
-        let choice = input.int_in_range(0..=6)?;
+        let choice = input.int_in_range(0..=7)?;
         let action = match choice {
             0 | 1 => Action::Put(data),
             2 => Action::Get(data),
@@ -212,6 +240,7 @@ impl Side {
             // SAFETY: the buffers are this access's alone, are whole words, and outlive both engines.
             0..=4 => unsafe { core.access(access, loan(input)?) },
             5 => core.flush(self.peer),
+            6 => return self.pages(input, id),
             _ => match self.lock.take() {
                 Some(lock) => core.unlock(id, lock),
                 None => core

@@ -17,7 +17,7 @@ pub(super) struct Entry {
 pub(super) enum Tenure {
     /// The registration is the handle's own, and counts this many bytes against the limit on pinning.
     Own { pinned: usize },
-    /// The registration is the registry's, and the buffer lies at this offset in it.
+    /// The registration is the registry's or another handle's, and the buffer lies at this offset in it.
     Borrowed { offset: usize },
 }
 
@@ -36,6 +36,15 @@ impl MemoryHandle {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The same registrations, for use while this handle lasts. Revoking the copy does nothing to them.
+    pub fn lend(&self) -> Self {
+        let borrow = |&entry: &Entry| match entry.tenure {
+            Tenure::Own { .. } => Entry { tenure: Tenure::Borrowed { offset: 0 }, ..entry },
+            Tenure::Borrowed { .. } => entry,
+        };
+        Self(self.0.iter().map(borrow).collect())
     }
 
     /// The bytes that it has pinned for one operation, on the rail that has most.

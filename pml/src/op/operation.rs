@@ -325,6 +325,11 @@ impl Operation {
         }
     }
 
+    /// Takes back the error that was to be the outcome.
+    pub fn clear_error(&mut self) {
+        self.extras.error = None;
+    }
+
     pub fn error(&self) -> Option<&Error> {
         self.extras.error.as_ref()
     }

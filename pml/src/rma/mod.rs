@@ -12,10 +12,15 @@ mod memory;
 mod mutex;
 mod origin;
 mod owner;
+mod pages;
 
 pub use memory::{Atomics, Memory};
-pub use origin::{Access, Action, AttachmentId, Origin, Signal};
+pub use origin::{Access, Action, AttachmentId, Direction, Origin, PagedAccess, Signal};
 pub use owner::{LockKind, Owner};
+pub use pages::{PageIndex, Pages, Paging};
+
+/// The batches of pages that an origin may have under way with one owner.
+const MAX_BATCHES: usize = 16;
 
 /// The bytes of accumulates that an origin may have sent, and not yet heard to be applied. The owner
 /// may have to store them while the window's mutex is held, and likewise the old values that they

@@ -14,6 +14,7 @@ mod control;
 mod messages;
 mod network;
 mod operation;
+mod pages;
 mod rail;
 mod run;
 mod windows;
@@ -80,6 +81,10 @@ const EXPECTED: &[&str] = &[
     "interrupted: flush",
     "interrupted: lock",
     "interrupted: message withdrawn from its receive",
+    "interrupted: pages aborted",
+    "interrupted: pages cut short",
+    "interrupted: pages in doubt",
+    "interrupted: pages of a paused peer aborted",
     "interrupted: put cut short",
     "interrupted: receive abandoned",
     "interrupted: receive cancelled",
@@ -93,6 +98,7 @@ const EXPECTED: &[&str] = &[
     "protocol: copy by a CPU",
     "protocol: eager",
     "protocol: inline",
+    "protocol: pages copied by their owner",
     "protocol: pipelined",
     "protocol: rendezvous by get",
     "protocol: rendezvous by put",
@@ -124,6 +130,7 @@ const EXPECTED: &[&str] = &[
     "verified: lock",
     "verified: message",
     "verified: miswired pair",
+    "verified: pages",
     "verified: put",
     "verified: revocation",
 ];

@@ -11,6 +11,7 @@ use super::collectives::Team;
 use super::control::{Calls, address_of};
 use super::messages::Stream;
 use super::network::{End, FOR_GOOD, MAX_RAILS, MAX_RANKS, SILENCE, Shared};
+use super::pages::Mover;
 use super::rail::{Design, Rail};
 use super::windows::{Client, Memories, Owner};
 use super::{NOW, Tally};
@@ -195,6 +196,7 @@ impl World {
         for (what, count) in [
             ("protocol: eager", protocols.eager),
             ("protocol: inline", protocols.inline),
+            ("protocol: pages copied by their owner", protocols.window_delegated),
             ("protocol: pipelined", protocols.pipelined),
             ("protocol: rendezvous by get", protocols.rendezvous_get),
             ("protocol: rendezvous by put", protocols.rendezvous_put),
@@ -220,6 +222,7 @@ pub struct Run<'a> {
     streams: Vec<Stream>,
     owners: Vec<Owner<'a>>,
     clients: Vec<Client>,
+    movers: Vec<Mover>,
     team: Team,
     /// Whether the ranks sleep when they can, and so rely on their timers.
     is_sleepy: bool,
@@ -273,7 +276,8 @@ impl<'a> Run<'a> {
         let pairs =
             (0..ranks).flat_map(|a| (0..ranks).map(move |b| (a, b))).filter(|(a, b)| a != b);
         let streams = pairs.clone().map(|pair| Stream::new(&mut rng, pair, ranks)).collect();
-        let clients = pairs.map(|pair| Client::new(&mut rng, pair, ranks)).collect();
+        let clients = pairs.clone().map(|pair| Client::new(&mut rng, pair, ranks)).collect();
+        let movers = pairs.map(|pair| Mover::new(&mut rng, pair, ranks)).collect();
         let faults = (rng.u8(..=2 * ranks as u8), rng.u64(..150));
         let (team, is_sleepy) = (Team::new(&mut rng, ranks), rng.bool());
         let engines = engines.into_iter().map(Some).collect();
@@ -284,6 +288,7 @@ impl<'a> Run<'a> {
             streams,
             owners,
             clients,
+            movers,
             team,
             is_sleepy,
             is_miswired,
@@ -314,11 +319,12 @@ impl<'a> Run<'a> {
             }
         }
         self.clients.iter().for_each(|client| client.check(&mut self.owners[client.target]));
+        self.movers.iter().for_each(|mover| mover.check(&mut self.owners[mover.target]));
         self.streams.iter().for_each(|stream| stream.check(&self.world));
         self.check_credit();
         (0..self.world.engines.len()).for_each(|rank| self.check_closed(rank));
         (0..self.world.engines.len()).for_each(|rank| self.world.kill(rank));
-        drop((self.streams, self.clients, self.team));
+        drop((self.streams, self.clients, self.movers, self.team));
         GRAVEYARD.with_borrow_mut(Graveyard::clear);
         let mut network = self.world.network.get();
         network.tally.add("ticks", tick);
@@ -386,6 +392,9 @@ impl<'a> Run<'a> {
         }
         for client in &mut self.clients {
             is_done &= client.advance(world, &mut self.owners, rank);
+        }
+        for mover in &mut self.movers {
+            is_done &= mover.advance(world, &mut self.owners[mover.target], rank);
         }
         is_done &= self.team.advance(world, rank) & self.owners[rank].advance(world, rank);
         self.watch_channels(rank);

@@ -27,11 +27,12 @@ use crate::{
     Result, Rights, Signal, Started, Status,
 };
 
-/// A plot is this many sums, and then room for puts and gets.
+/// A plot is this many sums, then room for puts and gets, and then a shelf for pages.
 const SUMS: usize = 1500;
 const LONGEST: usize = 2 << 20;
 const MAX_PUTS: usize = 4;
-const PLOT: usize = 8 * SUMS + MAX_PUTS * LONGEST;
+pub const SHELF: usize = 400 << 10;
+const PLOT: usize = 8 * SUMS + MAX_PUTS * LONGEST + SHELF;
 
 /// Each rank's plain window, and one with a word for each origin whose atomics are the NIC's. They
 /// take long to make, so runs share them.
@@ -90,6 +91,15 @@ impl<'a> Owner<'a> {
             world.count("verified: revocation");
         }
         self.revocation.is_none()
+    }
+
+    pub fn is_revoking(&self) -> bool {
+        self.is_revoking
+    }
+
+    /// An origin's shelf, and where in the window that starts.
+    pub fn shelf(&mut self, origin: usize) -> (usize, &mut [u8]) {
+        ((origin + 1) * PLOT - SHELF, &mut self.plot(origin).bytes[MAX_PUTS * LONGEST..])
     }
 
     fn plot(&mut self, origin: usize) -> Plot<'_> {

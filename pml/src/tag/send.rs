@@ -1,6 +1,6 @@
 //! Sending: the fast path, and a send's life when it misses that.
 
-use byway_btl::{Btl, Descriptor, Sendi, Urgency, spill};
+use byway_btl::{Btl, Convertor, Descriptor, Sendi, Urgency, spill};
 
 use super::back_pressure::MAX_UNATTENDED;
 use super::{Messages, Task};
@@ -146,8 +146,32 @@ impl Messages {
         (envelope, data): (Envelope, Lent),
         (mode, loan): (Mode, Loan),
     ) -> Result<OpId> {
+        base.channels.admit(envelope.peer)?;
+        self.queue_admitted(base, (envelope, data), (mode, loan))
+    }
+
+    /// Sends a message that nobody waits for, as the end of an operation that its channel has admitted. So a
+    /// goodbye that was waiting for that operation waits for this too.
+    pub fn send_and_forget(
+        &mut self,
+        base: &mut Base,
+        envelope: Envelope,
+        mut bytes: Vec<u8>,
+    ) -> Result<()> {
+        // SAFETY: the send keeps the vector, whose bytes stay put.
+        let data = unsafe { Lent::new(Convertor::contiguous(bytes.as_mut_ptr(), bytes.len())) };
+        let id = self.queue_admitted(base, (envelope, data), (Mode::Blocking, Loan::Firm))?;
+        self.orphan(base, id, Box::new(bytes));
+        Ok(())
+    }
+
+    fn queue_admitted(
+        &mut self,
+        base: &mut Base,
+        (envelope, data): (Envelope, Lent),
+        (mode, loan): (Mode, Loan),
+    ) -> Result<OpId> {
         let (peer, len) = (envelope.peer, data.source().len());
-        base.channels.admit(peer)?;
         if self.partners.of(peer).unattended >= MAX_UNATTENDED
             || (mode == Mode::Inject && self.copied >= MAX_COPIED)
         {

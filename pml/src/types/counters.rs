@@ -50,6 +50,8 @@ pub struct Protocols {
     pub window_rdma: u64,
     /// One-sided operations, or parts of them, that went in fragments.
     pub window_emulated: u64,
+    /// Parts of paged transfers that the owner's CPU was asked to copy, beside this one.
+    pub window_delegated: u64,
 }
 
 impl Protocols {
@@ -64,6 +66,7 @@ impl Protocols {
         named!(
             inline eager rendezvous short_of_credit pipelined rendezvous_put rendezvous_get
             unexpected reordered resent duplicates redone window_mapped window_rdma window_emulated
+            window_delegated
         )
     }
 }

@@ -68,6 +68,28 @@ pub enum Error {
     /// The operation was cancelled before it had any effect.
     #[error("the operation was cancelled")]
     Cancelled,
+    /// The paged transfer was aborted. Any of its pages may have moved, and none is touched again.
+    #[error("the transfer was aborted")]
+    Aborted,
+    /// The paged transfer timed out, and its owner has stopped answering in the middle of it. Its pages may
+    /// still change at either end, until a flush of that peer has returned.
+    #[error(
+        "the transfer timed out and {0} does not answer, \
+         so its pages may still change until that peer is flushed"
+    )]
+    InDoubt(Peer),
+    /// A page's index is negative, or so large that no window could hold the page.
+    #[error("there can be no page {index}")]
+    BadPage {
+        /// The index, which may be of any integer type.
+        index: Arc<str>,
+    },
+    /// A paged transfer would write one page twice. No byte was touched.
+    #[error("page {index} is listed twice among those to be written")]
+    RepeatedPage {
+        /// The page.
+        index: usize,
+    },
     /// The sender took its message back, at its deadline or by cancelling it, after this receive had
     /// matched it. The buffer may hold some of its bytes. Later messages are unharmed.
     #[error("{0} withdrew its message before all of it had arrived")]

@@ -247,8 +247,20 @@ bodies! {
     27 => Lock { key: KeyId, op: OpId, is_exclusive: u8 }
     /// Gives up the lock that `op` asked for, whether or not it has been granted.
     28 => Unlock { key: KeyId, op: OpId }
-    /// Answers a `Flush` or a `Lock`.
+    /// Answers a `Flush` or a `Lock`, or says that a `PutPages` or a `CopyPages` is done.
     29 => Reply { op: OpId }
+    /// Asks for a batch of pages, as `Data`. The site has a page's layout, and the payload is the runs.
+    30 => GetPages { site: SiteWords, position: usize, len: usize, op: OpId }
+    /// The same, for a batch that the origin will send once there is `Room`.
+    31 => PutPages { site: SiteWords, position: usize, len: usize, op: OpId }
+    /// Answers a `PutPages` with the operation to which its `Data` goes.
+    32 => Room { op: OpId, sink: OpId }
+    /// Answers `Room` for a batch that has been aborted. No `Data` and no `Reply` follow.
+    33 => Skip { sink: OpId }
+    /// Asks the owner to move a batch by its own RDMA. The payload has both ends' runs.
+    34 => CopyPages { site: SiteWords, position: usize, len: usize, op: OpId, is_read: u8 }
+    /// Answers a `CopyPages` that the owner could not do.
+    35 => Declined { op: OpId }
 }
 
 impl Body {

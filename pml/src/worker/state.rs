@@ -212,6 +212,11 @@ impl<B: Btl> WorkerRef<B> {
         self.0.check_origin()
     }
 
+    /// Whether the two lead to one endpoint.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Enters the engine. This takes a lock, and interrupts an owner that has the bias.
     pub fn enter(&self) -> Result<Entered<'_, B>> {
         self.check_origin().map(|()| self.0.visit())

@@ -92,7 +92,7 @@ fn converse(
     judge: fn(Rerun),
 ) {
     let config = with_secret(config);
-    if let Ok(service) = std::env::var(ERRAND) {
+    if let Some(service) = std::env::var(ERRAND).ok().filter(|errand| errand != "alone") {
         let client = Endpoint::open(&config).unwrap();
         let server = client.connect(&service).unwrap();
         return there(&Side::new(client, server));

@@ -137,7 +137,8 @@ impl<B: Btl> Core<'_, B> {
     /// and otherwise runs on. Either way its outcome tells, and must still be taken.
     ///
     /// An operation that has no buffer, such as a flush, always ends, though its effect may still come
-    /// about. A collective that is cancelled closes its group.
+    /// about. A collective that is cancelled closes its group. A paged transfer ends with
+    /// [`Error::Aborted`], however far it has come.
     pub fn cancel(&mut self, id: OpId) {
         self.end_early(id, false);
     }
@@ -160,7 +161,9 @@ impl<B: Btl> Core<'_, B> {
                    rails: &mut _| {
             let may_cut = is_late && base.ops[id].loan() == Loan::Recallable;
             match base.ops[id].continuation() {
-                Some(Continuation(Layer::Origin, _)) => origin.cancel(base, id, may_cut),
+                Some(Continuation(Layer::Origin, index)) => {
+                    origin.cancel(base, (id, index), may_cut)
+                }
                 Some(Continuation(Layer::Coll, index)) => {
                     collectives.cancel(&mut Lower { base, rails, messages }, index, may_cut);
                 }

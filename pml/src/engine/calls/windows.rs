@@ -10,7 +10,7 @@ use super::Core;
 use crate::engine::Layers;
 use crate::mem::{Number, Op};
 use crate::op::{Loan, Started};
-use crate::rma::{Access, Action, AttachmentId, LockKind, Memory, Owner};
+use crate::rma::{Access, Action, AttachmentId, LockKind, Memory, Owner, PagedAccess};
 use crate::types::{Error, KeyId, OpId, Peer, Result, Rights};
 use crate::wire::{Place, key};
 
@@ -49,9 +49,7 @@ impl<B: Btl> Core<'_, B> {
     ) -> Result<(KeyId, Vec<u8>)> {
         // A window can outlive its endpoint, and then nothing could revoke the key.
         self.check_open()?;
-        let random =
-            || getrandom::u64().map(KeyId).map_err(|error| Error::System(error.to_string().into()));
-        let id = id.map_or_else(random, Ok)?;
+        let id = id.map_or_else(Owner::random_key_id, Ok)?;
         self.start(|it, rails| {
             Ok((id, it.owner.open_key((&mut it.base, rails), (id, memory), range, rights)?))
         })
@@ -84,9 +82,25 @@ impl<B: Btl> Core<'_, B> {
         self.0.layers.owner.keys_to(Some(memory))
     }
 
-    /// Whether a key that has yet to end covers any of a range of a window.
+    /// Whether a paged transfer uses a window, or a key that has yet to end opens any of a range of it.
     pub fn is_exposed(&self, memory: &Memory, range: &Range<usize>) -> bool {
-        self.0.layers.owner.is_exposed(memory, range)
+        self.0.layers.owner.is_exposed(&self.0.layers.base.ops, memory, range)
+    }
+
+    /// Ends the registrations that paged transfers have made for a window, unless it is exposed.
+    pub fn unregister_window(&mut self, memory: &Memory) {
+        if !self.is_exposed(memory, &(0..memory.bytes().len())) {
+            let Layers { base, owner, .. } = &mut self.0.layers;
+            owner.private_keys_to(memory).into_iter().for_each(|key| owner.revoke(base, key, None));
+            self.0.catch_up();
+        }
+    }
+
+    /// Starts a paged transfer.
+    pub fn transfer(&mut self, access: &PagedAccess) -> Result<OpId> {
+        self.start(|Layers { base, transfers, origin, owner, .. }, rails| {
+            origin.start_transfer((base, transfers), (rails, owner), access)
+        })
     }
 
     /// Starts to wait for the 64-bit word at `offset` of a window to be other than `last`. The word is

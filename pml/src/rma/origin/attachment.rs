@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use byway_btl::{Btl, Convertor, SharedMemory};
 
-use super::{Origin, Task};
+use super::{Origin, Task, UNASKED};
 use crate::channel::{Base, Rails};
 use crate::op::{Awaits, Loan};
 use crate::rma::memory::View;
@@ -132,7 +132,7 @@ impl Origin {
     ) -> Result<(), Violation> {
         let task = base.ops.named_by(peer, op)?.index_in(crate::op::Layer::Origin);
         let Some(&Task::Attach(id)) = task.map(|index| &self.tasks[index]) else {
-            return Err(Violation("an answer to no question"));
+            return Err(UNASKED);
         };
         base.ops.hear_reply(peer, op)?;
         let attachment = self.attachment(id);

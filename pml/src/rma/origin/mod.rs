@@ -3,9 +3,10 @@
 mod access;
 mod attachment;
 mod flush;
+mod paged;
 mod steps;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 use byway_btl::Btl;
@@ -16,12 +17,18 @@ pub use self::access::{Access, Action, Signal};
 use self::attachment::Attachment;
 pub use self::attachment::AttachmentId;
 use self::flush::{Flush, Generations};
+use self::paged::{Batch, Flow, Paged, Queue};
+pub use self::paged::{Direction, PagedAccess};
 use self::steps::Underway;
 use super::Owner;
 use crate::bulk::{ACCUMULATE_UNIT, Transfers};
 use crate::channel::{Base, Ended, Rails};
 use crate::op::{Continuation, Layer, Ops};
+use crate::tag::Messages;
 use crate::types::{Error, OpId, Peer, PerPeer, Violation};
+use crate::wire::Body;
+
+const UNASKED: Violation = Violation("an answer to no question");
 
 /// This side's state for an operation that has a continuation.
 enum Task {
@@ -31,6 +38,10 @@ enum Task {
     Flush(Flush),
     /// It waits for a flush of each peer.
     FlushAll,
+    Paged(Box<Paged>),
+    Batch(Box<Batch>),
+    /// It waits to hear that an owner is running, and so could copy some batches.
+    AskForHelp,
 }
 
 /// This side's state for one connected owner.
@@ -43,6 +54,8 @@ struct Target {
     writes: usize,
     /// The cost of the accumulates that the owner has not said are applied.
     unapplied: usize,
+    queue: Queue,
+    flow: Flow,
 }
 
 /// An endpoint's attachments to windows, and its operations on them.
@@ -58,6 +71,8 @@ pub struct Origin {
     tasks: Slab<Task>,
     /// The accesses to mapped windows that go on at these times.
     retries: VecDeque<(Instant, OpId)>,
+    /// The paged transfers that have a deadline, by that and by their task.
+    deadlines: BTreeMap<(Instant, usize), OpId>,
     /// How each peer went with puts unflushed, until a flush of that peer has reported it.
     lost_puts: HashMap<Peer, Error>,
     /// How the first such peer went, until a flush of all peers has reported it.
@@ -66,7 +81,7 @@ pub struct Origin {
 
 impl Default for Origin {
     fn default() -> Self {
-        let (attachments, targets, tasks, retries, lost_puts) = Default::default();
+        let (attachments, targets, tasks, retries, deadlines, lost_puts) = Default::default();
         Self {
             attachments,
             longest_step: usize::MAX,
@@ -75,6 +90,7 @@ impl Default for Origin {
             targets,
             tasks,
             retries,
+            deadlines,
             lost_puts,
             first_lost_puts: None,
         }
@@ -94,11 +110,14 @@ impl Origin {
     /// Runs the continuation of an operation that is ready.
     pub fn resume<B: Btl>(
         &mut self,
-        (base, transfers): (&mut Base, &mut Transfers),
+        (base, transfers, messages): (&mut Base, &mut Transfers, &mut Messages),
         (rails, owner): (&mut Rails<B>, &Owner),
         (id, index): (OpId, usize),
     ) {
         let attachment = match self.tasks[index] {
+            Task::Paged(_) | Task::Batch(_) | Task::AskForHelp => {
+                return self.resume_paged((base, transfers, messages), owner, (id, index));
+            }
             Task::Access(_) => return self.step((base, transfers), id, index),
             Task::Flush(_) => return self.resume_flush((base, transfers), id, index),
             Task::FlushAll => return self.finish_flushing_all(base, id, index),
@@ -117,16 +136,27 @@ impl Origin {
         self.leave_attachment(base, attachment);
     }
 
-    /// Takes the owner's reply to a flush or a lock.
-    pub fn hear_reply(&mut self, ops: &mut Ops, peer: Peer, id: OpId) -> Result<(), Violation> {
-        match ops.named_by(peer, id)?.continuation() {
-            Some(Continuation(Layer::Bulk, _)) => ops.hear_reply(peer, id),
-            Some(Continuation(Layer::Origin, index))
-                if matches!(self.tasks[index], Task::Lock(_)) =>
-            {
-                ops.hear_reply(peer, id)
+    /// Takes the owner's answer about a flush, a lock or a batch of pages.
+    pub fn hear_answer(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        (peer, id): (Peer, OpId),
+        answer: Body,
+    ) -> Result<(), Violation> {
+        match (base.ops.named_by(peer, id)?.continuation(), answer) {
+            (Some(Continuation(Layer::Bulk, _)), Body::Reply { .. }) => {
+                base.ops.hear_reply(peer, id)
             }
-            _ => Err(Violation("an answer to no question")),
+            (Some(Continuation(Layer::Origin, index)), _) => match (&self.tasks[index], answer) {
+                (Task::Lock(_) | Task::AskForHelp, Body::Reply { .. }) => {
+                    base.ops.hear_reply(peer, id)
+                }
+                (Task::Batch(_), _) => {
+                    self.hear_about_batch((base, transfers), (id, index), answer)
+                }
+                _ => Err(UNASKED),
+            },
+            _ => Err(UNASKED),
         }
     }
 
@@ -146,11 +176,15 @@ impl Origin {
 
     /// When [`expire`](Self::expire) next has something to do.
     pub fn timer(&self) -> Option<Instant> {
-        self.retries.iter().map(|&(at, _)| at).min()
+        let deadline = self.deadlines.first_key_value().map(|(&(at, _), _)| at);
+        self.retries.iter().map(|&(at, _)| at).chain(deadline).min()
     }
 
-    /// Lets one access that is due take its next step.
+    /// Lets one access that is due take its next step, and deals with the transfers that are late.
     pub fn expire(&mut self, ops: &mut Ops, now: Instant) {
+        if !self.deadlines.is_empty() {
+            self.expire_transfers(ops, now);
+        }
         let due = self.retries.iter().position(|&(at, _)| at <= now);
         if let Some((_, id)) = due.and_then(|position| self.retries.remove(position)) {
             ops.note_activity();
@@ -177,6 +211,8 @@ impl Origin {
         }
         self.lined -= target.line.len();
         target.generations.release_all(&mut base.ops);
+        target.queue.release_all(&mut base.ops);
+        self.keep_delegated(&mut base.ops, target.flow, ended);
         severed.iter().for_each(|&id| self.wake(&mut base.ops, id));
         self.end_attachments_of(peer, &ended.error);
     }
@@ -189,7 +225,7 @@ impl Origin {
     /// How much it keeps for operations. That is 0 once all have ended.
     #[cfg(test)]
     pub fn leftovers(&self) -> usize {
-        self.tasks.len() + self.attachments.len() + self.lined
+        self.tasks.len() + self.attachments.len() + self.lined + self.deadlines.len()
     }
 
     /// Gives back the memory of a peak.

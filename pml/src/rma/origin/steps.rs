@@ -321,12 +321,12 @@ impl Origin {
     }
 
     /// Ends the caller's part in an operation of this side's, with [`Error::Cancelled`]. An access
-    /// that has begun to move data is ended only if it `may_cut` that short.
-    pub fn cancel(&mut self, base: &mut Base, id: OpId, may_cut: bool) {
-        let operation = &base.ops[id];
-        let is_access = operation
-            .index_in(Layer::Origin)
-            .is_some_and(|it| matches!(self.tasks[it], Task::Access(_)));
+    /// that has begun to move data is ended only if it `may_cut` that short. A paged transfer is aborted.
+    pub fn cancel(&mut self, base: &mut Base, (id, index): (OpId, usize), may_cut: bool) {
+        if let Task::Paged(_) = self.tasks[index] {
+            return self.abort_transfer(&mut base.ops, (id, index), may_cut);
+        }
+        let (operation, is_access) = (&base.ops[id], matches!(self.tasks[index], Task::Access(_)));
         let is_free =
             operation.progress().is_none() || (may_cut && operation.loan() == Loan::Recallable);
         if !is_access || is_free {

@@ -1,6 +1,8 @@
 //! Keys at their owner: making them, counting who has attached, and revoking them.
 //!
-//! Each key has registrations of its own, so a device enforces its range and its rights too.
+//! Each key has registrations of its own, so a device enforces its range and its rights too. They also serve
+//! the local end of a paged transfer. A window that has no key fit for that gets a *private* one, of which
+//! nobody is told.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,7 +15,7 @@ use super::locks::Claims;
 use super::{Owner, Task};
 use crate::channel::{Base, Ended, Rails};
 use crate::mem::MemoryHandle;
-use crate::op::OpRef;
+use crate::op::{OpRef, Ops};
 use crate::rma::{Atomics, Memory};
 use crate::types::{Error, KeyId, OpId, Peer, RailIndex, Result, Rights, Violation};
 use crate::wire::key::{self, Head};
@@ -27,6 +29,7 @@ pub(super) struct ExportedKey {
     pub life: OpId,
     /// It holds that until it is revoked.
     pub in_force: Option<OpRef>,
+    is_private: bool,
     packed: Vec<u8>,
     handle: MemoryHandle,
     /// How many attachments each peer has.
@@ -100,6 +103,7 @@ impl Owner {
             scope: Scope { start, len, rights },
             life,
             in_force: Some(base.ops.hold(life)),
+            is_private: false,
             packed: packed.clone(),
             handle,
             origins: HashMap::default(),
@@ -107,6 +111,44 @@ impl Owner {
         };
         self.keys.insert(id, key);
         Ok(packed)
+    }
+
+    pub fn random_key_id() -> Result<KeyId> {
+        getrandom::u64().map(KeyId).map_err(|error| Error::System(error.to_string().into()))
+    }
+
+    /// A key in force that opens a whole window with a `right`, and its life.
+    pub fn key_for_transfers<B: Btl>(
+        &mut self,
+        lower: (&mut Base, &mut Rails<B>),
+        memory: &Arc<Memory>,
+        right: Rights,
+    ) -> Result<(KeyId, OpId)> {
+        let len = memory.bytes().len();
+        let is_fit = |it: &ExportedKey| {
+            it.in_force.is_some() && it.scope.len == len && it.scope.rights.contains(right)
+        };
+        let found = self.keys_of(memory).find_map(|(id, key)| is_fit(key).then_some(id));
+        let id = match found {
+            Some(id) => id,
+            None => {
+                let id = Self::random_key_id()?;
+                self.open_key(lower, (id, memory), 0..len, right | Rights::READ)?;
+                self.keys.entry(id).and_modify(|key| key.is_private = true);
+                id
+            }
+        };
+        Ok((id, self.keys[&id].life))
+    }
+
+    /// A key's registrations, for an operation that holds its life.
+    pub fn registrations_of(&self, id: KeyId) -> MemoryHandle {
+        self.keys[&id].handle.lend()
+    }
+
+    /// A key's segments, likewise.
+    pub fn segments_of(&self, id: KeyId) -> &[u8] {
+        &self.keys[&id].packed[size_of::<Head>()..]
     }
 
     /// Lets a peer attach to a key that is in force. If the peer gives a digest, that must be right.
@@ -120,7 +162,11 @@ impl Owner {
     ) {
         let is_right =
             |it: &&mut ExportedKey| digest.is_empty() || digest == key::digest(&it.packed);
-        let key = self.keys.get_mut(&id).filter(|it| it.in_force.is_some()).filter(is_right);
+        let key = self
+            .keys
+            .get_mut(&id)
+            .filter(|it| it.in_force.is_some() && !it.is_private)
+            .filter(is_right);
         let answer = key.zip(base.channels.get(peer)).map(|(key, channel)| {
             key.origins.entry(peer).or_insert_with(|| (0, base.ops.hold(key.life))).0 += 1;
             let (head, list) = key.packed.split_at(size_of::<Head>());
@@ -173,6 +219,7 @@ impl Owner {
     pub fn disconnect(&mut self, base: &mut Base, ended: &mut Ended) {
         let peer = ended.peer;
         self.applied.remove(peer);
+        self.batches.remove(peer);
         let theirs = self.keys.iter().filter(|(_, key)| key.origins.contains_key(&peer));
         for id in Vec::from_iter(theirs.map(|(&id, _)| id)) {
             // Nothing can take a mapping from another process, which may write until it notices.
@@ -216,15 +263,28 @@ impl Owner {
 
     /// The keys that have yet to end: those to one window, or to any.
     pub fn keys_to(&self, memory: Option<&Memory>) -> Vec<KeyId> {
-        match memory.map(|memory| self.windows.get(&address_of(memory))) {
+        match memory {
             None => self.keys.keys().copied().collect(),
-            Some(window) => window.into_iter().flat_map(|it| it.keys.iter().copied()).collect(),
+            Some(memory) => self.keys_of(memory).map(|(id, _)| id).collect(),
         }
     }
 
-    /// Whether a key that has yet to end covers any of a range of a window.
-    pub fn is_exposed(&self, memory: &Memory, range: &Range<usize>) -> bool {
-        let mut scopes = self.keys_to(Some(memory)).into_iter().map(|id| self.keys[&id].scope);
+    pub fn private_keys_to(&self, memory: &Memory) -> Vec<KeyId> {
+        self.keys_of(memory).filter_map(|(id, key)| key.is_private.then_some(id)).collect()
+    }
+
+    fn keys_of(&self, memory: &Memory) -> impl Iterator<Item = (KeyId, &ExportedKey)> {
+        let ids = self.windows.get(&address_of(memory)).into_iter().flat_map(|it| &it.keys);
+        ids.map(|id| (*id, &self.keys[id]))
+    }
+
+    /// Whether a key that has yet to end covers any of a range of a window. A private one counts only while
+    /// a transfer holds it.
+    pub fn is_exposed(&self, ops: &Ops, memory: &Memory, range: &Range<usize>) -> bool {
+        let is_idle =
+            |it: &ExportedKey| ops[it.life].references() == u32::from(it.in_force.is_some());
+        let open = self.keys_of(memory).filter(|(_, key)| !(key.is_private && is_idle(key)));
+        let mut scopes = open.map(|(_, key)| key.scope);
         scopes.any(|it| it.start.max(range.start) < (it.start + it.len).min(range.end))
     }
 }

@@ -2,6 +2,7 @@
 
 mod keys;
 mod locks;
+mod pages;
 mod postponed;
 mod signals;
 mod target;
@@ -14,6 +15,7 @@ use slab::Slab;
 
 use self::keys::{ExportedKey, Window};
 pub use self::locks::LockKind;
+use self::pages::Served;
 use self::postponed::Postponed;
 use self::signals::Watch;
 use crate::bulk::Transfers;
@@ -28,6 +30,7 @@ enum Task {
     Key(KeyId),
     /// A peer's get. It holds its key, and keeps the layout that its buffer refers to.
     Serve(OpRef, #[expect(dead_code, reason = "it is only dropped")] Option<std::sync::Arc<Site>>),
+    Pages(Served),
 }
 
 /// The keys to an endpoint's windows, and its peers' operations on them.
@@ -40,6 +43,8 @@ pub struct Owner {
     postponed: Postponed,
     /// The cost of each peer's accumulates that are applied, and that it has not been told of.
     applied: PerPeer<usize>,
+    /// How many batches of pages are being served for each peer.
+    batches: PerPeer<usize>,
     watches: Vec<Watch>,
 }
 
@@ -70,6 +75,10 @@ impl Owner {
                 let reply = (is_fetching != 0).then_some(op);
                 self.hear_accumulate(base, (peer, reply), (site, position, reduction), bytes)
             }
+            Body::GetPages { .. } | Body::PutPages { .. } | Body::CopyPages { .. } => {
+                self.serve_pages((base, transfers), peer, (body, bytes))
+            }
+            Body::Skip { sink } => self.hear_skip(base, peer, sink),
             Body::Flush { op } => self.hear_flush(base, peer, op),
             Body::Lock { key, op, is_exclusive } => {
                 let kind = if is_exclusive != 0 { LockKind::Exclusive } else { LockKind::Shared };
@@ -96,6 +105,7 @@ impl Owner {
                 base.ops.complete(id);
                 self.end_key(base, rails, key);
             }
+            Task::Pages(served) => self.finish_pages(base, id, served),
             Task::Serve(key, _) => {
                 base.finish(id);
                 base.ops.release(key);

@@ -16,7 +16,8 @@ use crate::rma::Atomics;
 use crate::types::{MAX_OUTSTANDING, OpId, Peer, Rights, Violation};
 use crate::wire::{ReductionWords, Site, SiteWords};
 
-const FORBIDDEN: Violation = Violation("an access that its key to a window does not allow");
+pub(super) const FORBIDDEN: Violation =
+    Violation("an access that its key to a window does not allow");
 
 impl Owner {
     /// Checks a site, and the `len` bytes of it from `position` on. It gives the life of the site's

@@ -1,0 +1,360 @@
+//! Batches: the parts of a paged transfer that are under way. Each goes in one of these ways.
+//!
+//! ```text
+//! by RDMA            (no header)
+//! by the owner's CPU CopyPages ->   <- Reply, or Declined
+//! read in fragments  GetPages  ->   <- Data ...
+//! write in fragments PutPages  ->   <- Room     Data ..., or Skip ->   <- Reply
+//! ```
+//!
+//! Where CPUs do the moving, the owner's takes a share. An owner that is stopped could not be kept from
+//! finishing what it has been given. So it gets neither a share nor any bytes until it has answered, and
+//! until then an abort does not wait for it.
+
+use byway_btl::Convertor;
+use zerocopy::IntoBytes;
+
+use super::{Direction, Origin, Task};
+use crate::bulk::{Opcode, RemoteBuffer, Transfers};
+use crate::channel::{Base, Ended, Lane};
+use crate::op::{Awaits, Layer, Loan, OpRef, Ops};
+use crate::rma::origin::{AttachmentId, UNASKED};
+use crate::rma::pages::{Cut, HERE, THERE};
+use crate::rma::{MAX_BATCHES, Owner};
+use crate::types::{Error, KeyId, OpId, Peer, Violation};
+use crate::wire::pages::{Blocks, BothEnds};
+use crate::wire::{Body, Site, segments};
+
+/// The most bytes in a batch. The simulator has fewer, so that its transfers fill the flow.
+const LONGEST: usize = if cfg!(test) { 64 << 10 } else { 1 << 20 };
+/// Shorter blocks go faster packed than by RDMA, unless there are so few that only latency counts.
+const SMALLEST_BLOCK: usize = 1 << 10;
+const FEW_BLOCKS: usize = 16;
+
+/// Whether an owner's CPU can be given a share of the copying.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Help {
+    #[default]
+    Unknown,
+    Asked,
+    /// It has answered since the queue was last empty.
+    Awake,
+    /// It cannot reach our memory.
+    Never,
+}
+
+/// The batches that are under way with one owner.
+#[derive(Default)]
+pub(in crate::rma::origin) struct Flow {
+    batches: Vec<(OpId, usize)>,
+    help: Help,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// It is new, or its last way has been declined.
+    Idle,
+    Rdma,
+    Delegated,
+    Fetching,
+    AwaitingRoom,
+    Streaming,
+}
+
+pub(in crate::rma::origin) struct Batch {
+    /// It lets go early if the transfer is aborted while this batch can do no harm.
+    transfer: Option<OpRef>,
+    direction: Direction,
+    key: KeyId,
+    window: AttachmentId,
+    cut: Cut,
+    /// Ours as addresses, and theirs as offsets.
+    blocks: [Blocks; 2],
+    stage: Stage,
+    is_aborted: bool,
+}
+
+impl Batch {
+    fn is_coarse(&self) -> bool {
+        let count = self.blocks[HERE].count().max(self.blocks[THERE].count());
+        count <= FEW_BLOCKS || self.cut.len() >= count * SMALLEST_BLOCK
+    }
+}
+
+/// The first lane that can move pages in this direction by RDMA.
+fn rdma_lane(base: &mut Base, peer: Peer, direction: Direction) -> Option<Lane> {
+    let can =
+        |lane: &&Lane| lane.can(|it| if direction == Direction::Read { it.get } else { it.put });
+    base.channels.get(peer)?.lanes().iter().find(can).copied()
+}
+
+impl Origin {
+    fn batch(&mut self, index: usize) -> &mut Batch {
+        let Task::Batch(batch) = &mut self.tasks[index] else { unreachable!("it is a batch") };
+        batch
+    }
+
+    /// The bytes of a peer's batches that are at this stage.
+    fn bytes_at(&mut self, peer: Peer, stage: Stage) -> usize {
+        let batches = self.targets.of(peer).flow.batches.iter().map(|it| &self.tasks[it.1]);
+        batches
+            .map(|task| {
+                if let Task::Batch(it) = task
+                    && it.stage == stage
+                {
+                    it.cut.len()
+                } else {
+                    0
+                }
+            })
+            .sum()
+    }
+
+    /// Starts as many of a peer's next batches as may be under way.
+    pub(super) fn start_batches(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        owner: &Owner,
+        peer: Peer,
+    ) {
+        while let Some(target) =
+            self.targets.get(peer).filter(|it| it.flow.batches.len() < MAX_BATCHES)
+        {
+            let Some((_, first)) = target.queue.waiting.first_key_value() else {
+                if target.flow.help == Help::Awake {
+                    target.flow.help = Help::Unknown;
+                }
+                return;
+            };
+            let (transfer, uncut, help) = (first.id(), target.queue.uncut, target.flow.help);
+            let index = base.ops[transfer].index_in(Layer::Origin).expect("it is a transfer");
+            let lane = rdma_lane(base, peer, self.paged(index).direction);
+            let mut helper = None;
+            if lane.is_some_and(|lane| lane.can(|it| it.cpu_driven)) {
+                if help == Help::Unknown && uncut > 2 * LONGEST {
+                    self.ask_for_help(base, peer);
+                }
+                // This CPU takes one batch at a time, and the owner's has no more waiting than is left for
+                // this one. So they end together.
+                if self.bytes_at(peer, Stage::Rdma) > 0 {
+                    if help != Help::Awake
+                        || self.bytes_at(peer, Stage::Delegated) + LONGEST >= uncut
+                    {
+                        return;
+                    }
+                    helper = lane;
+                }
+            }
+            let (id, index) = self.cut_batch(base, owner, (transfer, index));
+            match helper.filter(|_| self.batch(index).is_coarse()) {
+                Some(lane) => self.delegate(base, owner, (id, index), lane),
+                None => self.move_batch((base, transfers), owner, (id, index)),
+            }
+        }
+    }
+
+    /// Makes a batch of a transfer's next pages.
+    fn cut_batch(
+        &mut self,
+        base: &mut Base,
+        owner: &Owner,
+        (transfer, index): (OpId, usize),
+    ) -> (OpId, usize) {
+        let peer = base.ops[transfer].peer();
+        let limit = base.channels.get(peer).expect("it has a queue").first_lane().eager_limit();
+        let paged = self.paged(index);
+        let (part, cut) = loop {
+            let part = &paged.parts[paged.next.0];
+            match part.pages.cut(&mut paged.next.1, LONGEST, BothEnds::capacity(limit)) {
+                Some(cut) => break (part, cut),
+                None => paged.next = (paged.next.0 + 1, Default::default()),
+            }
+        };
+        let (key, len) = (part.key.0, cut.len());
+        let memory = owner.memory_of(key).expect("the transfer holds the key").bytes();
+        let blocks = [cut.at(HERE).blocks(memory.cast(), memory.len()), cut.at(THERE).offsets()];
+        let batch = Batch {
+            transfer: Some(base.ops.hold(transfer)),
+            direction: paged.direction,
+            key,
+            window: part.window,
+            blocks: blocks.map(|it| it.expect("the pages have been checked")),
+            cut,
+            stage: Stage::Idle,
+            is_aborted: false,
+        };
+        let buffer = batch.blocks[HERE].convertor();
+        let then = self.add_task(Task::Batch(Box::new(batch)));
+        let id = base.start((peer, buffer, Loan::Firm), then);
+        base.ops.forget(id);
+        self.targets.of(peer).flow.batches.push((id, then.1));
+        self.count_cut(&mut base.ops, (peer, index), len);
+        (id, then.1)
+    }
+
+    /// Sets a batch going by RDMA, unless that has been tried or would be slower than fragments.
+    fn move_batch(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        owner: &Owner,
+        (id, index): (OpId, usize),
+    ) {
+        let Task::Batch(batch) = &mut self.tasks[index] else { unreachable!("it is a batch") };
+        let (attachment, there) = (&self.attachments[batch.window.index()], batch.cut.at(THERE));
+        let (peer, is_read) = (attachment.owner, batch.direction == Direction::Read);
+        if batch.stage == Stage::Idle
+            && batch.is_coarse()
+            && rdma_lane(base, peer, batch.direction).is_some()
+        {
+            batch.stage = Stage::Rdma;
+            let remote = (batch.blocks[THERE].convertor(), &attachment.segments[..]);
+            let opcode = if is_read { Opcode::Get } else { Opcode::Put };
+            return transfers.start_list(
+                base,
+                (id, opcode),
+                remote,
+                owner.registrations_of(batch.key),
+            );
+        }
+        let site = Site { key: attachment.key, offset: 0, layout: *there.page }.describe();
+        let (position, len, op) = (there.position, there.len, id);
+        let (stage, awaits, body) = match is_read {
+            true => {
+                (Stage::Fetching, Awaits::Bytes(len), Body::GetPages { site, position, len, op })
+            }
+            false => {
+                (Stage::AwaitingRoom, Awaits::Reply, Body::PutPages { site, position, len, op })
+            }
+        };
+        let runs = there.runs.as_bytes();
+        base.channels.post_with(peer, body, base.pool.copy(runs, runs.len()));
+        base.ops[id].expect(awaits);
+        base.counters.window_emulated += 1;
+        batch.stage = stage;
+    }
+
+    /// Has the owner copy a batch, through its end of `lane`.
+    fn delegate(&mut self, base: &mut Base, owner: &Owner, (id, index): (OpId, usize), lane: Lane) {
+        let Task::Batch(batch) = &mut self.tasks[index] else { unreachable!("it is a batch") };
+        let (attachment, here, there) =
+            (&self.attachments[batch.window.index()], batch.cut.at(HERE), batch.cut.at(THERE));
+        let segments = &segments::filter(owner.segments_of(batch.key), |rail| rail == lane.rail());
+        let ends = BothEnds {
+            owner_runs: there.runs,
+            origin_page: *here.page,
+            origin_runs: here.runs,
+            segments,
+        };
+        let body = Body::CopyPages {
+            site: Site { key: attachment.key, offset: 0, layout: *there.page }.describe(),
+            position: there.position,
+            len: there.len,
+            op: id,
+            is_read: (batch.direction == Direction::Read).into(),
+        };
+        base.channels.post_with(attachment.owner, body, ends.encode());
+        base.ops[id].expect(Awaits::Reply);
+        base.counters.window_delegated += 1;
+        batch.stage = Stage::Delegated;
+    }
+
+    /// Asks a question that any owner answers at once if it is running.
+    fn ask_for_help(&mut self, base: &mut Base, peer: Peer) {
+        let op = base.start((peer, Convertor::EMPTY, Loan::Firm), self.add_task(Task::AskForHelp));
+        base.ops.forget(op);
+        base.ops[op].expect(Awaits::Reply);
+        base.channels.post(peer, Body::Flush { op });
+        self.targets.of(peer).flow.help = Help::Asked;
+    }
+
+    pub(super) fn finish_asking_for_help(&mut self, base: &mut Base, id: OpId, index: usize) {
+        self.tasks.remove(index);
+        let target = self.targets.get(base.ops[id].peer()).filter(|_| !base.ops[id].is_severed());
+        if let Some(target) = target.filter(|it| it.flow.help == Help::Asked) {
+            target.flow.help = Help::Awake;
+        }
+        base.finish(id);
+    }
+
+    /// Takes an owner's `Room`, `Declined` or `Reply` for a batch.
+    pub(in crate::rma::origin) fn hear_about_batch(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        (id, index): (OpId, usize),
+        body: Body,
+    ) -> Result<(), Violation> {
+        let (peer, batch) = (base.ops[id].peer(), self.batch(index));
+        match (body, batch.stage) {
+            (Body::Room { sink, .. }, Stage::AwaitingRoom) if batch.is_aborted => {
+                base.channels.post(peer, Body::Skip { sink });
+            }
+            (Body::Room { sink, .. }, Stage::AwaitingRoom) => {
+                batch.stage = Stage::Streaming;
+                let stream = (id, Opcode::Stream, 0..batch.cut.len());
+                transfers.start(base, stream, (RemoteBuffer::Origin(sink), &[]));
+                return Ok(());
+            }
+            (Body::Declined { .. }, Stage::Delegated) if base.ops[id].awaits() == Awaits::Reply => {
+                batch.stage = Stage::Idle;
+                self.targets.of(peer).flow.help = Help::Never;
+            }
+            (Body::Reply { .. }, Stage::Delegated | Stage::Streaming) => {}
+            _ => return Err(UNASKED),
+        }
+        base.ops.hear_reply(peer, id)
+    }
+
+    /// Ends a batch that has nothing under way, or has it go another way if it has been declined.
+    pub(super) fn resume_batch(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        owner: &Owner,
+        (id, index): (OpId, usize),
+    ) {
+        let (operation, batch) = (&mut base.ops[id], self.batch(index));
+        let is_declined = Transfers::take_refusal(operation) || batch.stage == Stage::Idle;
+        if is_declined && !batch.is_aborted && !operation.is_severed() {
+            return self.move_batch((base, transfers), owner, (id, index));
+        }
+        if let Some(transfer) = batch.transfer.take() {
+            self.renew_grace(&base.ops, transfer.id());
+            base.ops.release(transfer);
+        }
+        self.tasks.remove(index);
+        if !base.ops[id].is_severed() {
+            self.targets.of(base.ops[id].peer()).flow.batches.retain(|it| it.0 != id);
+        }
+        base.finish(id);
+    }
+
+    /// Stops the batches of a transfer as far as they can be stopped.
+    pub(super) fn recall_batches(&mut self, ops: &mut Ops, peer: Peer, transfer: OpId) {
+        for (id, index) in self.targets.of(peer).flow.batches.clone() {
+            let batch = self.batch(index);
+            if batch.transfer.as_ref().is_none_or(|it| it.id() != transfer) {
+                continue;
+            }
+            batch.is_aborted = true;
+            if matches!(batch.stage, Stage::Rdma | Stage::Fetching) {
+                // SAFETY: no BTL keeps a scattered buffer's address for fragments that arrive. One that has it
+                // for RDMA holds the batch, which goes on holding the transfer and so the window.
+                unsafe { ops.detach(id, Err(Error::Aborted)) };
+            }
+            if matches!(batch.stage, Stage::Fetching | Stage::AwaitingRoom) {
+                batch.transfer.take().into_iter().for_each(|transfer| ops.release(transfer));
+            }
+        }
+    }
+
+    /// Keeps the batches that a peer was copying until its links have drained.
+    pub(in crate::rma::origin) fn keep_delegated(
+        &mut self,
+        ops: &mut Ops,
+        flow: Flow,
+        ended: &mut Ended,
+    ) {
+        for (id, index) in flow.batches {
+            (self.batch(index).stage == Stage::Delegated).then(|| ended.keep(ops.hold(id)));
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! Paged transfers: any number of pages between local windows and one owner's, as one operation.
+//!
+//! An owner's transfers wait in a queue, and the first is cut into [batches](batch), of which only a few
+//! are under way at once. So a transfer of any length takes little memory, and an abort has little to
+//! wait for. The queue and the batches hold the transfer, which therefore ends only when nothing can touch
+//! its pages.
+
+mod batch;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use byway_btl::{Btl, Convertor};
+
+pub(super) use self::batch::{Batch, Flow};
+use super::{AttachmentId, Origin, Task};
+use crate::bulk::Transfers;
+use crate::channel::{Base, Rails};
+use crate::clock::now;
+use crate::op::{Layer, Loan, OpRef, Ops};
+use crate::rma::pages::{Cursor, HERE, THERE};
+use crate::rma::{Memory, Owner, Pages};
+use crate::sync::barrier;
+use crate::tag::Messages;
+use crate::types::{Envelope, Error, KeyId, OpId, Peer, Result, Rights, Tag};
+
+/// How long a transfer that has timed out waits for an owner that answers nothing.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Which way pages move, as their origin sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the owner's windows to the origin's.
+    Read,
+    /// From the origin's windows to the owner's.
+    Write,
+}
+
+impl Direction {
+    /// The rights that the origin's end and the owner's must give.
+    fn rights(self) -> [Rights; 2] {
+        match self {
+            Self::Read => [Rights::WRITE, Rights::READ],
+            Self::Write => [Rights::READ, Rights::WRITE],
+        }
+    }
+}
+
+/// One paged transfer.
+#[derive(Clone)]
+pub struct PagedAccess<'a> {
+    /// Which way it goes.
+    pub direction: Direction,
+    /// Each is a local window, a remote one, and pages of the two. All have one owner.
+    pub parts: Vec<(&'a Arc<Memory>, AttachmentId, &'a Pages)>,
+    /// The message that the owner gets when all is done.
+    pub notification: Option<(Tag, &'a [u8])>,
+    /// How long it may take before it is aborted.
+    pub timeout: Option<Duration>,
+}
+
+struct Part {
+    /// The key whose registrations serve the local window, and its life.
+    key: (KeyId, OpRef),
+    window: AttachmentId,
+    pages: Pages,
+}
+
+/// A paged transfer that has started.
+pub(super) struct Paged {
+    direction: Direction,
+    parts: Vec<Part>,
+    /// The part that is being cut, and how far.
+    next: (usize, Cursor),
+    /// The bytes that are in no batch yet.
+    uncut: usize,
+    /// Its place in the queue, which it has left once all is cut.
+    serial: u64,
+    generation: u64,
+    notification: Option<(Tag, Vec<u8>)>,
+    /// Why it is being aborted.
+    abort: Option<Error>,
+    /// When it times out, or once it is being aborted, when its caller stops waiting for that.
+    deadline: Option<Instant>,
+}
+
+/// One owner's transfers that have pages to cut.
+#[derive(Default)]
+pub(super) struct Queue {
+    waiting: BTreeMap<u64, OpRef>,
+    serial: u64,
+    uncut: usize,
+}
+
+impl Queue {
+    pub fn release_all(self, ops: &mut Ops) {
+        self.waiting.into_values().for_each(|transfer| ops.release(transfer));
+    }
+}
+
+impl Origin {
+    /// Checks a transfer in full, and gives its owner and its length.
+    fn check_transfer(&mut self, access: &PagedAccess) -> Result<(Peer, usize)> {
+        let &(_, first, _) =
+            access.parts.first().ok_or(Error::Misuse("a transfer needs a window"))?;
+        let (peer, rights, mut len) =
+            (self.attachment(first).owner, access.direction.rights(), 0_usize);
+        for &(memory, window, pages) in &access.parts {
+            self.check_attached(window)?;
+            let attachment = self.attachment(window);
+            if attachment.is_attaching {
+                return Err(Error::Misuse("the window is still being attached"));
+            }
+            if attachment.owner != peer {
+                return Err(Error::Misuse(
+                    "the remote windows of one transfer must have one owner",
+                ));
+            }
+            pages.check(HERE, memory.scope(), rights[HERE])?;
+            pages.check(THERE, attachment.scope, rights[THERE])?;
+            len = len.saturating_add(pages.len());
+        }
+        // It bounds the sum over a queue too.
+        (len < 1 << 46)
+            .then_some((peer, len))
+            .ok_or(Error::Misuse("a transfer must be shorter than 64 TiB"))
+    }
+
+    /// Starts a paged transfer.
+    pub fn start_transfer<B: Btl>(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        (rails, owner): (&mut Rails<B>, &mut Owner),
+        access: &PagedAccess,
+    ) -> Result<OpId> {
+        let ((peer, len), direction) = (self.check_transfer(access)?, access.direction);
+        base.channels.admit(peer)?;
+        let wanted = access.parts.iter().filter(|(.., pages)| !pages.is_empty());
+        let right = direction.rights()[HERE];
+        let keys = wanted
+            .clone()
+            .map(|(memory, ..)| owner.key_for_transfers((base, rails), memory, right));
+        let keys = keys.collect::<Result<Vec<_>>>()?;
+        let parts = Vec::from_iter(wanted.zip(keys).map(|(&(_, window, pages), (key, life))| {
+            self.attachment(window).users += 1;
+            Part { key: (key, base.ops.hold(life)), window, pages: pages.clone() }
+        }));
+        let target = self.targets.of(peer);
+        target.writes += usize::from(direction == Direction::Write);
+        target.queue.serial += 1;
+        let (serial, generation) = (target.queue.serial, target.generations.enter());
+        let then = self.add_task(Task::Paged(Box::new(Paged {
+            direction,
+            parts,
+            next: Default::default(),
+            uncut: len,
+            serial,
+            generation,
+            notification: access.notification.map(|(tag, bytes)| (tag, bytes.into())),
+            abort: None,
+            deadline: None,
+        })));
+        // The operation has no buffer of its own, and only the length is true.
+        let whole = Convertor::contiguous(std::ptr::dangling_mut(), len);
+        let id = base.start((peer, whole, Loan::Recallable), then);
+        self.set_deadline(id, then.1, access.timeout.and_then(|it| now().checked_add(it)));
+        if len > 0 {
+            let queue = &mut self.targets.of(peer).queue;
+            queue.waiting.insert(serial, base.ops.hold(id));
+            queue.uncut += len;
+            self.start_batches((base, transfers), owner, peer);
+        }
+        base.ops.settle(id);
+        Ok(id)
+    }
+
+    fn paged(&mut self, index: usize) -> &mut Paged {
+        let Task::Paged(paged) = &mut self.tasks[index] else { unreachable!("it is a transfer") };
+        paged
+    }
+
+    fn set_deadline(&mut self, id: OpId, index: usize, deadline: Option<Instant>) {
+        if let Some(old) = std::mem::replace(&mut self.paged(index).deadline, deadline) {
+            self.deadlines.remove(&(old, index));
+        }
+        self.deadlines.extend(deadline.map(|at| ((at, index), id)));
+    }
+
+    /// Notes that `len` more of a transfer's bytes need no batch. It leaves the queue when none does.
+    fn count_cut(&mut self, ops: &mut Ops, (peer, index): (Peer, usize), len: usize) {
+        let paged = self.paged(index);
+        paged.uncut -= len;
+        let (serial, is_last, queue) =
+            (paged.serial, paged.uncut == 0, &mut self.targets.of(peer).queue);
+        queue.uncut -= len;
+        if let Some(transfer) = is_last.then(|| queue.waiting.remove(&serial)).flatten() {
+            ops.release(transfer);
+        }
+    }
+
+    /// Has a transfer end as soon as nothing can touch its pages. If it `is_late`, its caller does not
+    /// wait for an owner that is silent.
+    pub(super) fn abort_transfer(
+        &mut self,
+        ops: &mut Ops,
+        (id, index): (OpId, usize),
+        is_late: bool,
+    ) {
+        let (peer, paged) = (ops[id].peer(), self.paged(index));
+        let (is_first, uncut) = (paged.abort.is_none(), paged.uncut);
+        paged.abort.get_or_insert(if is_late { Error::TimedOut } else { Error::Aborted });
+        if is_late {
+            self.set_deadline(id, index, Some(now() + GRACE));
+        }
+        if is_first && !ops[id].is_severed() {
+            self.count_cut(ops, (peer, index), uncut);
+            self.recall_batches(ops, peer, id);
+        }
+    }
+
+    /// Gives the owner of a transfer that has timed out more time, since it has answered.
+    fn renew_grace(&mut self, ops: &Ops, id: OpId) {
+        let index = ops[id].index_in(Layer::Origin).expect("it is a transfer");
+        let paged = self.paged(index);
+        if paged.abort == Some(Error::TimedOut) && paged.deadline.is_some() {
+            self.set_deadline(id, index, Some(now() + GRACE));
+        }
+    }
+
+    /// Aborts the transfers whose time is up, and lets the callers go whose grace is.
+    pub(super) fn expire_transfers(&mut self, ops: &mut Ops, now: Instant) {
+        while let Some((&(_, index), &id)) =
+            self.deadlines.first_key_value().filter(|it| it.0.0 <= now)
+        {
+            self.set_deadline(id, index, None);
+            if self.paged(index).abort.is_none() {
+                self.abort_transfer(ops, (id, index), true);
+            } else if ops[id].is_pending() && !ops[id].is_ready() {
+                // The loss of the peer would be no true outcome yet, as its link has not drained.
+                ops[id].clear_error();
+                let doubt = Error::InDoubt(ops[id].peer());
+                // SAFETY: the operation has no buffer. Its keys keep the windows for as long as it runs.
+                unsafe { ops.detach(id, Err(doubt)) };
+            }
+        }
+    }
+
+    /// Runs the continuation of a transfer or of any part of one, and then starts what that has made room for.
+    pub(super) fn resume_paged(
+        &mut self,
+        (base, transfers, messages): (&mut Base, &mut Transfers, &mut Messages),
+        owner: &Owner,
+        (id, index): (OpId, usize),
+    ) {
+        let peer = base.ops[id].peer();
+        match self.tasks[index] {
+            Task::Paged(_) => self.finish_transfer((base, messages), id, index),
+            Task::Batch(_) => self.resume_batch((base, transfers), owner, (id, index)),
+            _ => self.finish_asking_for_help(base, id, index),
+        }
+        self.start_batches((base, transfers), owner, peer);
+    }
+
+    /// Ends a transfer whose pages nothing can touch any more, and notifies its owner if it has succeeded.
+    fn finish_transfer(
+        &mut self,
+        (base, messages): (&mut Base, &mut Messages),
+        id: OpId,
+        index: usize,
+    ) {
+        self.set_deadline(id, index, None);
+        let Task::Paged(paged) = self.tasks.remove(index) else { unreachable!("it is a transfer") };
+        let (Paged { direction, parts, generation, notification, abort, .. }, peer) =
+            (*paged, base.ops[id].peer());
+        // What this CPU has copied is then in place for every other.
+        barrier::full();
+        if !base.ops[id].is_severed() {
+            let target = self.targets.of(peer);
+            target.writes -= usize::from(direction == Direction::Write);
+            target.generations.leave(&mut base.ops, generation);
+            let outcome = match (abort, notification) {
+                (Some(why), _) => Err(why),
+                (None, Some((tag, bytes))) => {
+                    messages.send_and_forget(base, Envelope::new(peer, tag), bytes)
+                }
+                (None, None) => Ok(()),
+            };
+            outcome.unwrap_or_else(|why| base.ops[id].fail(why));
+        }
+        base.finish(id);
+        for Part { key: (_, life), window, .. } in parts {
+            base.ops.release(life);
+            self.leave_attachment(base, window);
+        }
+    }
+}
