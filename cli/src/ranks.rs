@@ -1,11 +1,21 @@
 //! What `bench` and `check` share: choosing transports, and becoming a job.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use byway::{Config, Endpoint, Job, Transport};
 
 use crate::run::Launch;
+
+/// What [`main`](crate::main) was given.
+static INVOCATION: OnceLock<(Option<Vec<OsString>>, Vec<OsString>)> = OnceLock::new();
+
+/// Says how to run this same command again.
+pub fn note_invocation(program: Option<Vec<OsString>>, arguments: Vec<OsString>) {
+    INVOCATION.get_or_init(|| (program, arguments));
+}
 
 #[derive(clap::Args)]
 pub struct Transports {
@@ -39,7 +49,8 @@ pub fn as_rank(
     let mut trial = config.clone();
     trial.log = None;
     Endpoint::open(&trial)?;
-    let program = std::env::current_exe().context("cannot find this program")?;
-    let command = std::iter::once(program.into()).chain(std::env::args_os().skip(1));
-    Launch::new(size, command.collect()).run()
+    let (program, arguments) = INVOCATION.get().cloned().unwrap_or_default();
+    let executable = || std::env::current_exe().map(|path| vec![path.into()]);
+    let program = program.map_or_else(executable, Ok).context("cannot find this program")?;
+    Launch::new(size, [program, arguments].concat()).run()
 }

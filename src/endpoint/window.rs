@@ -46,6 +46,22 @@ impl Endpoint {
         Window::new(&self.worker, unsafe { Memory::adopt(bytes, Box::new(()), atomics)? })
     }
 
+    /// As [`window_over`](Self::window_over), for memory that lasts as long as `owner`. That is dropped, on any
+    /// thread, once the window has been dropped and its keys and transfers have ended. Closing does not wait for it.
+    ///
+    /// # Safety
+    /// Until then the bytes must be readable, and no reference may lead into them. Those that a key, a
+    /// transfer or a call on the window writes must be writable.
+    pub unsafe fn window_keeping(
+        &self,
+        bytes: *mut [u8],
+        owner: impl Send + Sync + 'static,
+        atomics: Atomics,
+    ) -> Result<Window> {
+        // SAFETY: passed on to the caller.
+        Window::new(&self.worker, unsafe { Memory::adopt(bytes, Box::new(owner), atomics)? })
+    }
+
     /// Ends a key, and returns once no peer can use it and all their writes have landed. After a
     /// deadline it can be called again.
     pub fn revoke(&self, key: &Key) -> Result<()> {

@@ -254,6 +254,8 @@ impl Owner {
             self.windows.remove(&address);
         }
         key.revocations.into_iter().for_each(|waiter| base.ops.release(waiter));
+        // Dropping the memory's owner runs the user's code.
+        Arc::into_inner(key.memory).into_iter().for_each(|it| base.ops.drop_later(Box::new(it)));
     }
 
     /// Whether a key has yet to end.
