@@ -16,6 +16,10 @@ ECOSYSTEM = $(TARGET)/ecosystem
 VENV = $(TARGET)/python
 # The Python that is not a test, and so has its types checked.
 TYPED_PYTHON = $(wildcard bindings/python/byway compare/*.py examples/*.py)
+# The Python package, with the extension that the dev profile builds.
+DEV_PACKAGE = $(TARGET)/debug/python
+# The interpreter provides the extension's symbols, so that needs no libpython.
+export PYO3_BUILD_EXTENSION_MODULE = 1
 # Makes Cargo run a test binary in a guest that has an RDMA device.
 IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--nodes", "1", "--"]'
 # Installs a shell's completions in a file under `share`.
@@ -42,6 +46,14 @@ install: ofi
 	$(call complete,zsh,zsh/site-functions/_byway)
 	$(call complete,fish,fish/vendor_completions.d/byway.fish)
 
+.PHONY: wheel test-python
+
+wheel:
+	@tools/install-packages $(BUILD_PACKAGES) python3
+	@tools/install-python $(TARGET)/maturin maturin==1.17.3
+	rm -f $(TARGET)/wheels/byway-*.whl
+	$(TARGET)/maturin/bin/maturin build --release --out $(TARGET)/wheels
+
 demo: build
 	$(BYWAY) bench --btl sm
 
@@ -55,6 +67,17 @@ test:
 	RUSTDOC=$(CURDIR)/tools/rustdoc cargo test --workspace --locked
 	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
 		$(IN_GUEST) -- --ignored --test-threads 1
+	$(MAKE) test-python
+
+# With the examples, Cargo picks the features that `cargo test` does, and builds nothing twice.
+test-python: CRATES ?= --workspace --lib --examples
+test-python:
+	@tools/install-packages $(BUILD_PACKAGES) python3
+	@tools/install-python $(VENV)
+	cargo build $(CRATES) --locked
+	rm -rf $(DEV_PACKAGE) && mkdir $(DEV_PACKAGE) && cp -R bindings/python/byway $(DEV_PACKAGE)
+	ln $(TARGET)/debug/libbyway_python.so $(DEV_PACKAGE)/byway/_native.abi3.so
+	PYTHONPATH=$(abspath $(DEV_PACKAGE)) $(VENV)/bin/pytest --quiet bindings/python/tests $(PYTEST)
 
 # Fails if a fast path takes more instructions than its ceiling.
 test-instructions:
@@ -71,6 +94,8 @@ test-ecosystem:
 	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
 	tools/install-ecosystem $(ECOSYSTEM)
 	cargo test --workspace --locked --test ecosystem -- --test-threads 1
+	$(MAKE) wheel
+	tools/test-wheel $(ECOSYSTEM)/torch $(TARGET)/wheels/byway-*.whl
 
 test-packages:
 	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES)

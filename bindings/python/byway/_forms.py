@@ -1,0 +1,97 @@
+"""The blocking and asyncio forms of each `start_` method, and the context managers.
+
+`_native.pyi` gives their types. asyncio is slow to import, so that waits until a coroutine runs.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from ._errors import Error, ForkedError
+from ._native import Endpoint, Group, Pages, RemoteWindow, Request, Window
+
+Start = Callable[..., Request[Any]]
+
+# The seconds for which an exception that leaves a `with` block waits for stopped peers.
+PATIENCE = 1.0
+
+
+def blocking(start: Start) -> Callable[..., Any]:
+    @functools.wraps(start)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return start(*arguments, **keywords)._finish()
+
+    return call
+
+
+def asynchronous(start: Start) -> Callable[..., Any]:
+    @functools.wraps(start)
+    async def call(*arguments: Any, **keywords: Any) -> Any:
+        request = start(*arguments, **keywords)
+        request._hide()
+        return await request
+
+    return call
+
+
+@functools.cache
+def finisher() -> Callable[..., Any]:
+    from ._tasks import finish
+
+    return finish
+
+
+def await_request(self: Request[Any]) -> Generator[Any, None, Any]:
+    return (yield from finisher()(self).__await__())
+
+
+@contextlib.contextmanager
+def closing(failure: object) -> Iterator[float | None]:
+    """Gives the timeout for the close that ends a `with` block, which must not hide a failure."""
+    with contextlib.suppress(ForkedError if failure is None else Error):
+        yield None if failure is None else PATIENCE
+
+
+def enter(self: Any) -> Any:
+    return self
+
+
+async def enter_async(self: Any) -> Any:
+    return self
+
+
+def leave(self: Endpoint | Window, kind: object, failure: object, traceback: object, /) -> None:
+    with closing(failure) as timeout:
+        self.close(timeout=timeout)
+
+
+async def leave_async(
+    self: Endpoint | Window, kind: object, failure: object, traceback: object, /
+) -> None:
+    with closing(failure) as timeout:
+        await self.close_async(timeout=timeout)
+
+
+def detach(self: RemoteWindow, kind: object, failure: object, traceback: object, /) -> None:
+    with closing(failure):
+        self.close()
+
+
+def complete_classes() -> None:
+    def add(cls: type, **methods: Callable[..., Any]) -> None:
+        for name, method in methods.items():
+            setattr(cls, name, method)
+
+    for cls in (Endpoint, Group, Pages, RemoteWindow, Window):
+        for name in [name for name in vars(cls) if name.startswith("start_")]:
+            start, verb = getattr(cls, name), name.removeprefix("start_")
+            for form, method in [(verb, blocking(start)), (f"{verb}_async", asynchronous(start))]:
+                if not hasattr(cls, form):
+                    method.__name__, method.__qualname__ = form, f"{cls.__name__}.{form}"
+                    method.__doc__ = getattr(cls, verb, start).__doc__
+                    setattr(cls, form, method)
+    for cls in (Endpoint, Window):
+        add(cls, __enter__=enter, __exit__=leave, __aenter__=enter_async, __aexit__=leave_async)
+    add(RemoteWindow, __enter__=enter, __exit__=detach)
+    add(Request, __await__=await_request)

@@ -1,0 +1,53 @@
+//! A window or an attachment that Python can close while views of it, and other threads, still have it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+
+use crate::error::exception;
+use crate::link::Link;
+use crate::wakeups::lock;
+
+/// One of this endpoint's windows, and what Python needs to know of it.
+pub struct Local {
+    pub window: byway::Window,
+    pub is_writable: bool,
+    /// The address of its first byte.
+    pub base: usize,
+    /// The keys that have yet to be revoked, by their bytes.
+    pub keys: Mutex<HashMap<Vec<u8>, byway::Key>>,
+}
+
+pub struct Handle<T> {
+    /// The thing until it is released, and whether it is open.
+    inner: Mutex<(Option<Arc<T>>, bool)>,
+    pub link: Arc<Link>,
+}
+
+impl<T> Handle<T> {
+    pub fn new(link: &Arc<Link>, inner: T) -> Arc<Self> {
+        Arc::new(Self { inner: Mutex::new((Some(Arc::new(inner)), true)), link: link.clone() })
+    }
+
+    /// The thing, unless it has been closed.
+    pub fn get(&self) -> PyResult<Arc<T>> {
+        self.link.check_origin()?;
+        let (inner, is_open) = lock(&self.inner).clone();
+        inner.filter(|_| is_open).ok_or_else(|| exception("ClosedError", "the window is closed"))
+    }
+
+    /// Refuses every later use, and gives the thing unless it has been released.
+    pub fn close(&self) -> PyResult<Option<Arc<T>>> {
+        self.link.check_origin()?;
+        let mut inner = lock(&self.inner);
+        inner.1 = false;
+        Ok(inner.0.clone())
+    }
+
+    /// Lets go of a thing that has been closed.
+    pub fn release(&self) {
+        let released = lock(&self.inner).0.take();
+        drop(released);
+    }
+}

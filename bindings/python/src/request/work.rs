@@ -1,0 +1,173 @@
+//! What a request is doing. All of this can run without the interpreter.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use byway::{Error, Pattern, Result, Status};
+use byway_btl::Convertor;
+use byway_pml::{Loan, OpId};
+use pyo3::prelude::*;
+
+use crate::link::Link;
+
+/// Makes the result of a request, as often as that is asked for.
+pub type Value = Arc<dyn Fn(Python<'_>, &Arc<Link>) -> PyResult<Py<PyAny>> + Send + Sync>;
+
+/// The result of a request that only succeeds.
+pub fn nothing() -> Value {
+    Arc::new(|py, _| Ok(py.None()))
+}
+
+/// Owns an operation's buffers, and runs once the operation has succeeded.
+pub type Finish = Box<dyn FnOnce(Option<Status>) -> Value + Send>;
+
+/// What an operation that has no result finishes with. `buffers` last until then.
+pub fn keeping(buffers: impl Send + 'static) -> Finish {
+    Box::new(move |_| {
+        drop(buffers);
+        nothing()
+    })
+}
+
+/// What a receive was started with.
+pub type Receive = (Pattern, Convertor, Loan);
+
+/// An operation of the engine, whose outcome has yet to be taken. Dropping it leaves its buffers with the engine.
+pub struct Operation {
+    link: Arc<Link>,
+    id: OpId,
+    finish: Option<Finish>,
+    receive: Option<Receive>,
+}
+
+impl Operation {
+    pub fn new(link: Arc<Link>, id: OpId, finish: Finish, receive: Option<Receive>) -> Self {
+        Self { link, id, finish: Some(finish), receive }
+    }
+
+    /// Starts a receive again whose message has been withdrawn.
+    fn repeat(&mut self) -> Result<()> {
+        let (pattern, buffer, loan) = self.receive.expect("only a receive's message is withdrawn");
+        // SAFETY: `finish` still keeps the buffer.
+        let again = self
+            .link
+            .worker()
+            .with(|core| unsafe { core.receive_returnably(pattern, buffer, loan) });
+        self.id = again??;
+        Ok(())
+    }
+
+    fn end(&mut self, outcome: Result<Status>) -> Result<Value> {
+        let finish = self.finish.take().expect("an operation ends once");
+        outcome.map(|status| finish(Some(status)))
+    }
+}
+
+impl Drop for Operation {
+    fn drop(&mut self) {
+        if let Some(finish) = self.finish.take() {
+            let _forked = self.link.worker().with(|core| core.orphan(self.id, Box::new(finish)));
+        }
+    }
+}
+
+/// How a request looks for its outcome.
+#[derive(Clone, Copy)]
+pub enum Look {
+    /// It asks the engine, and no more.
+    Ask,
+    /// It polls the transports too.
+    Test,
+    /// It also leaves the waker.
+    Watch,
+}
+
+pub enum Work {
+    Operation(Operation),
+    /// A call of several steps, which owns all that it uses.
+    Future(Pin<Box<dyn Future<Output = Result<Value>> + Send>>),
+    Over(Result<Value>),
+}
+
+impl Work {
+    /// The operation to wait for. With none, the waker tells when to look again.
+    pub fn operation(&self) -> Option<OpId> {
+        if let Self::Operation(operation) = self { Some(operation.id) } else { None }
+    }
+
+    pub fn outcome(&self) -> Option<Result<Value>> {
+        if let Self::Over(outcome) = self { Some(outcome.clone()) } else { None }
+    }
+
+    /// Looks for the outcome. A receive that `may_repeat` waits on if its message is withdrawn.
+    pub fn look(&mut self, look: Look, waker: &Waker, may_repeat: bool) {
+        let found = match self {
+            Self::Operation(operation) => loop {
+                let (worker, id) = (operation.link.worker(), operation.id);
+                let found = match look {
+                    Look::Ask => worker.with(|core| core.take(id)),
+                    Look::Test => worker.test(|core| core.take(id)),
+                    Look::Watch => Ok(ready(worker.reference().poll(id, waker))),
+                };
+                match found.unwrap_or_else(|forked| Some(Err(forked))) {
+                    Some(Err(Error::Withdrawn(_))) if may_repeat && operation.receive.is_some() => {
+                        if let Err(error) = operation.repeat() {
+                            break Some(operation.end(Err(error)));
+                        }
+                    }
+                    found => break found.map(|outcome| operation.end(outcome)),
+                }
+            },
+            Self::Future(future) => ready(future.as_mut().poll(&mut Context::from_waker(waker))),
+            Self::Over(_) => None,
+        };
+        found.into_iter().for_each(|outcome| *self = Self::Over(outcome));
+    }
+
+    /// Asks for the work to end without effect.
+    pub fn cancel(&mut self) {
+        match self {
+            Self::Operation(it) => _ = it.link.worker().with(|core| core.cancel(it.id)),
+            _ => self.abandon(Error::Cancelled),
+        }
+    }
+
+    /// Cancels work whose outcome nobody wants. A receive then passes its message on, even if that has come.
+    pub fn give_up(&mut self) {
+        self.cancel();
+        if let Self::Operation(Operation { receive: Some(_), link, id, .. }) = self {
+            let (worker, id) = (link.worker().reference(), *id);
+            let receive = std::mem::replace(self, Self::Over(Err(Error::Cancelled)));
+            *self = Self::Future(Box::pin(async move {
+                worker.find(|core| (!core.is_pending(id)).then_some(Ok(()))).await?;
+                drop(receive);
+                Err(Error::Cancelled)
+            }));
+        }
+    }
+
+    /// Ends work at the deadline that it was started with, which gives its buffers back at once.
+    pub fn time_out(&mut self) {
+        match self {
+            Self::Operation(it) => {
+                let outcome = it.link.worker().abort(it.id, Error::TimedOut);
+                let is_withdrawn = matches!(outcome, Err(Error::Withdrawn(_)));
+                *self =
+                    Self::Over(it.end(if is_withdrawn { Err(Error::TimedOut) } else { outcome }));
+            }
+            _ => self.abandon(Error::TimedOut),
+        }
+    }
+
+    /// Leaves whatever is still under way to the engine.
+    pub fn abandon(&mut self, why: Error) {
+        if !matches!(self, Self::Over(_)) {
+            *self = Self::Over(Err(why));
+        }
+    }
+}
+
+fn ready<T>(poll: Poll<T>) -> Option<T> {
+    if let Poll::Ready(value) = poll { Some(value) } else { None }
+}
