@@ -260,6 +260,11 @@ impl Transfers {
         self.queues.of(peer).written.emulated += 1;
     }
 
+    /// How many of a peer's transfers have pieces left to start.
+    pub fn queued(&mut self, peer: Peer) -> usize {
+        self.queues.get(peer).map_or(0, |queue| queue.waiting.len())
+    }
+
     /// Lets go of the transfers of a channel that has ended.
     pub fn disconnect(&mut self, ops: &mut Ops, peer: Peer) {
         let waiting = self.queues.remove(peer).map(|queue| queue.waiting);

@@ -52,7 +52,7 @@ impl Transfer {
                 Opcode::Get | Opcode::Put => match self.move_piece(outlet, lane, len) {
                     Ok(moved) => moved.ok_or(Blocked),
                     Err(error) => {
-                        let peer = outlet.channel.peer();
+                        let peer = outlet.channel.who();
                         tracing::info!(%peer, %error, "copying from now on, as RDMA failed");
                         outlet.channel.give_up_rdma(lane);
                         return Ok(Some(self.split(self.next, false)));
@@ -65,7 +65,7 @@ impl Transfer {
             };
             if let Ok(len) = started {
                 (self.next, queue.last_lane) = (self.next + len, lane);
-                outlet.rails[outlet.channel.lanes()[lane].rail()].counters.bulk_bytes += len as u64;
+                outlet.channel.count_piece(lane, len);
                 return Ok(None);
             }
         }
@@ -174,8 +174,7 @@ impl Transfer {
             }
         };
         let Some((len, posted)) = started else { return Ok(None) };
-        *if is_get { &mut rail.counters.get_bytes } else { &mut rail.counters.put_bytes } +=
-            len as u64;
+        outlet.channel.count_rdma(lane, is_get, len);
         if posted == Posted::Pending {
             outlet.channel.hold(lane, Held::Buffer(outlet.ops.hold(self.id)));
             if self.staging.is_none() {

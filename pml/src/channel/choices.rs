@@ -2,7 +2,6 @@
 
 use byway_btl::{Attributes, Btl};
 
-use super::lane::Standing;
 use super::wireup::{ABSENT, reaches_self};
 use super::{Channel, Rails};
 use crate::types::{RailChoice, RailIndex, RailState};
@@ -16,11 +15,7 @@ impl Channel {
         let lanes = self.lanes.iter().map(|lane| RailChoice {
             rail: rails.attributes(lane.rail).name.clone(),
             remote_rail: self.identity.as_ref().map(|peer| peer.rail(lane.remote_rail)),
-            state: match lane.standing {
-                Standing::Active => RailState::Active,
-                Standing::Standby => RailState::Standby,
-                Standing::Trial | Standing::Lost => RailState::Lost,
-            },
+            state: lane.state(),
             reason: self.reasons.of(lane.rail).map(Into::into),
         });
         let unused = rails.btls().filter(|&(rail, btl)| {
@@ -92,11 +87,6 @@ impl Channel {
                 )
             });
         }
-    }
-
-    fn who(&self) -> String {
-        let identity = self.identity.as_ref().map_or(String::new(), |it| format!(" [{it}]"));
-        format!("{}{identity}", self.peer)
     }
 
     fn cause(&self, rail: RailIndex) -> &str {

@@ -84,6 +84,7 @@ impl Channels {
     /// Has a channel that has broken torn down. After the peer's goodbye, that is its normal end.
     pub fn fail(&mut self, peer: Peer, mut cause: String) {
         let Some(channel) = self.get(peer) else { return };
+        channel.has_broken |= channel.is_open() && channel.close_state != CloseState::Heard;
         if let Some(identity) = &channel.identity {
             cause = format!("{cause} [{identity}]");
         }
@@ -174,7 +175,6 @@ impl Base {
         let channels = &mut self.channels;
         let error = channels.get(peer)?.failure.clone()?;
         let (is_guest, mut channel) = (channels.is_guest(peer), channels.peers.take(peer)?);
-        tracing::debug!("{error}");
         channels.losses += u64::from(matches!(error, Error::PeerLost { .. }));
         channels.ready_peers.retain(|&ready| ready != peer);
         if let Phase::Wiring(wireup) = &mut channel.phase {
@@ -187,6 +187,12 @@ impl Base {
             held.append(&mut failover.held);
         }
         channels.control.hang_up(channel.incarnation);
+        channels.history.absorb(rails, &mut channel, &error);
+        channel.identity.take().into_iter().for_each(|it| channels.names.keep(peer, it));
+        match channel.has_broken {
+            true => tracing::warn!("{error}"),
+            false => tracing::debug!("{}", channels.explain(&error)),
+        }
         for queued in channel.queue.drain(..) {
             if let Queued::Operation(operation) = queued {
                 self.ops[operation.id()].sever(error.clone());
@@ -212,6 +218,7 @@ impl Base {
 
 impl<B: Btl> Outlet<'_, B> {
     pub(super) fn send_goodbye(&mut self) -> Result<(), Blocked> {
+        self.send_last_reports();
         self.send_control(Body::Goodbye {})?;
         self.channel.goodbye_end = Some(self.channel.sequence.next);
         Ok(())

@@ -255,9 +255,13 @@ impl Channels {
                 let (first, lanes) = (channel.sequence.next, channel.lanes.len());
                 channel.in_flight.make_room(lanes);
                 channel.failover = failover.map(|it| Failover::new(first, it, silence, lanes));
+                for lane in &channel.lanes {
+                    channel.meter.on(lane.rail).links += u64::from(lane.is_living());
+                }
+                self.history.welcome(channel.incarnation);
                 self.start_lanes(rails, peer);
-                let names = self.rails_to(rails, peer).join(", ");
-                tracing::debug!("{peer} is connected by {names}, the most exclusive that reach it");
+                let (who, names) = (self.who(peer), self.rails_to(rails, peer).join(", "));
+                tracing::debug!("{who} is connected by {names}, the most exclusive that reach it");
             }
             Err(cause) => self.fail(peer, cause),
         }
@@ -306,7 +310,7 @@ impl Channels {
 
     /// When [`expire`](Self::expire) next has something to do.
     pub fn timer<B: Btl>(&self, rails: &Rails<B>) -> Option<Instant> {
-        self.next_review.into_iter().chain(rails.timer()).min()
+        self.next_review.into_iter().chain(rails.timer()).chain(self.reports.due).min()
     }
 
     /// Asks the draining links again, and lets each channel that lacks a link try for one, if it is

@@ -60,7 +60,8 @@ pub struct Ledger {
     window: u32,
     /// The cost of the peer's messages that we store.
     stored: usize,
-    released: u32,
+    /// A header has only its low half. The [meter](super::meter) needs it all.
+    released: u64,
     /// The total that the peer has been told.
     reported: u32,
 }
@@ -98,25 +99,30 @@ impl Ledger {
     /// Gives a message's cost back.
     #[inline(always)]
     pub fn release(&mut self, len: usize) {
-        self.released = self.released.wrapping_add(len.wrapping_add(OVERHEAD) as u32);
+        self.released += len.wrapping_add(OVERHEAD) as u64;
+    }
+
+    /// All the credit that has been given back.
+    pub fn released(&self) -> u64 {
+        self.released
     }
 
     /// Whether so much is unreported that it is worth a fragment of its own.
     #[inline(always)]
     pub fn is_overdue(&self) -> bool {
-        self.released.wrapping_sub(self.reported) > self.window / 4
+        self.total().wrapping_sub(self.reported) > self.window / 4
     }
 
     /// The running total, for a header.
     #[inline(always)]
     pub fn total(&self) -> u32 {
-        self.released
+        self.released as u32
     }
 
     /// Notes that a header with the current total has left.
     #[inline(always)]
     pub fn mark_reported(&mut self) {
-        self.reported = self.released;
+        self.reported = self.total();
     }
 }
 

@@ -41,6 +41,10 @@ impl EventLog {
         }
     }
 
+    pub fn is_undelivered(&self, peer: Peer) -> bool {
+        self.undelivered.contains_key(&peer)
+    }
+
     /// Notes that the user is getting this error. A loss that it tells of is not told again.
     pub fn reported(&mut self, error: Error) -> Error {
         if let Some(peer) = error.gone_peer().filter(|peer| !self.awaited.contains(peer)) {

@@ -4,13 +4,16 @@ use std::fmt;
 
 use byway_btl::Btl;
 use byway_btl::control::Incarnation;
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Channels, Rails};
-use crate::types::{EndpointName, RailIndex};
+use super::{Channel, Channels, Rails};
+use crate::types::{EndpointName, Error, Peer, RailIndex};
 
 /// A peer's names are cut to this many characters in a message.
 const LONGEST_NAME: usize = 80;
+/// Pruning looks at every unread message, so it waits for at least this many peers to go.
+const FEWEST_PRUNED: usize = 64;
 
 /// An endpoint's host, process and rails, as it names them itself.
 #[derive(Default, Serialize, Deserialize)]
@@ -45,10 +48,57 @@ impl Identity {
     }
 }
 
+/// The identities of peers that have gone, for as long as the log may have to speak of them.
+#[derive(Default)]
+pub struct Names {
+    gone: HashMap<Peer, Identity>,
+    /// How many were left by the last pruning.
+    kept: usize,
+}
+
+impl Names {
+    pub(super) fn keep(&mut self, peer: Peer, identity: Identity) {
+        self.gone.insert(peer, Identity { rails: Vec::new(), ..identity });
+    }
+}
+
+fn who(peer: Peer, identity: Option<&Identity>) -> String {
+    identity.map_or_else(|| peer.to_string(), |identity| format!("{peer} [{identity}]"))
+}
+
+impl Channel {
+    /// Names the peer in a line of the log, with its host and process if it has given them.
+    pub fn who(&self) -> String {
+        who(self.peer, self.identity.as_ref())
+    }
+}
+
 impl Channels {
-    /// This endpoint, as its peers name it.
-    pub fn own_name<B: Btl>(&self, rails: &Rails<B>) -> EndpointName {
-        Identity::own(rails).name(self.address().incarnation())
+    /// As [`Channel::who`], for a peer that may have gone.
+    pub fn who(&mut self, peer: Peer) -> String {
+        let given = self.peers.channel(peer).and_then(|channel| channel.identity.as_ref());
+        who(peer, given.or(self.names.gone.get(&peer)))
+    }
+
+    /// An error as a line of the log. That of a broken connection has the peer's identity already.
+    pub fn explain(&mut self, error: &Error) -> String {
+        let text = error.to_string();
+        let Some(peer) = error.gone_peer() else { return text };
+        let (bare, who) = (peer.to_string(), self.who(peer));
+        if text.ends_with(&who[bare.len()..]) { text } else { text.replacen(&bare, &who, 1) }
+    }
+
+    /// Now and then, drops the identities of the peers that are forgotten and have left nothing behind.
+    /// `unread` counts the unread messages of each peer.
+    pub fn prune_names(&mut self, unread: impl FnOnce() -> HashMap<Peer, u64>) {
+        let Self { names, peers, log, .. } = self;
+        if names.gone.len() >= 2 * names.kept + FEWEST_PRUNED {
+            let unread = unread();
+            names.gone.retain(|peer, _| {
+                peers.known(*peer).is_ok() || unread.contains_key(peer) || log.is_undelivered(*peer)
+            });
+            names.kept = names.gone.len();
+        }
     }
 }
 

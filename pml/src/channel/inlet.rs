@@ -6,10 +6,10 @@ use byway_btl::{Link, PeerIndex, Token};
 use zerocopy::FromBytes;
 
 use super::sequence::{Early, Fragment, Turn};
-use super::{Base, Channel, Channels, DeferredEvent};
+use super::{Base, Channel, Channels, DeferredEvent, cost};
 use crate::op::Loan;
 use crate::types::{MAX_OUTSTANDING, Peer, RailIndex, Violation};
-use crate::wire::{Body, GARBLED, Prefix};
+use crate::wire::{Body, Eager, GARBLED, Prefix};
 
 /// Both are well above what our own operations and the answers to a peer's can queue together.
 const MAX_QUEUED: usize = 4 * MAX_OUTSTANDING;
@@ -55,6 +55,7 @@ impl Channels {
     pub fn give_back(&mut self, peer: Peer, len: usize) {
         if let Some(channel) = self.peers.channel(peer) {
             channel.ledger.release(len);
+            channel.meter.explained_credit += cost(len) as u64;
             CreditCheck(&mut self.ready_peers).run(channel);
         }
     }
@@ -106,7 +107,7 @@ impl Base {
     /// Gives a fragment its place in the peer's sequence.
     pub fn arrive(
         &mut self,
-        peer: Peer,
+        (peer, rail): (Peer, RailIndex),
         header: &[u8],
         payload: Payload,
     ) -> Result<Arrival, Violation> {
@@ -115,8 +116,14 @@ impl Base {
             return Ok(Arrival::Absorbed);
         };
         let (prefix, _) = Prefix::read_from_prefix(header).map_err(|_| GARBLED)?;
+        let len = match payload {
+            Payload::Here(bytes) => bytes.len(),
+            Payload::Landed(len) => len,
+        };
+        channel.meter.count_received(rail, header, len);
         let has_one_lane = channel.is_open() && !channel.has_failover();
         if !has_one_lane && let Some((_, Body::Epochs { epochs })) = Body::decode(header) {
+            channel.sequence.begin_doubt(prefix.sequence);
             if channel.merge_epochs(&mut channels.store, prefix.acknowledged, epochs) {
                 channels.defer(peer, DeferredEvent::Epochs(peer));
             }
@@ -125,6 +132,11 @@ impl Base {
         match channel.sequence.turn_of(prefix.sequence, has_one_lane)? {
             Turn::Now => {
                 channel.mark_received(&prefix);
+                if channel.sequence.would_end_doubt(prefix.sequence)
+                    && Eager::parse(header).is_some()
+                {
+                    channel.expect_messages_on(rail);
+                }
                 Ok(Arrival::Usable)
             }
             Turn::Past if channel.has_lost_a_lane() && matches!(payload, Payload::Here(_)) => {

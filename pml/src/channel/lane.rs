@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use byway_btl::{Attributes, Link, Rdma, Token};
 
 use crate::op::{OpRef, Ops};
-use crate::types::{MAX_LANES, OpId, RailIndex};
+use crate::types::{MAX_LANES, OpId, RailIndex, RailState};
 
 /// What part a lane plays. It keeps its place among the channel's lanes even when lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +94,15 @@ impl Lane {
     /// Whether the lane has RDMA of which `is_enough` approves.
     pub fn can(&self, is_enough: impl FnOnce(Rdma) -> bool) -> bool {
         self.rdma.is_some_and(is_enough)
+    }
+
+    /// Its standing, as a user hears of it.
+    pub(super) fn state(&self) -> RailState {
+        match self.standing {
+            Standing::Active => RailState::Active,
+            Standing::Standby => RailState::Standby,
+            Standing::Trial | Standing::Lost => RailState::Lost,
+        }
     }
 
     pub fn is_active(&self) -> bool {

@@ -19,13 +19,16 @@ mod failover;
 mod identity;
 mod inlet;
 mod lane;
+mod meter;
 mod outlet;
 mod peers;
 mod rails;
 mod reasons;
+mod reports;
 mod retransmit;
 mod sequence;
 mod state;
+mod telemetry;
 mod timeouts;
 #[cfg(test)]
 mod vitals;
@@ -44,17 +47,21 @@ use self::closing::Remains;
 pub use self::control::Control;
 pub use self::credit::{CREDIT_RANGE, cost};
 use self::events::EventLog;
+use self::identity::Names;
 pub use self::inlet::{Arrival, Payload};
 pub use self::lane::{Held, Lane, LaneSet};
 pub use self::outlet::{Blocked, Outlet};
 use self::peers::Peers;
 pub use self::peers::Resolver;
 pub use self::rails::Rails;
+use self::reports::ReportTimer;
 #[cfg(test)]
 pub use self::retransmit::Bounds;
 use self::retransmit::Store;
 pub use self::state::Channel;
 use self::state::Queued;
+use self::telemetry::History;
+pub use self::telemetry::start_timing;
 #[cfg(test)]
 pub use self::vitals::Vitals;
 #[cfg(test)]
@@ -115,6 +122,9 @@ pub struct Channels {
     next_review: Option<Instant>,
     control: Box<dyn Control>,
     log: EventLog,
+    reports: ReportTimer,
+    history: History,
+    names: Names,
     settings: Settings,
     /// The serial number of the latest channel.
     serials: u32,
@@ -141,6 +151,9 @@ impl Channels {
             next_review: None,
             control,
             log: EventLog::default(),
+            reports: ReportTimer::default(),
+            history: History::default(),
+            names: Names::default(),
             settings,
             serials: 0,
             losses: 0,
@@ -258,6 +271,9 @@ impl Channels {
         let Some(channel) = self.peers.channel(peer) else { return };
         channel.is_scheduled = is_blocked;
         self.blocked_peers.extend(is_blocked.then_some(peer));
+        if channel.meter.has_news && !channel.is_closing() {
+            self.reports.start();
+        }
         if channel.is_over() {
             self.end(peer, Error::PeerLeft(peer));
         }

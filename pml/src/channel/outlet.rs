@@ -73,7 +73,7 @@ impl Channels {
         let header = header.as_header(envelope.data.is_some());
         let outcome = rail.btl.sendi(channel.first_link, header, &mut data.source(), urgency);
         if !matches!(outcome, Sendi::Busy) {
-            rail.count(header.len(), len);
+            channel.meter.count_express(header.len(), len);
             channel.mark_sent();
             channel.allowance.spend(len);
             if KEEPS_COPY && let Some(failover) = &mut channel.failover {
@@ -221,6 +221,7 @@ impl<'a, B: Btl> Outlet<'a, B> {
     /// Notes that a fragment has left, and copies it if its lane may be lost.
     fn mark_sent(&mut self, lane: usize, header: &[u8], payload: Source) {
         self.channel.mark_sent();
+        self.channel.meter.count_sent(self.channel.lanes[lane].rail, header, payload.len());
         self.spend(payload.len());
         if let Some(failover) = &mut self.channel.failover {
             failover.copies.keep(self.store, lane, header, payload);

@@ -25,7 +25,6 @@ const NO_RAIL: RailIndex = RailIndex(u8::MAX);
 
 pub struct Rail<B> {
     pub btl: B,
-    pub counters: RailCounters,
     /// Its links that are active, and those that stand by or are on trial.
     links: usize,
     standbys: usize,
@@ -41,18 +40,14 @@ impl<B: Btl> Rail<B> {
         data: &mut Source,
         urgency: Urgency,
     ) -> Result<Option<Descriptor>, Blocked> {
-        let len = data.len();
-        let descriptor = if len > lane.eager_limit {
-            Some(self.btl.prepare_src(lane.link, header, data).ok_or(Blocked)?)
-        } else {
-            match self.btl.sendi(lane.link, header, data, urgency) {
-                Sendi::Sent => None,
-                Sendi::Prepared(descriptor) => Some(descriptor),
-                Sendi::Busy => return Err(Blocked),
-            }
-        };
-        self.count(header.len(), descriptor.as_ref().map_or(len, |it| it.len));
-        Ok(descriptor)
+        if data.len() > lane.eager_limit {
+            return self.btl.prepare_src(lane.link, header, data).map(Some).ok_or(Blocked);
+        }
+        match self.btl.sendi(lane.link, header, data, urgency) {
+            Sendi::Sent => Ok(None),
+            Sendi::Prepared(descriptor) => Ok(Some(descriptor)),
+            Sendi::Busy => Err(Blocked),
+        }
     }
 
     /// Sends one fragment, and keeps no hold on its short payload.
@@ -80,15 +75,7 @@ impl<B: Btl> Rail<B> {
             // SAFETY: the descriptor was just made, and none of our memory is in it.
             let _done = unsafe { self.btl.send(link, descriptor, Token(0), urgency) };
         }
-        self.count(header.len(), payload.len());
         Ok(())
-    }
-
-    #[inline(always)]
-    pub(super) fn count(&mut self, header: usize, payload: usize) {
-        self.counters.header_bytes += header as u64;
-        self.counters.fragments += 1;
-        self.counters.fragment_bytes += payload as u64;
     }
 }
 
@@ -105,6 +92,8 @@ pub struct Rails<B> {
     /// The links that have been ended, and that a peer or a device may still be using.
     draining: Vec<Draining>,
     pub(super) timeouts: Timeouts,
+    /// What each rail carried for the channels that have ended.
+    pub(super) past: Vec<RailCounters>,
 }
 
 struct Draining {
@@ -121,13 +110,10 @@ impl<B: Btl> Rails<B> {
         if btls.iter().any(|btl| btl.attributes().eager_limit < MIN_EAGER_LIMIT) {
             return Err(Error::Misuse("a transport's eager limit is below the least allowed"));
         }
-        let rail = |btl: B| {
-            let counters =
-                RailCounters { name: btl.attributes().name.clone(), ..Default::default() };
-            Rail { btl, counters, links: 0, standbys: 0 }
-        };
+        let rail = |btl| Rail { btl, links: 0, standbys: 0 };
         let (linked, standing_by, draining, timeouts) = Default::default();
         Ok(Self {
+            past: vec![RailCounters::default(); btls.len()],
             all: btls.into_iter().map(rail).collect(),
             linked,
             near: 0,
@@ -136,15 +122,6 @@ impl<B: Btl> Rails<B> {
             draining,
             timeouts,
         })
-    }
-
-    /// What each rail has carried.
-    pub fn counters(&self) -> Vec<RailCounters> {
-        let snapshot = |rail: &Rail<B>| {
-            let transport = rail.btl.counters().into_iter().map(|(name, n)| (name.into(), n));
-            RailCounters { transport: transport.collect(), ..rail.counters.clone() }
-        };
-        self.all.iter().map(snapshot).collect()
     }
 
     pub fn btls_mut(&mut self) -> impl Iterator<Item = (RailIndex, &mut B)> {

@@ -48,15 +48,18 @@ pub struct Sequence {
     pub next: u32,
     /// The first of ours that the peer has not acknowledged.
     pub acknowledged: u32,
-    /// The number of the peer's next fragment.
-    pub expected: u32,
+    /// The number of the peer's next fragment, before it is cut to 32 bits.
+    expected: u64,
     /// What the peer last heard of `expected`.
     reported: u32,
     early: HashMap<u32, Early>,
     early_bytes: usize,
     /// The receiver looks at each of the peer's messages before it matches one.
     is_screened: bool,
-    /// Nothing is early or screened, in one flag for the fast path.
+    /// The peer's messages may come by another lane from this number on. The fast path does not see
+    /// their lane, so they stay off it until one has shown which that is.
+    doubt: Option<u32>,
+    /// Nothing is early, screened or in doubt, in one flag for the fast path.
     is_simple: bool,
     /// The numbers of our latest run of fragments that carried no message.
     quiet: Range<u32>,
@@ -64,7 +67,7 @@ pub struct Sequence {
 
 impl Default for Sequence {
     fn default() -> Self {
-        let (next, acknowledged, expected, reported) = (FIRST, FIRST, FIRST, FIRST);
+        let (next, acknowledged, expected, reported) = (FIRST, FIRST, FIRST.into(), FIRST);
         Self {
             next,
             acknowledged,
@@ -73,18 +76,30 @@ impl Default for Sequence {
             early: HashMap::default(),
             early_bytes: 0,
             is_screened: false,
-            is_simple: true,
+            doubt: Some(FIRST),
+            is_simple: false,
             quiet: FIRST..FIRST,
         }
     }
 }
 
 impl Sequence {
+    /// The number of the peer's next fragment.
+    #[inline(always)]
+    pub fn expected(&self) -> u32 {
+        self.expected as u32
+    }
+
+    /// How many of the peer's fragments have had their turn.
+    pub fn taken(&self) -> u64 {
+        self.expected - u64::from(FIRST)
+    }
+
     /// Notes that a fragment with the current numbers has left.
     #[inline(always)]
     pub fn mark_sent(&mut self) {
         self.next = self.next.wrapping_add(1);
-        self.reported = self.expected;
+        self.reported = self.expected();
     }
 
     /// Notes that the fragment with this number is no part of an eager message. The fast path sends
@@ -107,28 +122,45 @@ impl Sequence {
     /// Keeps the peer's fragments off the fast path, or lets them on it again.
     pub fn screen(&mut self, is_screened: bool) {
         self.is_screened = is_screened;
-        self.is_simple = !is_screened && self.early.is_empty();
+        self.is_simple = !is_screened && self.early.is_empty() && self.doubt.is_none();
+    }
+
+    /// Notes that the peer's lanes changed before it sent the fragment with this number. Word of an
+    /// earlier change may come later.
+    pub fn begin_doubt(&mut self, number: u32) {
+        let later = self.doubt.filter(|known| known.wrapping_sub(number).cast_signed() > 0);
+        (self.doubt, self.is_simple) = (later.or(Some(number)), false);
+    }
+
+    /// Whether a message with this number would show a lane that is in doubt.
+    pub fn would_end_doubt(&self, number: u32) -> bool {
+        self.doubt.is_some_and(|from| number.wrapping_sub(from).cast_signed() >= 0)
+    }
+
+    pub fn end_doubt(&mut self) {
+        self.doubt = None;
+        self.screen(self.is_screened);
     }
 
     /// Whether so much is unacknowledged that it is worth a fragment of its own.
     pub fn is_overdue(&self) -> bool {
-        self.expected.wrapping_sub(self.reported) >= OVERDUE
+        self.expected().wrapping_sub(self.reported) >= OVERDUE
     }
 
     /// Makes an acknowledgement overdue, as the peer has asked for one.
     pub fn make_overdue(&mut self) {
-        self.reported = self.expected.wrapping_sub(OVERDUE);
+        self.reported = self.expected().wrapping_sub(OVERDUE);
     }
 
     /// Whether `number` is due, and no fragment waits behind it.
     #[inline(always)]
     pub fn is_simply_next(&self, number: u32) -> bool {
-        number == self.expected && self.is_simple
+        number == self.expected() && self.is_simple
     }
 
     /// Judges an arrival. On a single lane nothing can overtake, so a gap is a loss.
     pub fn turn_of(&self, number: u32, has_one_lane: bool) -> Result<Turn, Violation> {
-        match number.wrapping_sub(self.expected) {
+        match number.wrapping_sub(self.expected()) {
             0 => Ok(Turn::Now),
             ahead if ahead > u32::MAX / 2 || self.early.contains_key(&number) => Ok(Turn::Past),
             ahead if has_one_lane || ahead > MAX_EARLY => {
@@ -154,7 +186,7 @@ impl Sequence {
         if self.early.is_empty() {
             return None;
         }
-        let due = self.early.remove(&self.expected)?;
+        let due = self.early.remove(&self.expected())?;
         self.early_bytes -= due.size();
         self.screen(self.is_screened);
         Some(due)
@@ -162,6 +194,6 @@ impl Sequence {
 
     #[inline(always)]
     pub fn advance(&mut self) {
-        self.expected = self.expected.wrapping_add(1);
+        self.expected += 1;
     }
 }

@@ -9,6 +9,7 @@ use super::credit::{Allowance, Ledger};
 use super::failover::Failover;
 use super::identity::Identity;
 use super::lane::{InFlight, Standing};
+use super::meter::Meter;
 use super::reasons::Reasons;
 use super::retransmit::Store;
 use super::sequence::Sequence;
@@ -55,6 +56,7 @@ pub struct Channel {
     pub(super) sequence: Sequence,
     pub(super) allowance: Allowance,
     pub(super) ledger: Ledger,
+    pub(super) meter: Meter,
     pub(super) peer: Peer,
     pub(super) incarnation: Incarnation,
     pub(super) identity: Option<Identity>,
@@ -62,6 +64,8 @@ pub struct Channel {
     pub(super) phase: Phase,
     /// Why it is about to be torn down.
     pub(super) failure: Option<Error>,
+    /// That is nothing that either end chose.
+    pub(super) has_broken: bool,
     pub(super) close_state: CloseState,
     /// The sequence number after our goodbye, once that has left.
     pub(super) goodbye_end: Option<u32>,
@@ -93,12 +97,14 @@ impl Channel {
             sequence: Sequence::default(),
             allowance: Allowance::default(),
             ledger: Ledger::new(credit),
+            meter: Meter::default(),
             peer,
             incarnation,
             identity: None,
             serial,
             phase: Phase::Dialing,
             failure: None,
+            has_broken: false,
             close_state: CloseState::Open,
             goodbye_end: None,
             has_hung_up: false,
@@ -176,7 +182,7 @@ impl Channel {
 
     /// A mark that moves whenever a fragment arrives or a BTL completes something.
     pub fn pulse(&self) -> (u32, usize) {
-        (self.sequence.expected, self.in_flight.len())
+        (self.sequence.expected(), self.in_flight.len())
     }
 
     /// Keeps the peer's fragments off the fast path, or lets them on it again.
@@ -247,7 +253,7 @@ impl Channel {
             kind_and_context: 0,
             released: self.ledger.total(),
             sequence: self.sequence.next,
-            acknowledged: self.sequence.expected,
+            acknowledged: self.sequence.expected(),
         }
     }
 
@@ -258,9 +264,14 @@ impl Channel {
         self.ledger.mark_reported();
     }
 
-    /// Takes in the prefix of the fragment that is due.
-    #[inline(always)]
+    /// Takes in the prefix of the fragment that is due, which was counted when it arrived.
     pub(super) fn mark_received(&mut self, prefix: &Prefix) {
+        self.meter.explained_fragments += 1;
+        self.take_prefix(prefix);
+    }
+
+    #[inline(always)]
+    fn take_prefix(&mut self, prefix: &Prefix) {
         self.sequence.advance();
         self.sequence.acknowledged = prefix.acknowledged;
         self.allowance.update(prefix.released);
@@ -275,7 +286,7 @@ impl Channel {
     /// Takes in a whole message that [was next](Self::is_simply_next), and that a receive took.
     #[inline(always)]
     pub fn accept(&mut self, prefix: &Prefix, len: usize) {
-        self.mark_received(prefix);
+        self.take_prefix(prefix);
         self.ledger.release(len);
     }
 

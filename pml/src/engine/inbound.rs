@@ -46,7 +46,7 @@ unsafe impl Sink for Inbound<'_> {
             credit.run(channel);
             return appetite;
         }
-        self.layers.take_in(peer, header, Payload::Here(payload));
+        self.layers.take_in((peer, self.rail), header, Payload::Here(payload));
         Appetite::More
     }
 
@@ -65,7 +65,7 @@ unsafe impl Sink for Inbound<'_> {
     }
 
     fn landed(&mut self, index: PeerIndex, header: &[u8], len: usize) {
-        self.layers.take_in(index, header, Payload::Landed(len));
+        self.layers.take_in((index, self.rail), header, Payload::Landed(len));
         if let Some(peer) = self.layers.peer_at(index) {
             self.layers.base.landed((peer, self.rail), header);
         }
@@ -99,9 +99,9 @@ impl Layers {
 
     /// Acts on a fragment and on those that waited for it, or keeps it for its turn.
     #[inline(never)]
-    fn take_in(&mut self, index: PeerIndex, header: &[u8], payload: Payload) {
+    fn take_in(&mut self, (index, rail): (PeerIndex, RailIndex), header: &[u8], payload: Payload) {
         let Some(peer) = self.peer_at(index) else { return };
-        let mut outcome = match self.base.arrive(peer, header, payload) {
+        let mut outcome = match self.base.arrive((peer, rail), header, payload) {
             Ok(Arrival::Usable) => self.route(peer, header, payload),
             other => other.map(drop),
         };
@@ -138,11 +138,12 @@ impl Layers {
             }
             Body::Written { op, len } => base.ops.count_written(peer, op, len)?,
             Body::Ack {} => {}
+            Body::Report { .. } => base.channels.hear_report(peer, body)?,
             Body::AckRequest {} => base.channels.acknowledge(peer),
             Body::Epochs { .. } => return Err(Violation("word that its only link is lost")),
             Body::Goodbye {} => {
                 base.channels.hear_goodbye(peer);
-                origin.unmap_windows_of(peer, true);
+                origin.unmap_windows_of(base, peer, true);
             }
             Body::First { .. }
             | Body::More {}

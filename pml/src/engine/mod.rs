@@ -160,6 +160,10 @@ impl<B: Btl> Engine<B> {
             }
             let Layers { base, messages, origin, owner, .. } = &mut self.layers;
             base.channels.expire(&mut self.rails, now);
+            if base.channels.is_time_to_report(now, base.counters.window_mapped) {
+                origin.count_mapped(base, None);
+                base.channels.report_to_all();
+            }
             messages.expire(base, now);
             origin.expire(&mut base.ops, now);
             owner.expire(base, now);
@@ -346,6 +350,8 @@ impl<B: Btl> Engine<B> {
         // What is already over keeps its own outcome.
         self.resume_ready();
         let Layers { base, transfers, messages, origin, owner, .. } = &mut self.layers;
+        origin.count_mapped(base, Some(peer));
+        base.channels.prune_names(|| messages.unread());
         let Some(mut ended) = base.take_down(&mut self.rails, peer) else { return };
         let (posted, severed): (Vec<_>, Vec<_>) = (base.ops.active(|it| it == peer).into_iter())
             .partition(|&id| base.ops[id].awaits() == Awaits::Match);

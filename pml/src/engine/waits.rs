@@ -5,6 +5,7 @@ use std::time::Instant;
 use byway_btl::Btl;
 
 use super::{Engine, Layers, Phase};
+use crate::channel::Base;
 use crate::types::{Error, OpId, Peer, Result};
 
 pub enum Wait {
@@ -43,10 +44,10 @@ impl<B: Btl> Engine<B> {
 
     /// Starts to say goodbye to a peer. This gives the time by which that must be over.
     pub(super) fn say_goodbye(&mut self, peer: Peer) -> Option<Instant> {
-        let channels = &mut self.layers.base.channels;
-        channels.say_goodbye(peer);
-        self.layers.origin.unmap_windows_of(peer, false);
-        crate::clock::now().checked_add(channels.settings().close_timeout)
+        let Layers { base, origin, .. } = &mut self.layers;
+        base.channels.say_goodbye(peer);
+        origin.unmap_windows_of(base, peer, false);
+        crate::clock::now().checked_add(base.channels.settings().close_timeout)
     }
 
     /// Says whether an operation is a wait that ends only by itself. Its deadline can be moved `to_now`.
@@ -86,9 +87,10 @@ impl<B: Btl> Engine<B> {
     fn is_over(&mut self, id: OpId, wait: &mut Wait) -> bool {
         let (is_late, base) =
             (wait.deadline().is_some_and(|at| at <= self.now), &mut self.layers.base);
-        let time_out = |peer: Option<&Peer>| {
-            let late = peer.inspect(|peer| {
-                tracing::warn!("{peer} did not take all that was sent to it in time")
+        let time_out = |base: &mut Base, peer: Option<Peer>| {
+            let late = peer.inspect(|&peer| {
+                let who = base.channels.who(peer);
+                tracing::warn!("{who} did not take all that was sent to it in time")
             });
             late.map_or(Ok(()), |_| Err(Error::TimedOut))
         };
@@ -105,14 +107,14 @@ impl<B: Btl> Engine<B> {
                 if remaining.is_some() && !is_late {
                     return false;
                 }
-                time_out(remaining.as_ref()).and(self.remove(peer))
+                time_out(base, remaining).and(self.remove(peer))
             }
             Wait::Goodbyes(peers, _) => {
                 while peers.pop_if(|&mut peer| base.channels.get(peer).is_none()).is_some() {}
                 if !peers.is_empty() && !is_late {
                     return false;
                 }
-                let in_time = time_out(peers.last());
+                let in_time = time_out(base, peers.last().copied());
                 *wait = Wait::Closed;
                 self.finish_closing().and(in_time)
             }

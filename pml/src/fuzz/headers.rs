@@ -10,7 +10,7 @@ use byway_btl::{Convertor, Strided};
 
 use super::{engine, turn};
 use crate::engine::Engine;
-use crate::wire::{Body, Label, key};
+use crate::wire::{Body, Label, Moved, key};
 use crate::*;
 
 /// The bytes on each side of a buffer, and their value. All other bytes start as 0.
@@ -144,6 +144,7 @@ impl Side {
         };
         let (len, key, flag) = (length(input)?, far.key.0, input.int_in_range(0..=1)?);
         let label = Label { tag: Tag(0), len, data: 0, has_data: 0 };
+        let moved = Moved { put: !0, got: len as u64, stored: !0, loaded: !0 };
         let bodies = [
             Body::Rts { label, send: ours, reach: 1, is_tentative: 1, has_keys: flag },
             Body::Matched { send: op, receive: ours, total: len },
@@ -158,6 +159,7 @@ impl Side {
             Body::Room { op, sink: ours },
             Body::Skip { sink: op },
             Body::Declined { op },
+            Body::Report { read: !0, written: !0, accumulated: 0, moved, rail: flag },
         ];
         let (packed, digest) = (&self.key.1[..], key::digest(&far.key.1));
         let payload =

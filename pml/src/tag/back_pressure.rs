@@ -53,7 +53,8 @@ impl Messages {
         let (peer, partner) = (status.source, self.partners.of(status.source));
         partner.unattended += cost(status.len);
         if partner.unattended > HOLD_ABOVE && partner.hold == Hold::Nothing {
-            tracing::info!("holding back the messages of {peer}, until it receives some of ours");
+            let who = base.channels.who(peer);
+            tracing::info!("holding back the messages of {who}, until it receives some of ours");
             partner.hold =
                 if base.channels.is_guest(peer) { Hold::Everything } else { Hold::Calls };
             self.refile(base, peer);

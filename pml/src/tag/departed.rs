@@ -99,7 +99,8 @@ impl Messages {
             }
             self.abandoned -= costs[&peer];
             losers.insert(peer);
-            tracing::warn!("discarded what {peer} left unread; see BYWAY_DEPARTED_LIMIT");
+            let who = base.channels.who(peer);
+            tracing::warn!("discarded what {who} left unread; see BYWAY_DEPARTED_LIMIT");
             base.channels.record(Event::Discarded(peer));
         }
         self.discard_all(base, |status, _| losers.contains(&status.source));

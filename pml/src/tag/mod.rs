@@ -153,6 +153,15 @@ impl Messages {
         }
     }
 
+    /// How many messages of each peer wait for a receive.
+    pub fn unread(&self) -> HashMap<Peer, u64> {
+        let mut counts = HashMap::default();
+        self.unexpected
+            .iter()
+            .for_each(|(_, it)| *counts.entry(it.status.source).or_default() += 1);
+        counts
+    }
+
     /// Whether [`shrink`](Self::shrink) is likely to free much.
     pub fn is_oversized(&self) -> bool {
         self.unexpected.is_oversized()

@@ -22,6 +22,8 @@
 //! it does on a fast link, since a buffer that a peer may write is registered afresh every time.
 //! An end whose buffer is recallable never gives segments at all.
 
+use std::time::Instant;
+
 use byway_btl::{Access, Btl};
 
 use super::matching::Node;
@@ -30,7 +32,7 @@ use super::send::{Send, Stage};
 use super::tuner::Way;
 use super::{Messages, Task, UnexpectedMessage};
 use crate::bulk::{self, CHUNK, Opcode, RemoteBuffer, Transfers};
-use crate::channel::{Base, Blocked, LaneSet, Outlet, Rails};
+use crate::channel::{Base, Blocked, LaneSet, Outlet, Rails, start_timing};
 use crate::clock::now;
 use crate::mem::MemoryHandle;
 use crate::op::{Awaits, Loan, OpRef};
@@ -79,6 +81,8 @@ pub(super) enum Offer {
 
 /// A receive that has matched an RTS.
 pub(super) struct Receive {
+    /// When it matched, if it is timed.
+    start: Option<Instant>,
     rts: Rts,
     /// The data has been asked for.
     is_answered: bool,
@@ -236,8 +240,9 @@ impl Messages {
         *offer = Offer::Matched(id);
         let posted_as = pattern.filter(|_| rts.is_tentative).map(|pattern| (pattern, self.matches));
         let (is_answered, handle, is_sampled, parts, is_withdrawn) = Default::default();
+        let start = start_timing(base.ops[id].received_len());
         let receive =
-            Receive { rts, is_answered, handle, is_sampled, parts, is_withdrawn, posted_as };
+            Receive { rts, is_answered, handle, is_sampled, parts, is_withdrawn, posted_as, start };
         base.adopt(id, self.add_task(Task::Receive(receive)));
         base.ops.stop_waiting(id);
     }
@@ -348,6 +353,9 @@ impl Messages {
                 tuner.finish(len, now());
             }
             base.channels.post(peer, Body::Fin { send: receive.rts.send });
+            if !receive.is_withdrawn && !base.ops[id].is_given_up() {
+                base.channels.record_time(peer, |times| &mut times.rendezvous, receive.start);
+            }
         }
         base.disown(id);
         match receive.is_withdrawn && !is_severed {
@@ -384,7 +392,7 @@ impl Messages {
             let may_expose = may_expose && !is_copied;
             can_get &= !is_copied;
             if may_expose && !can_get && bulk::wants_parts(&mut outlet, id, WRITABLE) {
-                tracing::trace!(%peer, len, "matched a rendezvous, in parts");
+                tracing::trace!(peer = %outlet.channel.who(), len, "matched a rendezvous, in parts");
                 return self.begin_parts(base, id, (index, send));
             }
             let lanes = outlet.channel.lanes();
@@ -407,7 +415,8 @@ impl Messages {
                 ours = if list.is_empty() { len } else { (len / 2) & !4095 };
             }
         }
-        tracing::trace!(%peer, len, by_get = ours, by_put = !list.is_empty(), "matched a rendezvous");
+        let (by_get, by_put) = (ours, !list.is_empty());
+        tracing::trace!(peer = %base.channels.who(peer), len, by_get, by_put, "matched a rendezvous");
         base.ops[id].expect_bytes(len);
         if ours < len {
             let cts =

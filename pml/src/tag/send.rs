@@ -294,7 +294,7 @@ impl Send {
         if !is_short || self.until == Until::Matched || !outlet.channel.has_credit_for(status.len) {
             let is_short_of_credit = is_short && self.until != Until::Matched;
             self.send_rts(outlet, id, !is_short)?;
-            tracing::trace!(peer = %status.source, len = status.len, is_short_of_credit, "rendezvous");
+            tracing::trace!(peer = %outlet.channel.who(), len = status.len, is_short_of_credit, "rendezvous");
             outlet.counters.rendezvous += 1;
             outlet.counters.short_of_credit += u64::from(is_short_of_credit);
             return Ok(());

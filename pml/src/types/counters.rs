@@ -113,3 +113,20 @@ pub struct RailCounters {
     /// The transport's own counts.
     pub transport: BTreeMap<String, u64>,
 }
+
+impl RailCounters {
+    /// Adds all but the transport's own counts. It saturates, since some of the numbers are a peer's.
+    pub(crate) fn add(&mut self, other: &Self) {
+        macro_rules! add {
+            ($($field:ident)*) => {
+                let Self { $($field,)* name: _, transport: _ } = other;
+                $(self.$field = self.$field.saturating_add(*$field);)*
+            };
+        }
+        add!(
+            links lost_links failovers fragments header_bytes fragment_bytes received_fragments
+            received_bytes put_bytes get_bytes peer_put_bytes peer_get_bytes mapped_out_bytes
+            mapped_in_bytes bulk_bytes
+        );
+    }
+}

@@ -125,6 +125,21 @@ pub struct ReductionWords {
     pub scalar: [u8; 8],
 }
 
+/// The bytes that one end of a lane has moved by itself: by RDMA, and through a mapping.
+#[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Moved {
+    pub put: u64,
+    pub got: u64,
+    pub stored: u64,
+    pub loaded: u64,
+}
+
+/// Whether a header is a [`Body::Report`].
+pub fn is_report(header: &[u8]) -> bool {
+    header.first() == Some(&40)
+}
+
 /// An encoded header.
 pub struct Header {
     bytes: [u8; MAX_HEADER],
@@ -261,6 +276,9 @@ bodies! {
     34 => CopyPages { site: SiteWords, position: usize, len: usize, op: OpId, is_read: u8 }
     /// Answers a `CopyPages` that the owner could not do.
     35 => Declined { op: OpId }
+    /// For telemetry, the bytes since the last report: of the sender's accesses to the receiver's
+    /// windows, and those that it has `moved` on the lane to this `rail` of the receiver's.
+    40 => Report { read: u64, written: u64, accumulated: u64, moved: Moved, rail: u8 }
 }
 
 impl Body {

@@ -8,5 +8,7 @@ pub mod pages;
 pub mod segments;
 mod site;
 
-pub use header::{Body, Eager, Epochs, GARBLED, Label, Prefix, Reach, ReductionWords};
+pub use header::{
+    Body, Eager, Epochs, GARBLED, Label, Moved, Prefix, Reach, ReductionWords, is_report,
+};
 pub use site::{Place, Scope, Site, SiteWords};

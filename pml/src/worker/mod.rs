@@ -229,6 +229,7 @@ impl<B: Btl> Drop for Worker<B> {
             // The thread is the parent's, so there is nothing here to join or detach.
             Err(Error::Forked) => return std::mem::forget(thread),
             Err(error) => {
+                let error = self.reenter().core().explain(&error);
                 tracing::warn!("dropped an endpoint, and some of what it sent may be lost: {error}")
             }
             Ok(()) => {}

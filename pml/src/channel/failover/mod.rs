@@ -27,6 +27,7 @@ pub use self::outages::Outages;
 use super::closing::Remains;
 use super::lane::Standing;
 use super::retransmit::{RetransmitQueue, Store};
+use super::state::CloseState;
 use super::wireup::{Message, Terms};
 use super::{Blocked, Channel, Channels, Held, LaneSet, Outlet, Rails};
 use crate::clock::now;
@@ -142,6 +143,7 @@ impl Channel {
     fn arrange_lanes<B: Btl>(&mut self, rails: &mut Rails<B>) {
         let living = self.living();
         let Some(first) = living.iter().next() else { return };
+        self.settle();
         (self.first, self.first_rail) = (first, self.lanes[first].rail);
         self.first_link = self.lanes[first].link;
         let best = rails.attributes(self.first_rail).exclusivity;
@@ -171,10 +173,15 @@ impl Channels {
     pub(in crate::channel) fn start_lanes<B: Btl>(&mut self, rails: &mut Rails<B>, peer: Peer) {
         let Some(channel) = self.peers.channel(peer) else { return };
         channel.arrange_lanes(rails);
+        // Of several active lanes, the peer may put another first.
+        let is_unchanged = channel.peer_epochs == Epochs::default();
+        if is_unchanged && !LaneSet::of(&channel.lanes, |_| true).is_several() {
+            channel.expect_messages_on(channel.first_rail);
+        }
         channel.warn_if_slow(rails, "connecting by a rail without RDMA");
         let cause = channel.reasons.list(rails);
         if !cause.is_empty() {
-            tracing::info!(%peer, "passed over {cause}");
+            tracing::info!(peer = %channel.who(), "passed over {cause}");
         }
         let lost = LaneSet::of_any(&channel.lanes, |lane| !lane.is_living());
         if !lost.is_empty() {
@@ -202,8 +209,13 @@ impl Channels {
         let ends = channel.describe_lane(rail, &rails.attributes(rail).name);
         let (cause, theirs) = (format!("{ends}, {cause}"), channel.peer_epoch(index));
         let is_last = channel.living().iter().all(|living| living == index);
+        // A link that ends after the peer's goodbye has not failed.
+        let has_failed =
+            channel.lanes[index].is_living() && channel.close_state != CloseState::Heard;
+        channel.meter.on(rail).lost_links += u64::from(has_failed);
+        let who = channel.who();
         let Some(failover) = &mut channel.failover else { return self.fail(peer, cause) };
-        tracing::debug!("giving up a link to {peer}: {cause}");
+        tracing::debug!("giving up a link to {who}: {cause}");
 
         let lane = &mut channel.lanes[index];
         let was_living = lane.is_living();
@@ -232,7 +244,7 @@ impl Channels {
         let Some(failover) = &mut channel.failover else { return };
         failover.begin_recovery();
         failover.untold = living;
-        let (serial, acknowledged) = (channel.serial, channel.sequence.expected);
+        let (serial, acknowledged) = (channel.serial, channel.sequence.expected());
         if rails.is_draining(serial) {
             return self.remains.push(Remains { peer, serial, held: Vec::new() });
         }
@@ -274,7 +286,7 @@ impl<B: Btl> Outlet<'_, B> {
 
     #[cold]
     fn hand_over(&mut self, failover: &mut Failover) -> Result<(), Blocked> {
-        let channel = &*self.channel;
+        let channel = &mut *self.channel;
         if self.rails.is_draining(channel.serial) {
             return Err(Blocked);
         }
@@ -284,20 +296,21 @@ impl<B: Btl> Outlet<'_, B> {
             let lane = &channel.lanes[index];
             let rail = &mut self.rails[lane.rail];
             if rail.send_copy(lane.link, notice.as_bytes(), &[], Urgency::Now).is_ok() {
+                channel.meter.count_sent(lane.rail, notice.as_bytes(), 0);
                 failover.untold.remove(index);
             }
         }
 
         let is_cut_off = channel.living().is_empty();
         let is_confirmed = |&mut (lane, epoch, _): &mut _| channel.peer_epoch(lane) >= epoch;
-        for (lane, _, cause) in failover.unconfirmed.extract_if(.., is_confirmed) {
-            let (peer, heir) = (channel.peer, &self.rails.attributes(channel.first_rail).name);
+        for (lane, _, cause) in Vec::from_iter(failover.unconfirmed.extract_if(.., is_confirmed)) {
+            let (peer, heir) = (channel.who(), &self.rails.attributes(channel.first_rail).name);
             if is_cut_off {
                 tracing::warn!("lost the last link to {peer}, and waiting for one: {cause}");
             } else {
                 tracing::warn!("lost a link to {peer}, and went on over {heir}: {cause}");
             }
-            self.rails[channel.lanes[lane].rail].counters.failovers += 1;
+            channel.meter.on(channel.lanes[lane].rail).failovers += 1;
             channel.warn_if_slow(self.rails, FAILED_OVER);
         }
         if failover.unconfirmed.is_empty() {
@@ -310,6 +323,7 @@ impl<B: Btl> Outlet<'_, B> {
         while let Some(([header, payload], lane)) = failover.copies.next_stranded() {
             let rail = &mut self.rails[channel.first_rail];
             rail.send_copy(channel.first_link, header, payload, Urgency::Now)?;
+            channel.meter.count_sent(channel.first_rail, header, payload.len());
             *lane = channel.first as u8;
             self.counters.resent += 1;
             self.ops.note_activity();

@@ -79,8 +79,8 @@ impl Channels {
                 let _lost = self.control.send(channel.incarnation, &message, &descriptors);
             }
             Err(error) => {
-                tracing::debug!(%error, "a link to {peer} cannot be tried again yet");
                 failover.outages.fail_trial(index, now);
+                tracing::debug!(%error, "a link to {} cannot be tried again yet", channel.who());
                 channel.warn_if_unpaired(rails, index);
             }
         }
@@ -162,8 +162,9 @@ impl Channels {
         let lane = &mut channel.lanes[index];
         lane.epoch += 1;
         rails.set_standing(lane, Standing::Standby);
-        rails[lane.rail].counters.links += 1;
-        tracing::info!("the link to {peer} on {} is back", rails.attributes(lane.rail).name);
+        let rail = lane.rail;
+        channel.meter.on(rail).links += 1;
+        tracing::info!("the link to {} on {} is back", channel.who(), rails.attributes(rail).name);
         if let Some(failover) = &mut channel.failover {
             failover.outages.end(index, now());
             failover.spares.remove(index);

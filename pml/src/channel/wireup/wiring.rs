@@ -98,7 +98,6 @@ impl<B: Btl> Wiring<'_, B> {
         let least = |limit: fn(&Lane) -> usize| self.lanes.iter().map(limit).min().unwrap_or(0);
         let limits = (least(|lane| lane.eager_limit), least(|lane| lane.max_fragment));
         for lane in self.lanes.iter_mut() {
-            self.rails[lane.rail].counters.links += u64::from(lane.is_living());
             (lane.eager_limit, lane.max_fragment) = limits;
         }
         self.lanes.sort_by_key(|lane| {

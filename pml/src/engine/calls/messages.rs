@@ -75,7 +75,7 @@ impl<B: Btl> Core<'_, B> {
     pub fn note_unseen_refusal(&mut self, peer: Peer, why: &Error) {
         // That a guest has left is told by its event.
         if !matches!(why, Error::UnknownPeer(_) | Error::Closed) {
-            tracing::warn!("a send that was dropped has failed: {why}");
+            tracing::warn!("a send that was dropped has failed: {}", self.explain(why));
             self.0.layers.base.channels.note_undelivered(peer, why);
         }
     }

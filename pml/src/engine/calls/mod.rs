@@ -101,7 +101,9 @@ impl<B: Btl> Core<'_, B> {
     #[cold]
     fn take_slowly(&mut self, id: OpId) -> Option<Result<Status>> {
         let base = &mut self.0.layers.base;
-        Some(base.ops.take(id)?.map_err(|error| base.channels.reported(error)))
+        let peer = base.ops.exists(id).then(|| base.ops[id].peer())?;
+        let outcome = base.ops.take(id)?.inspect_err(|it| base.channels.count_failure(peer, it));
+        Some(outcome.map_err(|error| base.channels.reported(error)))
     }
 
     /// Has [`next_finished`](Self::next_finished) give the operation's outcome, and nothing else.

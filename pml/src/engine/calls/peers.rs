@@ -8,7 +8,7 @@ use crate::channel::{Resolver, Settings};
 use crate::engine::waits::Wait;
 use crate::engine::{Layers, Phase};
 use crate::op::Started;
-use crate::types::{Counters, Error, Event, OpId, Peer, RailChoice, Result};
+use crate::types::{Counters, Error, Event, OpId, Peer, Queues, RailChoice, Result, Telemetry};
 
 impl<B: Btl> Core<'_, B> {
     /// What the endpoint was opened with.
@@ -27,14 +27,30 @@ impl<B: Btl> Core<'_, B> {
     }
 
     /// What the endpoint has done so far.
-    pub fn counters(&self) -> Counters {
-        Counters { protocols: self.0.layers.base.counters, rails: self.0.rails.counters() }
+    pub fn counters(&mut self) -> Counters {
+        let Layers { base, origin, .. } = &mut self.0.layers;
+        origin.count_mapped(base, None);
+        Counters { protocols: base.counters, rails: base.channels.rail_counters(&self.0.rails) }
     }
 
     /// The same, and much more, by peer too.
-    pub fn telemetry(&mut self) -> crate::types::Telemetry {
-        let endpoint = self.0.layers.base.channels.own_name(&self.0.rails);
-        crate::types::Telemetry { endpoint, counters: self.counters(), ..Default::default() }
+    pub fn telemetry(&mut self) -> Telemetry {
+        let (counters, Layers { base, transfers, messages, .. }) =
+            (self.counters(), &mut self.0.layers);
+        let unread = messages.unread();
+        let mut telemetry = base.channels.telemetry(&self.0.rails, counters, |peer| Queues {
+            transfers: transfers.queued(peer) as u64,
+            unexpected: unread.get(&peer).copied().unwrap_or(0),
+            ..Queues::default()
+        });
+        // Peers that have gone may have left some.
+        telemetry.totals.queues.unexpected = unread.values().sum();
+        telemetry
+    }
+
+    /// An error as a line of the log, which names its peer's host and process.
+    pub(crate) fn explain(&mut self, error: &Error) -> String {
+        self.0.layers.base.channels.explain(error)
     }
 
     /// Makes a peer known, or finds it if it is. An earlier failure to reach it is forgotten.

@@ -14,7 +14,7 @@ use crate::mem::{Number, Op, Reduction};
 use crate::op::{Loan, Started};
 use crate::rma::memory::View;
 use crate::sync::barrier;
-use crate::types::{Error, NOT_THROUGH_NIC, Result, Rights};
+use crate::types::{Error, NOT_THROUGH_NIC, Result, Rights, WindowBytes};
 use crate::wire::{Body, Place};
 
 /// A long accumulate lets go of the mutex after this many bytes, to give others a turn.
@@ -81,6 +81,17 @@ impl Action {
         match *self {
             Self::Put(local) | Self::Get(local) | Self::Accumulate { operands: local, .. } => local,
         }
+    }
+
+    /// What it adds to the counts of one-sided traffic.
+    pub(super) fn bytes(&self) -> WindowBytes {
+        let mut bytes = WindowBytes::default();
+        *match self {
+            Self::Put(_) => &mut bytes.written,
+            Self::Get(_) => &mut bytes.read,
+            Self::Accumulate { .. } => &mut bytes.accumulated,
+        } = self.local().remaining() as u64;
+        bytes
     }
 
     /// Does a range of the action through a mapping. It says where it stopped, which is short of the
@@ -192,10 +203,14 @@ impl Origin {
         at: Place,
         local: Convertor,
     ) -> Result<bool> {
-        let (len, longest, attachment) =
-            (local.remaining(), self.longest_step, self.attachment(id));
-        let Some(view) = attachment.view.filter(|_| len <= longest) else { return Ok(false) };
-        attachment.scope.check(at, len, if IS_PUT { Rights::WRITE } else { Rights::READ }, 1)?;
+        let (len, attachment) = (local.remaining(), self.attachment(id));
+        let is_allowed = len < attachment.copy_limits[usize::from(IS_PUT)];
+        let Some(view) = attachment.view.filter(|_| is_allowed) else { return Ok(false) };
+        attachment.scope.check(at, len, Rights::empty(), 1)?;
+        match IS_PUT {
+            true => attachment.uncounted.written += len as u64,
+            false => attachment.uncounted.read += len as u64,
+        }
         let (to, from) = match IS_PUT {
             true => (at.within(view.base, len), local),
             false => (local, at.within(view.base, len)),
@@ -226,7 +241,8 @@ impl Origin {
         };
         attachment.scope.check(offset.into(), size_of::<T>(), op.right(), size_of::<T>())?;
         // SAFETY: the element is mapped.
-        Ok(unsafe { view.try_fetch_op(offset, op, operand) })
+        let old = unsafe { view.try_fetch_op(offset, op, operand) };
+        Ok(old.inspect(|_| attachment.uncounted.accumulated += size_of::<T>() as u64))
     }
 
     /// Starts an access.
@@ -261,6 +277,7 @@ impl Origin {
                 }
             }
             if done == len && access.signal.is_none() {
+                self.attachment(access.window).uncounted.add(access.action.bytes());
                 access.is_flushed.then(|| self.fence_stores());
                 return Ok(Started::Done);
             }

@@ -9,7 +9,7 @@ use crate::channel::{Base, Rails};
 use crate::op::{Awaits, Loan};
 use crate::rma::memory::View;
 use crate::rma::{Memory, Owner};
-use crate::types::{Error, KeyId, OpId, Peer, RailIndex, Result, Rights, Violation};
+use crate::types::{Error, KeyId, OpId, Peer, RailIndex, Result, Rights, Violation, WindowBytes};
 use crate::wire::key::{self, Head, NO_CONTROL, NO_RAIL};
 use crate::wire::{Body, Scope, segments};
 
@@ -36,6 +36,11 @@ pub(super) struct Attachment {
     pub view: Option<View>,
     /// The same, for as long as the operations that have started may go on.
     mapping: Option<(View, Mapping)>,
+    /// A get and a put that are shorter than these may be copied at once. One that the key does not
+    /// allow has 0, so the fast path makes one comparison for both.
+    pub copy_limits: [usize; 2],
+    /// The bytes that have been done at once through the mapping, and that no channel has counted yet.
+    pub uncounted: WindowBytes,
     pub scope: Scope,
     pub owner: Peer,
     pub key: KeyId,
@@ -58,6 +63,16 @@ pub(super) struct Attachment {
 impl Attachment {
     pub fn mapped(&self) -> Option<View> {
         self.mapping.as_ref().map(|&(view, _)| view)
+    }
+
+    pub fn limit_copies(&mut self, longest: usize) {
+        let limit =
+            |right| if self.scope.rights.contains(right) { longest.saturating_add(1) } else { 0 };
+        self.copy_limits = [Rights::READ, Rights::WRITE].map(limit);
+    }
+
+    fn count_mapped(&mut self, base: &mut Base) {
+        base.channels.count_accesses(self.owner, std::mem::take(&mut self.uncounted), true);
     }
 
     fn end(&mut self, why: Error) {
@@ -101,6 +116,8 @@ impl Origin {
         let attachment = AttachmentId(self.attachments.insert(Attachment {
             view: None,
             mapping: None,
+            copy_limits: [0; 2],
+            uncounted: WindowBytes::default(),
             scope: Scope { start: 0, len: 0, rights: Rights::empty() },
             owner,
             key,
@@ -166,7 +183,8 @@ impl Origin {
         op: OpId,
         id: AttachmentId,
     ) {
-        let attachment = self.attachment(id);
+        let (longest, attachment) = (self.longest_step, self.attachment(id));
+        attachment.limit_copies(longest);
         let (peer, Scope { start, len, .. }, control) =
             (attachment.owner, attachment.scope, attachment.control);
         let is_own =
@@ -221,11 +239,19 @@ impl Origin {
 
     /// Ends our direct access to a peer's windows, which a goodbye promises. Our own goodbye waits for
     /// the operations that have started, so only the peer's ends theirs `at_once`.
-    pub fn unmap_windows_of(&mut self, peer: Peer, at_once: bool) {
+    pub fn unmap_windows_of(&mut self, base: &mut Base, peer: Peer, at_once: bool) {
         for (_, attachment) in self.attachments_of(peer) {
+            attachment.count_mapped(base);
             attachment.view = None;
             attachment.mapping.take_if(|_| at_once);
         }
+    }
+
+    /// Has the channel to one peer, or each channel, count what has been done at once through mappings.
+    pub fn count_mapped(&mut self, base: &mut Base, peer: Option<Peer>) {
+        let all = self.attachments.iter_mut().map(|(_, it)| it);
+        all.filter(|it| peer.is_none_or(|peer| it.owner == peer))
+            .for_each(|it| it.count_mapped(base));
     }
 
     /// Notes that an operation is done with an attachment.
@@ -241,8 +267,10 @@ impl Origin {
             return;
         }
         attachment.mapping = None;
+        attachment.count_mapped(base);
         let (owner, key, is_released) = (attachment.owner, attachment.key, attachment.is_released);
         if std::mem::take(&mut attachment.is_counted) {
+            base.channels.report(owner);
             let flush = self.start_flush(base, owner, Some(Body::Detach { key }), None);
             base.ops.forget(flush);
         }

@@ -101,6 +101,7 @@ impl Origin {
     /// Has a long access to a mapped window done in steps of at most `len` bytes.
     pub fn limit_steps(&mut self, len: usize) {
         self.longest_step = len;
+        self.attachments.iter_mut().for_each(|(_, it)| it.limit_copies(len));
     }
 
     fn add_task(&mut self, task: Task) -> Continuation {

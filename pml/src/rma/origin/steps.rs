@@ -5,12 +5,14 @@
 //! The first in line may be *parked* too: until the window's mutex is free, or until the owner has
 //! applied enough of what it has been sent. Nothing else waits for it.
 
+use std::time::Instant;
+
 use byway_btl::{Atomic, Convertor};
 use zerocopy::IntoBytes;
 
 use super::{Access, Action, AttachmentId, Origin, Signal, Task};
 use crate::bulk::{Opcode, RemoteBuffer, Transfers};
-use crate::channel::Base;
+use crate::channel::{Base, start_timing};
 use crate::clock::now;
 use crate::op::{Layer, Loan, OpRef, Ops, Started};
 use crate::rma::mutex::RETRY;
@@ -52,6 +54,8 @@ pub(super) struct Underway {
     generation: u64,
     is_writing: bool,
     is_lined: bool,
+    /// When it started, if it is timed.
+    start: Option<Instant>,
     /// The operation holds itself while it waits for something that is no operation.
     parked: Option<OpRef>,
 }
@@ -107,6 +111,7 @@ impl Origin {
             generation: target.generations.enter(),
             is_writing,
             is_lined,
+            start: start_timing(len),
             parked: None,
         };
         let then = self.add_task(Task::Access(underway));
@@ -162,6 +167,13 @@ impl Origin {
                 }
                 Stage::Moving => (self.move_data((base, transfers), id, index), Stage::Moved),
                 Stage::Moved => {
+                    let (window, bytes) = (underway.window, underway.action.bytes());
+                    let attachment = self.attachment(window);
+                    let is_nics = attachment.nic.is_some() && bytes.accumulated > 0;
+                    let is_mapped = attachment.mapped().is_some() && !is_nics;
+                    base.channels.count_accesses(owner, bytes, is_mapped);
+                    let underway = self.underway(index);
+                    base.channels.record_time(owner, |it| &mut it.window, underway.start.take());
                     let must_flush = match underway.signal {
                         Some(_) => !self.is_signal_in_order(index),
                         None => underway.is_flushed && underway.is_writing,

@@ -1,5 +1,7 @@
 //! A histogram of times, whose buckets are the same everywhere so that any two can be added.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 /// The buckets' upper bounds, in seconds.
@@ -20,6 +22,27 @@ pub struct Histogram {
     /// Buckets from 10 µs to 10 s, each of which includes those before it. There are none while the
     /// count is 0.
     pub buckets: Vec<Bucket>,
+}
+
+impl Histogram {
+    pub(crate) fn record(&mut self, time: Duration) {
+        let seconds = time.as_secs_f64();
+        self.grow(1, seconds, BOUNDS.iter().map(|&bound| u64::from(seconds <= bound)));
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        if other.count > 0 {
+            self.grow(other.count, other.seconds, other.buckets.iter().map(|it| it.count));
+        }
+    }
+
+    fn grow(&mut self, count: u64, seconds: f64, by_bucket: impl Iterator<Item = u64>) {
+        if self.buckets.is_empty() {
+            self.buckets = BOUNDS.map(|seconds| Bucket { seconds, count: 0 }).into();
+        }
+        (self.count, self.seconds) = (self.count + count, self.seconds + seconds);
+        self.buckets.iter_mut().zip(by_bucket).for_each(|(bucket, count)| bucket.count += count);
+    }
 }
 
 /// The times in a [`Histogram`] that were no longer than some bound.

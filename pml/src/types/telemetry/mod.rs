@@ -116,6 +116,21 @@ pub struct Activity {
     pub times: TransferTimes,
 }
 
+impl Activity {
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.our_windows.add(other.our_windows);
+        self.their_windows.add(other.their_windows);
+        self.failed_operations += other.failed_operations;
+        self.queues.operations += other.queues.operations;
+        self.queues.fragments += other.queues.fragments;
+        self.queues.transfers += other.queues.transfers;
+        self.queues.unexpected += other.queues.unexpected;
+        self.times.paged.add(&other.times.paged);
+        self.times.rendezvous.add(&other.times.rendezvous);
+        self.times.window.add(&other.times.window);
+    }
+}
+
 /// The bytes of one-sided operations that have succeeded, by any means.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -127,6 +142,15 @@ pub struct WindowBytes {
     pub written: u64,
     /// By accumulates, atomics and signals.
     pub accumulated: u64,
+}
+
+impl WindowBytes {
+    /// It saturates, since the numbers may be a peer's.
+    pub(crate) fn add(&mut self, other: Self) {
+        self.read = self.read.saturating_add(other.read);
+        self.written = self.written.saturating_add(other.written);
+        self.accumulated = self.accumulated.saturating_add(other.accumulated);
+    }
 }
 
 /// The depths of queues, at the time of the snapshot.
