@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use byway::telemetry::{PeerTelemetry, WindowBytes};
 use byway::{
-    Address, Atomics, Config, Endpoint, Error, Event, Op, Peer, PortOptions, RailCounters,
-    RailState, Rights, Tag, Telemetry, Transport,
+    Address, Atomics, Config, Endpoint, Error, Event, Op, Pages, Paging, Peer, PortOptions,
+    RailCounters, RailState, Rights, Tag, Telemetry, Transfer, Transport,
 };
 use byway_btl::verbs::Verbs;
 use byway_verbs::fake::{Fabric, Model};
@@ -197,6 +197,55 @@ fn an_owner_that_makes_no_call_learns_what_was_done_to_its_windows() {
         assert_eq!(far.sum(|it| it.mapped_out_bytes), mapped * 100_000);
         assert_eq!(near.entry().activity.times.window.count, 4 - 2 * mapped);
     }
+}
+
+#[test]
+fn a_paged_transfer_is_counted_once_at_each_end_before_its_notification_and_timed() {
+    const PAGE: usize = 16 << 10;
+    const LEN: u64 = 500 * PAGE as u64;
+    let (paging, indices) = (Paging::new(PAGE), Vec::from_iter((0..500_u32).map(|it| 2 * it)));
+    let pages = Pages::by_index((&paging, &indices), (&paging, &indices)).unwrap();
+    for (network, sides @ [near, far]) in networks().iter().enumerate() {
+        let [ours, theirs] = [near, far].map(|side| side.end.window(1000 * PAGE).unwrap());
+        let key = theirs.key(.., Rights::READ | Rights::WRITE).unwrap();
+        let remote = near.end.attach(key.as_bytes()).unwrap();
+        let read = || Transfer::read(&ours, &remote, &pages);
+        for (transfer, expected) in [
+            (read(), [LEN, 0, 0]),
+            (Transfer::write(&ours, &remote, &pages), [LEN, LEN, 0]),
+            (read(), [2 * LEN, LEN, 0]),
+        ] {
+            near.end.transfer(transfer.notify(TAG, &[])).unwrap();
+            far.end.recv_vec(TAG, 0).unwrap();
+            assert_eq!(parts(far.entry().activity.our_windows), expected);
+        }
+        agree(sides);
+        let by_rdma = [1, 0, 1, 1][network];
+        assert_eq!(far.sum(|it| it.put_bytes + it.peer_get_bytes), by_rdma * 2 * LEN);
+        assert_eq!(far.sum(|it| it.get_bytes + it.peer_put_bytes), by_rdma * LEN);
+        // The rest is a key, and lists of pages.
+        assert_eq!(far.sum(|it| it.fragment_bytes) / LEN, (1 - by_rdma) * 2);
+        assert_eq!(far.sum(|it| it.received_bytes) / LEN, 1 - by_rdma);
+
+        let activity = near.entry().activity;
+        assert_eq!(parts(activity.their_windows), [2 * LEN, LEN, 0]);
+        assert_eq!((activity.times.paged.count, activity.times.window.count), (3, 0));
+        assert_eq!(activity.failed_operations, 0);
+    }
+}
+
+#[test]
+fn a_paged_transfer_that_times_out_is_a_failure_and_has_no_time() {
+    let [near, far] = &over(loopback());
+    let [ours, theirs] = [near, far].map(|side| side.end.window(64 * LONG).unwrap());
+    let remote = near.end.attach(theirs.key(.., Rights::READ).unwrap().as_bytes()).unwrap();
+    let pages = Pages::by_range([(0, 0, 64 * LONG)]).unwrap();
+    assert!(
+        near.end.transfer(Transfer::read(&ours, &remote, &pages).timeout(Duration::ZERO)).is_err()
+    );
+    let activity = near.entry().activity;
+    assert_eq!((activity.failed_operations, activity.times.paged.count), (1, 0));
+    assert_eq!(parts(activity.their_windows), [0; 3]);
 }
 
 #[test]

@@ -150,8 +150,10 @@ impl Channels {
     /// Counts an operation that has given the program an error. It depended on `peer`.
     pub fn count_failure(&mut self, peer: Peer, error: &Error) {
         let peer = error.gone_peer().unwrap_or(peer);
-        if *error == Error::Cancelled {
-        } else if let Some(channel) = self.get(peer) {
+        if matches!(error, Error::Cancelled | Error::Aborted) {
+            return;
+        }
+        if let Some(channel) = self.get(peer) {
             channel.meter.activity.failed_operations += 1;
         } else {
             self.history.activity.failed_operations += 1;

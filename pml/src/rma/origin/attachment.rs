@@ -212,7 +212,9 @@ impl Origin {
                         attachment.mapping = View::of_file(&file, (start, len), control)
                             .map(|view| (view, Mapping::Peers(file)));
                     }
-                    Some(Err(error)) => tracing::info!(%error, "a window cannot be mapped"),
+                    Some(Err(error)) => {
+                        tracing::info!(peer = %channel.who(), %error, "a window cannot be mapped")
+                    }
                     None => {}
                 }
             }

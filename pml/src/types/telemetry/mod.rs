@@ -108,7 +108,7 @@ pub struct Activity {
     pub our_windows: WindowBytes,
     /// What this endpoint has done to peers' windows.
     pub their_windows: WindowBytes,
-    /// The operations that started, and gave the program an error other than a cancellation.
+    /// The operations that started, and gave the program an error other than a cancellation or an abort.
     pub failed_operations: u64,
     /// What is waiting now.
     pub queues: Queues,

@@ -23,7 +23,7 @@ use crate::rma::pages::{Cursor, HERE, THERE};
 use crate::rma::{Memory, Owner, Pages};
 use crate::sync::barrier;
 use crate::tag::Messages;
-use crate::types::{Envelope, Error, KeyId, OpId, Peer, Result, Rights, Tag};
+use crate::types::{Envelope, Error, KeyId, OpId, Peer, Result, Rights, Tag, WindowBytes};
 
 /// How long a transfer that has timed out waits for an owner that answers nothing.
 const GRACE: Duration = Duration::from_secs(1);
@@ -44,6 +44,12 @@ impl Direction {
             Self::Read => [Rights::WRITE, Rights::READ],
             Self::Write => [Rights::READ, Rights::WRITE],
         }
+    }
+
+    /// What a transfer of `len` bytes adds to the counts of one-sided traffic.
+    fn bytes(self, len: usize) -> WindowBytes {
+        let (read, written) = if self == Self::Read { (len as u64, 0) } else { (0, len as u64) };
+        WindowBytes { read, written, accumulated: 0 }
     }
 }
 
@@ -79,6 +85,7 @@ pub(super) struct Paged {
     serial: u64,
     generation: u64,
     notification: Option<(Tag, Vec<u8>)>,
+    start: Instant,
     /// Why it is being aborted.
     abort: Option<Error>,
     /// When it times out, or once it is being aborted, when its caller stops waiting for that.
@@ -135,6 +142,7 @@ impl Origin {
         access: &PagedAccess,
     ) -> Result<OpId> {
         let ((peer, len), direction) = (self.check_transfer(access)?, access.direction);
+        let start = now();
         base.channels.admit(peer)?;
         let wanted = access.parts.iter().filter(|(.., pages)| !pages.is_empty());
         let right = direction.rights()[HERE];
@@ -158,13 +166,14 @@ impl Origin {
             serial,
             generation,
             notification: access.notification.map(|(tag, bytes)| (tag, bytes.into())),
+            start,
             abort: None,
             deadline: None,
         })));
         // The operation has no buffer of its own, and only the length is true.
         let whole = Convertor::contiguous(std::ptr::dangling_mut(), len);
         let id = base.start((peer, whole, Loan::Recallable), then);
-        self.set_deadline(id, then.1, access.timeout.and_then(|it| now().checked_add(it)));
+        self.set_deadline(id, then.1, access.timeout.and_then(|it| start.checked_add(it)));
         if len > 0 {
             let queue = &mut self.targets.of(peer).queue;
             queue.waiting.insert(serial, base.ops.hold(id));
@@ -271,7 +280,7 @@ impl Origin {
     ) {
         self.set_deadline(id, index, None);
         let Task::Paged(paged) = self.tasks.remove(index) else { unreachable!("it is a transfer") };
-        let (Paged { direction, parts, generation, notification, abort, .. }, peer) =
+        let (Paged { direction, parts, generation, notification, abort, start, .. }, peer) =
             (*paged, base.ops[id].peer());
         // What this CPU has copied is then in place for every other.
         barrier::full();
@@ -279,9 +288,15 @@ impl Origin {
             let target = self.targets.of(peer);
             target.writes -= usize::from(direction == Direction::Write);
             target.generations.leave(&mut base.ops, generation);
+            if abort.is_none() {
+                let bytes = direction.bytes(base.ops[id].status().len);
+                base.channels.count_accesses(peer, bytes, false);
+                base.channels.record_time(peer, |times| &mut times.paged, Some(start));
+            }
             let outcome = match (abort, notification) {
                 (Some(why), _) => Err(why),
                 (None, Some((tag, bytes))) => {
+                    base.channels.report(peer);
                     messages.send_and_forget(base, Envelope::new(peer, tag), bytes)
                 }
                 (None, None) => Ok(()),
