@@ -3,7 +3,7 @@
 BUILD_PACKAGES = build-essential
 GUEST_PACKAGES = qemu-system-x86 busybox-static kmod xz-utils iproute2 ibverbs-providers
 OFI_PACKAGES = libfabric-dev libclang-dev
-TEST_PACKAGES = ibverbs-utils libibverbs-dev tshark valgrind openmpi-bin libopenmpi-dev hpcc netpipe-openmpi
+TEST_PACKAGES = cmake pkgconf ibverbs-utils libibverbs-dev tshark valgrind openmpi-bin libopenmpi-dev hpcc netpipe-openmpi
 ARM_PACKAGES = gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user iproute2 libibverbs-dev tshark
 
 PREFIX ?= /usr/local
@@ -25,7 +25,7 @@ IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--n
 # Installs a shell's completions in a file under `share`.
 complete = $(BYWAY) completions $1 | install -D -m 644 /dev/stdin "$$INSTALL_ROOT/share/$2"
 
-.PHONY: build ofi install demo demo-rdma test test-instructions test-arm test-ecosystem test-packages compare lint fuzz
+.PHONY: build ofi c install demo demo-rdma test test-instructions test-arm test-ecosystem test-packages compare lint fuzz
 
 build:
 	@tools/install-packages $(BUILD_PACKAGES)
@@ -37,9 +37,16 @@ ofi: build
 	cargo rustc --release --locked --package byway-ofi --crate-type cdylib
 	ln -f $(TARGET)/release/libbyway_provider.so $(PROVIDER)
 
+# One pass of the optimiser gives both libraries.
+c:
+	@tools/install-packages $(BUILD_PACKAGES)
+	cargo rustc --release --locked --package byway-c --crate-type cdylib,staticlib
+	bindings/c/install $(TARGET)/release $(TARGET)/release/c
+
 # The shell gets the folder from its environment, so any name will do. It does not expand a `~` there.
 install: export INSTALL_ROOT = $(DESTDIR)$(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
-install: ofi
+install: ofi c
+	bindings/c/install $(TARGET)/release "$$INSTALL_ROOT"
 	install -D $(BYWAY) "$$INSTALL_ROOT/bin/byway"
 	install -D -m 644 $(PROVIDER) "$$INSTALL_ROOT/lib/byway/libbyway-fi.so"
 	$(call complete,bash,bash-completion/completions/byway)
@@ -111,6 +118,7 @@ compare: ofi
 	-compare/ratios mpi
 	-compare/ratios growth --rounds 3
 	-compare/instructions
+	-compare/c
 	-compare/card
 	compare/rxe $(BYWAY)
 	compare/engine $(BYWAY)

@@ -627,12 +627,13 @@ typedef struct byway_range {
 typedef struct byway_pages byway_pages;
 
 /* Pairs page local_indices[n] with page remote_indices[n]. Both arrays have `count` integers of
- * `index_type`, which has 32 or 64 bits. */
+ * `index_type`, which has 32 or 64 bits. The two kinds of page must hold as many bytes. A transfer
+ * refuses a list that would write one page twice. */
 int byway_pages_by_index(const byway_paging *local, const void *local_indices,
                          const byway_paging *remote, const void *remote_indices, size_t count,
                          byway_type index_type, byway_pages **pages);
 
-/* Pairs ranges of any lengths. */
+/* Pairs ranges of any lengths. Where two that are written overlap, each byte comes from either. */
 int byway_pages_by_range(const byway_range *ranges, size_t count, byway_pages **pages);
 
 /* The bytes in the list, or 0 for NULL. */

@@ -206,6 +206,11 @@ impl Address {
         (usize::from(self.0.counts & 0xf) * 4, usize::from(self.0.counts & 0xf0))
     }
 
+    /// The TCP port on which it listens for other hosts, or 0 if it does not.
+    pub fn port(&self) -> u16 {
+        self.0.port.get()
+    }
+
     /// Whether it has opened a port, which it may have no address for.
     pub(super) fn has_port(&self) -> bool {
         self.0.port != 0

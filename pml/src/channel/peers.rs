@@ -53,7 +53,8 @@ pub struct Peers {
 impl Peers {
     /// A table whose peers are unknown to the process's other tables.
     pub fn new() -> Self {
-        static TABLES: AtomicU32 = AtomicU32::new(0);
+        // It starts at 1, so that a C program's peer which was left as zero is nobody.
+        static TABLES: AtomicU32 = AtomicU32::new(1);
         // Multiples of the golden ratio lie far apart, however many there are.
         let first_generation = TABLES.fetch_add(1, Ordering::Relaxed).wrapping_mul(0x9e37_79b9);
         // A simulation must run the same each time.

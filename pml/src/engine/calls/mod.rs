@@ -38,7 +38,7 @@ impl<B: Btl> Core<'_, B> {
     }
 
     /// What a call that looks for something gives when there is nothing yet.
-    pub(crate) fn nothing_yet<T>(&self) -> Option<Result<T>> {
+    pub fn nothing_yet<T>(&self) -> Option<Result<T>> {
         self.0.is_closed().then_some(Err(Error::Closed))
     }
 

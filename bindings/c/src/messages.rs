@@ -1,0 +1,318 @@
+//! Tagged messages.
+
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::ptr::null_mut;
+
+use byway::{Envelope, Error, Message, Pattern, Peer, Source, Tag, Target};
+use byway_btl::Convertor;
+use byway_pml::{Loan, Mode, Started};
+
+use crate::arguments::{Buffer, Layout, Options, Out, Timeout, allocate, check_flags, given};
+use crate::constants::*;
+use crate::endpoint::{Ending, Endpoint};
+use crate::requests::{Status, plain_status, report};
+use crate::result::{Code, Result, guarded};
+
+#[derive(Default)]
+#[repr(C)]
+pub struct SendOptions<'a> {
+    pub size: usize,
+    pub flags: u64,
+    pub data: u64,
+    pub layout: Option<&'a Layout>,
+}
+
+impl SendOptions<'_> {
+    #[inline(always)]
+    fn message(
+        &self,
+        (peer, tag): (u64, u64),
+        bytes: (*const c_void, usize),
+    ) -> Result<(Envelope, Buffer)> {
+        check_flags(self.flags, SYNCHRONOUS | CONFIRMED | WITH_DATA)?;
+        let mut envelope = Envelope::new(Peer::from_bits(peer), Tag(tag));
+        if self.flags & SYNCHRONOUS != 0 {
+            envelope = envelope.synchronous();
+        }
+        if self.flags & CONFIRMED != 0 {
+            envelope = envelope.confirmed();
+        }
+        if self.flags & WITH_DATA != 0 {
+            envelope = envelope.with_data(self.data);
+        }
+        Ok((envelope, Buffer::source::<u8>(bytes, self.layout, "data")?))
+    }
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct RecvOptions<'a> {
+    pub size: usize,
+    pub ignore: u64,
+    pub layout: Option<&'a Layout>,
+}
+
+#[inline(always)]
+fn pattern(peer: u64, tag: u64, ignore: u64) -> Pattern {
+    Pattern::from((Peer::from_bits(peer), Tag(tag))).ignoring(ignore)
+}
+
+/// # Safety
+/// The data must be readable.
+#[inline(always)]
+unsafe fn send(
+    endpoint: &Endpoint,
+    (envelope, data): (Envelope, Buffer),
+    timeout: Timeout,
+) -> Result {
+    // SAFETY: passed on to the caller, and `data` keeps the layout.
+    let source = unsafe { Source::from_convertor(data.convertor) };
+    Ok(endpoint.timed(
+        timeout,
+        #[inline(always)]
+        |timed| timed.send(envelope, source),
+    )?)
+}
+
+/// # Safety
+/// The buffer must be writable, and used by nothing else.
+#[inline(always)]
+unsafe fn receive(
+    endpoint: &Endpoint,
+    (pattern, buffer): (Pattern, Buffer),
+    status: Option<Out<Status>>,
+    timeout: Timeout,
+) -> Result {
+    // SAFETY: passed on to the caller, and `buffer` keeps the layout.
+    let target = unsafe { Target::from_convertor(buffer.convertor) };
+    report(
+        endpoint.timed(
+            timeout,
+            #[inline(always)]
+            |timed| timed.recv(pattern, target),
+        ),
+        status,
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_send(
+    endpoint: Option<&Endpoint>,
+    peer: u64,
+    tag: u64,
+    data: *const c_void,
+    len: usize,
+    timeout: Timeout,
+) -> c_int {
+    guarded(
+        #[inline(always)]
+        || {
+            let message = SendOptions::default().message((peer, tag), (data, len))?;
+            // SAFETY: the caller lends its data.
+            unsafe { send(given!(endpoint), message, timeout) }
+        },
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_send_with(
+    endpoint: Option<&Endpoint>,
+    peer: u64,
+    tag: u64,
+    data: *const c_void,
+    len: usize,
+    options: Options<SendOptions>,
+    timeout: Timeout,
+) -> c_int {
+    guarded(|| {
+        let message = options.read()?.message((peer, tag), (data, len))?;
+        // SAFETY: the caller lends its data.
+        unsafe { send(given!(endpoint), message, timeout) }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_isend(
+    endpoint: Option<&Endpoint>,
+    peer: u64,
+    tag: u64,
+    data: *const c_void,
+    len: usize,
+    options: Options<SendOptions>,
+    request: Option<Out<u64>>,
+) -> c_int {
+    guarded(|| {
+        let request = given!(request).preset(NO_REQUEST);
+        let (envelope, Buffer { convertor, layout }) =
+            options.read()?.message((peer, tag), (data, len))?;
+        request.run(
+            given!(endpoint),
+            (envelope.status(convertor.remaining()), layout),
+            |core, _| {
+                // SAFETY: the caller lends its data until it has taken the outcome.
+                unsafe { core.send(envelope, convertor, Mode::NonBlocking, Loan::Cancellable) }
+            },
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_send_copy(
+    endpoint: Option<&Endpoint>,
+    peer: u64,
+    tag: u64,
+    data: *const c_void,
+    len: usize,
+) -> c_int {
+    guarded(|| {
+        let (envelope, data) = SendOptions::default().message((peer, tag), (data, len))?;
+        given!(endpoint).enter(|core, _| {
+            // SAFETY: the data is readable now, and an injected send has no later use for it.
+            let started = unsafe { core.send(envelope, data.convertor, Mode::Inject, Loan::Firm) }?;
+            // It has failed already if there was no memory for the copy.
+            let outcome = if let Started::Pending(id) = started { core.take(id) } else { None };
+            outcome.is_none().then(|| core.forget(Ok(started)));
+            Ok(outcome.transpose().map(drop)?)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_recv(
+    endpoint: Option<&Endpoint>,
+    peer: u64,
+    tag: u64,
+    buffer: *mut c_void,
+    len: usize,
+    status: Option<Out<Status>>,
+    timeout: Timeout,
+) -> c_int {
+    guarded(
+        #[inline(always)]
+        || {
+            let wanted = (pattern(peer, tag, 0), Buffer::target((buffer, len), None)?);
+            // SAFETY: the caller lends its buffer.
+            unsafe { receive(given!(endpoint), wanted, status, timeout) }
+        },
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_recv_with(
+    endpoint: Option<&Endpoint>,
+    peer: u64,
+    tag: u64,
+    buffer: *mut c_void,
+    len: usize,
+    options: Options<RecvOptions>,
+    status: Option<Out<Status>>,
+    timeout: Timeout,
+) -> c_int {
+    guarded(|| {
+        let RecvOptions { ignore, layout, .. } = options.read()?;
+        let wanted = (pattern(peer, tag, ignore), Buffer::target((buffer, len), layout)?);
+        // SAFETY: the caller lends its buffer.
+        unsafe { receive(given!(endpoint), wanted, status, timeout) }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_irecv(
+    endpoint: Option<&Endpoint>,
+    peer: u64,
+    tag: u64,
+    buffer: *mut c_void,
+    len: usize,
+    options: Options<RecvOptions>,
+    request: Option<Out<u64>>,
+) -> c_int {
+    guarded(|| {
+        let request = given!(request).preset(NO_REQUEST);
+        let RecvOptions { ignore, layout, .. } = options.read()?;
+        let Buffer { convertor, layout } = Buffer::target((buffer, len), layout)?;
+        let kept = (plain_status(Peer::from_bits(peer), 0), layout);
+        request.run(given!(endpoint), kept, |core, loan| {
+            // SAFETY: the caller lends its buffer until it has taken the outcome.
+            unsafe { core.receive(pattern(peer, tag, ignore), convertor, loan) }
+                .map(Started::Pending)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_probe(
+    endpoint: Option<&Endpoint>,
+    peer: u64,
+    tag: u64,
+    ignore: u64,
+    status: Option<Out<Status>>,
+    timeout: Timeout,
+) -> c_int {
+    let pattern = pattern(peer, tag, ignore);
+    guarded(|| report(given!(endpoint).look(timeout, |core, _| core.probe(pattern))?, status))
+}
+
+/// Memory from `malloc`, which is freed unless the caller gets it.
+struct Allocation(*mut c_void);
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: nobody else has the pointer.
+        unsafe { libc::free(self.0) }
+    }
+}
+
+/// Receives a claimed message into new memory.
+fn receive_whole(
+    message: Message,
+    limit: usize,
+) -> Result<byway::Result<(Allocation, byway::Status)>> {
+    let status = message.status();
+    if status.len > limit {
+        return Ok(Err(Error::Truncated { status, capacity: limit }));
+    }
+    let memory = Allocation(allocate(status.len)?);
+    // SAFETY: the memory is new, and that long.
+    let target =
+        unsafe { Target::from_convertor(Convertor::contiguous(memory.0.cast(), status.len)) };
+    Ok(message.recv(target).map(|status| (memory, status)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_recv_alloc(
+    endpoint: Option<&Endpoint>,
+    peer: u64,
+    tag: u64,
+    ignore: u64,
+    limit: usize,
+    data: Option<Out<*mut c_void>>,
+    status: Option<Out<Status>>,
+    timeout: Timeout,
+) -> c_int {
+    guarded(|| {
+        let (data, pattern) = (given!(data).preset(null_mut()), pattern(peer, tag, ignore));
+        let outcome = given!(endpoint).timed(timeout, |timed| {
+            loop {
+                let claimed = if timeout.is_zero() {
+                    timed.try_claim(pattern)
+                } else {
+                    timed.claim(pattern).map(Some)
+                };
+                match receive_whole(
+                    claimed.map_err(Code::of_looking)?.ok_or(Code::PENDING)?,
+                    limit,
+                )? {
+                    Err(Error::Withdrawn(_)) => {}
+                    Err(Error::TimedOut) => return Err(Code::PENDING),
+                    outcome => return Ok(outcome),
+                }
+            }
+        })?;
+        let hand_over = |(memory, status): (Allocation, _)| {
+            data.set(ManuallyDrop::new(memory).0);
+            status
+        };
+        report(outcome.map(hand_over), status)
+    })
+}

@@ -1,0 +1,162 @@
+/* Every pointer that must not be NULL, one at a time. */
+#include "rig.h"
+
+#define NEEDS(name, call) INVALID("`" #name "` is NULL", call)
+
+CASE(a_null_pointer_is_an_error_that_names_it) {
+    byway_endpoint *made;
+    byway_address address = {{0}};
+    byway_peer peer;
+    byway_event event;
+    byway_request request;
+    byway_completion done;
+    byway_queue *queue, *new_queue;
+    byway_group *group, *new_group;
+    byway_window *window, *new_window;
+    byway_remote *new_remote;
+    byway_key key;
+    char *text, digits[BYWAY_ADDRESS_TEXT_SIZE];
+    void *data;
+    size_t count;
+    uint16_t port;
+    int word = 0;
+    open_pair(0);
+    byway_endpoint *endpoint = near.endpoint;
+    OK(byway_queue_create(endpoint, &queue));
+    OK(byway_group_create(endpoint, 1, &near.peer, 1, 0, &group));
+    OK(byway_window_allocate(far.endpoint, 8, NULL, &window));
+    send_key(far, window);
+    byway_remote *remote = receive_key(near);
+
+    NEEDS(endpoint, byway_open(NULL, NULL));
+    NEEDS(endpoint, byway_join(NULL, NULL, &new_group));
+    NEEDS(world, byway_join(NULL, &made, NULL));
+    NEEDS(endpoint, byway_telemetry(NULL, &text));
+    NEEDS(text, byway_telemetry(endpoint, NULL));
+    NEEDS(endpoint, byway_get_address(NULL, &address));
+    NEEDS(address, byway_get_address(endpoint, NULL));
+    NEEDS(address, byway_address_to_text(NULL, digits));
+    NEEDS(text, byway_address_to_text(&address, NULL));
+    NEEDS(text, byway_address_from_text(NULL, &address));
+    NEEDS(address, byway_address_from_text("", NULL));
+    NEEDS(endpoint, byway_get_port(NULL, &port));
+    NEEDS(port, byway_get_port(endpoint, NULL));
+    NEEDS(endpoint, byway_add_peer(NULL, &address, 64, &peer));
+    NEEDS(address, byway_add_peer(endpoint, NULL, 64, &peer));
+    NEEDS(peer, byway_add_peer(endpoint, &address, 64, NULL));
+    NEEDS(endpoint, byway_connect(NULL, "", &peer, 0));
+    NEEDS(service, byway_connect(endpoint, NULL, &peer, 0));
+    NEEDS(peer, byway_connect(endpoint, "", NULL, 0));
+    NEEDS(endpoint, byway_transports_to(NULL, 0, &text, 0));
+    NEEDS(endpoint, byway_remove_peer(NULL, 0, 0));
+    NEEDS(endpoint, byway_cut_off(NULL, 0));
+    NEEDS(endpoint, byway_stop_accepting(NULL));
+    NEEDS(endpoint, byway_next_event(NULL, &event, 0));
+    NEEDS(event, byway_next_event(endpoint, NULL, 0));
+
+    NEEDS(endpoint, byway_wait(NULL, 1, NULL, 0));
+    NEEDS(endpoint, byway_test(NULL, 1, NULL));
+    NEEDS(endpoint, byway_cancel(NULL, 1));
+    NEEDS(endpoint, byway_queue_create(NULL, &new_queue));
+    NEEDS(queue, byway_queue_create(endpoint, NULL));
+    NEEDS(queue, byway_queue_add(NULL, 1, NULL));
+    NEEDS(queue, byway_queue_wait(NULL, &done, 1, &count, 0));
+    NEEDS(completions, byway_queue_wait(queue, NULL, 1, &count, 0));
+    NEEDS(count, byway_queue_wait(queue, &done, 1, NULL, 0));
+    NEEDS(endpoint, byway_get_fd(NULL, &word));
+    NEEDS(fd, byway_get_fd(endpoint, NULL));
+    NEEDS(endpoint, byway_arm(NULL));
+
+    NEEDS(endpoint, byway_send(NULL, 0, 0, "", 1, 0));
+    NEEDS(data, byway_send(endpoint, 0, 0, NULL, 1, 0));
+    NEEDS(endpoint, byway_send_with(NULL, 0, 0, "", 1, NULL, 0));
+    NEEDS(endpoint, byway_isend(NULL, 0, 0, "", 1, NULL, &request));
+    NEEDS(request, byway_isend(endpoint, 0, 0, "", 1, NULL, NULL));
+    NEEDS(endpoint, byway_send_copy(NULL, 0, 0, "", 1));
+    NEEDS(endpoint, byway_recv(NULL, 0, 0, &word, 1, NULL, 0));
+    NEEDS(buffer, byway_recv(endpoint, 0, 0, NULL, 1, NULL, 0));
+    NEEDS(endpoint, byway_recv_with(NULL, 0, 0, &word, 1, NULL, NULL, 0));
+    NEEDS(endpoint, byway_irecv(NULL, 0, 0, &word, 1, NULL, &request));
+    NEEDS(request, byway_irecv(endpoint, 0, 0, &word, 1, NULL, NULL));
+    NEEDS(endpoint, byway_probe(NULL, 0, 0, 0, NULL, 0));
+    NEEDS(endpoint, byway_recv_alloc(NULL, 0, 0, 0, 1, &data, NULL, 0));
+    NEEDS(data, byway_recv_alloc(endpoint, 0, 0, 0, 1, NULL, NULL, 0));
+
+    NEEDS(endpoint, byway_group_create(NULL, 1, &near.peer, 1, 0, &new_group));
+    NEEDS(members, byway_group_create(endpoint, 1, NULL, 1, 0, &new_group));
+    NEEDS(group, byway_group_create(endpoint, 1, &near.peer, 1, 0, NULL));
+    NEEDS(group, byway_member(NULL, 0, &peer));
+    NEEDS(peer, byway_member(group, 0, NULL));
+    NEEDS(group, byway_broadcast(NULL, 0, &word, 1, 0));
+    NEEDS(data, byway_broadcast(group, 0, NULL, 1, 0));
+    NEEDS(group, byway_allgather(NULL, &word, 1, &word, 0));
+    NEEDS(part, byway_allgather(group, NULL, 1, &word, 0));
+    NEEDS(all, byway_allgather(group, &word, 1, NULL, 0));
+    NEEDS(group, byway_allreduce(NULL, &word, 1, BYWAY_INT32, BYWAY_SUM, 0));
+    NEEDS(numbers, byway_allreduce(group, NULL, 1, BYWAY_INT32, BYWAY_SUM, 0));
+
+    NEEDS(endpoint, byway_window_allocate(NULL, 1, NULL, &new_window));
+    NEEDS(window, byway_window_allocate(endpoint, 1, NULL, NULL));
+    NEEDS(endpoint, byway_window_over(NULL, &word, 1, NULL, &new_window));
+    NEEDS(memory, byway_window_over(endpoint, NULL, 1, NULL, &new_window));
+    NEEDS(window, byway_window_over(endpoint, &word, 1, NULL, NULL));
+    NEEDS(window, byway_window_key(NULL, 0, 1, BYWAY_READ, &key));
+    NEEDS(key, byway_window_key(window, 0, 1, BYWAY_READ, NULL));
+    NEEDS(window, byway_revoke(NULL, 1, 0));
+    NEEDS(endpoint, byway_attach(NULL, "", 1, &new_remote, 0));
+    NEEDS(key, byway_attach(endpoint, NULL, 1, &new_remote, 0));
+    NEEDS(remote, byway_attach(endpoint, "", 1, NULL, 0));
+    NEEDS(endpoint, byway_attach_by_id(NULL, 0, 1, &new_remote, 0));
+    NEEDS(remote, byway_attach_by_id(endpoint, 0, 1, NULL, 0));
+    NEEDS(endpoint, byway_iattach(NULL, "", 1, &new_remote, &request));
+    NEEDS(remote, byway_iattach(endpoint, "", 1, NULL, &request));
+    NEEDS(request, byway_iattach(endpoint, "", 1, &new_remote, NULL));
+
+    byway_type type = BYWAY_INT32;
+    NEEDS(remote, byway_put(NULL, 0, "", 1, NULL, 0));
+    NEEDS(data, byway_put(remote, 0, NULL, 1, NULL, 0));
+    NEEDS(request, byway_iput(remote, 0, "", 1, NULL, NULL));
+    NEEDS(remote, byway_get(NULL, 0, &word, 1, NULL, 0));
+    NEEDS(buffer, byway_get(remote, 0, NULL, 1, NULL, 0));
+    NEEDS(request, byway_iget(remote, 0, &word, 1, NULL, NULL));
+    NEEDS(remote, byway_accumulate(NULL, 0, &word, 4, type, BYWAY_SUM, NULL, 0));
+    NEEDS(operands, byway_accumulate(remote, 0, NULL, 4, type, BYWAY_SUM, NULL, 0));
+    NEEDS(request, byway_iaccumulate(remote, 0, &word, 4, type, BYWAY_SUM, NULL, NULL));
+    NEEDS(remote, byway_fetch_op(NULL, 0, type, BYWAY_SUM, &word, &word, 0));
+    NEEDS(operand, byway_fetch_op(remote, 0, type, BYWAY_SUM, NULL, &word, 0));
+    NEEDS(old, byway_fetch_op(remote, 0, type, BYWAY_SUM, &word, NULL, 0));
+    NEEDS(remote, byway_compare_swap(NULL, 0, type, &word, &word, &word, 0));
+    NEEDS(expected, byway_compare_swap(remote, 0, type, NULL, &word, &word, 0));
+    NEEDS(desired, byway_compare_swap(remote, 0, type, &word, NULL, &word, 0));
+    NEEDS(old, byway_compare_swap(remote, 0, type, &word, &word, NULL, 0));
+    NEEDS(endpoint, byway_flush(NULL, 0, 0));
+
+    byway_paging paging = BYWAY_PAGING(4);
+    byway_pages *pages;
+    NEEDS(local, byway_pages_by_index(NULL, &word, &paging, &word, 1, type, &pages));
+    NEEDS(local_indices, byway_pages_by_index(&paging, NULL, &paging, &word, 1, type, &pages));
+    NEEDS(remote, byway_pages_by_index(&paging, &word, NULL, &word, 1, type, &pages));
+    NEEDS(remote_indices, byway_pages_by_index(&paging, &word, &paging, NULL, 1, type, &pages));
+    NEEDS(pages, byway_pages_by_index(&paging, &word, &paging, &word, 1, type, NULL));
+    NEEDS(ranges, byway_pages_by_range(NULL, 1, &pages));
+    NEEDS(pages, byway_pages_by_range(NULL, 0, NULL));
+    OK(byway_pages_by_range(NULL, 0, &pages));
+    byway_part part = {window, remote, pages};
+    NEEDS(parts, byway_transfer(BYWAY_READ, NULL, 1, NULL, 0));
+    NEEDS(local, byway_transfer(BYWAY_READ, &(byway_part){NULL, remote, pages}, 1, NULL, 0));
+    NEEDS(remote, byway_transfer(BYWAY_READ, &(byway_part){window, NULL, pages}, 1, NULL, 0));
+    NEEDS(pages, byway_transfer(BYWAY_READ, (byway_part[]){part, {window, remote, NULL}}, 2, NULL, 0));
+    NEEDS(notification->data, byway_transfer(BYWAY_READ, &part, 1, &(byway_notification){1, NULL, 1}, 0));
+    NEEDS(request, byway_itransfer(BYWAY_READ, &part, 1, NULL, 0, NULL));
+    byway_pages_free(pages);
+    byway_pages_free(NULL);
+
+    CHECK(!byway_pages_len(NULL));
+    CHECK(!byway_rank(NULL) && !byway_size(NULL));
+    CHECK(!byway_window_data(NULL) && !byway_window_len(NULL));
+    CHECK(byway_remote_owner(NULL) == BYWAY_ANY_PEER && !byway_remote_len(NULL));
+    OK(byway_queue_free(NULL));
+    OK(byway_group_free(NULL));
+    OK(byway_detach(NULL));
+    close_pair();
+}
