@@ -132,10 +132,12 @@ impl Base {
         match channel.sequence.turn_of(prefix.sequence, has_one_lane)? {
             Turn::Now => {
                 channel.mark_received(&prefix);
-                if channel.sequence.would_end_doubt(prefix.sequence)
-                    && Eager::parse(header).is_some()
-                {
-                    channel.expect_messages_on(rail);
+                if channel.sequence.would_end_doubt(prefix.sequence) {
+                    match Eager::parse(header) {
+                        Some(_) => channel.expect_messages_on(rail),
+                        // The doubt keeps up with the numbers, which wrap.
+                        None => channel.sequence.begin_doubt(prefix.sequence),
+                    }
                 }
                 Ok(Arrival::Usable)
             }

@@ -3,12 +3,13 @@
 //! A peer is told before a notification, a detach or a goodbye, and otherwise by a timer that runs only
 //! while something is untold. A flush tells nothing, since it need not wake the owner at all.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use byway_btl::Btl;
 
 use super::state::Queued;
-use super::{Channels, Outlet};
+use super::{Channel, Channels, Outlet};
 use crate::clock::now;
 use crate::types::{Peer, Violation, WindowBytes};
 use crate::wire::Body;
@@ -30,6 +31,18 @@ impl ReportTimer {
     }
 }
 
+impl Channel {
+    fn queue_reports(&mut self, ready_peers: &mut VecDeque<Peer>) {
+        while self.is_open()
+            && !self.is_closing()
+            && let Some(report) = self.next_report()
+        {
+            self.enqueue(Queued::Control(report, Vec::new()));
+            self.schedule(ready_peers);
+        }
+    }
+}
+
 impl Channels {
     /// Counts accesses to a peer's windows that have succeeded.
     pub fn count_accesses(&mut self, peer: Peer, bytes: WindowBytes, is_mapped: bool) {
@@ -41,10 +54,8 @@ impl Channels {
 
     /// Queues a report of all that a peer has yet to hear, if there is anything.
     pub fn report(&mut self, peer: Peer) {
-        while let Some(channel) = self.get(peer).filter(|it| it.is_open() && !it.is_closing())
-            && let Some(report) = channel.next_report()
-        {
-            self.post(peer, report);
+        if let Some(channel) = self.peers.channel(peer) {
+            channel.queue_reports(&mut self.ready_peers);
         }
     }
 
@@ -63,9 +74,11 @@ impl Channels {
     pub fn report_to_all(&mut self) {
         self.reports.due = None;
         let is_report = |queued: &Queued| matches!(queued, Queued::Control(Body::Report { .. }, _));
-        let owed = self.peers.channels().filter(|it| it.meter.has_news);
-        let owed = owed.filter(|it| !it.queue.iter().any(is_report)).map(|it| it.peer);
-        Vec::from_iter(owed).into_iter().for_each(|peer| self.report(peer));
+        for channel in self.peers.channels() {
+            if channel.meter.has_news && !channel.queue.iter().any(is_report) {
+                channel.queue_reports(&mut self.ready_peers);
+            }
+        }
     }
 
     pub fn hear_report(&mut self, peer: Peer, report: Body) -> Result<(), Violation> {

@@ -58,6 +58,12 @@ impl Scope {
         if !self.rights.contains(right) {
             return Err(Error::Forbidden(right));
         }
+        self.check_place(at, len, right, element)
+    }
+
+    /// The same, for a right that is known to be given.
+    #[inline(always)]
+    pub fn check_place(&self, at: Place, len: usize, right: Rights, element: usize) -> Result<()> {
         let (offset, extent) = (at.offset, at.layout.map_or(len, Strided::extent));
         if offset.checked_add(extent).is_none_or(|end| end > self.len) {
             return Err(Error::OutsideWindow { offset, len: extent, size: self.len });

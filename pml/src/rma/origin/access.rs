@@ -206,7 +206,12 @@ impl Origin {
         let (len, attachment) = (local.remaining(), self.attachment(id));
         let is_allowed = len < attachment.copy_limits[usize::from(IS_PUT)];
         let Some(view) = attachment.view.filter(|_| is_allowed) else { return Ok(false) };
-        attachment.scope.check(at, len, Rights::empty(), 1)?;
+        attachment.scope.check_place(
+            at,
+            len,
+            if IS_PUT { Rights::WRITE } else { Rights::READ },
+            1,
+        )?;
         match IS_PUT {
             true => attachment.uncounted.written += len as u64,
             false => attachment.uncounted.read += len as u64,
