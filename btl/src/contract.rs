@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use crate::{Attributes, Error, SharedMemory, Source};
+use crate::{Attributes, Convertor, Error, SharedMemory, Source};
 
 /// The PML's name for a peer, which a BTL repeats in everything that it reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -271,6 +271,12 @@ impl<'a> List<'a> {
         let offset = self.remote.offset.saturating_add(piece.offset);
         (Local::new(memory, self.registration), Remote { offset, ..self.remote })
     }
+
+    /// Starts the first piece alone, as a put or a get.
+    pub(crate) fn start_first(self, start: impl FnOnce(Local, Remote) -> Attempt) -> ListAttempt {
+        let (local, remote) = self.sides(&self.pieces[0]);
+        Ok(start(local, remote)?.map(|posted| (1, posted)))
+    }
 }
 
 /// The fate of a [`List`]: as an [`Attempt`], with the number of its first pieces that were started.
@@ -321,7 +327,9 @@ pub trait Batch {
 ///
 /// # Safety
 /// The memory that [`landing`](Self::landing) returns must be `len` bytes long, and stay writable until
-/// `landed` is called for it or the link is disconnected.
+/// `landed` is called for it or the link is disconnected. The memory that
+/// [`scattering`](Self::scattering) describes must stay writable until the sink is next called or the
+/// poll ends.
 pub unsafe trait Sink {
     /// A fragment arrived.
     fn fragment(&mut self, peer: PeerIndex, header: &[u8], payload: &[u8]) -> Appetite;
@@ -339,7 +347,23 @@ pub unsafe trait Sink {
     /// is such a place, the BTL fills it and calls [`landed`](Self::landed), not `fragment`.
     fn landing(&mut self, peer: PeerIndex, header: &[u8], len: usize) -> Option<*mut u8>;
 
-    /// The payload that `landing` gave a place for is all there.
+    /// Asks where a payload for which `landing` gave no place may be received in place, from its
+    /// byte `offset` on. The answer is good for one read, and the BTL asks again before the next, so
+    /// the sink can take its memory back while a peer is stopped in mid-frame.
+    ///
+    /// After a first answer of `Some` the BTL may still deliver the payload by `fragment`. Otherwise
+    /// it calls [`landed`](Self::landed), and discards the bytes for which it was given no room.
+    fn scattering(
+        &mut self,
+        _peer: PeerIndex,
+        _header: &[u8],
+        _len: usize,
+        _offset: usize,
+    ) -> Option<Convertor> {
+        None
+    }
+
+    /// The payload that `landing` or `scattering` gave a place for is all there.
     fn landed(&mut self, peer: PeerIndex, header: &[u8], len: usize);
 
     /// An operation is complete. `value` is the old word of an atomic, and otherwise 0.
@@ -442,6 +466,26 @@ pub unsafe trait Btl: Send {
         urgency: Urgency,
     ) -> Posted;
 
+    /// Sends one fragment with as much of `data` as one can hold, and moves `data` past it. It is
+    /// for long data that does not lie side by side, which a descriptor cannot leave in place.
+    /// `None` means busy, and then `data` has not moved.
+    ///
+    /// # Safety
+    /// The data, and its layout or list of slices, must stay readable until the send completes or
+    /// the link is disconnected.
+    unsafe fn send_gathered(
+        &mut self,
+        link: Link,
+        header: &[u8],
+        data: &mut Source,
+        token: Token,
+        urgency: Urgency,
+    ) -> Option<Posted> {
+        let descriptor = self.prepare_src(link, header, data)?;
+        // SAFETY: the descriptor is fresh, and the caller keeps the data.
+        Some(unsafe { self.send(link, descriptor, token, urgency) })
+    }
+
     /// Hands everything that is held under [`Urgency::Hold`] to the transport.
     fn push(&mut self) {}
 
@@ -488,9 +532,8 @@ pub unsafe trait Btl: Send {
     /// # Safety
     /// As for [`put`](Self::put), for every piece.
     unsafe fn put_list(&mut self, link: Link, list: List, token: Token) -> ListAttempt {
-        let (from, to) = list.sides(&list.pieces[0]);
         // SAFETY: passed on to the caller.
-        Ok(unsafe { self.put(link, from, to, token) }?.map(|posted| (1, posted)))
+        list.start_first(|from, to| unsafe { self.put(link, from, to, token) })
     }
 
     /// As [`put_list`](Self::put_list), for gets.
@@ -498,9 +541,8 @@ pub unsafe trait Btl: Send {
     /// # Safety
     /// As for [`get`](Self::get), for every piece.
     unsafe fn get_list(&mut self, link: Link, list: List, token: Token) -> ListAttempt {
-        let (to, from) = list.sides(&list.pieces[0]);
         // SAFETY: passed on to the caller.
-        Ok(unsafe { self.get(link, to, from, token) }?.map(|posted| (1, posted)))
+        list.start_first(|to, from| unsafe { self.get(link, to, from, token) })
     }
 
     /// Applies an atomic to a peer's memory. It is never [`Posted::Done`], since it yields a value.
@@ -559,6 +601,16 @@ unsafe impl Sink for &mut dyn Sink {
 
     fn landing(&mut self, peer: PeerIndex, header: &[u8], len: usize) -> Option<*mut u8> {
         (**self).landing(peer, header, len)
+    }
+
+    fn scattering(
+        &mut self,
+        peer: PeerIndex,
+        header: &[u8],
+        len: usize,
+        offset: usize,
+    ) -> Option<Convertor> {
+        (**self).scattering(peer, header, len, offset)
     }
 
     fn landed(&mut self, peer: PeerIndex, header: &[u8], len: usize) {

@@ -10,12 +10,15 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use zerocopy::IntoBytes;
 
+use crate::list::{CheckedList, Direction, start_alone};
 use crate::*;
 
 type OwnSegment = Segment<()>;
 
 const MAX_FRAGMENT: usize = 32 << 10;
 const QUEUE_BYTES: usize = 256 << 10;
+/// The most that one call copies.
+const MAX_TRANSFER: usize = 4 << 20;
 
 /// The `self` BTL.
 pub struct Own {
@@ -44,7 +47,7 @@ impl Default for Own {
             endurance: Duration::MAX,
             rdma: Some(Rdma {
                 segment_len: OwnSegment::LEN,
-                max_transfer: 4 << 20,
+                max_transfer: MAX_TRANSFER,
                 unregistered_limit: usize::MAX,
                 break_even: 0,
                 put: true,
@@ -60,9 +63,16 @@ impl Default for Own {
 }
 
 impl Own {
-    fn locate(remote: Remote, len: usize) -> Result<*mut u8, Error> {
-        let address = OwnSegment::parse(remote.segment)?.locate(remote.offset, len)?;
-        Ok(std::ptr::with_exposed_provenance_mut(address as usize))
+    /// # Safety
+    /// As for [`Btl::put_list`] or [`Btl::get_list`].
+    #[inline]
+    unsafe fn copy(direction: Direction, list: List) -> ListAttempt {
+        let segment = OwnSegment::parse(list.remote.segment)?;
+        let checked = CheckedList::new(&list, &segment, (usize::MAX, MAX_TRANSFER))?;
+        let there = std::ptr::with_exposed_provenance_mut(segment.start() as usize);
+        // SAFETY: the caller vouches for both sides.
+        unsafe { checked.copy(direction, there) };
+        Ok(Some((checked.len(), Posted::Done)))
     }
 
     fn commit(&mut self, descriptor: Descriptor) {
@@ -136,17 +146,23 @@ unsafe impl Btl for Own {
     }
 
     unsafe fn put(&mut self, _: Link, from: Local, to: Remote, _: Token) -> Attempt {
-        let len = from.memory.len();
-        // SAFETY: the caller vouches for both sides, and the range lies within the segment.
-        unsafe { byway_process::racy::copy(from.memory.cast(), Self::locate(to, len)?, len) };
-        Ok(Some(Posted::Done))
+        // SAFETY: passed on to the caller.
+        start_alone((from, to), |list| unsafe { Self::copy(Direction::Write, list) })
     }
 
     unsafe fn get(&mut self, _: Link, to: Local, from: Remote, _: Token) -> Attempt {
-        let len = to.memory.len();
-        // SAFETY: as in `put`.
-        unsafe { byway_process::racy::copy(Self::locate(from, len)?, to.memory.cast(), len) };
-        Ok(Some(Posted::Done))
+        // SAFETY: passed on to the caller.
+        start_alone((to, from), |list| unsafe { Self::copy(Direction::Read, list) })
+    }
+
+    unsafe fn put_list(&mut self, _: Link, list: List, _: Token) -> ListAttempt {
+        // SAFETY: passed on to the caller.
+        unsafe { Self::copy(Direction::Write, list) }
+    }
+
+    unsafe fn get_list(&mut self, _: Link, list: List, _: Token) -> ListAttempt {
+        // SAFETY: passed on to the caller.
+        unsafe { Self::copy(Direction::Read, list) }
     }
 
     fn poll(&mut self, _now: Instant, sink: &mut impl Sink) {

@@ -51,6 +51,11 @@ impl<K: FromBytes + IntoBytes + Immutable + Copy> Segment<K> {
         }
     }
 
+    /// The address of its first byte.
+    pub fn start(&self) -> u64 {
+        self.address.get()
+    }
+
     /// The bytes that the segment covers.
     pub fn size(&self) -> u64 {
         self.len.get()

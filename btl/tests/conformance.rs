@@ -1,11 +1,13 @@
-//! The conformance suite on `self`, `sm` and the mocks.
+//! The conformance suite on `self`, `sm`, Byway's own RoCE engine and the mocks.
 
 use std::time::Instant;
 
 use byway_btl::own::Own;
 use byway_btl::sm::{DEFAULT_SLOTS, Sm};
 use byway_btl::testing::{Bench, Mock, Probe, Quirks};
+use byway_btl::verbs::{PortOptions, Verbs};
 use byway_btl::{Armed, Btl, Path, conformance};
+use byway_verbs::roce::{Progress, Roce};
 
 fn this_process() -> Path {
     Path::Unix { pid: Some(std::process::id()) }
@@ -14,6 +16,14 @@ fn this_process() -> Path {
 fn sm(slots: u32) -> Bench<Sm> {
     // SAFETY: a bench gives each card to the other end alone.
     let open = || unsafe { Sm::open(slots) }.unwrap();
+    Bench::new(open(), open(), this_process())
+}
+
+fn engine() -> Bench<Verbs<Roce>> {
+    let open = || {
+        let roce = Roce::open(&"udp/lo".parse().unwrap(), Progress::Thread).unwrap();
+        Verbs::open(&roce, None, &PortOptions::default()).unwrap()
+    };
     Bench::new(open(), open(), this_process())
 }
 
@@ -29,6 +39,7 @@ fn slow_to_quiesce() -> Quirks {
 conformance!(own, Bench::own(Own::default()));
 conformance!(shared_memory, sm(DEFAULT_SLOTS));
 conformance!(two_slot_rings, sm(2));
+conformance!(own_engine, engine());
 conformance!(no_key, mock::<0>(Quirks::default()));
 conformance!(key_of_64_bytes, mock::<64>(Quirks { put: false, ..Quirks::default() }));
 conformance!(key_of_256_bytes, mock::<256>(Quirks { get: false, ..Quirks::default() }));

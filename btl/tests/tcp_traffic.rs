@@ -20,20 +20,6 @@ fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|i| (i % 251) as u8).collect()
 }
 
-/// Sleeps and polls until the link is reported down, and returns why.
-fn downfall(end: &mut End<Tcp>) -> Error {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    loop {
-        if let Some((_, error)) = end.record.down.pop() {
-            return error;
-        }
-        let _ = end.btl.arm();
-        assert_eq!(sleep_on([end.btl.signal().unwrap()], Some(deadline)), [true]);
-        assert!(Instant::now() < deadline, "the link stayed up");
-        end.poll();
-    }
-}
-
 /// Sends all of `data` in place, with no poll. Returns `None` if the link is busy.
 fn post(end: &mut End<Tcp>, data: &'static [u8]) -> Option<Posted> {
     let descriptor = end.btl.prepare_src(end.link, b"large", &mut data.into())?;
@@ -54,6 +40,60 @@ fn a_held_burst_takes_one_write_and_one_read() {
         assert_eq!(bench.receive().1, turn.to_ne_bytes());
     }
     assert_eq!((counter(bench.near(), "writes"), counter(bench.far(), "reads")), (1, 1));
+}
+
+/// Sends a longest frame from blocks of this length, with no poll. The data is what is to arrive.
+fn gather(end: &mut End<Tcp>, block: usize) -> (Posted, Vec<u8>) {
+    let len = end.btl.attributes().max_fragment;
+    let layout =
+        Box::leak(Box::new(Strided::of::<u8>(block, &[(len / block, block + 1)]).unwrap()));
+    let mut source = Source::strided(pattern(layout.extent()).leak(), layout).unwrap();
+    let mut data = vec![0; len];
+    { source }.pack(&mut data);
+    // SAFETY: the data and its layout are leaked.
+    let posted =
+        unsafe { end.btl.send_gathered(end.link, b"pages", &mut source, Token(1), Urgency::Now) };
+    (posted.expect("the link has room"), data)
+}
+
+/// Sends frames from blocks of 4 KiB until one is only partly written, and gives their number.
+fn gather_until_pending(end: &mut End<Tcp>) -> (usize, Vec<u8>) {
+    let mut frames = (1..100).map(|count| (count, gather(end, 4096)));
+    let (count, (_, data)) = frames.find(|(_, (posted, _))| *posted == Posted::Pending).unwrap();
+    (count, data)
+}
+
+#[test]
+fn only_long_blocks_leave_and_land_in_place() {
+    for (block, is_in_place) in [(512, false), (1024, true)] {
+        let mut bench = bench();
+        bench.far().record.offers_blocks = Some(block);
+        let (posted, data) = gather(bench.near(), block);
+        assert!(is_in_place || posted == Posted::Done);
+        assert!(bench.receive().1 == data);
+        assert_eq!(counter(bench.far(), "bytes_landed_in_place") > 0, is_in_place);
+    }
+}
+
+#[test]
+fn scattered_memory_can_be_taken_back_while_the_sender_is_stopped_in_mid_frame() {
+    let mut bench = bench();
+    bench.far().record.offers_blocks = Some(4096);
+    let (count, data) = gather_until_pending(bench.near());
+    let far = bench.far();
+    far.sleep_until(|record| (record.fragments.len() == count - 1).then_some(()));
+    (0..100).for_each(|_| far.poll());
+    far.record.is_recalled = true;
+    let landed = counter(far, "bytes_landed_in_place");
+
+    bench.complete(Posted::Pending, Token(1));
+    bench.send(b"after", "more".into(), Urgency::Now);
+    (1..count).for_each(|_| assert!(bench.receive().1 == data));
+    let cut = bench.receive().1;
+    let kept = cut.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+    assert!(kept < data.len() && cut[..kept] == data[..kept]);
+    assert_eq!(counter(bench.far(), "bytes_landed_in_place"), landed);
+    assert_eq!(bench.receive(), (b"after".into(), b"more".into()));
 }
 
 #[test]
@@ -99,7 +139,7 @@ fn the_end_of_the_stream_comes_after_its_data() {
     }
     let End { btl, link, .. } = bench.near();
     btl.disconnect(*link);
-    assert!(matches!(downfall(bench.far()), Error::Closed));
+    assert!(matches!(bench.far().next_failure().1, Error::Closed));
     assert_eq!(bench.far().record.fragments.len(), 10);
 }
 
@@ -112,7 +152,7 @@ fn a_reset_that_a_write_notices_comes_after_the_data() {
     let End { btl, link, .. } = bench.far();
     let mut send = || btl.sendi(*link, b"late", &mut "".into(), Urgency::Now);
     assert!((0..1_000_000).any(|_| matches!(send(), Sendi::Busy)));
-    assert!(matches!(downfall(bench.far()), Error::Closed));
+    assert!(matches!(bench.far().next_failure().1, Error::Closed));
     assert_eq!(bench.far().record.fragments.len(), 1);
 }
 

@@ -6,8 +6,6 @@
 
 #![cfg(feature = "ibv")]
 
-use std::time::{Duration, Instant};
-
 use byway_btl::testing::Bench;
 use byway_btl::verbs::{Ibv, PortOptions, Verbs};
 use byway_btl::*;
@@ -32,15 +30,7 @@ fn a_vanished_peer_gives_link_down() {
     let far = bench.far();
     far.btl.disconnect(far.link);
     bench.send(b"anyone?", Source::EMPTY, Urgency::Now);
-    let (near, deadline) = (bench.near(), Instant::now() + Duration::from_secs(60));
-    while near.record.down.is_empty() {
-        if near.btl.arm() != Armed::Busy {
-            sleep_on([near.btl.signal().unwrap()], Some(deadline));
-        }
-        assert!(Instant::now() < deadline, "the failure woke no one");
-        near.poll();
-    }
-    assert!(near.record.down[0].1.to_string().contains("retries exceeded"));
+    assert!(bench.near().next_failure().1.to_string().contains("retries exceeded"));
 }
 
 #[test]

@@ -3,6 +3,8 @@
 
 #[path = "verbs_fake/failures.rs"]
 mod failures;
+#[path = "verbs_fake/lists.rs"]
+mod lists;
 #[path = "verbs_fake/memory.rs"]
 mod memory;
 #[path = "verbs_fake/stalls.rs"]

@@ -150,6 +150,18 @@ unsafe impl Btl for AnyBtl {
         unsafe { each!(self, btl => btl.send(link, what, token, by)) }
     }
 
+    unsafe fn send_gathered(
+        &mut self,
+        link: Link,
+        header: &[u8],
+        data: &mut Source,
+        token: Token,
+        by: Urgency,
+    ) -> Option<Posted> {
+        // SAFETY: passed on to the caller.
+        unsafe { each!(self, btl => btl.send_gathered(link, header, data, token, by)) }
+    }
+
     #[inline]
     fn push(&mut self) {
         each!(self, btl => btl.push());

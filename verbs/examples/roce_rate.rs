@@ -10,7 +10,7 @@ use byway_verbs::roce::{Progress, Roce};
 use byway_verbs::*;
 
 const DEPTH: u32 = 128;
-const CHAIN: usize = SendChain::CAPACITY;
+const CHAIN: usize = 16;
 const LONG: usize = 64 << 10;
 
 type Outcome<T> = std::result::Result<T, Box<dyn Error>>;

@@ -44,7 +44,7 @@ unsafe impl Send for SendChain<'_> {}
 
 impl<'data> SendChain<'data> {
     /// The most requests in a chain. They may have 64 scatter entries between them.
-    pub const CAPACITY: usize = 16;
+    pub const CAPACITY: usize = 32;
 
     /// An empty chain.
     #[inline]

@@ -72,6 +72,11 @@ impl<'a> Source<'a> {
         len
     }
 
+    /// Moves past `len` bytes, or as many as remain.
+    pub fn skip(&mut self, len: usize) {
+        self.0.skip(len);
+    }
+
     /// If the bytes lie side by side, moves past up to `limit` of them and says where they are.
     #[inline]
     pub fn take_in_place(&mut self, limit: usize) -> Option<*const [u8]> {

@@ -100,6 +100,33 @@ impl Convertor {
         matches!(self.shape, Shape::Contiguous).then(|| self.base.wrapping_add(self.position))
     }
 
+    /// Moves past `len` bytes, or as many as remain.
+    #[inline]
+    pub fn skip(&mut self, len: usize) {
+        self.position += len.min(self.remaining());
+    }
+
+    /// Whether the remaining bytes lie in blocks of at least `len` bytes, on average and but for the
+    /// first and the last.
+    ///
+    /// # Safety
+    /// The description must still be alive.
+    pub(crate) unsafe fn has_blocks_of(mut self, len: usize) -> bool {
+        if let Shape::Strided(layout) = self.shape {
+            // SAFETY: the caller keeps the layout alive.
+            return unsafe { (*layout).block } >= len;
+        }
+        for _ in 0..self.remaining() / len + 2 {
+            if self.remaining() == 0 {
+                break;
+            }
+            // SAFETY: bytes remain, and the caller keeps the list alive.
+            let block = unsafe { self.stretch() };
+            self.skip(block.len);
+        }
+        self.remaining() == 0
+    }
+
     /// Describes `len` of the remaining bytes, from `offset`, or as many of those as exist.
     ///
     /// # Safety

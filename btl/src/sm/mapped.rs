@@ -15,14 +15,8 @@ const MAX_MAPPED: usize = 128;
 pub struct Mapped(Vec<([u64; 2], Option<SharedMemory>)>);
 
 impl Mapped {
-    /// Our address for `len` bytes at `offset` in a peer's segment, if that can be mapped.
-    pub fn locate(
-        &mut self,
-        process: &PeerProcess,
-        segment: SmSegment,
-        offset: u64,
-        len: usize,
-    ) -> Option<*mut u8> {
+    /// Our address for a peer's segment, if all of that can be mapped.
+    pub fn locate(&mut self, process: &PeerProcess, segment: SmSegment) -> Option<*mut u8> {
         let (identity, start) = segment.key().place()?;
         let entry = match self.0.iter().rposition(|(known, _)| *known == identity) {
             Some(at) => self.0.remove(at),
@@ -32,7 +26,7 @@ impl Mapped {
             self.0.remove(0);
         }
         let file = self.0.push_mut(entry).1.as_ref()?.as_ptr();
-        let at = usize::try_from(start.checked_add(offset)?).ok()?;
-        (at.checked_add(len)? <= file.len()).then(|| file.cast::<u8>().wrapping_add(at))
+        let fits = start.checked_add(segment.size())? <= file.len() as u64;
+        fits.then(|| file.cast::<u8>().wrapping_add(start as usize))
     }
 }

@@ -25,12 +25,15 @@ use self::canary::Canary;
 use self::doorbell::Doorbell;
 use self::pair::{Layout, Pair};
 use self::ring::{LARGE_BULK, MAX_PAYLOAD, SMALL_BULK, Size};
-use self::single_copy::{Direction, PeerProcess, SmSegment};
+use self::single_copy::{MAX_PIECES, PeerProcess, SmSegment};
+use crate::list::{CheckedList, Direction, start_alone};
 use crate::sync::{MembarrierCommand, Ordering, fence, membarrier};
 use crate::*;
 
 /// Short enough that the receiver starts to copy while the sender has most of its work left.
 const EAGER_LIMIT: usize = 8 << 10;
+/// The most that one call copies. The owner of the memory may have to wait that long to shut us out.
+const MAX_TRANSFER: usize = 2 << 20;
 /// An endpoint makes large rings only while it has fewer links than this, which bounds its memory.
 const LARGE_RINGS: usize = 8;
 /// A pair that stays silent for this many polls is parked.
@@ -94,7 +97,7 @@ pub struct Sm {
 }
 
 fn attributes() -> Attributes {
-    let mut rdma = Rdma::new(SmSegment::LEN, 2 << 20);
+    let mut rdma = Rdma::new(SmSegment::LEN, MAX_TRANSFER);
     rdma.unregistered_limit = usize::MAX;
     (rdma.put, rdma.get, rdma.map, rdma.cpu_driven) = (true, true, true, true);
     let mut attributes = Attributes::new("sm");
@@ -197,14 +200,16 @@ impl Sm {
         });
     }
 
-    unsafe fn copy(&mut self, link: Link, way: Direction, here: Local, there: Remote) -> Attempt {
-        let (segment, len) = (SmSegment::parse(there.segment)?, here.memory.len());
-        let address = segment.locate(there.offset, len)?;
+    /// # Safety
+    /// As for [`Btl::put_list`] or [`Btl::get_list`].
+    unsafe fn copy(&mut self, link: Link, way: Direction, list: List) -> ListAttempt {
+        let segment = SmSegment::parse(list.remote.segment)?;
+        let checked = CheckedList::new(&list, &segment, (MAX_PIECES, MAX_TRANSFER))?;
         let pair = Self::pair(&mut self.pairs, link);
-        let far = (address, pair.mapped.locate(&pair.process, segment, there.offset, len));
+        let far = (segment.start(), pair.mapped.locate(&pair.process, segment));
         // SAFETY: the caller vouches for the local memory and the segment, and a mapping holds it.
-        unsafe { pair.process.copy(pair.their_guard(), way, here.memory, far)? };
-        Ok(Some(Posted::Done))
+        unsafe { pair.process.copy(pair.their_guard(), way, checked, far)? };
+        Ok(Some((checked.len(), Posted::Done)))
     }
 }
 
@@ -345,12 +350,22 @@ unsafe impl Btl for Sm {
 
     unsafe fn put(&mut self, link: Link, from: Local, to: Remote, _: Token) -> Attempt {
         // SAFETY: passed on to the caller.
-        unsafe { self.copy(link, Direction::Write, from, to) }
+        start_alone((from, to), |list| unsafe { self.copy(link, Direction::Write, list) })
     }
 
     unsafe fn get(&mut self, link: Link, to: Local, from: Remote, _: Token) -> Attempt {
         // SAFETY: passed on to the caller.
-        unsafe { self.copy(link, Direction::Read, to, from) }
+        start_alone((to, from), |list| unsafe { self.copy(link, Direction::Read, list) })
+    }
+
+    unsafe fn put_list(&mut self, link: Link, list: List, _: Token) -> ListAttempt {
+        // SAFETY: passed on to the caller.
+        unsafe { self.copy(link, Direction::Write, list) }
+    }
+
+    unsafe fn get_list(&mut self, link: Link, list: List, _: Token) -> ListAttempt {
+        // SAFETY: passed on to the caller.
+        unsafe { self.copy(link, Direction::Read, list) }
     }
 
     fn map(&mut self, link: Link, segment: &[u8]) -> Result<SharedMemory, Error> {

@@ -17,7 +17,12 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::error::{During, Error};
+use crate::iovecs::Iovecs;
+use crate::list::{CheckedList, Direction};
 use crate::{Region, Segment, SharedMemory, sleep_on};
+
+/// The most pieces in one copy, which leaves room for the canary.
+pub const MAX_PIECES: usize = Iovecs::CAPACITY - 1;
 
 /// The key of an `sm` segment: which of the owner's files holds the memory, if any does.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -78,32 +83,33 @@ fn is_dead(pid: Pid) -> bool {
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum Direction {
-    Read,
-    Write,
-}
-
 /// # Safety
 /// As for [`PeerProcess::copy`].
+#[inline(never)]
 unsafe fn copy_by_kernel(
     (pid, canary): (Pid, u64),
     way: Direction,
-    local: *mut [u8],
+    list: CheckedList,
     address: u64,
 ) -> io::Result<()> {
     let call = match way {
         Direction::Read => libc::process_vm_readv,
         Direction::Write => libc::process_vm_writev,
     };
-    let part = |at: *mut u8, iov_len| libc::iovec { iov_base: at.cast(), iov_len };
-    let mut scratch = 0;
-    let here = [part(&raw mut scratch, 1), part(local.cast(), local.len())];
-    let there = [part(canary as *mut u8, 1), part(address as *mut u8, local.len())];
+    let (mut here, mut there, mut scratch) = (Iovecs::new(), Iovecs::new(), 0);
+    here.push(&raw mut scratch, 1);
+    there.push(canary as *mut u8, 1);
+    for piece in list.iter() {
+        here.push(piece.local, piece.len);
+        there.push((address + piece.offset) as *mut u8, piece.len);
+    }
+    let (ours, theirs, pid) = (here.entries(), there.entries(), pid.as_raw_pid());
     // SAFETY: the peer's canary is there to be overwritten, and the caller vouches for the rest.
-    match unsafe { call(pid.as_raw_pid(), here.as_ptr(), 2, there.as_ptr(), 2, 0) } {
+    match unsafe {
+        call(pid, ours.as_ptr(), ours.len() as _, theirs.as_ptr(), theirs.len() as _, 0)
+    } {
         -1 => Err(io::Error::last_os_error()),
-        moved if moved as usize == 1 + local.len() => Ok(()),
+        moved if moved as usize == here.bytes() => Ok(()),
         _ => Err(Errno::FAULT.into()),
     }
 }
@@ -126,15 +132,16 @@ impl PeerProcess {
         Self { pid, may_copy: sees_us, canary }
     }
 
-    /// Copies between `local` and the peer's `address`, which we may have `mapped` at one of ours.
+    /// Copies at most [`MAX_PIECES`] to or from the segment at the peer's `address`, which we may have
+    /// `mapped` at one of ours.
     ///
     /// # Safety
-    /// `local` must be valid for the direction, and the peer must have granted the range.
+    /// The local memory must be valid for the direction, and the peer must have granted the segment.
     pub unsafe fn copy(
         &self,
         copy_guard: &CopyGuard,
         direction: Direction,
-        local: *mut [u8],
+        list: CheckedList,
         (address, mapped): (u64, Option<*mut u8>),
     ) -> Result<(), Error> {
         let Some(pid) = self.pid.filter(|_| self.may_copy) else {
@@ -142,14 +149,9 @@ impl PeerProcess {
         };
         // SAFETY: the caller vouches for both ranges, and the owner waits for the copy to end.
         copy_guard.protect(|| unsafe {
-            match (mapped, direction) {
-                (Some(there), Direction::Read) => {
-                    byway_process::racy::copy(there, local.cast(), local.len())
-                }
-                (Some(there), Direction::Write) => {
-                    byway_process::racy::copy(local.cast(), there, local.len())
-                }
-                (None, _) => copy_by_kernel((pid, self.canary), direction, local, address)
+            match mapped {
+                Some(there) => list.copy(direction, there),
+                None => copy_by_kernel((pid, self.canary), direction, list, address)
                     .during("copy directly between processes")?,
             }
             Ok(())
@@ -189,6 +191,7 @@ impl PeerProcess {
 mod tests {
     use super::*;
     use crate::sm::canary::Canary;
+    use crate::{List, Piece, Remote};
 
     #[test]
     fn a_peer_in_mid_copy_is_shut_out_only_when_it_finishes_or_dies() {
@@ -212,10 +215,14 @@ mod tests {
     #[test]
     fn a_copy_moves_nothing_once_the_program_that_made_the_canary_is_gone() {
         let (canary, mut there) = (Canary::new().unwrap(), [0_u8; 4]);
-        let (us, address) = ((rustix::process::getpid(), canary.address()), &raw mut there as u64);
-        // SAFETY: both arrays outlive the call.
-        let write = |mut bytes: [u8; 4]| unsafe {
-            copy_by_kernel(us, Direction::Write, &raw mut bytes, address).is_ok()
+        let us = (rustix::process::getpid(), canary.address());
+        let segment = Segment::new(&raw mut there, ());
+        let write = |mut bytes: [u8; 4]| {
+            let pieces = [Piece { local: bytes.as_mut_ptr(), offset: 0, len: 4 }];
+            let list = List::new(&pieces, None, Remote::new(&[], 0));
+            let list = CheckedList::new(&list, &segment, (1, 4)).unwrap();
+            // SAFETY: both arrays outlive the call.
+            unsafe { copy_by_kernel(us, Direction::Write, list, segment.start()).is_ok() }
         };
         assert!(write([1; 4]));
         drop(canary);

@@ -3,12 +3,17 @@
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::iovecs::Iovecs;
 use crate::{Error, MAX_HEADER};
 
 /// The longest payload. Long enough that the calls around a fragment vanish beside its copy.
 pub(super) const MAX_PAYLOAD: usize = 512 << 10;
 /// Up to this length, to copy a payload is cheaper than to give it a system call of its own.
 pub(super) const COPY_LIMIT: usize = 16 << 10;
+/// Blocks shorter than this are cheaper to pack than to list for the kernel.
+pub(super) const SHORTEST_BLOCK: usize = 1 << 10;
+/// The most blocks of a payload that one system call takes. One more range comes before or after them.
+pub(super) const MAX_BLOCKS: usize = Iovecs::CAPACITY - 1;
 /// The most that comes before a payload.
 pub(super) const MAX_HEAD: usize = Prefix::LEN + MAX_HEADER;
 

@@ -74,7 +74,8 @@ pub fn tcp_frames(input: &mut Unstructured) -> Result<usize> {
     let (socket, mut shared) =
         (Socket::from(socket2::Socket::from(ours)), Shared::new().expect("an epoll"));
     let (mut inbound, mut record) = (Inbound::new(PEER), Record::default());
-    record.offers_landing = input.arbitrary()?;
+    (record.offers_landing, record.offers_blocks) =
+        *input.choose(&[(false, None), (true, None), (false, Some(8)), (false, Some(1025))])?;
     let (mut rest, mut has_failed) = (&stream[..], false);
     while !rest.is_empty() && !has_failed {
         let longest = *input.choose(&[4096, 200, 8])?;

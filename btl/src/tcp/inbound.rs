@@ -4,13 +4,12 @@
 //! the next read. A link keeps only the frame that a read cut short. The rest of that frame's
 //! payload is read straight to where it belongs, in the sink's memory if the sink has a place.
 
-use std::ptr::slice_from_raw_parts_mut;
-
 use super::buffer::{Buffer, Pool};
-use super::frame::{COPY_LIMIT, MAX_HEAD, Prefix};
+use super::frame::{COPY_LIMIT, MAX_BLOCKS, MAX_HEAD, Prefix, SHORTEST_BLOCK};
 use super::socket::Socket;
 use super::stream::Shared;
-use crate::{Appetite, Error, PeerIndex, Sink};
+use crate::iovecs::Iovecs;
+use crate::{Appetite, Convertor, Error, PeerIndex, Sink};
 
 /// The length of the scratch area, which holds the longest burst that a sender coalesces.
 pub(super) const SCRATCH: usize = 136 << 10;
@@ -22,22 +21,16 @@ const READS: usize = 4;
 
 /// A payload that has partly arrived.
 struct Body {
-    /// Where the missing part goes.
-    missing: *mut [u8],
+    /// Where it starts, unless it is scattered, and the sink must be asked before each read.
+    start: Option<*mut u8>,
     len: usize,
-    /// What `missing` points into, unless the sink gave a place.
+    arrived: usize,
+    /// What `start` points into, unless the sink gave a place.
     buffer: Option<Buffer>,
 }
 
 // SAFETY: the memory is the body's own buffer, or is kept writable by the sink on any thread.
 unsafe impl Send for Body {}
-
-impl Body {
-    fn advance(&mut self, len: usize) {
-        let rest = self.missing.cast::<u8>().wrapping_add(len);
-        self.missing = slice_from_raw_parts_mut(rest, self.missing.len() - len);
-    }
-}
 
 pub(super) struct Inbound {
     pub peer: PeerIndex,
@@ -87,29 +80,57 @@ impl Inbound {
         shared: &mut Shared,
         sink: &mut impl Sink,
     ) -> Result<usize, Error> {
-        let scratch = &mut shared.scratch[..window];
-        let Some(body) = &mut self.body else {
-            let (kept, room) = scratch.split_at_mut(self.head_len);
-            let read = socket.read(room)?;
-            if read == 0 {
-                return Ok(0);
-            }
-            shared.counters.reads += 1;
-            if !kept.is_empty() {
-                kept.copy_from_slice(&self.head[..self.head_len]);
-            }
-            return Ok(self.head_len + read);
+        if self.body.is_some() {
+            return self.read_body(socket, window, shared, sink);
+        }
+        let (kept, room) = shared.scratch[..window].split_at_mut(self.head_len);
+        let read = socket.read(room)?;
+        if read == 0 {
+            return Ok(0);
+        }
+        shared.counters.reads += 1;
+        if !kept.is_empty() {
+            kept.copy_from_slice(&self.head[..self.head_len]);
+        }
+        Ok(self.head_len + read)
+    }
+
+    /// As [`read`](Self::read), when the rest of a payload comes first.
+    #[inline(never)]
+    fn read_body(
+        &mut self,
+        socket: &Socket,
+        window: usize,
+        shared: &mut Shared,
+        sink: &mut impl Sink,
+    ) -> Result<usize, Error> {
+        let body = self.body.as_mut().expect("the caller has seen it");
+        let (header, missing) = (&self.head[Prefix::LEN..self.head_len], body.len - body.arrived);
+        let mut place = match body.start {
+            Some(start) => Convertor::contiguous(start.wrapping_add(body.arrived), missing),
+            None => sink
+                .scattering(self.peer, header, body.len, body.arrived)
+                .unwrap_or(Convertor::EMPTY),
         };
-        // SAFETY: the missing part is in the body's buffer, or the sink keeps it writable.
-        let read = unsafe { socket.scatter(body.missing, scratch)? };
-        let placed = read.min(body.missing.len());
-        body.advance(placed);
+        let (mut parts, scratch) = (Iovecs::new(), shared.scratch.as_mut_ptr());
+        // SAFETY: the sink keeps the description until it is next called.
+        let room = unsafe { parts.extend(place.slice(0, missing), MAX_BLOCKS) };
+        if room == missing {
+            parts.push(scratch, window);
+        } else if room == 0 {
+            // The sink has taken its memory back, so the bytes are discarded.
+            parts.push(scratch, missing.min(SCRATCH));
+        }
+        // SAFETY: each part is in the body's buffer or the scratch area, or the sink keeps it writable.
+        let read = unsafe { socket.scatter(parts.entries())? };
+        let placed = read.min(missing);
+        body.arrived += placed;
         shared.counters.reads += u64::from(read > 0);
         if body.buffer.is_none() {
-            shared.counters.bytes_landed_in_place += placed as u64;
+            shared.counters.bytes_landed_in_place += placed.min(room) as u64;
         }
-        if let Some(Body { len, buffer, .. }) = self.body.take_if(|body| body.missing.is_empty()) {
-            let header = &self.head[Prefix::LEN..std::mem::take(&mut self.head_len)];
+        if let Some(Body { len, buffer, .. }) = self.body.take_if(|body| body.arrived == body.len) {
+            self.head_len = 0;
             match buffer {
                 None => sink.landed(self.peer, header, len),
                 Some(buffer) => {
@@ -160,14 +181,21 @@ impl Inbound {
         pool: &mut Pool,
         sink: &mut impl Sink,
     ) -> Body {
-        let mut buffer = None;
-        let place = sink
-            .landing(self.peer, header, len)
-            .unwrap_or_else(|| buffer.insert(pool.take()).extend(len).as_mut_ptr());
-        // SAFETY: the place holds `len` bytes, more than have arrived, and is not the scratch area.
-        unsafe { place.copy_from_nonoverlapping(arrived.as_ptr(), arrived.len()) };
-        let mut body = Body { missing: slice_from_raw_parts_mut(place, len), len, buffer };
-        body.advance(arrived.len());
+        let start = sink.landing(self.peer, header, len);
+        let mut body = Body { start, len, arrived: arrived.len(), buffer: None };
+        // SAFETY: the sink keeps its memory and the description for now, and a buffer is the body's.
+        unsafe {
+            if start.is_none()
+                && let Some(mut place) = sink.scattering(self.peer, header, len, 0)
+                && place.slice(0, len).has_blocks_of(SHORTEST_BLOCK)
+            {
+                place.unpack(arrived);
+                return body;
+            }
+            let buffer = || body.buffer.insert(pool.take()).extend(len).as_mut_ptr();
+            let start = body.start.get_or_insert_with(buffer);
+            start.copy_from_nonoverlapping(arrived.as_ptr(), arrived.len());
+        }
         body
     }
 }

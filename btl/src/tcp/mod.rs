@@ -22,7 +22,7 @@ mod watch;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use self::frame::{COPY_LIMIT, MAX_PAYLOAD};
+use self::frame::{COPY_LIMIT, MAX_PAYLOAD, SHORTEST_BLOCK};
 pub use self::interface::{Address, Interface, interfaces};
 use self::links::Links;
 use self::route::Site;
@@ -166,8 +166,31 @@ unsafe impl Btl for Tcp {
         urgency: Urgency,
     ) -> Posted {
         let stream = self.links.stream(link).expect("the descriptor is this link's");
+        let Descriptor { in_place, len, .. } = descriptor;
+        let in_place = in_place.map(|start| Convertor::contiguous(start.cast_mut(), len));
         // SAFETY: passed on to the caller.
-        unsafe { stream.send(&mut self.shared, descriptor, token, urgency) }
+        unsafe { stream.send(&mut self.shared, in_place, token, urgency) }
+    }
+
+    unsafe fn send_gathered(
+        &mut self,
+        link: Link,
+        header: &[u8],
+        data: &mut Source,
+        token: Token,
+        urgency: Urgency,
+    ) -> Option<Posted> {
+        let stream = self.links.stream(link)?;
+        let (outbound, len) = (stream.outbound()?, data.len().min(MAX_PAYLOAD));
+        // SAFETY: the caller keeps the data and its description.
+        unsafe {
+            let payload = data.convertor().slice(0, len);
+            let is_in_place = len > COPY_LIMIT && payload.has_blocks_of(SHORTEST_BLOCK);
+            let copied = if is_in_place { 0 } else { len };
+            data.pack(outbound.frame(&mut self.shared.pool, header, len, copied));
+            data.skip(len - copied);
+            Some(stream.send(&mut self.shared, is_in_place.then_some(payload), token, urgency))
+        }
     }
 
     #[inline]

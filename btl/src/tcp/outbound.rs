@@ -5,14 +5,14 @@
 //! is bounded.
 
 use std::mem::take;
-use std::ptr::slice_from_raw_parts;
 
 use zerocopy::IntoBytes;
 
 use super::buffer::{Buffer, Pool};
-use super::frame::Prefix;
+use super::frame::{MAX_BLOCKS, Prefix};
 use super::socket::Socket;
-use crate::{Error, Token};
+use crate::iovecs::Iovecs;
+use crate::{Convertor, Error, Token};
 
 /// A buffer this long is written without waiting for more. It is just under two offloaded
 /// segments, so that the receiver starts early and no runt segment follows.
@@ -20,12 +20,25 @@ const FULL: usize = 120 << 10;
 
 /// The unwritten end of a payload that is sent in place.
 struct Tail {
-    bytes: *const [u8],
+    bytes: Convertor,
     token: Token,
 }
 
-// SAFETY: the sender keeps the bytes readable until completion, whichever thread polls.
-unsafe impl Send for Tail {}
+impl Tail {
+    /// Writes what is `buffered` and then the tail, and says how much of both that was.
+    #[inline(never)]
+    fn write(&mut self, socket: &Socket, buffered: &[u8]) -> Result<usize, Error> {
+        let mut parts = Iovecs::new();
+        parts.push(buffered.as_ptr().cast_mut(), buffered.len());
+        // SAFETY: the caller of `attach` vouched for the bytes and their description.
+        unsafe {
+            parts.extend(self.bytes, MAX_BLOCKS);
+            let written = socket.gather(parts.entries())?;
+            self.bytes = self.bytes.slice(written.saturating_sub(buffered.len()), usize::MAX);
+            Ok(written)
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Outbound {
@@ -67,28 +80,24 @@ impl Outbound {
     /// Ends the last frame with a payload that stays where it is.
     ///
     /// # Safety
-    /// The bytes must stay readable until `write` returns the token, or this is dropped.
-    pub unsafe fn attach(&mut self, bytes: *const [u8], token: Token) {
+    /// The bytes and their description must stay readable until `write` returns the token, or this
+    /// is dropped.
+    pub unsafe fn attach(&mut self, bytes: Convertor, token: Token) {
         self.tail = Some(Tail { bytes, token });
     }
 
     /// Offers the kernel all that waits. Returns the token of a payload that has left for good.
     #[inline]
     pub fn write(&mut self, socket: &Socket, pool: &mut Pool) -> Result<Option<Token>, Error> {
-        let written = match &self.tail {
+        let written = match &mut self.tail {
             None => socket.write(self.buffer.bytes())?,
-            // SAFETY: the caller of `attach` vouched for the tail.
-            Some(tail) => unsafe { socket.gather(self.buffer.bytes(), tail.bytes)? },
+            Some(tail) => tail.write(socket, self.buffer.bytes())?,
         };
-        let Some(beyond) = written.checked_sub(self.buffer.len()) else {
+        if written < self.buffer.len() {
             self.buffer.consume(written);
             return Ok(None);
-        };
-        pool.give(take(&mut self.buffer));
-        if let Some(Tail { bytes, .. }) = &mut self.tail {
-            let rest = bytes.cast::<u8>().wrapping_add(beyond);
-            *bytes = slice_from_raw_parts(rest, bytes.len() - beyond);
         }
-        Ok(self.tail.take_if(|tail| tail.bytes.is_empty()).map(|tail| tail.token))
+        pool.give(take(&mut self.buffer));
+        Ok(self.tail.take_if(|tail| tail.bytes.remaining() == 0).map(|tail| tail.token))
     }
 }

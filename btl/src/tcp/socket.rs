@@ -68,28 +68,26 @@ impl Socket {
         }
     }
 
-    /// Writes `first` and then `second` in one call.
+    /// Writes the parts in one call.
     ///
     /// # Safety
-    /// `second` must be readable.
-    pub unsafe fn gather(&self, first: &[u8], second: *const [u8]) -> Result<usize, Error> {
-        let mut parts = [iovec(first), iovec(second)];
+    /// They must be readable.
+    pub unsafe fn gather(&self, parts: &[libc::iovec]) -> Result<usize, Error> {
         // SAFETY: all zeros is an empty message.
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
-        // SAFETY: the message names only the two parts, and both are readable.
+        (message.msg_iov, message.msg_iovlen) = (parts.as_ptr().cast_mut(), parts.len() as _);
+        // SAFETY: the message names only the parts, which are readable.
         let len = unsafe { libc::sendmsg(self.0.as_raw_fd(), &message, libc::MSG_NOSIGNAL) };
         usize::try_from(len).or_else(|_| stalled(io::Error::last_os_error()))
     }
 
-    /// Fills `first` and then `second` in one call.
+    /// Fills the parts, which are not all empty, in one call.
     ///
     /// # Safety
-    /// `first` must be writable.
-    pub unsafe fn scatter(&self, first: *mut [u8], second: &mut [u8]) -> Result<usize, Error> {
-        let parts = [iovec(first), iovec(&raw mut *second)];
-        // SAFETY: both parts are writable.
-        match unsafe { libc::readv(self.0.as_raw_fd(), parts.as_ptr(), 2) } {
+    /// They must be writable.
+    pub unsafe fn scatter(&self, parts: &[libc::iovec]) -> Result<usize, Error> {
+        // SAFETY: the parts are writable.
+        match unsafe { libc::readv(self.0.as_raw_fd(), parts.as_ptr(), parts.len() as _) } {
             0 => Err(Error::Closed),
             len => usize::try_from(len).or_else(|_| stalled(io::Error::last_os_error())),
         }
@@ -107,11 +105,6 @@ impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
-}
-
-/// The caller's memory may be a window that peers are writing, so it never becomes a slice.
-fn iovec(bytes: *const [u8]) -> libc::iovec {
-    libc::iovec { iov_base: bytes.cast_mut().cast(), iov_len: bytes.len() }
 }
 
 /// What a read or write that moved nothing amounts to.

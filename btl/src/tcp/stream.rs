@@ -5,7 +5,6 @@
 //! that found it busy cannot sleep through the change. Only a read ends a link, so that what was
 //! received is delivered first.
 
-use std::ptr::slice_from_raw_parts;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
@@ -80,24 +79,24 @@ impl Stream {
         (!self.outbound.is_full() && self.fault.is_none()).then_some(&mut self.outbound)
     }
 
-    /// Sends the frame that was started last.
+    /// Sends the frame that was started last. Its payload is in the buffer, or else `in_place`.
     ///
     /// # Safety
-    /// As for [`Btl::send`].
+    /// As for [`Btl::send_gathered`].
     #[inline]
     pub unsafe fn send(
         &mut self,
         shared: &mut Shared,
-        descriptor: Descriptor,
+        in_place: Option<Convertor>,
         token: Token,
         urgency: Urgency,
     ) -> Posted {
-        let Some(start) = descriptor.in_place else {
+        let Some(payload) = in_place else {
             self.commit(shared, urgency);
             return Posted::Done;
         };
         // SAFETY: the caller keeps the payload readable until completion or disconnection.
-        unsafe { self.outbound.attach(slice_from_raw_parts(start, descriptor.len), token) };
+        unsafe { self.outbound.attach(payload, token) };
         self.write(shared).map_or(Posted::Pending, |_| Posted::Done)
     }
 

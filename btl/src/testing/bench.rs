@@ -25,15 +25,22 @@ pub struct Record {
     pub offers_landing: bool,
     /// Leaked if the record goes while a BTL may still be filling it.
     landing: ManuallyDrop<Vec<u8>>,
+    /// The length of the blocks, with gaps between them, to offer a payload that has no landing.
+    pub offers_blocks: Option<usize>,
+    /// Whether those blocks have been taken back, so that the rest of their payload stays zero.
+    pub is_recalled: bool,
+    scattered: Option<(Vec<u8>, Strided)>,
 }
 
 /// The name by which each end of a bench knows the other.
 pub(crate) const PEER: PeerIndex = PeerIndex(7);
 
-// SAFETY: the landing vector is neither touched nor freed between `landing` and `landed`.
+// SAFETY: the landing vector is neither touched nor freed between `landing` and `landed`, and
+// scattered memory is replaced only in a call.
 unsafe impl Sink for Record {
     fn fragment(&mut self, peer: PeerIndex, header: &[u8], payload: &[u8]) -> Appetite {
         assert_eq!(peer, PEER);
+        self.scattered = None;
         self.fragments.push_back((header.into(), payload.into()));
         if self.fragments.len().is_multiple_of(5) { Appetite::Sated } else { Appetite::More }
     }
@@ -45,8 +52,27 @@ unsafe impl Sink for Record {
         })
     }
 
+    fn scattering(&mut self, _: PeerIndex, _: &[u8], len: usize, at: usize) -> Option<Convertor> {
+        let block = self.offers_blocks?;
+        let (memory, layout) = self.scattered.get_or_insert_with(|| {
+            let layout = Strided::of::<u8>(block, &[(len.div_ceil(block), block + 1)]);
+            let layout = layout.expect("a payload is short");
+            (vec![0; layout.extent()], layout)
+        });
+        let room = if self.is_recalled { 0 } else { len - at };
+        // SAFETY: the layout is alive.
+        Some(unsafe { Convertor::strided(memory.as_mut_ptr(), layout).slice(at, room) })
+    }
+
     fn landed(&mut self, peer: PeerIndex, header: &[u8], len: usize) {
-        let payload = std::mem::take(&mut *self.landing);
+        let mut payload = std::mem::take(&mut *self.landing);
+        if let Some((mut memory, layout)) = self.scattered.take() {
+            payload = vec![0; len];
+            Source::strided(&memory, &layout).expect("it fits").pack(&mut payload);
+            let mut blocks = Target::strided(&mut memory, &layout).expect("it fits");
+            blocks.unpack(&vec![0; len]);
+            assert!(memory.iter().all(|&byte| byte == 0), "the BTL wrote outside the blocks");
+        }
         assert_eq!(payload.len(), len);
         self.fragment(peer, header, &payload);
     }
@@ -79,6 +105,28 @@ impl<B: Btl> End<B> {
     /// Polls once.
     pub fn poll(&mut self) {
         self.btl.poll(Instant::now(), &mut self.record);
+    }
+
+    /// Sleeps whenever the BTL allows, and polls, until `ready` finds something in the record. It
+    /// panics if that takes too long, as it does when a wake-up is lost.
+    pub fn sleep_until<T>(&mut self, mut ready: impl FnMut(&mut Record) -> Option<T>) -> T {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(value) = ready(&mut self.record) {
+                return value;
+            }
+            if let Armed::Until(timer) = self.btl.arm() {
+                let signal = self.btl.signal().expect("a BTL that waits for others has a signal");
+                sleep_on([signal], Some(timer.map_or(deadline, |timer| timer.min(deadline))));
+            }
+            assert!(Instant::now() < deadline, "nothing woke the sleeper");
+            self.poll();
+        }
+    }
+
+    /// Sleeps until a link is reported down, and takes the oldest such report from the record.
+    pub fn next_failure(&mut self) -> (Link, Error) {
+        self.sleep_until(|record| (!record.down.is_empty()).then(|| record.down.remove(0)))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The conformance suite: what every BTL must do. [`conformance!`](crate::conformance) turns it
 //! into tests. A BTL that declares no RDMA is held to refusing it.
 
+use std::io::IoSlice;
 use std::time::{Duration, Instant};
 
 use super::bench::PATIENCE;
@@ -19,11 +20,13 @@ macro_rules! conformance {
                 fragments_of_every_size_arrive_whole_both_ways
                 strided_sources_arrive_packed
                 allocated_and_prepared_fragments_keep_their_order
+                gathered_fragments_arrive_whole_in_scattered_memory
                 a_flood_pushes_back_and_loses_nothing
                 held_fragments_leave_on_a_push
                 a_sleeper_is_woken_by_a_fragment
                 a_blocked_sender_is_woken_by_room
                 put_and_get_move_exactly_their_range
+                lists_move_exactly_their_pieces
                 bad_segments_are_refused_and_the_link_survives
                 atomics_yield_the_old_value
                 a_link_can_be_remade_with_traffic_in_flight
@@ -114,6 +117,41 @@ pub fn allocated_and_prepared_fragments_keep_their_order<B: Btl>(mut bench: Benc
     }
 }
 
+/// Long data in blocks of any length keeps its order among other fragments, and may land in blocks.
+pub fn gathered_fragments_arrive_whole_in_scattered_memory<B: Btl>(mut bench: Bench<B>) {
+    let largest = bench.near().btl.attributes().max_fragment;
+    // These are leaked, since a failed test could leave the BTL reading them.
+    let data = &*pattern(1, 3 * largest + 20_000).leak();
+    for (sent, received) in [(8, 4096), (1024, 1024), (5000, 24), (1500, 70_000)] {
+        let rows = || data.chunks_exact(sent + 3).map(|row| &row[..sent]);
+        let layout = Strided::of::<u8>(sent, &[(rows().len(), sent + 3)]).unwrap();
+        let strided = Source::strided(data, Box::leak(Box::new(layout))).unwrap();
+        let listed = Source::gather(Vec::from_iter(rows().map(IoSlice::new)).leak()).unwrap();
+        bench.far().record.offers_blocks = Some(received);
+        for mut source in [strided, listed] {
+            let mut arrived = Vec::new();
+            while let left @ 1.. = source.len() {
+                bench.send(b"first", "held".into(), Urgency::Hold);
+                let posted = bench.until(|bench| {
+                    let End { btl, link, .. } = bench.near();
+                    assert_eq!(source.len(), left, "a busy link must not move the source");
+                    // SAFETY: the data and its description are leaked.
+                    unsafe {
+                        btl.send_gathered(*link, b"long", &mut source, Token(1), Urgency::Now)
+                    }
+                });
+                assert_eq!(left - source.len(), left.min(largest));
+                bench.complete(posted, Token(1));
+                assert_eq!(bench.receive(), (b"first".into(), b"held".into()));
+                let (header, payload) = bench.receive();
+                assert_eq!(header, b"long");
+                arrived.extend(payload);
+            }
+            assert!(arrived == Vec::from_iter(rows()).concat(), "blocks of {sent} to {received}");
+        }
+    }
+}
+
 /// Sends copied fragments of `len` bytes until the link is busy, and returns their number.
 fn flood<B: Btl>(end: &mut End<B>, len: usize) -> usize {
     for sent in 0..(1 << 30) / len.max(256) {
@@ -148,31 +186,13 @@ pub fn a_flood_pushes_back_and_loses_nothing<B: Btl>(mut bench: Bench<B>) {
     }
 }
 
-/// Polls only the far end, sleeping whenever it allows, until it has `count` fragments.
-fn sleep_until_received<B: Btl>(far: &mut End<B>, count: usize) {
-    let deadline = Instant::now() + PATIENCE;
-    while far.record.fragments.len() < count {
-        arm_and_sleep(far, deadline);
-        far.poll();
-    }
-}
-
-/// Arms and sleeps. To reach the deadline is to have lost a wake-up.
-fn arm_and_sleep<B: Btl>(end: &mut End<B>, deadline: Instant) {
-    if let Armed::Until(timer) = end.btl.arm() {
-        let signal = end.btl.signal().expect("a BTL that waits for others has a signal");
-        sleep_on([signal], Some(timer.map_or(deadline, |timer| timer.min(deadline))));
-    }
-    assert!(Instant::now() < deadline, "nothing woke the sleeper");
-}
-
 /// After `push`, held fragments arrive with no further call at the sender.
 pub fn held_fragments_leave_on_a_push<B: Btl>(mut bench: Bench<B>) {
     for header in [b"one", b"two"] {
         bench.send(header, Source::EMPTY, Urgency::Hold);
     }
     bench.near().btl.push();
-    sleep_until_received(bench.far(), 2);
+    bench.far().sleep_until(|record| (record.fragments.len() == 2).then_some(()));
     assert_eq!([bench.receive().0, bench.receive().0], [b"one", b"two"]);
 }
 
@@ -264,6 +284,10 @@ impl Exposed {
         Local { memory: std::ptr::slice_from_raw_parts_mut(start, len), registration }
     }
 
+    fn piece(&self, here: usize, there: usize, len: usize) -> Piece {
+        Piece { local: self.memory.cast::<u8>().wrapping_add(here), offset: there as u64, len }
+    }
+
     fn remote(&self, offset: usize) -> Remote<'_> {
         Remote { segment: &self.segment, offset: offset as u64 }
     }
@@ -313,6 +337,75 @@ pub fn put_and_get_move_exactly_their_range<B: Btl>(mut bench: Bench<B>) {
     bench.far().btl.revoke(far.registration);
 }
 
+type StartList<B> = unsafe fn(&mut B, Link, List, Token) -> ListAttempt;
+
+/// The calls for lists of puts and of gets, if the BTL declares them.
+fn list_calls<B: Btl>(rdma: Rdma) -> [Option<StartList<B>>; 2] {
+    [rdma.put.then_some(B::put_list), rdma.get.then_some(B::get_list)]
+}
+
+/// Starts all of a list, with as many calls in flight as the BTL takes, and waits for them. A fragment
+/// goes whenever the link is busy.
+///
+/// # Safety
+/// As for `start`.
+unsafe fn perform_list<B: Btl>(bench: &mut Bench<B>, start: StartList<B>, mut list: List) {
+    let mut pending = Vec::new();
+    while !list.pieces.is_empty() {
+        let (token, mut has_sent) = (Token(list.pieces.len() as u64), false);
+        let (count, posted) = bench.until(|bench| {
+            let End { btl, link, .. } = bench.near();
+            // SAFETY: passed on to the caller.
+            let started = unsafe { start(btl, *link, list, token) }.expect("a valid list");
+            if started.is_none() && !std::mem::replace(&mut has_sent, true) {
+                bench.send(b"between", Source::EMPTY, Urgency::Now);
+                assert_eq!(bench.receive().0, b"between");
+            }
+            started
+        });
+        assert!((1..=list.pieces.len()).contains(&count));
+        list.pieces = &list.pieces[count..];
+        pending.push((posted, token));
+    }
+    pending.into_iter().for_each(|(posted, token)| _ = bench.complete(posted, token));
+    perform(bench, |btl, link, token| btl.flush(link, token));
+    assert_eq!(bench.near().record.completions, [], "a token is reported once");
+}
+
+/// Lists of any length move each piece and nothing else, whether or not pieces touch at either end.
+pub fn lists_move_exactly_their_pieces<B: Btl>(mut bench: Bench<B>) {
+    const SIZE: usize = 1 << 20;
+    let (mut ours, mut theirs) = (pattern(1, SIZE), pattern(2, SIZE + 9));
+    let Some(near) = Exposed::new(&mut bench.near().btl, &ours) else { return };
+    let far = Exposed::new(&mut bench.far().btl, &theirs).expect("both ends are alike");
+    let rdma = bench.near().btl.attributes().rdma.expect("it registered");
+    for (count, len) in [(1, 300), (3, 1), (1100, 40), (40, 16 << 10), (5, 100_000)] {
+        let len = rdma.max_transfer.min(len);
+        let registration =
+            (count != 3 || len > rdma.unregistered_limit).then_some(near.registration);
+        for (is_get, start) in [false, true].into_iter().zip(list_calls::<B>(rdma)) {
+            let Some(start) = start else { continue };
+            // Pairs touch here and triples there. Gets take the far places in another order.
+            let places = Vec::from_iter((0..count).map(|n| {
+                let other = if is_get { (n + 2) % count } else { n };
+                (n * len + n / 2 + count, other * len + other / 3)
+            }));
+            let pieces = Vec::from_iter(places.iter().map(|&(at, to)| near.piece(at, to, len)));
+            // SAFETY: both sides are leaked and registered.
+            unsafe {
+                perform_list(&mut bench, start, List::new(&pieces, registration, far.remote(9)))
+            };
+            for (here, there) in places {
+                let (here, there) = (&mut ours[here..][..len], &mut theirs[9 + there..][..len]);
+                if is_get { here.copy_from_slice(there) } else { there.copy_from_slice(here) }
+            }
+            assert!(near.contents() == ours && far.contents() == theirs, "{count} of {len} bytes");
+        }
+    }
+    bench.near().btl.revoke(near.registration);
+    bench.far().btl.revoke(far.registration);
+}
+
 /// A segment of the wrong length, or a range outside one, is an error that changes nothing.
 pub fn bad_segments_are_refused_and_the_link_survives<B: Btl>(mut bench: Bench<B>) {
     let Some(near) = Exposed::new(&mut bench.near().btl, &[1; 64]) else { return };
@@ -330,7 +423,16 @@ pub fn bad_segments_are_refused_and_the_link_survives<B: Btl>(mut bench: Bench<B
                 rdma.get.then(|| btl.get(*link, local, remote, Token(0))),
             ]
         };
-        for refusal in refusals.into_iter().flatten() {
+        // The same place, by the piece's offset and by the list's.
+        let lists = [(offset, 0), (1, offset.wrapping_sub(1)), (offset.max(57), u64::MAX)];
+        let lists = lists.into_iter().flat_map(|it| list_calls::<B>(rdma).map(|call| (it, call)));
+        let lists = lists.filter_map(|((own, offset), call)| {
+            let pieces = [Piece { offset: own, ..near.piece(0, 0, 8) }];
+            let list = List::new(&pieces, Some(near.registration), Remote { segment, offset });
+            // SAFETY: as above.
+            Some(unsafe { call?(btl, *link, list, Token(0)) }.map(|it| it.map(|it| it.1)))
+        });
+        for refusal in refusals.into_iter().flatten().chain(lists) {
             assert!(matches!(
                 refusal,
                 Err(Error::SegmentLength { .. } | Error::OutsideSegment { .. })

@@ -46,6 +46,10 @@ impl CompletionBudget {
         self.free >= count
     }
 
+    pub(super) fn free(&self) -> u32 {
+        self.free
+    }
+
     /// Takes entries that [`has`](Self::has) found.
     #[inline(always)]
     pub(super) fn reserve(&mut self, count: u32) {

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::credits::Credits;
 use super::frame::{self, LIST, SHORT_HEADER};
-use super::port::{SCRATCH, VerbsSegment, unreachable};
+use super::port::{Port, SCRATCH, VerbsSegment, unreachable};
 use super::rdma::{OneSided, WORD};
 use super::reader;
 use super::send_queue::{CompletionAction, Report, SendQueue};
@@ -194,9 +194,13 @@ impl<P: Provider> Connection<P> {
     }
 
     /// Posts the frames that came first, so that a put, get or atomic can follow them.
-    pub(super) fn one_sided<'a>(&'a mut self, shared: &'a mut Shared<P>) -> OneSided<'a, P> {
+    pub(super) fn one_sided<'a>(
+        &'a mut self,
+        shared: &'a mut Shared<P>,
+        port: &'a Port<P>,
+    ) -> OneSided<'a, P> {
         self.post_held(shared);
-        OneSided::new(&mut self.queue, shared)
+        OneSided::new(&mut self.queue, shared, port)
     }
 
     #[inline(always)]

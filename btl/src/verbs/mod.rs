@@ -15,11 +15,13 @@
 //! | `rdma` | Turns puts, gets and atomics into work requests |
 //! | `send_queue` | One link's slots, held frames and completion actions |
 //! | `reader` | A second queue pair for long gets, on the fastest cards |
+//! | `chain` | A list's work requests, and how many of them go at once |
 //! | `shared` | The bundle of parts that the table lends to a connection |
 //! | `send_pool`, `budget`, `worklist`, `counters`, `sizes` | Those parts, and their sizes |
 //! | `port`, `pool`, `locator`, `frame`, `credits` | The device, its memory, and the protocol |
 
 mod budget;
+mod chain;
 mod connection;
 mod counters;
 mod credits;
@@ -57,6 +59,7 @@ use self::port::{Port, unreachable};
 use self::rdma::OneSided;
 use self::sizes::{INLINE, Sizes};
 use self::table::ConnectionTable;
+use crate::list::Direction;
 use crate::*;
 
 /// The `verbs` BTL.
@@ -206,8 +209,7 @@ impl<P: Provider> Verbs<P> {
 
     fn one_sided(&mut self, link: Link) -> OneSided<'_, P> {
         self.recover_buffers(link);
-        let (connection, shared) = self.table.get(link);
-        connection.one_sided(shared)
+        self.table.one_sided(link)
     }
 
     /// Stops a link, and gives the time until which to wait for its queue pair to drain, if any.
@@ -322,15 +324,23 @@ unsafe impl<P: Provider> Btl for Verbs<P> {
     }
 
     unsafe fn put(&mut self, link: Link, from: Local, to: Remote, token: Token) -> Attempt {
-        let from = (from.memory, self.table.port().entry(from));
         // SAFETY: passed on to the caller.
         unsafe { self.one_sided(link).put(from, to, token) }
     }
 
     unsafe fn get(&mut self, link: Link, to: Local, from: Remote, token: Token) -> Attempt {
-        let to = (to.memory, self.table.port().entry(to));
         // SAFETY: passed on to the caller.
         unsafe { self.one_sided(link).get(to, from, token) }
+    }
+
+    unsafe fn put_list(&mut self, link: Link, list: List, token: Token) -> ListAttempt {
+        // SAFETY: passed on to the caller.
+        unsafe { self.one_sided(link).list(Direction::Write, list, token) }
+    }
+
+    unsafe fn get_list(&mut self, link: Link, list: List, token: Token) -> ListAttempt {
+        // SAFETY: passed on to the caller.
+        unsafe { self.one_sided(link).list(Direction::Read, list, token) }
     }
 
     unsafe fn atomic(&mut self, link: Link, op: Atomic, at: Remote, token: Token) -> Attempt {

@@ -13,7 +13,6 @@ use byway_verbs::{
 };
 use rustix::event::epoll;
 
-use super::reader;
 use super::receive_queue::{ReceiveQueue, is_receive};
 use super::send_queue::SendQueue;
 use super::sizes::Sizes;
@@ -72,7 +71,7 @@ impl<P: Provider> Poller<P> {
         table: &mut ConnectionTable<P>,
         sizes: &Sizes,
     ) -> Result<(Link, Card), Error> {
-        let (link, reads) = (table.next_link(), reader::DEPTH.min(sizes.send_queue.depth));
+        let (link, reads) = (table.next_link(), sizes.send_queue.depth.div_ceil(2));
         let requests = sizes.send_queue.depth + if sizes.wants_reader() { reads } else { 0 };
         let buffers = self.receives.buffers_with(link);
         // The budget gives receive buffers three entries in four at most.

@@ -9,7 +9,7 @@ use byway_verbs::{
 use slab::Slab;
 use zerocopy::little_endian::U32;
 
-use crate::{Caching, Error, Local, Region, Registration, Segment};
+use crate::{Caching, Error, Region, Registration, Segment};
 
 /// The base segment and a remote key.
 pub(super) type VerbsSegment = Segment<U32>;
@@ -147,14 +147,11 @@ impl<P: Provider> Port<P> {
         }
     }
 
-    /// Names the local side of a put or get for a work request, if it is registered.
-    pub(super) fn entry(&self, local: Local) -> Option<Sge> {
-        let region = match &self.regions[local.registration?.0 as usize] {
+    pub(super) fn region(&self, registration: Registration) -> &MemoryRegion<P> {
+        match &self.regions[registration.0 as usize] {
             Registered::Lasting(region) => region,
             Registered::Brief(lease, _) => lease.region(),
-        };
-        let offset = local.memory.addr().wrapping_sub(region.as_ptr().addr().get());
-        Some(region.sge(offset, local.memory.len()).expect("the registration covers the memory"))
+        }
     }
 }
 

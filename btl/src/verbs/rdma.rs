@@ -4,13 +4,15 @@
 
 use byway_verbs::{Operation, Payload, Provider, RemoteAddress, RemoteKey, Sge};
 
+use super::chain::{self, Chain};
 use super::pool::Buffer;
-use super::port::VerbsSegment;
+use super::port::{Port, VerbsSegment};
 use super::send_queue::{CompletionAction, SendQueue};
 use super::shared::Shared;
 use super::sizes::INLINE;
 use crate::convertor::copy;
-use crate::{Atomic, Attempt, Convertor, Error, Posted, Remote, Token};
+use crate::list::{CheckedList, Direction, start_alone};
+use crate::{Atomic, Attempt, Convertor, Error, List, ListAttempt, Local, Posted, Remote, Token};
 
 /// Bytes in an atomic's operand.
 pub(super) const WORD: usize = size_of::<u64>();
@@ -19,24 +21,22 @@ pub(super) const WORD: usize = size_of::<u64>();
 pub(super) struct OneSided<'a, P: Provider> {
     queue: &'a mut SendQueue<P>,
     shared: &'a mut Shared<P>,
+    port: &'a Port<P>,
 }
 
 impl<'a, P: Provider> OneSided<'a, P> {
-    pub(super) fn new(queue: &'a mut SendQueue<P>, shared: &'a mut Shared<P>) -> Self {
-        Self { queue, shared }
+    pub(super) fn new(
+        queue: &'a mut SendQueue<P>,
+        shared: &'a mut Shared<P>,
+        port: &'a Port<P>,
+    ) -> Self {
+        Self { queue, shared, port }
     }
 
-    /// Writes `from`, which `registered` names if it has a registration.
-    ///
     /// # Safety
     /// As for [`Btl::put`](crate::Btl::put).
-    pub(super) unsafe fn put(
-        mut self,
-        (from, registered): (*mut [u8], Option<Sge>),
-        to: Remote,
-        token: Token,
-    ) -> Attempt {
-        let len = from.len();
+    pub(super) unsafe fn put(mut self, local: Local, to: Remote, token: Token) -> Attempt {
+        let (from, len) = (local.memory, local.memory.len());
         let to = self.locate(to, len)?;
         if len == 0 {
             return Ok(Some(Posted::Done));
@@ -51,7 +51,8 @@ impl<'a, P: Provider> OneSided<'a, P> {
         let (data, action, posted) = if len <= INLINE && self.queue.fits_inline(len) {
             fill(&mut short);
             (Payload::Inline(&[&short[..len]]), None, Posted::Done)
-        } else if let Some(entry) = registered {
+        } else if let Some(registration) = local.registration {
+            let entry = chain::entry(self.port.region(registration), from.cast(), len);
             (Payload::Registered(&[entry]), Some(CompletionAction::Put(token)), Posted::Pending)
         } else {
             let Some((mut buffer, entry)) = self.bounce(len) else { return Ok(None) };
@@ -63,38 +64,52 @@ impl<'a, P: Provider> OneSided<'a, P> {
         Ok(Some(posted))
     }
 
-    /// Reads into `to`, which `registered` names if it has a registration.
-    ///
     /// # Safety
     /// As for [`Btl::get`](crate::Btl::get).
-    pub(super) unsafe fn get(
-        mut self,
-        (to, registered): (*mut [u8], Option<Sge>),
-        from: Remote,
-        token: Token,
-    ) -> Attempt {
-        let len = to.len();
+    pub(super) unsafe fn get(mut self, to: Local, from: Remote, token: Token) -> Attempt {
+        let len = to.memory.len();
+        if to.registration.is_some() && len > 0 {
+            // SAFETY: passed on to the caller.
+            let start = |list: List| unsafe { self.list(Direction::Read, list, token) };
+            return start_alone((to, from), start);
+        }
         let from = self.locate(from, len)?;
         if len == 0 {
             return Ok(Some(Posted::Done));
         }
-        if registered.is_some_and(|into| self.queue.share_read((into, from), token, self.shared)) {
-            self.shared.counters.rdma_reads += 1;
-            return Ok(Some(Posted::Pending));
-        }
         if !self.queue.has_room_to_read(self.shared) {
             return Ok(None);
         }
-        let (entry, action) = if let Some(entry) = registered {
-            (entry, CompletionAction::Get(token))
-        } else {
-            let Some((buffer, entry)) = self.bounce(len) else { return Ok(None) };
-            let target = Convertor::contiguous(to.cast(), len);
-            (entry, CompletionAction::BouncedGet(token, buffer, target))
-        };
+        let Some((buffer, entry)) = self.bounce(len) else { return Ok(None) };
+        let target = Convertor::contiguous(to.memory.cast(), len);
+        let action = CompletionAction::BouncedGet(token, buffer, target);
         self.shared.counters.rdma_reads += 1;
         self.queue.post(Operation::Read { into: &[entry], from }, Some(action), self.shared);
         Ok(Some(Posted::Pending))
+    }
+
+    /// # Safety
+    /// As for [`Btl::put_list`](crate::Btl::put_list) or [`Btl::get_list`](crate::Btl::get_list).
+    pub(super) unsafe fn list(self, direction: Direction, list: List, token: Token) -> ListAttempt {
+        let Some(registration) = list.registration else {
+            // SAFETY: passed on to the caller.
+            return list.start_first(|local, remote| unsafe {
+                match direction {
+                    Direction::Read => self.get(local, remote, token),
+                    Direction::Write => self.put(local, remote, token),
+                }
+            });
+        };
+        let segment = VerbsSegment::parse(list.remote.segment)?;
+        let Some((route, count)) = self.queue.route(direction, list.pieces.len(), self.shared)
+        else {
+            return Ok(None);
+        };
+        let list = CheckedList::new(&list, &segment, (count, usize::MAX))?;
+        self.check_length(list.iter().map(|piece| piece.len).fold(0, usize::max))?;
+        let chain = Chain { direction, list, region: self.port.region(registration), segment };
+        self.queue.post_chain(route, &chain, token, self.shared);
+        Ok(Some((count, Posted::Pending)))
     }
 
     pub(super) fn atomic(mut self, op: Atomic, at: Remote, token: Token) -> Attempt {
@@ -125,10 +140,15 @@ impl<'a, P: Provider> OneSided<'a, P> {
     fn locate(&self, remote: Remote, len: usize) -> Result<RemoteAddress, Error> {
         let segment = VerbsSegment::parse(remote.segment)?;
         let address = segment.locate(remote.offset, len)?;
+        self.check_length(len)?;
+        Ok(RemoteAddress { address, key: RemoteKey(segment.key().get()) })
+    }
+
+    fn check_length(&self, len: usize) -> Result<(), Error> {
         if self.queue.qp().connection().is_some_and(|agreed| len > agreed.max_message as usize) {
             return Err(Error::Unsupported("a transfer past the peer's largest message"));
         }
-        Ok(RemoteAddress { address, key: RemoteKey(segment.key().get()) })
+        Ok(())
     }
 
     /// A send buffer to stand in for `len` bytes that are not registered.

@@ -10,15 +10,16 @@ use std::mem;
 use std::time::Duration;
 
 use byway_verbs::{
-    Operation, Payload, Provider, QpAddress, QueuePair, Refusal, RemoteAddress, SendChain,
-    SendFlags, Sge,
+    Operation, Payload, Provider, QpAddress, QueuePair, Refusal, SendChain, SendFlags, Sge,
 };
 
+use super::chain::{self, Chain};
 use super::frame;
 use super::pool::Buffer;
 use super::port::fault;
 use super::reader::Reader;
 use super::shared::Shared;
+use crate::list::Direction;
 use crate::{Convertor, Error, Link, Token};
 
 /// The most frames that wait for one doorbell. More would leave the wire idle while they fill.
@@ -28,9 +29,9 @@ const CHAIN: usize = 4;
 pub(super) enum CompletionAction {
     /// Free the buffer that it sent.
     Free(Buffer),
-    /// Report a put from registered memory.
+    /// Report a put from registered memory, or a chain of them.
     Put(Token),
-    /// Report a get into registered memory.
+    /// Report a chain of gets into registered memory.
     Get(Token),
     /// Copy what was read to the caller's memory, and report the get.
     BouncedGet(Token, Buffer, Convertor),
@@ -64,6 +65,13 @@ pub(super) enum Report {
     Probed,
 }
 
+/// The queue pair that a chain is to go on.
+#[derive(Clone, Copy)]
+pub(super) enum Route {
+    Main,
+    Reader,
+}
+
 /// A frame that has its buffer and its slot, and has yet to be posted.
 struct HeldFrame {
     buffer: Buffer,
@@ -83,7 +91,7 @@ pub(super) struct SendQueue<P: Provider> {
     slots: u32,
     /// Send buffers that its frames and requests hold.
     buffers: u32,
-    /// Reads and atomics in flight.
+    /// Reads and atomics in flight. A chain of reads counts as one.
     reads: u8,
     /// Requests posted since the last signalled one.
     tail: u32,
@@ -96,6 +104,8 @@ pub(super) struct SendQueue<P: Provider> {
     last_flush: u64,
     /// The number of the last request whose completion the sink must hear of.
     last_reported: u64,
+    /// The number of the last request of the last chain.
+    last_chained: u64,
     actions: VecDeque<(u64, CompletionAction)>,
 }
 
@@ -118,6 +128,7 @@ impl<P: Provider> SendQueue<P> {
             last_write: 0,
             last_flush: 0,
             last_reported: 0,
+            last_chained: 0,
             actions: VecDeque::with_capacity(slots as usize),
         }
     }
@@ -221,24 +232,61 @@ impl<P: Provider> SendQueue<P> {
             && self.qp.connection().is_some_and(|agreed| self.reads < agreed.initiator_reads)
     }
 
-    /// Gives a get to the reader if that has less to do, and says whether it did. It never overtakes
-    /// a write.
-    pub(super) fn share_read(
-        &mut self,
-        read: (Sge, RemoteAddress),
-        token: Token,
-        shared: &mut Shared<P>,
-    ) -> bool {
-        let others = if self.needs_flush() { 0 } else { self.reads };
-        let Some(reader) = self.reader.as_mut().filter(|it| it.is_freer_than(others, shared))
-        else {
-            return false;
-        };
-        reader.read(read, token, shared).unwrap_or_else(|refusal| self.fail_post(refusal, shared));
-        true
+    /// Where a chain for the first of `pieces` would go now, and how many it would take. Gets go to
+    /// the reader if that has less to do, but never overtake a write.
+    pub(super) fn route(
+        &self,
+        direction: Direction,
+        pieces: usize,
+        shared: &Shared<P>,
+    ) -> Option<(Route, usize)> {
+        let depth = self.qp.capacity().depth;
+        let wanted = pieces.min(chain::longest(depth)) as u32;
+        if direction == Direction::Read {
+            let others = if self.needs_flush() { 0 } else { self.reads };
+            if let Some(count) = self.reader.as_ref().and_then(|it| it.room(wanted, others, shared))
+            {
+                return Some((Route::Reader, count as usize));
+            }
+            self.has_room_to_read(shared).then_some(())?;
+        }
+        let room = self.slots.saturating_sub(chain::spared(depth)).min(shared.entries.free());
+        // Only the end of another chain is sure to make more room, so a lone one takes what there is.
+        let is_alone = self.last_chained <= self.retired && self.has_room(shared);
+        let count = chain::length(wanted, room).or(is_alone.then_some(room.max(1)))?;
+        Some((Route::Main, count as usize))
     }
 
-    /// Ends the reader's oldest get, which the device has completed.
+    /// Posts a chain on the [route](Self::route) that was just found for it. There must be no held frame.
+    pub(super) fn post_chain(
+        &mut self,
+        route: Route,
+        chain: &Chain<P>,
+        token: Token,
+        shared: &mut Shared<P>,
+    ) {
+        let (count, counters) = (chain.len(), &mut shared.counters);
+        let (counter, action) = match chain.direction {
+            Direction::Read => (&mut counters.rdma_reads, CompletionAction::Get(token)),
+            Direction::Write => (&mut counters.rdma_writes, CompletionAction::Put(token)),
+        };
+        *counter += u64::from(count);
+        let posted = if let (Route::Reader, Some(reader)) = (route, &mut self.reader) {
+            reader.read(chain, token, shared)
+        } else {
+            self.reserve_slots(count, shared);
+            self.account_for_post(count, true, shared);
+            self.await_last(action);
+            self.last_chained = self.posted;
+            if chain.direction == Direction::Write {
+                self.last_write = self.posted;
+            }
+            chain.post(&mut self.qp, self.posted)
+        };
+        posted.unwrap_or_else(|refusal| self.fail_post(refusal, shared));
+    }
+
+    /// Ends the reader's oldest chain, which the device has completed.
     #[cold]
     pub(super) fn retire_shared_read(&mut self, shared: &mut Shared<P>) -> Option<Token> {
         self.reader.as_mut()?.retire(shared)
@@ -262,9 +310,9 @@ impl<P: Provider> SendQueue<P> {
     }
 
     #[inline(always)]
-    fn reserve_slot(&mut self, shared: &mut Shared<P>) {
-        self.slots -= 1;
-        shared.entries.reserve(1);
+    fn reserve_slots(&mut self, count: u32, shared: &mut Shared<P>) {
+        self.slots -= count;
+        shared.entries.reserve(count);
     }
 
     #[inline(always)]
@@ -281,7 +329,7 @@ impl<P: Provider> SendQueue<P> {
     #[inline]
     pub(super) fn start_frame(&mut self, shared: &mut Shared<P>) -> bool {
         let Some(buffer) = self.take_buffer(shared) else { return false };
-        self.reserve_slot(shared);
+        self.reserve_slots(1, shared);
         self.held.push(HeldFrame { buffer, len: 0 });
         true
     }
@@ -340,21 +388,27 @@ impl<P: Provider> SendQueue<P> {
         action: Option<CompletionAction>,
         shared: &mut Shared<P>,
     ) {
-        self.reserve_slot(shared);
+        self.reserve_slots(1, shared);
         let flags = self.account_for_post(1, action.is_some(), shared);
         if let Operation::Write { .. } = operation {
             self.last_write = self.posted;
         }
         if let Some(action) = action {
-            if !matches!(action, CompletionAction::Free(_)) {
-                self.last_reported = self.posted;
-            }
-            self.reads += u8::from(action.is_read());
-            self.actions.push_back((self.posted, action));
+            self.await_last(action);
         }
         if let Err(refusal) = self.qp.post(self.posted, flags, operation) {
             self.fail_post(refusal, shared);
         }
+    }
+
+    /// Has `action` done when the request that was numbered last completes.
+    #[inline(always)]
+    fn await_last(&mut self, action: CompletionAction) {
+        if !matches!(action, CompletionAction::Free(_)) {
+            self.last_reported = self.posted;
+        }
+        self.reads += u8::from(action.is_read());
+        self.actions.push_back((self.posted, action));
     }
 
     /// Numbers and counts a post of `count` requests, and gives the flags for the last of them.

@@ -9,6 +9,7 @@ use foldhash::HashMap;
 
 use super::connection::Connection;
 use super::port::{Port, fault, unreachable};
+use super::rdma::OneSided;
 use super::send_queue::SendQueue;
 use super::shared::Shared;
 use super::sizes::Sizes;
@@ -79,6 +80,11 @@ impl<P: Provider> ConnectionTable<P> {
     #[inline(always)]
     pub(super) fn get(&mut self, link: Link) -> (&mut Connection<P>, &mut Shared<P>) {
         (connection(&mut self.connections, link), &mut self.shared)
+    }
+
+    /// What starts a one-sided operation on a link.
+    pub(super) fn one_sided(&mut self, link: Link) -> OneSided<'_, P> {
+        connection(&mut self.connections, link).one_sided(&mut self.shared, &self.port)
     }
 
     /// As [`get`](Self::get), for the queue pair that a completion or an event names.

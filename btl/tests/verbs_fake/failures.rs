@@ -10,17 +10,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::*;
 
-/// Sleeps and polls until a link is down, and gives the link and the error's text.
+/// Disconnects the next link that goes down, and gives it and the error's text.
 fn next_failure(end: &mut End<Verbs<Fabric>>) -> (Link, String) {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while end.record.down.is_empty() {
-        if end.btl.arm() != Armed::Busy {
-            sleep_on([end.btl.signal().unwrap()], Some(deadline));
-        }
-        assert!(Instant::now() < deadline, "no link went down");
-        end.poll();
-    }
-    let (link, error) = end.record.down.remove(0);
+    let (link, error) = end.next_failure();
     end.btl.disconnect(link);
     (link, error.to_string())
 }

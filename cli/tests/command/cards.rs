@@ -9,12 +9,11 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
 
 use byway::{Job, Rank, Tag};
 use byway_btl::testing::Bench;
 use byway_btl::verbs::{Ibv, PortOptions, Verbs};
-use byway_btl::{Armed, Btl, Path, Source, Urgency, conformance, sleep_on};
+use byway_btl::{Btl, Path, Source, Urgency, conformance};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use serde_json::json;
@@ -348,14 +347,6 @@ mod on_the_first_card {
         let far = bench.far();
         far.btl.disconnect(far.link);
         bench.send(b"anyone?", Source::EMPTY, Urgency::Now);
-        let (near, deadline) = (bench.near(), Instant::now() + Duration::from_secs(60));
-        while near.record.down.is_empty() {
-            if near.btl.arm() != Armed::Busy {
-                sleep_on([near.btl.signal().unwrap()], Some(deadline));
-            }
-            assert!(Instant::now() < deadline, "the failure woke no one");
-            near.poll();
-        }
-        assert_has(&near.record.down[0].1.to_string(), &["retries exceeded"]);
+        assert_has(&bench.near().next_failure().1.to_string(), &["retries exceeded"]);
     }
 }

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use byway_btl::{Link, PeerIndex, Token};
+use byway_btl::{Convertor, Link, PeerIndex, Token};
 use zerocopy::FromBytes;
 
 use super::sequence::{Early, Fragment, Turn};
 use super::{Base, Channel, Channels, DeferredEvent, cost};
 use crate::op::Loan;
-use crate::types::{MAX_OUTSTANDING, Peer, RailIndex, Violation};
+use crate::types::{MAX_OUTSTANDING, OpId, Peer, RailIndex, Violation};
 use crate::wire::{Body, Eager, GARBLED, Prefix};
 
 /// Both are well above what our own operations and the answers to a peer's can queue together.
@@ -159,6 +159,22 @@ impl Base {
         }
     }
 
+    /// The operation that the `len` bytes after a header are for, and their place in its buffer, if a
+    /// rail may write them there. A buffer that has been recalled has no place for them.
+    pub fn destination(
+        &mut self,
+        peer: Peer,
+        header: &[u8],
+        len: usize,
+    ) -> Option<(OpId, Convertor)> {
+        let (prefix, Body::Data { op, offset }) = Body::decode(header)? else { return None };
+        let channel = self.channels.get(peer)?;
+        channel.sequence.turn_of(prefix.sequence, false).ok().filter(|&it| it != Turn::Past)?;
+        let operation = self.ops.named_by(peer, op).ok()?;
+        (operation.loan() != Loan::Recallable).then_some(())?;
+        Some((op, operation.destination(offset, len).ok()?))
+    }
+
     /// Where a rail may receive the `len` bytes that follow a header, if they can land in place.
     /// Their operation is held until they have [landed](Self::landed) or the link has drained.
     pub fn landing(
@@ -167,13 +183,9 @@ impl Base {
         header: &[u8],
         len: usize,
     ) -> Option<*mut u8> {
-        let (prefix, Body::Data { op, offset }) = Body::decode(header)? else { return None };
-        let channel = self.channels.get(peer)?;
-        channel.sequence.turn_of(prefix.sequence, false).ok().filter(|&it| it != Turn::Past)?;
-        let operation = self.ops.named_by(peer, op).ok()?;
-        (operation.loan() != Loan::Recallable && !operation.is_recalled()).then_some(())?;
-        let address = operation.destination(offset, len).ok()?.address()?;
-        channel.in_flight.begin_landing(rail, self.ops.hold(op));
+        let (op, destination) = self.destination(peer, header, len)?;
+        let address = destination.address().filter(|_| !self.ops[op].is_recalled())?;
+        self.channels.get(peer)?.in_flight.begin_landing(rail, self.ops.hold(op));
         Some(address)
     }
 

@@ -304,12 +304,19 @@ impl<'a, B: Btl> Outlet<'a, B> {
         unsafe {
             let mut part = Source::from_convertor(data.slice(0, most));
             let offered = part.len();
-            let prepared =
-                self.rails[route.rail].prepare(route, header, &mut part, self.urgency)?;
-            let (len, is_inline) = (offered - part.len(), prepared.is_none());
-            if let Some(descriptor) = prepared
-                && self.send_descriptor(lane, descriptor, must_copy)
-            {
+            let (rail, urgency) = (&mut self.rails[route.rail], self.urgency);
+            let is_gathered = !must_copy && offered > route.eager_limit && data.address().is_none();
+            let (is_pending, is_inline) = if is_gathered {
+                let token = self.channel.token(lane);
+                let posted = rail.btl.send_gathered(route.link, header, &mut part, token, urgency);
+                (posted.ok_or(Blocked)? == Posted::Pending, false)
+            } else if let Some(descriptor) = rail.prepare(route, header, &mut part, urgency)? {
+                (self.send_descriptor(lane, descriptor, must_copy), false)
+            } else {
+                (false, true)
+            };
+            let len = offered - part.len();
+            if is_pending {
                 self.channel.hold(lane, Held::Buffer(self.ops.hold(holder)));
             }
             self.mark_sent(lane, header, Source::from_convertor(data.slice(0, len)));

@@ -4,7 +4,7 @@
 //! Anything else is put in order by its channel, and then routed to the layer that it belongs to.
 //! Whatever a header names is checked first, and a header that fails costs the peer its connection.
 
-use byway_btl::{Appetite, Batch, Error, Link, PeerIndex, Sink, Token};
+use byway_btl::{Appetite, Batch, Convertor, Error, Link, PeerIndex, Sink, Token};
 
 use super::Layers;
 use crate::channel::{Arrival, Channel, Payload};
@@ -34,7 +34,7 @@ fn deliver_batch(
 }
 
 // SAFETY: `landing` holds the operation that owns the memory, until `landed` is called or the link
-// has drained.
+// has drained. The operation that `scattering` names has no outcome, and gets none until the next call.
 unsafe impl Sink for Inbound<'_> {
     #[inline(always)]
     fn fragment(&mut self, peer: PeerIndex, header: &[u8], payload: &[u8]) -> Appetite {
@@ -62,6 +62,20 @@ unsafe impl Sink for Inbound<'_> {
     fn landing(&mut self, peer: PeerIndex, header: &[u8], len: usize) -> Option<*mut u8> {
         let peer = self.layers.peer_at(peer)?;
         self.layers.base.landing((peer, self.rail), header, len)
+    }
+
+    fn scattering(
+        &mut self,
+        peer: PeerIndex,
+        header: &[u8],
+        len: usize,
+        offset: usize,
+    ) -> Option<Convertor> {
+        // This is no activity. Every poll asks it while a peer is stopped in mid-frame.
+        let peer = self.layers.base.channels.at(peer)?.0.peer();
+        let (_, mut destination) = self.layers.base.destination(peer, header, len)?;
+        // SAFETY: the operation waits for these bytes, so its buffer's description is alive.
+        Some(unsafe { destination.slice(offset, usize::MAX) })
     }
 
     fn landed(&mut self, index: PeerIndex, header: &[u8], len: usize) {

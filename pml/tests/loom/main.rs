@@ -13,6 +13,11 @@ mod mutex;
 #[path = "../../../btl/src/sm/mod.rs"]
 mod sm;
 
+#[path = "../../../btl/src/iovecs.rs"]
+mod iovecs;
+#[path = "../../../btl/src/list.rs"]
+mod list;
+
 mod entering;
 mod rings;
 mod signals;

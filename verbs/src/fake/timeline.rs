@@ -6,9 +6,11 @@
 //!
 //! The costs are UCX's planning estimates for a ConnectX card on PCIe 5, but for the last three.
 
+use std::collections::VecDeque;
+
 use foldhash::HashMap;
 
-use super::queue_pair::Work;
+use super::queue_pair::{Phase, Work};
 use super::state::{Id, Node, State};
 use crate::Link;
 use crate::provider::Action;
@@ -33,11 +35,13 @@ const EMPTY_POLL: f64 = 5.0;
 const PACKET_OVERHEAD: u64 = 82;
 
 /// When a queue pair will be done with what it has been given.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Backlog {
     sent: f64,
     read: f64,
     completed: f64,
+    /// When its latest reads and atomics complete: as many as it may have in flight, oldest first.
+    fetches: VecDeque<f64>,
 }
 
 pub(super) struct Timeline {
@@ -128,12 +132,19 @@ impl State {
             [id, peer].map(|qp| self.qps[qp].owner.node).map(|index| (index, &self.nodes[index]));
         let is_roce = here.1.model.info.ports[0].link == Link::Ethernet;
         let one_way = if is_roce { ONE_WAY.1 } else { ONE_WAY.0 };
-        let mut backlog = timeline.backlogs.get(&id).copied().unwrap_or_default();
+        let mut backlog = timeline.backlogs.remove(&id).unwrap_or_default();
 
         let is_outward = matches!(work.action, Action::Send { .. } | Action::Write { .. });
         let outward = if is_outward { work.len } else { 0 };
         let start = work.posted + if outward > 0 && work.inline == 0 { FETCH } else { 0.0 };
         backlog.sent = backlog.sent.max(timeline.transmit(here, start, outward));
+        // A read past the limit waits for an earlier one to complete, and so does all that follows it.
+        if let Phase::Connected(_, route) = &self.qps[id].phase
+            && !is_outward
+            && backlog.fetches.len() >= route.connection.initiator_reads.into()
+        {
+            backlog.sent = backlog.sent.max(backlog.fetches.pop_front().unwrap_or(0.0));
+        }
         let arrival = backlog.sent + one_way;
         let answered = if is_outward {
             arrival
@@ -142,6 +153,7 @@ impl State {
             backlog.read.max(timeline.transmit(there, arrival + FETCH, work.len))
         };
         backlog.completed = backlog.completed.max(answered + one_way);
+        backlog.fetches.extend((!is_outward).then_some(backlog.completed));
 
         timeline.arrival = Stamp { ready: arrival, cost: COMPLETION + copying(work) };
         timeline.completion = Stamp { ready: backlog.completed, cost: COMPLETION };

@@ -1,0 +1,78 @@
+//! The part of a [`List`] that a built-in BTL starts in one call, checked against its segment.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{Attempt, Error, List, ListAttempt, Local, Piece, Remote, Segment};
+
+/// Starts a put or a get as a list of one piece.
+#[inline]
+pub(crate) fn start_alone(
+    (local, remote): (Local, Remote),
+    start: impl FnOnce(List) -> ListAttempt,
+) -> Attempt {
+    let pieces = &[Piece { local: local.memory.cast(), offset: 0, len: local.memory.len() }];
+    Ok(start(List::new(pieces, local.registration, remote))?.map(|(_, posted)| posted))
+}
+
+/// Whether pieces are gets or puts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Read,
+    Write,
+}
+
+/// Pieces that all lie within one segment.
+#[derive(Clone, Copy)]
+pub(crate) struct CheckedList<'a> {
+    pieces: &'a [Piece],
+    /// Where in the segment the pieces count from.
+    offset: u64,
+}
+
+impl<'a> CheckedList<'a> {
+    /// Takes the list's first piece, and those after it while there are at most `count` with at most
+    /// `bytes` between them.
+    #[inline]
+    pub fn new<K: FromBytes + IntoBytes + Immutable + Copy>(
+        list: &List<'a>,
+        segment: &Segment<K>,
+        (count, bytes): (usize, usize),
+    ) -> Result<Self, Error> {
+        let (offset, mut taken, mut total) = (list.remote.offset, 0, 0_usize);
+        for piece in list.pieces.iter().take(count) {
+            total = total.saturating_add(piece.len);
+            if total > bytes && taken > 0 {
+                break;
+            }
+            segment.locate(offset.saturating_add(piece.offset), piece.len)?;
+            taken += 1;
+        }
+        Ok(Self { pieces: &list.pieces[..taken], offset })
+    }
+
+    pub fn len(&self) -> usize {
+        self.pieces.len()
+    }
+
+    /// Each piece, with its offset counted from the segment's start.
+    #[inline]
+    pub fn iter(self) -> impl Iterator<Item = Piece> {
+        self.pieces.iter().map(move |piece| Piece { offset: self.offset + piece.offset, ..*piece })
+    }
+
+    /// Moves the pieces with this CPU, to or from a segment that starts at `there` in this process.
+    ///
+    /// # Safety
+    /// The segment and the pieces' local memory must be valid for the direction.
+    pub unsafe fn copy(self, direction: Direction, there: *mut u8) {
+        for Piece { local, offset, len } in self.iter() {
+            let remote = there.wrapping_add(offset as usize);
+            let (from, to) = match direction {
+                Direction::Read => (remote, local),
+                Direction::Write => (local, remote),
+            };
+            // SAFETY: the caller vouches for both sides, and the piece lies within the segment.
+            unsafe { byway_process::racy::copy(from, to, len) };
+        }
+    }
+}
