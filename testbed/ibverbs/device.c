@@ -48,8 +48,6 @@ void ibv_free_device_list(struct ibv_device **list) { free(list); }
 
 const char *ibv_get_device_name(struct ibv_device *device) { return device->name; }
 
-enum ibv_fork_status ibv_is_fork_initialized(void) { return IBV_FORK_UNNEEDED; }
-
 int ibv_query_device(struct ibv_context *verbs, struct ibv_device_attr *attr) {
     *attr = LIVE(context, context_of(verbs))->profile.device;
     attr->phys_port_cnt = attr->max_pkeys = 1;

@@ -3,6 +3,7 @@
  * Nothing is really pinned. A copy reaches whatever is mapped at its address when it is made. */
 #include "standin.h"
 
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/uio.h>
@@ -11,6 +12,22 @@
 
 /* The pages that this process has been charged for. */
 static size_t pinned;
+
+/* libibverbs can be told to guard against forks only until the first registration. Here it only
+ * remembers that it was, and keeps no page from a child. */
+static _Atomic bool has_registered, guards_forks;
+
+enum ibv_fork_status ibv_is_fork_initialized(void) {
+    if (!setting("STANDIN_OLD_KERNEL")) return IBV_FORK_UNNEEDED;
+    return guards_forks || getenv("RDMAV_FORK_SAFE") ? IBV_FORK_ENABLED : IBV_FORK_DISABLED;
+}
+
+int ibv_fork_init(void) {
+    if (ibv_is_fork_initialized() != IBV_FORK_DISABLED) return 0;
+    if (has_registered) return EINVAL;
+    guards_forks = true;
+    return 0;
+}
 
 /* As Linux's ib_umem_get, which counts a page again for each registration that covers it. */
 int pin(struct life *life, uintptr_t start, size_t length) {
@@ -59,6 +76,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *verbs, void *address, size_t leng
     struct pd *pd = LIVE(pd, verbs);
     uintptr_t start = (uintptr_t)address;
     bool is_on_demand = access & IBV_ACCESS_ON_DEMAND;
+    if (!is_on_demand) has_registered = true;
     if (iova != start) die("%s: an address other than the memory's own is not modelled", __func__);
     if (access & ~known || (access & remote_writes && !(access & IBV_ACCESS_LOCAL_WRITE)) ||
         !length || length > PROFILE(pd)->device.max_mr_size || start + length < start)

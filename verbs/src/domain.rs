@@ -53,12 +53,6 @@ impl<P: Provider> ProtectionDomain<P> {
         self.tenant().map_or(Caching::Unwilling, |tenant| tenant.caching(memory, access))
     }
 
-    /// The bytes that the registration cache may keep pinned, or 0 if this domain has no cache. It
-    /// falls to 0 if the process's first lease finds that the system allows none.
-    pub fn cache_limit(&self) -> usize {
-        self.tenant().map_or(0, Tenant::limit)
-    }
-
     pub(crate) fn tenant(&self) -> Option<&Tenant> {
         self.tenant.as_deref()
     }

@@ -124,6 +124,16 @@ pub struct PostError {
     pub refusal: Refusal,
 }
 
+/// A buffer for which there is no locked memory is copied, which nobody would otherwise hear of.
+#[cold]
+pub(crate) fn warn_of_copying(error: &Error) {
+    if let Error::Memlock { .. } = error {
+        byway_process::warn_once("want of locked memory", || {
+            format!("long transfers are being copied or registered afresh, which is slow: {error}")
+        });
+    }
+}
+
 /// Lists choices for a message.
 pub(crate) fn list(choices: impl IntoIterator<Item: Display>) -> String {
     let choices: Vec<_> = choices.into_iter().map(|choice| choice.to_string()).collect();

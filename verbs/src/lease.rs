@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::cache::{Cache, Request};
+use crate::error::warn_of_copying;
 use crate::{Access, Error, MemoryRegion, ProtectionDomain, Provider, Result};
 
 /// A registration for one transfer, which may come from the registration cache and stay in it.
@@ -14,7 +15,6 @@ use crate::{Access, Error, MemoryRegion, ProtectionDomain, Provider, Result};
 pub struct Lease<P: Provider> {
     region: Hold<P>,
     is_new: bool,
-    is_cached: bool,
 }
 
 enum Hold<P: Provider> {
@@ -28,7 +28,7 @@ impl<P: Provider> Lease<P> {
     ///
     /// # Errors
     ///
-    /// As for [`MemoryRegion::register`].
+    /// As for [`MemoryRegion::register`]. The first for want of locked memory is also a warning.
     ///
     /// # Safety
     ///
@@ -44,13 +44,14 @@ impl<P: Provider> Lease<P> {
         if let Some(tenant) = domain.tenant()
             && let Some(request) = tenant.request(memory, access, || !Cache::get().can_watch(tenant))
             // SAFETY: the caller makes the same promise.
-            && let Some(lease) = unsafe { Self::through_cache(domain, memory, request) }?
+            && let Some(lease) = unsafe { Self::through_cache(domain, memory, request) }.inspect_err(warn_of_copying)?
         {
             return Ok(lease);
         }
         // SAFETY: the caller makes the same promise.
-        let region = unsafe { MemoryRegion::register(domain, memory, access) }?;
-        Ok(Self { region: Hold::Alone(region), is_new: true, is_cached: false })
+        let region = unsafe { MemoryRegion::register(domain, memory, access) }
+            .inspect_err(warn_of_copying)?;
+        Ok(Self { region: Hold::Alone(region), is_new: true })
     }
 
     /// Gives `None` if the memory is to be registered as it would be with no cache.
@@ -65,7 +66,7 @@ impl<P: Provider> Lease<P> {
     ) -> Result<Option<Self>> {
         let cache = Cache::get();
         if let Some(region) = cache.find(&request).and_then(|region| region.downcast().ok()) {
-            return Ok(Some(Self { region: Hold::Shared(region), is_new: false, is_cached: true }));
+            return Ok(Some(Self { region: Hold::Shared(region), is_new: false }));
         }
         let Some(ticket) = cache.prepare(&request) else { return Ok(None) };
         let domain = domain.without_cache();
@@ -85,8 +86,8 @@ impl<P: Provider> Lease<P> {
             outcome => outcome?,
         };
         let region = Arc::new(region);
-        let is_cached = cache.keep(&Request { access, ..request }, ticket, region.clone());
-        Ok(Some(Self { region: Hold::Shared(region), is_new: true, is_cached }))
+        cache.keep(&Request { access, ..request }, ticket, region.clone());
+        Ok(Some(Self { region: Hold::Shared(region), is_new: true }))
     }
 
     /// The registration, which may start before the memory that was asked for and end after it.
@@ -101,11 +102,6 @@ impl<P: Provider> Lease<P> {
     /// Whether the device was asked to register the memory.
     pub fn is_new(&self) -> bool {
         self.is_new
-    }
-
-    /// Whether the registration is the cache's, and so may outlive the lease.
-    pub fn is_cached(&self) -> bool {
-        self.is_cached
     }
 
     /// Ends the lease. Once this returns `Ok`, no peer can write the memory through it.

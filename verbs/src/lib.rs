@@ -54,6 +54,8 @@ mod keys;
 mod lease;
 #[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
+mod per_process;
 mod port;
 #[allow(unsafe_code)]
 mod provider;

@@ -206,7 +206,7 @@ fn a_buffer_that_was_pinned_read_only_stays_right_once_it_is_written() {
         span.part(0, 1).fill();
         span.protect(libc::PROT_READ);
         memory::in_fork(|| {});
-        assert!(span.lease(&card.domain, Access::REMOTE_READ).is_cached());
+        assert!(span.is_kept(&card.domain, Access::REMOTE_READ));
         memory::in_fork(|| {});
         span.protect(memory::WRITABLE);
         let (expected, lease) = (span.fill(), span.lease(&card.domain, Access::REMOTE_READ));
@@ -220,7 +220,7 @@ fn cached_registrations_give_way_at_the_memlock_limit() {
     alone(120, || {
         limit_locked_memory(2 << 20);
         let (domain, span) = (ProtectionDomain::new(&open().0).unwrap(), Span::map(1 << 20));
-        assert!(span.lease(&domain, Access::REMOTE_READ).is_cached());
+        assert!(span.is_kept(&domain, Access::REMOTE_READ));
         MemoryRegion::new(&domain, 3 << 19, Access::all()).unwrap();
         assert!(span.lease(&domain, Access::REMOTE_READ).is_new());
     });

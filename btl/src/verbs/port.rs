@@ -112,8 +112,7 @@ impl<P: Provider> Port<P> {
         let (registered, is_new) = if region.is_brief {
             // SAFETY: the caller keeps the memory valid for these rights until it is revoked. Requests
             // and segments name no other part of the region.
-            let lease =
-                unsafe { Lease::new(&self.domain, memory, rights) }.inspect_err(warn_of_copying)?;
+            let lease = unsafe { Lease::new(&self.domain, memory, rights) }?;
             let (segment, is_new) = (describe(lease.region(), region.memory), lease.is_new());
             (Registered::Brief(lease, segment), is_new)
         } else {
@@ -172,14 +171,4 @@ fn describe<P: Provider>(region: &MemoryRegion<P>, memory: *mut [u8]) -> VerbsSe
 
 fn describe_all<P: Provider>(region: &MemoryRegion<P>) -> VerbsSegment {
     describe(region, ptr::slice_from_raw_parts_mut(region.as_ptr().as_ptr(), region.len()))
-}
-
-/// The PML copies a buffer that it cannot register, which nobody would otherwise hear of.
-#[cold]
-fn warn_of_copying(error: &byway_verbs::Error) {
-    if let byway_verbs::Error::Memlock { .. } = error {
-        byway_process::warn_once("want of locked memory", || {
-            format!("long transfers are being copied, which is slower than RDMA: {error}")
-        });
-    }
 }

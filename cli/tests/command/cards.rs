@@ -272,6 +272,27 @@ fn too_little_locked_memory_warns_once_and_the_bytes_are_right() {
     }
 }
 
+#[test]
+fn registered_pages_are_kept_from_children_only_on_an_old_kernel() {
+    let old = ("STANDIN_OLD_KERNEL", "1");
+    let cases: [(&[_], _); 4] = [
+        (&[old], "on_an_old_kernel"),
+        (&[old], "on_a_new_kernel"),
+        (&[], "on_an_old_kernel_that_has_been_mended"),
+        (&[old, ("RDMAV_FORK_SAFE", "1")], "where_libibverbs_guards_them"),
+    ];
+    let program = std::env::current_exe().unwrap();
+    for (variables, name) in cases {
+        let (host, options) =
+            (Host::new("mlx5"), format!("--ignored --exact cards::forks::{name}"));
+        let mut test = host.command(program.to_str().unwrap(), &options);
+        assert_has(&run(test.envs(variables.iter().copied())).expect(0).stdout, &["1 passed"]);
+    }
+}
+
+#[path = "cards/forks.rs"]
+mod forks;
+
 const LONG: usize = 4 << 20;
 const LONG_MESSAGES: usize = 4;
 

@@ -22,11 +22,11 @@ mod watcher;
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{io, mem, ptr};
+use std::{io, mem};
 
-use byway_process::{Origin, explained, warn_once};
+use byway_process::{explained, warn_once};
 
 use self::admission::Refusals;
 use self::discards::{Discards, GracePeriod};
@@ -36,6 +36,7 @@ pub(crate) use self::tenant::{Request, Tenant};
 use self::threads::Threads;
 use self::userfaultfd::Probe;
 use self::watcher::Watcher;
+use crate::per_process::PerProcess;
 use crate::provider::Backend;
 
 /// What the registration cache would probably do with a [`Lease`](crate::Lease) of some memory.
@@ -62,8 +63,8 @@ pub(crate) struct Ticket {
     pieces: Pieces,
 }
 
+#[derive(Default)]
 pub(crate) struct Cache {
-    origin: Origin,
     /// Whether the system has been found to allow no watcher.
     is_blind: AtomicBool,
     /// Held while a watcher starts or stops, so that there are never two. Its threads never take it.
@@ -120,29 +121,10 @@ pub(crate) fn evicting<P: Backend, T>(
 }
 
 impl Cache {
-    /// This process's. A forked child leaves its parent's alone, whose locks may be held for ever.
+    /// This process's.
     pub(crate) fn get() -> &'static Self {
-        static CURRENT: AtomicPtr<Cache> = AtomicPtr::new(ptr::null_mut());
-        loop {
-            let current = CURRENT.load(Ordering::Acquire);
-            // SAFETY: only leaked caches are stored.
-            if let Some(cache) = unsafe { current.as_ref() }.filter(|it| it.origin.is_here()) {
-                return cache;
-            }
-            let new = Box::into_raw(Box::new(Self {
-                origin: Origin::here(),
-                is_blind: AtomicBool::new(false),
-                threads: Mutex::default(),
-                state: Mutex::default(),
-                disposal: Mutex::default(),
-                grace_period: Mutex::default(),
-            }));
-            if CURRENT.compare_exchange(current, new, Ordering::AcqRel, Ordering::Acquire).is_err()
-            {
-                // SAFETY: it was just made, and never shared.
-                drop(unsafe { Box::from_raw(new) });
-            }
-        }
+        static CACHE: PerProcess<Cache> = PerProcess::new();
+        CACHE.get()
     }
 
     /// Whether memory can be watched. If so, the watcher runs for as long as the tenant lives.
@@ -282,7 +264,7 @@ impl Cache {
     }
 
     /// Keeps a new registration, which has the request's rights, unless its memory has changed.
-    pub(crate) fn keep(&self, request: &Request<'_>, ticket: Ticket, region: Region) -> bool {
+    pub(crate) fn keep(&self, request: &Request<'_>, ticket: Ticket, region: Region) {
         let pages = request.pages();
         let mut state = self.state();
         let mut has_changed = false;
@@ -290,9 +272,10 @@ impl Cache {
             watcher.log().read(ticket.position, |it| has_changed |= overlap(&it.pages, &pages));
         }
         let (table, retired) = state.table(request.tenant);
-        let is_kept = !has_changed && table.insert(request, ticket.pieces, region, retired);
+        if !has_changed {
+            table.insert(request, ticket.pieces, region, retired);
+        }
         self.dispose_of(state);
-        is_kept
     }
 
     /// Forgets the discards that are known to be over. It waits for no thread.

@@ -91,10 +91,10 @@ impl Table {
         pieces: Pieces,
         region: Region,
         retired: &mut Vec<Region>,
-    ) -> bool {
+    ) {
         self.supersede(request, retired);
         if !self.has_room(request) {
-            return false;
+            return;
         }
         self.clock += 1;
         let (now, pages) = (self.clock, request.pages());
@@ -106,7 +106,6 @@ impl Table {
         self.by_age.insert(now, key);
         self.classes |= 1 << key.class;
         self.pinned += pages.len();
-        true
     }
 
     /// Retires every entry that has any of these pages.

@@ -8,7 +8,8 @@ use std::time::Duration;
 use rustix::param::page_size;
 
 use super::{Cache, Caching};
-use crate::{Access, DeviceInfo, PortSettings, Provider};
+use crate::error::warn_of_copying;
+use crate::{Access, DeviceInfo, Error, PortSettings, Provider};
 
 /// A domain whose registrations may be kept. Dropping it deregisters them.
 pub(crate) struct Tenant {
@@ -53,19 +54,9 @@ impl Tenant {
     /// Notes that a buffer finds no room in the cache.
     #[cold]
     pub(super) fn turn_away(&self) {
-        let Some((device, bytes)) = &self.memlock else { return };
-        byway_process::warn_once("want of locked memory", || {
-            format!(
-                "long transfers are being copied or registered afresh, which is slow: {device} \
-                 cannot keep their buffers registered with locked memory limited to {} KiB; raise \
-                 the limit with `ulimit -l unlimited`, or with memlock in /etc/security/limits.conf",
-                bytes / 1024
-            )
-        });
-    }
-
-    pub(crate) fn limit(&self) -> usize {
-        if Cache::get().is_blind() && !self.pages_on_demand { 0 } else { self.limit }
+        if let Some((device, limit)) = self.memlock.clone() {
+            warn_of_copying(&Error::Memlock { device, action: "keep buffers registered", limit });
+        }
     }
 
     pub(crate) fn caching(&self, memory: NonNull<[u8]>, access: Access) -> Caching {

@@ -1,10 +1,11 @@
 //! Protection domains and the registrations in them.
 
-use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::{io, mem};
 
 use super::context::Context;
+use super::fork::{self, Withheld};
 use super::object::{Object, check};
 use super::sys;
 use crate::{Access, LocalKey, RemoteKey};
@@ -47,7 +48,7 @@ impl Pd {
         let (start, len) = (memory.as_ptr().cast(), memory.len());
         let required = access.bits() & !sys::IBV_ACCESS_OPTIONAL_RANGE;
         // SAFETY: the domain is alive, and the caller answers for the memory.
-        let raw = unsafe {
+        let call = || unsafe {
             match library.ibv_reg_mr_iova2 {
                 // Only a library that has this call drops the optional flags for an old kernel.
                 Some(register) if required != access.bits() => {
@@ -56,10 +57,11 @@ impl Pd {
                 _ => (library.ibv_reg_mr)(self.raw(), start, len, required.cast_signed()),
             }
         };
-        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
+        let register = || NonNull::new(call()).ok_or_else(io::Error::last_os_error);
+        let (raw, withheld) = fork::guard(library, memory, register)?;
         // SAFETY: the registration was just made, and no one else has it.
         let &sys::ibv_mr { lkey, rkey, .. } = unsafe { raw.as_ref() };
-        Ok((Mr { raw, pd: self.clone() }, LocalKey(lkey), RemoteKey(rkey)))
+        Ok((Mr { raw, pd: self.clone(), withheld }, LocalKey(lkey), RemoteKey(rkey)))
     }
 }
 
@@ -67,6 +69,7 @@ impl Pd {
 pub struct Mr {
     raw: NonNull<sys::ibv_mr>,
     pd: Pd,
+    withheld: Option<Withheld>,
 }
 
 // SAFETY: libibverbs ties no object to the thread that made it.
@@ -77,6 +80,8 @@ unsafe impl Sync for Mr {}
 impl Mr {
     pub(super) fn deregister(self) -> io::Result<()> {
         // SAFETY: this consumes the registration's only owner.
-        check(unsafe { (self.pd.context().library.ibv_dereg_mr)(self.raw.as_ptr()) })
+        let ended = check(unsafe { (self.pd.context().library.ibv_dereg_mr)(self.raw.as_ptr()) });
+        // Pages that the device still has must stay this process's.
+        ended.inspect_err(|_| mem::forget(self.withheld))
     }
 }

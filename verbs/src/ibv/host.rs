@@ -1,15 +1,11 @@
 //! What the host says, where verbs has no query: a device's place, and the rules for pinning.
 
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::{env, fs};
 
-use byway_process::warn_once;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-
-use super::library::Library;
-use super::sys;
 
 /// The inode that Linux fixes for the initial user namespace, `PROC_USER_INIT_INO`.
 const INITIAL_USER_NAMESPACE: u64 = 0xefff_fffd;
@@ -50,27 +46,6 @@ pub(super) fn memlock_limit() -> Option<u64> {
                 .is_ok_and(|namespace| namespace.ino() == INITIAL_USER_NAMESPACE)
     };
     getrlimit(Resource::Memlock).current.filter(|_| !is_exempt())
-}
-
-/// Whether the kernel copies pinned pages for a child. If it does not, and libibverbs does not keep
-/// them out of the child either, a parent's next write moves its page away from the device.
-pub(super) fn is_fork_safe(library: &Library) -> bool {
-    let is_asked_for = ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].map(env::var_os) != [None, None];
-    let status = match library.ibv_is_fork_initialized {
-        // SAFETY: it takes nothing.
-        Some(ask) => unsafe { ask() },
-        None if is_asked_for => sys::IBV_FORK_ENABLED,
-        None => sys::IBV_FORK_DISABLED,
-    };
-    if status == sys::IBV_FORK_DISABLED {
-        warn_once("fork", || {
-            "libibverbs does not report that this kernel copies pinned pages on fork, so a fork \
-             could corrupt RDMA transfers; if the program forks, set RDMAV_FORK_SAFE=1, or use \
-             Linux 5.13 and rdma-core 35 or later"
-                .into()
-        });
-    }
-    status == sys::IBV_FORK_UNNEEDED
 }
 
 #[cfg(test)]

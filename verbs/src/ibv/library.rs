@@ -86,6 +86,7 @@ functions! {
 
     // Every release has these, but a library whose devices never need them may leave them out.
     optional c"IBVERBS_1.1" fn ibv_ack_async_event(*mut ibv_async_event);
+    optional c"IBVERBS_1.1" fn ibv_fork_init() -> c_int;
     optional c"IBVERBS_1.1" fn ibv_resize_cq(*mut ibv_cq, c_int) -> c_int;
 
     // These came with rdma-core 28, 32 and 35.

@@ -5,6 +5,7 @@
 mod completion_queue;
 mod context;
 mod domain;
+mod fork;
 mod host;
 #[cfg(test)]
 mod layout;

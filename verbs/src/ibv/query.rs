@@ -25,7 +25,7 @@ pub(super) fn device(context: &Context) -> io::Result<DeviceInfo> {
         pci_path,
         // Every driver in Linux takes its pages through `ib_umem_get`, soft-RoCE too.
         pins_pages: true,
-        is_fork_safe: host::is_fork_safe(context.library),
+        is_fork_safe: super::fork::is_reported_safe(context.library),
         limits: limits(&attr),
         ports: (1..=attr.orig_attr.phys_port_cnt)
             .map(|number| port(context, number, is_software))

@@ -40,8 +40,6 @@ constants! {
     IBV_TRANSPORT_USNIC_UDP: c_int = 3;
     IBV_TRANSPORT_UNSPECIFIED: c_int = 4;
 
-    IBV_FORK_DISABLED: u32 = 0;
-    IBV_FORK_ENABLED: u32 = 1;
     IBV_FORK_UNNEEDED: u32 = 2;
 
     IBV_ATOMIC_HCA: u32 = 1;

@@ -67,6 +67,12 @@ impl Span {
         bytes
     }
 
+    /// Leases it, and says whether the cache has it then.
+    pub fn is_kept<P: Provider>(self, domain: &ProtectionDomain<P>, access: Access) -> bool {
+        let _lease = self.lease(domain, access);
+        domain.caching(self.memory(), access) == byway_verbs::Caching::Cached
+    }
+
     pub fn unmap(self) {
         // SAFETY: the span is not used again.
         assert_eq!(unsafe { libc::munmap(self.pointer(), self.len) }, 0);

@@ -63,7 +63,7 @@ fn nothing_is_watched_until_a_registration_can_be_kept() {
             Rig::new(None, |model| model.info.pins_pages = false),
             Rig::new(Some(0), |model| model.info.is_fork_safe = false),
         ] {
-            assert!(!rig.keeps(span, Access::empty()) && rig.domain.cache_limit() == 0);
+            assert!(!rig.keeps(span, Access::empty()) && rig.counters().live_regions == 0);
             assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Unwilling);
         }
         let rig = Rig::sized(MIB);
@@ -80,7 +80,7 @@ fn a_host_that_is_not_safe_across_fork_has_no_cache_and_the_user_is_told_once() 
         for _ in 0..2 {
             let rig = Rig::new(None, |model| model.info.is_fork_safe = false);
             assert!(!rig.keeps(Span::map(page()), Access::empty()) && !has_watcher());
-            assert_eq!(rig.domain.cache_limit(), 0);
+            assert_eq!(rig.counters().live_regions, 0);
         }
     });
     assert!(warnings.is_none_or(|text| text.matches("no registration cache").count() == 1));
@@ -94,7 +94,6 @@ fn without_userfaultfd_each_lease_registers_and_the_user_is_told_once() {
         assert!((0..3).all(|_| !rig.keeps(span, Access::LOCAL_WRITE)));
         assert_eq!((rig.counters().registrations, rig.counters().live_regions), (3, 0));
         assert_eq!(rig.domain.caching(span.memory(), Access::empty()), Caching::Unwilling);
-        assert_eq!(rig.domain.cache_limit(), 0);
     });
     assert!(warnings.is_none_or(|text| text.lines().count() == 1 && text.contains("seccomp")));
 }

@@ -36,6 +36,6 @@ impl Rig {
 
     /// Leases the span, and says whether the cache has it then.
     pub fn keeps(&self, span: Span, access: Access) -> bool {
-        span.lease(&self.domain, access).is_cached()
+        span.is_kept(&self.domain, access)
     }
 }

@@ -53,7 +53,7 @@ fn a_key_that_a_peer_can_write_through_ends_with_its_lease() {
         assert_eq!(*rights.lock().unwrap(), [Access::LOCAL_WRITE]);
         for access in [Access::REMOTE_WRITE, Access::REMOTE_ATOMIC, Access::all()] {
             let lease = span.lease(&rig.domain, access);
-            assert!(lease.is_new() && !lease.is_cached());
+            assert!(lease.is_new());
             lease.release().unwrap();
             assert_eq!(rig.counters().live_regions, 1);
         }
@@ -141,7 +141,7 @@ fn a_domain_has_its_own_registrations_which_go_with_it() {
         let other = ProtectionDomain::new(rig.domain.device()).unwrap();
         assert!(!rig.hits(span));
         let held = span.lease(&other, Access::REMOTE_READ);
-        assert!(held.is_new() && span.lease(&other, Access::RELAXED_ORDERING).is_cached());
+        assert!(held.is_new() && span.is_kept(&other, Access::RELAXED_ORDERING));
         drop(other);
         assert_eq!(rig.counters().live_regions, 2);
         drop(held);

@@ -42,7 +42,7 @@ fn threads_and_descriptors_go_with_the_last_domain_and_come_back_with_the_next()
             assert_eq!(census()[0], before[0] + 2);
 
             let lease = span.lease(&last.domain, Access::REMOTE_READ);
-            assert!(lease.is_cached());
+            assert!(last.hits(span));
             let Rig { fabric, domain } = last;
             drop(domain);
             // Linux lists a thread for a moment after it has been joined.
