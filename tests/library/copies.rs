@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use byway::{Source, Strided};
+use byway::{Source, Strided, Target};
 use byway_btl::testing::Quirks;
 
 use crate::rig::{Network, mock, noise};
@@ -32,6 +32,27 @@ fn a_rendezvous_copies_no_payload_and_leaves_nothing_registered() {
         near.carry(far, 1 << 20);
         assert!(probe.bytes_staged.load(Relaxed) < 100, "more than a segment was copied");
         assert_eq!(probe.registrations.load(Relaxed), 0);
+    }
+}
+
+#[test]
+fn tcp_leaves_long_blocks_in_place_at_both_ends() {
+    const LEN: usize = 4 << 20;
+    for (block, is_in_place) in [(4096, true), (64, false)] {
+        let [near, far] = &Network::tcp().pair();
+        let layout = Strided::of::<u8>(block, &[(LEN / block, 2 * block)]).unwrap();
+        let (sent, mut received) = (noise(2 * LEN), vec![0; 2 * LEN]);
+        let outcome = near.scope(|scope| {
+            scope.send(near.tag(1), Source::strided(&sent, &layout)?)?;
+            far.recv(far.tag(1), Target::strided(&mut received, &layout)?)
+        });
+        assert_eq!(outcome.unwrap().len, LEN);
+        let is_right = |(ours, theirs): (&[u8], &[u8])| {
+            ours[..block] == theirs[..block] && theirs[block..].iter().all(|&gap| gap == 0)
+        };
+        assert!(sent.chunks(2 * block).zip(received.chunks(2 * block)).all(is_right));
+        let landed = far.rail(0).transport["bytes_landed_in_place"] as usize;
+        assert!(if is_in_place { landed > LEN / 2 } else { landed == 0 }, "{landed} landed");
     }
 }
 
