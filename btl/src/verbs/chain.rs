@@ -11,9 +11,10 @@ use byway_verbs::{
 use super::port::VerbsSegment;
 use crate::list::{CheckedList, Direction};
 
-/// The most requests in a chain, on a link whose send queue has this depth.
+/// The most requests in a chain, on a link whose send queue has this depth. That is a quarter of it,
+/// or up to half of a short one, such as soft-RoCE has, whose doorbell is a system call.
 pub(super) fn longest(depth: u32) -> usize {
-    (depth.div_ceil(4) as usize).min(SendChain::CAPACITY)
+    (depth.div_ceil(4).max((depth / 2).min(8)) as usize).min(SendChain::CAPACITY)
 }
 
 /// The slots of such a queue that chains leave to fragments and flushes.
