@@ -20,6 +20,19 @@ TYPED_PYTHON = $(wildcard bindings/python/byway compare/*.py examples/*.py)
 DEV_PACKAGE = $(TARGET)/debug/python
 # The interpreter provides the extension's symbols, so that needs no libpython.
 export PYO3_BUILD_EXTENSION_MODULE = 1
+NIXL_PLUGIN = $(TARGET)/release/libplugin_BYWAY.so
+# The plug-in refuses any other release of NIXL, and `test-ecosystem` tests it on each of these.
+NIXL_RELEASES = 1.0.0 1.0.1 1.1.0 1.2.0 1.3.0 1.3.1 1.3.2 1.4.0 1.4.1 1.5.0 1.5.1 1.5.2
+# Builds the plug-in in folder $1, over the C library's archive there. NIXL may unload a plug-in
+# whose threads have yet to end, hence `nodelete`.
+link_nixl = $(CXX) -std=c++17 -O2 -Wall -Wextra -Werror -fPIC -shared -fvisibility=hidden \
+	-Ibindings/c/include -DNIXL_RELEASES='"$(NIXL_RELEASES)"' $(CXXFLAGS) bindings/nixl/src/*.cpp \
+	$1/libbyway_c.a -o $1/libplugin_BYWAY.so -lpthread -ldl -lm $(LDFLAGS) \
+	-Wl,--version-script=bindings/nixl/exports.map,--gc-sections,--strip-debug,-z,defs,-z,nodelete
+# Runs the tests $3 of the plug-in in folder $1 on release $2 of NIXL.
+test_nixl = tools/install-python $(TARGET)/nixl/$2 --no-deps nixl-cu12==$2 && \
+	NIXL_PLUGIN_DIR=$(abspath $1) PYTHONPATH=$$(realpath $(TARGET)/nixl/$2/lib/*/site-packages) \
+	$(VENV)/bin/pytest --quiet bindings/nixl/tests/$3 $(PYTEST)
 # Makes Cargo run a test binary in a guest that has an RDMA device.
 IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--nodes", "1", "--"]'
 # Installs a shell's completions in a file under `share`.
@@ -43,12 +56,18 @@ c:
 	cargo rustc --release --locked --package byway-c --crate-type cdylib,staticlib
 	bindings/c/install $(TARGET)/release $(TARGET)/release/c
 
+.PHONY: nixl test-nixl test-nixl-releases
+
+nixl: c
+	$(call link_nixl,$(TARGET)/release)
+
 # The shell gets the folder from its environment, so any name will do. It does not expand a `~` there.
 install: export INSTALL_ROOT = $(DESTDIR)$(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
-install: ofi c
+install: ofi c nixl
 	bindings/c/install $(TARGET)/release "$$INSTALL_ROOT"
 	install -D $(BYWAY) "$$INSTALL_ROOT/bin/byway"
 	install -D -m 644 $(PROVIDER) "$$INSTALL_ROOT/lib/byway/libbyway-fi.so"
+	install -D -m 644 $(NIXL_PLUGIN) "$$INSTALL_ROOT/lib/byway/libplugin_BYWAY.so"
 	$(call complete,bash,bash-completion/completions/byway)
 	$(call complete,zsh,zsh/site-functions/_byway)
 	$(call complete,fish,fish/vendor_completions.d/byway.fish)
@@ -75,9 +94,10 @@ test:
 	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
 		$(IN_GUEST) -- --ignored --test-threads 1
 	$(MAKE) test-python
+	$(MAKE) test-nixl
 
 # With the examples, Cargo picks the features that `cargo test` does, and builds nothing twice.
-test-python: CRATES ?= --workspace --lib --examples
+test-python test-nixl: CRATES ?= --workspace --lib --examples
 test-python:
 	@tools/install-packages $(BUILD_PACKAGES) python3
 	@tools/install-python $(VENV)
@@ -85,6 +105,13 @@ test-python:
 	rm -rf $(DEV_PACKAGE) && mkdir $(DEV_PACKAGE) && cp -R bindings/python/byway $(DEV_PACKAGE)
 	ln $(TARGET)/debug/libbyway_python.so $(DEV_PACKAGE)/byway/_native.abi3.so
 	PYTHONPATH=$(abspath $(DEV_PACKAGE)) $(VENV)/bin/pytest --quiet bindings/python/tests $(PYTEST)
+
+test-nixl:
+	@tools/install-packages $(BUILD_PACKAGES) python3 iproute2
+	@tools/install-python $(VENV)
+	cargo build $(CRATES) --locked
+	$(call link_nixl,$(TARGET)/debug)
+	$(call test_nixl,$(TARGET)/debug,$(lastword $(NIXL_RELEASES)))
 
 # Fails if a fast path takes more instructions than its ceiling.
 test-instructions:
@@ -101,8 +128,18 @@ test-ecosystem:
 	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
 	tools/install-ecosystem $(ECOSYSTEM)
 	cargo test --workspace --locked --test ecosystem -- --test-threads 1
+	$(MAKE) test-nixl-releases PLUGINS=$(ECOSYSTEM)/byway/lib/byway
 	$(MAKE) wheel
 	tools/test-wheel $(ECOSYSTEM)/torch $(TARGET)/wheels/byway-*.whl
+
+# Runs the plug-in that is in PLUGINS on every release that it accepts, and on one that it refuses.
+test-nixl-releases: PLUGINS ?= $(TARGET)/release
+test-nixl-releases:
+	@tools/install-packages python3 iproute2
+	@tools/install-python $(VENV)
+	for release in $(NIXL_RELEASES); do $(call test_nixl,$(PLUGINS),$$release) || exit; done
+	$(call test_nixl,$(PLUGINS),0.10.1,old_release.py)
+	export NIXL_TEST_KILLS=100; $(call test_nixl,$(PLUGINS),$(lastword $(NIXL_RELEASES)),test_failures.py)
 
 test-packages:
 	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES)

@@ -15,6 +15,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
@@ -65,13 +66,17 @@ class Byway:
 
 
 class Nixl:
-    def __init__(self, name: str, link: str, cache: Cache) -> None:
-        if link == "tcp":
+    def __init__(self, name: str, link: str, cache: Cache, backend: str = "UCX") -> None:
+        if backend == "BYWAY":
+            os.environ["NIXL_PLUGIN_DIR"] = os.environ["PLUGIN_DIR"]
+            os.environ["BYWAY_BTL"] = "tcp:lo" if link == "tcp" else "sm"
+        elif link == "tcp":
             os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
         os.environ["NIXL_LOG_LEVEL"] = "ERROR"
-        from nixl_cu12 import nixl_agent
+        from nixl_cu12 import nixl_agent, nixl_agent_config
 
-        self.agent, self.base = nixl_agent(name), cache.ctypes.data
+        self.agent = nixl_agent(name, nixl_agent_config(backends=[backend]))
+        self.base = cache.ctypes.data
         self.agent.register_memory([(self.base, cache.nbytes, 0, "")], "DRAM")
 
     def card(self) -> Any:
@@ -133,6 +138,7 @@ class Mooncake:
 LIBRARIES: dict[str, Callable[[str, str, Cache], End]] = {
     "byway": Byway,
     "nixl": Nixl,
+    "nixl-byway": partial(Nixl, backend="BYWAY"),
     "mooncake": Mooncake,
 }
 
@@ -146,6 +152,7 @@ class Contest(NamedTuple):
 
 CONTESTS = {
     "byway": Contest(("nixl", "mooncake"), {"host": (8, 3, 2), "tcp": (5, 2.5, 1.5)}),
+    "nixl-byway": Contest(("nixl",), dict.fromkeys(LINKS, (1.5, 1.5, 1.5))),
 }
 
 

@@ -1,0 +1,234 @@
+// The entry points, and the back end as NIXL calls it. No exception gets past this file.
+
+#include <byway.h>
+#include <unistd.h>
+
+#include <cctype>
+#include <memory>
+#include <type_traits>
+
+#include "agents.h"
+#include "failure.h"
+#include "nixl.h"
+#include "release.h"
+#include "transfers.h"
+
+using namespace nixl;
+
+namespace {
+
+using Endpoint = std::unique_ptr<byway_endpoint, int (*)(byway_endpoint *)>;
+
+// The option `btl` is the setting BYWAY_BTL, and so on. A blank one counts as unset.
+Endpoint open_endpoint(const Options &options) {
+    std::vector<std::string> texts;
+    for (const auto &[option, value] : options) {
+        if (value.find_first_not_of(" \t\r\n") == value.npos) continue;
+        std::string name;
+        for (const unsigned char letter : option) {
+            if (!std::isspace(letter)) name += static_cast<char>(std::toupper(letter));
+        }
+        texts.push_back((name.rfind("BYWAY_", 0) == 0 ? "" : "BYWAY_") + name + '=' + value);
+    }
+    std::vector<const char *> settings;
+    for (const std::string &text : texts) settings.push_back(text.c_str());
+    settings.push_back(nullptr);
+    // An agent's metadata is meant to work from any host.
+    const char *const defaults[] = {"BYWAY_LISTEN=any", nullptr};
+
+    byway_options opening{};
+    opening.size = sizeof opening;
+    opening.flags = BYWAY_SHARED;
+    opening.defaults = defaults;
+    opening.settings = settings.data();
+    byway_endpoint *endpoint;
+    require(byway_open(&opening, &endpoint));
+    return {endpoint, byway_close};
+}
+
+void require_host_memory(Memory memory) {
+    if (memory == Memory::dram) return;
+    throw Failure(Status::unsupported,
+                  memory == Memory::vram
+                      ? "VRAM is not supported yet, only DRAM. Stage GPU memory in host memory, as "
+                        "vLLM does with kv_buffer_device=cpu, or use another back end for it"
+                      : "storage is not supported, only DRAM");
+}
+
+std::vector<Memory> host_memory() {
+    return {Memory::dram};
+}
+
+struct Engine {
+    Engine(const Options &options, const std::string &name)
+        : endpoint(open_endpoint(options)),
+          agents(endpoint.get(), name),
+          transfers(endpoint.get()) {}
+
+    Endpoint endpoint;
+    Agents agents;
+    Transfers transfers;
+};
+
+class Byway final : public Backend {
+public:
+    explicit Byway(const Creation &creation)
+        : Backend(creation), engine(std::make_unique<Engine>(options, agent)) {}
+
+    ~Byway() override {
+        if (is_forked()) static_cast<void>(engine.release());
+    }
+
+    bool supports_remote() const override { return true; }
+    bool supports_local() const override { return true; }
+    bool supports_notifications() const override { return true; }
+    std::vector<Memory> supported_memory() const override { return host_memory(); }
+
+    Status register_memory(const Blob &blob, const Memory &memory, RegionId &id) override {
+        return call([&] {
+            require_host_memory(memory);
+            id = engine->transfers.add_window(blob.address, blob.length);
+        });
+    }
+
+    Status deregister_memory(RegionId id) override {
+        return clean_up([&] { engine->transfers.remove_window(id); });
+    }
+
+    Status publish_region(RegionId id, std::string &key) override {
+        return call([&] { key = engine->transfers.key_of(id); });
+    }
+
+    Status load_remote_region(const Blob &blob, const Memory &memory, const std::string &name,
+                              RegionId &id) override {
+        return call([&] {
+            require_host_memory(memory);
+            id = engine->transfers.add_remote(name, blob.address, blob.published);
+        });
+    }
+
+    Status load_own_region(RegionId window, RegionId &id) override {
+        return call([&] {
+            Transfers &transfers = engine->transfers;
+            id = transfers.add_remote(agent, transfers.start_of(window), transfers.key_of(window));
+        });
+    }
+
+    Status unload_region(RegionId id) override {
+        return clean_up([&] { engine->transfers.remove_remote(id); });
+    }
+
+    Status publish_address(std::string &address) override {
+        return call([&] { address = engine->agents.own_address(); });
+    }
+
+    Status load_address(const std::string &name, const std::string &address) override {
+        return call([&] { engine->agents.load(name, address); });
+    }
+
+    Status connect(const std::string &name) override {
+        return call([&] {
+            // NIXL asks this of every new back end, and few agents transfer to themselves.
+            if (name == agent) return;
+            const byway_peer peer = engine->agents.add_peer(name);
+            require(byway_transports_to(engine->endpoint.get(), peer, nullptr, BYWAY_FOREVER));
+        });
+    }
+
+    Status disconnect(const std::string &name) override {
+        return clean_up([&] { engine->agents.unload(name); });
+    }
+
+    Status prepare(const Direction &direction, const List &ours, const List &theirs,
+                   const std::string &, Handle *&handle, const TransferOptions *) override {
+        return call([&] { handle = engine->transfers.prepare(direction, ours, theirs); });
+    }
+
+    Status post(const Direction &, const List &, const List &, const std::string &name,
+                Handle *&handle, const TransferOptions *given) override {
+        return call([&] {
+            engine->agents.add_peer(name);
+            std::optional<std::string> message;
+            if (given && given->has_notification) {
+                message = engine->agents.message_for(given->notification);
+            }
+            return engine->transfers.post(*static_cast<Transfer *>(handle), std::move(message));
+        });
+    }
+
+    Status check(Handle *handle) override {
+        return call([&] { return engine->transfers.check(*static_cast<Transfer *>(handle)); });
+    }
+
+    Status release(Handle *handle) override {
+        return clean_up([&] { return engine->transfers.release(static_cast<Transfer *>(handle)); });
+    }
+
+    Status notify(const std::string &name, const std::string &text) override {
+        return call([&] { engine->agents.notify(name, text); });
+    }
+
+    Status take_notifications(Notifications &list) override {
+        return call([&] { engine->agents.take_notifications(list); });
+    }
+
+private:
+    // A child of fork has none of the engine's threads, and its locks may be held for ever there.
+    bool is_forked() const { return getpid() != creator; }
+
+    // Does work that gives a status, or that has succeeded if it returns.
+    template <typename Work>
+    Status call(Work work) noexcept {
+        return attempt([&] {
+            if (is_forked()) {
+                throw std::runtime_error("the agent belongs to the process that forked this one");
+            }
+            if constexpr (std::is_void_v<decltype(work())>) {
+                work();
+                return Status::done;
+            } else {
+                return work();
+            }
+        });
+    }
+
+    // A child that drops what it has inherited does nothing.
+    template <typename Work>
+    Status clean_up(Work work) noexcept {
+        return is_forked() ? Status::done : call(work);
+    }
+
+    const pid_t creator = getpid();
+    std::unique_ptr<Engine> engine;
+};
+
+Backend *create(const Creation *creation) {
+    Backend *backend = nullptr;
+    attempt([&] {
+        backend = new Byway(*creation);
+        return Status::done;
+    });
+    return backend;
+}
+
+Plugin plugin{
+    1,
+    create,
+    [](Backend *backend) { delete backend; },
+    [] { return "BYWAY"; },
+    byway_version,
+    [] { return Options{{"btl", ""}, {"listen", ""}}; },
+    host_memory,
+};
+
+}  // namespace
+
+extern "C" [[gnu::visibility("default")]] Plugin *nixl_plugin_init() {
+    const Status status = attempt([] {
+        require_known_release();
+        return Status::done;
+    });
+    return status == Status::done ? &plugin : nullptr;
+}
+
+extern "C" [[gnu::visibility("default")]] void nixl_plugin_fini() {}
