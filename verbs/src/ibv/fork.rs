@@ -147,6 +147,21 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(not(target_arch = "x86_64"), ignore = "an emulator ignores the advice")]
+    fn a_huge_page_is_withheld_whole() {
+        use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+        const HUGE: usize = 2 << 20;
+        // It is never touched, so the system need have no huge page to give.
+        let kind = MapFlags::PRIVATE | MapFlags::HUGETLB | MapFlags::HUGE_2MB | MapFlags::NORESERVE;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), 3 * HUGE, ProtFlags::READ, kind) };
+        let second = start.unwrap().cast::<u8>().wrapping_add(HUGE);
+        let bytes =
+            NonNull::slice_from_raw_parts(NonNull::new(second.wrapping_add(9000)).unwrap(), 8);
+        assert_eq!(Withheld::new(bytes).unwrap().0, second.addr()..second.addr() + HUGE);
+    }
+
+    #[test]
     fn only_pages_that_no_other_registration_has_are_given_back() {
         let others = [30..50, 0..12, 20..40, 22..24, 90..95, 60..70];
         assert_eq!(uncovered(10..80, &others), [12..20, 50..60, 70..80]);
