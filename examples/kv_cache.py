@@ -1,6 +1,6 @@
 """One process prefills a language model, and another reads its KV cache by pages and decodes.
 
-    pip install torch transformers numpy
+    pip install numpy torch 'transformers>=5.27'
     byway run -n 2 -- python examples/kv_cache.py [PROMPT]
 
 Each process has a pool of pages, as an inference server does, and a sequence lies in whichever
@@ -43,19 +43,22 @@ def slots(pages: torch.Tensor, tokens: int) -> torch.Tensor:
     return (pages[:, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten()[:tokens]
 
 
+def next_token(model: Any, cache: Any, tokens: list[int]) -> int:
+    return int(model(torch.tensor([tokens]), cache=cache).logits[0, -1].argmax())
+
+
 def decode(model: Any, cache: Any, token: int) -> list[int]:
     tokens = [token]
     while len(tokens) < NEW_TOKENS:
-        logits = model(torch.tensor([tokens[-1:]]), past_key_values=cache).logits
-        tokens.append(int(logits[0, -1].argmax()))
+        tokens.append(next_token(model, cache, tokens[-1:]))
     return tokens
 
 
 def prefill(job: byway.Job, model: Any, prompt: list[int]) -> None:
-    output = model(torch.tensor([prompt]), use_cache=True)
-    token = int(output.logits[0, -1].argmax())
+    cache = DynamicCache()
+    token = next_token(model, cache, prompt)
     pool, pages = make_pool(model), free_pages(len(prompt))
-    for ours, layer in zip(pool, output.past_key_values.layers, strict=True):
+    for ours, layer in zip(pool, cache.layers, strict=True):
         both = torch.cat([layer.keys, layer.values]).transpose(1, 2)
         ours.flatten(1, 2)[:, slots(pages, len(prompt))] = both
 
@@ -64,7 +67,7 @@ def prefill(job: byway.Job, model: Any, prompt: list[int]) -> None:
         job.send(DECODER, json.dumps(offer).encode(), OFFER)
         # The decoder's read carries this notification, after which the pages could be reused.
         job.recv_bytes(DECODER, DONE)
-    job.send(DECODER, torch.tensor(decode(model, output.past_key_values, token)), EXPECTED)
+    job.send(DECODER, torch.tensor(decode(model, cache, token)), EXPECTED)
 
 
 def receive_and_decode(job: byway.Job, model: Any, length: int) -> list[int]:

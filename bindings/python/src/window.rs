@@ -1,7 +1,8 @@
 //! This endpoint's windows.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use byway::{Atomics, Rights};
 use pyo3::exceptions::PyBufferError;
@@ -27,6 +28,7 @@ use crate::wakeups::lock;
 pub struct Window {
     pub handle: Arc<Handle<Local>>,
     pub view: View,
+    exported: OnceLock<Exported>,
     _sweeper: Sweeper,
 }
 
@@ -40,7 +42,7 @@ impl Window {
         let start = window.source(0, 0).map_err(translate)?.convertor().address();
         let base = start.expect("no bytes are contiguous").expose_provenance();
         let handle = Handle::new(link, Local { window, is_writable, base, keys: Mutex::default() });
-        Ok(Self { handle, view, _sweeper: Sweeper })
+        Ok(Self { handle, view, exported: OnceLock::new(), _sweeper: Sweeper })
     }
 
     pub fn allocate(
@@ -69,7 +71,7 @@ impl Window {
     }
 
     fn with(&self, view: View) -> Self {
-        Self { handle: self.handle.clone(), view, _sweeper: Sweeper }
+        Self { handle: self.handle.clone(), view, exported: OnceLock::new(), _sweeper: Sweeper }
     }
 }
 
@@ -85,7 +87,8 @@ fn rights_named(letters: &str) -> PyResult<Rights> {
     })
 }
 
-/// What an export of a window's buffer points at.
+/// What exports of a window's buffer point at. It lasts as long as the object, even if that is closed, since
+/// `torch.frombuffer` and `numpy.ndarray` keep only the object and release their export.
 struct Exported {
     _memory: Arc<Local>,
     shape: Vec<isize>,
@@ -192,8 +195,8 @@ impl Window {
     ) -> PyResult<()> {
         // SAFETY: Python gives a view to fill, which must have no object if that fails.
         let export = unsafe { &mut *export };
-        export.obj = std::ptr::null_mut();
-        let Self { handle, view: View { offset, layout }, .. } = this.get();
+        export.obj = null_mut();
+        let Self { handle, view: View { offset, layout }, exported, .. } = this.get();
         let (local, wants) = (handle.get()?, |wanted: c_int| flags & wanted == wanted);
         let refuse = |why: &str| Err(PyBufferError::new_err(why.to_owned()));
         let format = layout.dtype.format().filter(|_| wants(ffi::PyBUF_FORMAT));
@@ -215,23 +218,19 @@ impl Window {
         export.buf = std::ptr::with_exposed_provenance_mut(local.base + offset);
         (export.len, export.itemsize) = (layout.len() as isize, layout.dtype.size as isize);
         export.readonly = (!local.is_writable).into();
-        export.format = format.map_or(std::ptr::null_mut(), |format| format.as_ptr().cast_mut());
+        export.format = format.map_or(null_mut(), |format| format.as_ptr().cast_mut());
         export.ndim = if wants(ffi::PyBUF_ND) { layout.axes.len() as c_int } else { 1 };
-        let (shape, strides) = layout.axes.iter().map(|it| (it.count as isize, it.stride)).unzip();
-        let kept = Box::leak(Box::new(Exported { _memory: local, shape, strides }));
-        let list = |list: &mut [isize], flag| {
-            if wants(flag) { list.as_mut_ptr() } else { std::ptr::null_mut() }
-        };
-        export.shape = list(&mut kept.shape, ffi::PyBUF_ND);
-        export.strides = list(&mut kept.strides, ffi::PyBUF_STRIDES);
-        (export.suboffsets, export.internal) =
-            (std::ptr::null_mut(), std::ptr::from_mut(kept).cast());
+        let Exported { shape, strides, .. } = exported.get_or_init(|| {
+            let (shape, strides) =
+                layout.axes.iter().map(|it| (it.count as isize, it.stride)).unzip();
+            Exported { _memory: local, shape, strides }
+        });
+        let list =
+            |list: &[isize], flag| if wants(flag) { list.as_ptr().cast_mut() } else { null_mut() };
+        (export.shape, export.strides) =
+            (list(shape, ffi::PyBUF_ND), list(strides, ffi::PyBUF_STRIDES));
+        (export.suboffsets, export.internal) = (null_mut(), null_mut());
         export.obj = this.into_ptr();
         Ok(())
-    }
-
-    unsafe fn __releasebuffer__(&self, export: *mut ffi::Py_buffer) {
-        // SAFETY: `__getbuffer__` left it there, and an export is released once.
-        drop(unsafe { Box::from_raw((*export).internal.cast::<Exported>()) });
     }
 }

@@ -19,7 +19,7 @@ def test_the_manuals_samples_run(monkeypatch):
 
 def test_the_stubs_agree_with_the_module(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    # Before 3.12, Python has no names for the buffer protocol's methods.
-    Path("allowed").write_text(r"(byway._native.Window.__(release_)?buffer__)?")
+    # Before 3.12, Python has no name for the buffer protocol's method.
+    Path("allowed").write_text("(byway._native.Window.__buffer__)?")
     stubtest = [sys.executable, "-m", "mypy.stubtest", "--allowlist", "allowed", "byway._native"]
     assert "Success" in output_of(stubtest)

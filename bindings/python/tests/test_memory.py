@@ -49,6 +49,15 @@ def test_memory_cannot_be_freed_until_byway_is_done_with_it(alone, name):
         free(owner)
 
 
+def test_an_array_over_a_window_outlives_the_window(alone):
+    with alone[0].allocate(LONG) as window:
+        # This keeps the window, but not its export.
+        over = np.ndarray(LONG, np.uint8, window)
+        over[:] = 1
+    del window
+    assert over.sum() == LONG
+
+
 def test_a_send_whose_array_and_request_are_deleted_still_arrives(pair):
     data = np.arange(LONG)
     ghost = weakref.ref(data)
