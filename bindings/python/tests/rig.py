@@ -10,6 +10,8 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+import pytest
+
 import byway
 
 # Longer than any transport sends unasked.
@@ -63,7 +65,7 @@ def stop(process):
 
 @contextlib.contextmanager
 def ctrl_c(after=0.03, first=lambda: None):
-    """Interrupts the main thread as Ctrl-C would, once the handler has done `first`."""
+    """Expects the block to be interrupted as by Ctrl-C, once the handler has done `first`."""
 
     def handle(number, frame):
         first()
@@ -71,9 +73,10 @@ def ctrl_c(after=0.03, first=lambda: None):
 
     before = signal.signal(signal.SIGUSR1, handle)
     timer = threading.Timer(after, os.kill, (os.getpid(), signal.SIGUSR1))
-    timer.start()
     try:
-        yield
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            timer.start()
+            yield
     finally:
         timer.join()
         signal.signal(signal.SIGUSR1, before)

@@ -15,23 +15,22 @@ import byway
 
 @pytest.mark.parametrize("size", [8, LONG, None])
 def test_ctrl_c_loses_no_message_that_comes_with_it(pair, size):
-    message = os.urandom(size or 8)
+    message, buffer = os.urandom(size or 8), bytearray(size or 0)
 
     def send():
         pair.here.send(pair.to_there, message, confirmed=True)
 
-    with ctrl_c(first=send), pytest.raises(KeyboardInterrupt):
-        pair.there.recv(buffer := bytearray(size)) if size else pair.there.recv_bytes()
-    if size:
-        buffer.clear()
+    with ctrl_c(first=send):
+        pair.there.recv(buffer) if size else pair.there.recv_bytes()
+    buffer.clear()
     assert pair.there.recv_bytes(timeout=30)[0] == message
 
 
 def test_ctrl_c_takes_a_send_back_but_leaves_a_started_request(pair):
-    with ctrl_c(), pytest.raises(KeyboardInterrupt):
+    with ctrl_c():
         pair.here.send(pair.to_there, bytes(LONG))
     request = pair.there.start_recv(bytearray(LONG))
-    with ctrl_c(), pytest.raises(KeyboardInterrupt):
+    with ctrl_c():
         request.wait()
     pair.here.send(pair.to_there, b"next")
     assert request.wait().nbytes == 4
@@ -54,7 +53,7 @@ def test_ctrl_c_is_answered_though_the_peer_is_stopped():
         )
         stop(process)
         for call in (lambda: endpoint.attach(key), lambda: local.read([0], remote, [0])):
-            with ctrl_c(), pytest.raises(KeyboardInterrupt):
+            with ctrl_c():
                 call()
         endpoint.cut_off(peer)
 
