@@ -216,7 +216,8 @@ int byway_telemetry(byway_endpoint *endpoint, char **text);
 
 /* ---- Peers ---- */
 
-/* An endpoint's name for a peer. It means nothing to another endpoint, and is never reused. */
+/* An endpoint's name for a peer. It means nothing to another endpoint, and is never reused.
+ * Zero names nobody. */
 typedef uint64_t byway_peer;
 /* Any source in a receive, and every peer in a flush. */
 #define BYWAY_ANY_PEER UINT64_MAX
@@ -260,7 +261,10 @@ int byway_transports_to(byway_endpoint *endpoint, byway_peer peer, char **names,
 int byway_remove_peer(byway_endpoint *endpoint, byway_peer peer, byway_timeout timeout);
 
 /* Forgets a peer without waiting, and discards its unread messages. Its requests fail with
- * BYWAY_ERR_PEER_LOST, and it sees this endpoint as lost. It may have left already. */
+ * BYWAY_ERR_PEER_LOST, and it sees this endpoint as lost. It may have left already.
+ *
+ * A peer on this host that is stopped in the middle of a copy keeps that one buffer or window until
+ * it resumes or dies, so its request or byway_window_free waits for that. */
 int byway_cut_off(byway_endpoint *endpoint, byway_peer peer);
 
 /* Refuses every peer that calls from now on. Those that are connected carry on. */
@@ -405,7 +409,8 @@ int byway_isend(byway_endpoint *endpoint, byway_peer peer, uint64_t tag, const v
                 size_t len, const byway_send_options *options, byway_request *request);
 
 /* Sends a message without waiting or a request. It is copied if it cannot go at once. With 64 MiB
- * of such copies about, the result is BYWAY_ERR_BACKLOG. A loss is told by the peer's event. */
+ * of such copies about, the result is BYWAY_ERR_BACKLOG. If its peer goes without it, a later call
+ * or an event says so. */
 int byway_send_copy(byway_endpoint *endpoint, byway_peer peer, uint64_t tag, const void *data,
                     size_t len);
 
@@ -502,8 +507,8 @@ int byway_window_over(byway_endpoint *endpoint, void *memory, size_t len,
                       const byway_window_options *options, byway_window **window);
 
 /* Revokes the window's keys, waits for its transfers, and frees it. After BYWAY_ERR_TIMED_OUT the
- * window and its memory are still in use, and the call can be repeated. A stopped peer holds it up
- * until that is cut off. */
+ * window and its memory are still in use, and the call can be repeated. A stopped peer holds it up;
+ * see byway_cut_off. */
 int byway_window_free(byway_window *window, byway_timeout timeout);
 
 /* Where the window starts, and its length. They are NULL and 0 for NULL. */

@@ -1,6 +1,6 @@
 //! The kinds of argument that many calls take, and their checks.
 //!
-//! Only C makes a [`Text`], an [`Out`] or an [`Options`], so each keeps the header's rules and is safe to use.
+//! The pointer in a [`Text`], an [`Out`] or an [`Options`] can only have come from C, so it keeps the header's rules and is safe to use.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::NonNull;
@@ -115,6 +115,8 @@ pub struct Options<T>(*const T);
 const MAX_OPTIONS: usize = 4096;
 
 impl<T: Default> Options<T> {
+    pub const NONE: Self = Self(std::ptr::null());
+
     #[inline(always)]
     pub fn read(self) -> Result<T> {
         if self.0.is_null() { Ok(T::default()) } else { self.read_given() }

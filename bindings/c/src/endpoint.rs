@@ -6,9 +6,11 @@ use std::ffi::{OsStr, c_char, c_int};
 use std::ops::Deref;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::{NonNull, null_mut};
+use std::rc::Rc;
+use std::time::Duration;
 
 use byway::zerocopy::transmute;
-use byway::{Config, SharedEndpoint, Status, Transports, secret_from_text};
+use byway::{Config, Status, Timed, Transports, secret_from_text};
 use byway_pml::{Loan, Started, Worker};
 use foldhash::HashMap;
 
@@ -82,13 +84,11 @@ struct State {
     objects: HashMap<usize, Owned>,
 }
 
-enum Access {
-    Exclusive(byway::Endpoint),
-    Shared(SharedEndpoint),
-}
-
 pub struct Endpoint {
-    access: Access,
+    /// A view of `_owner` that has no deadline. It is the same for both kinds, and saves a load in each call.
+    view: Timed<'static>,
+    /// The endpoint, for one thread or shared.
+    _owner: Box<dyn Deref<Target = byway::Endpoint>>,
     state: UnsafeCell<State>,
 }
 
@@ -103,10 +103,7 @@ impl Deref for Endpoint {
 
     #[inline(always)]
     fn deref(&self) -> &byway::Endpoint {
-        match &self.access {
-            Access::Exclusive(endpoint) => endpoint,
-            Access::Shared(endpoint) => endpoint,
-        }
+        &self.view
     }
 }
 
@@ -117,11 +114,14 @@ impl Endpoint {
         worker_of(&inner).with(|core| core.note_foreign_memory())?;
         let [random, _]: [u32; 2] = transmute!(inner.address().incarnation());
         let state = State { ledger: Ledger::new(random), objects: HashMap::default() };
-        let access = match options.flags & SHARED {
-            0 => Access::Exclusive(inner),
-            _ => Access::Shared(inner.share()),
+        let owner: Box<dyn Deref<Target = byway::Endpoint>> = match options.flags & SHARED {
+            0 => Box::new(Rc::new(inner)),
+            _ => Box::new(inner.share()),
         };
-        Ok(Box::leak(Box::new(Self { access, state: state.into() })).into())
+        // SAFETY: the endpoint stays where it is for as long as the view is kept beside it.
+        let view =
+            unsafe { &*std::ptr::from_ref::<byway::Endpoint>(&**owner) }.within(Duration::MAX);
+        Ok(Box::leak(Box::new(Self { view, _owner: owner, state: state.into() })).into())
     }
 
     /// Fails in a forked child, for the calls that would not otherwise enter the engine.

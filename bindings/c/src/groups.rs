@@ -1,6 +1,8 @@
 //! Jobs, groups and collectives.
 
+use std::borrow::Cow;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use byway::{Group, Job, Peer, Rank};
@@ -114,8 +116,15 @@ unsafe extern "C" fn byway_allgather(
     guarded(|| {
         let group = given!(group);
         let all = extent(all.cast::<u8>(), len.saturating_mul(group.size() as usize), "all")?;
-        // SAFETY: the caller lends both. The part may lie in the whole, so it is copied before that is borrowed.
-        let (part, all) = unsafe { (array(part.cast::<u8>(), len, "part")?.to_vec(), &mut *all) };
+        // SAFETY: the caller lends both. A part that lies in the whole is copied before that is borrowed.
+        let (part, all) = unsafe {
+            let mut part = Cow::from(array(part.cast::<u8>(), len, "part")?);
+            let Range { start, end } = part.as_ptr_range();
+            if start.addr() < all.addr() + all.len() && all.addr() < end.addr() {
+                part.to_mut();
+            }
+            (part, &mut *all)
+        };
         Ok(group.endpoint().timed(timeout, |timed| timed.allgather(group, &part, all))?)
     })
 }

@@ -10,7 +10,7 @@ use byway_pml::{Loan, Mode, Started};
 
 use crate::arguments::{Buffer, Layout, Options, Out, Timeout, allocate, check_flags, given};
 use crate::constants::*;
-use crate::endpoint::{Ending, Endpoint};
+use crate::endpoint::{Ending, Endpoint, worker_of};
 use crate::requests::{Status, plain_status, report};
 use crate::result::{Code, Result, guarded};
 
@@ -58,44 +58,10 @@ fn pattern(peer: u64, tag: u64, ignore: u64) -> Pattern {
     Pattern::from((Peer::from_bits(peer), Tag(tag))).ignoring(ignore)
 }
 
-/// # Safety
-/// The data must be readable.
-#[inline(always)]
-unsafe fn send(
-    endpoint: &Endpoint,
-    (envelope, data): (Envelope, Buffer),
-    timeout: Timeout,
-) -> Result {
-    // SAFETY: passed on to the caller, and `data` keeps the layout.
-    let source = unsafe { Source::from_convertor(data.convertor) };
-    Ok(endpoint.timed(
-        timeout,
-        #[inline(always)]
-        |timed| timed.send(envelope, source),
-    )?)
-}
+/// A message of up to this many bytes is short. Told so, the compiler leaves much out of its path.
+const SHORT: usize = 32;
 
-/// # Safety
-/// The buffer must be writable, and used by nothing else.
-#[inline(always)]
-unsafe fn receive(
-    endpoint: &Endpoint,
-    (pattern, buffer): (Pattern, Buffer),
-    status: Option<Out<Status>>,
-    timeout: Timeout,
-) -> Result {
-    // SAFETY: passed on to the caller, and `buffer` keeps the layout.
-    let target = unsafe { Target::from_convertor(buffer.convertor) };
-    report(
-        endpoint.timed(
-            timeout,
-            #[inline(always)]
-            |timed| timed.recv(pattern, target),
-        ),
-        status,
-    )
-}
-
+/// A short message with no timeout takes a path that is all inline, as it would be in a Rust program.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn byway_send(
     endpoint: Option<&Endpoint>,
@@ -105,17 +71,22 @@ unsafe extern "C" fn byway_send(
     len: usize,
     timeout: Timeout,
 ) -> c_int {
+    let is_plain = !data.is_null() && len <= SHORT && timeout.limit().is_none();
+    let Some(endpoint) = endpoint.filter(|_| is_plain) else {
+        // SAFETY: the rules are the same.
+        return unsafe { byway_send_with(endpoint, peer, tag, data, len, Options::NONE, timeout) };
+    };
+    // SAFETY: the caller lends its data.
+    let data =
+        unsafe { Source::from_convertor(Convertor::contiguous(data.cast_mut().cast(), len)) };
     guarded(
         #[inline(always)]
-        || {
-            let message = SendOptions::default().message((peer, tag), (data, len))?;
-            // SAFETY: the caller lends its data.
-            unsafe { send(given!(endpoint), message, timeout) }
-        },
+        || Ok(endpoint.send((Peer::from_bits(peer), Tag(tag)), data)?),
     )
 }
 
 #[unsafe(no_mangle)]
+#[inline(never)]
 unsafe extern "C" fn byway_send_with(
     endpoint: Option<&Endpoint>,
     peer: u64,
@@ -125,11 +96,15 @@ unsafe extern "C" fn byway_send_with(
     options: Options<SendOptions>,
     timeout: Timeout,
 ) -> c_int {
-    guarded(|| {
-        let message = options.read()?.message((peer, tag), (data, len))?;
-        // SAFETY: the caller lends its data.
-        unsafe { send(given!(endpoint), message, timeout) }
-    })
+    guarded(
+        #[inline(always)]
+        || {
+            let (envelope, data) = options.read()?.message((peer, tag), (data, len))?;
+            // SAFETY: the caller lends its data, and `data` keeps the layout.
+            let source = unsafe { Source::from_convertor(data.convertor) };
+            Ok(given!(endpoint).timed(timeout, |timed| timed.send(envelope, source))?)
+        },
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -178,6 +153,7 @@ unsafe extern "C" fn byway_send_copy(
     })
 }
 
+/// With no timeout, this too takes a path that is all inline.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn byway_recv(
     endpoint: Option<&Endpoint>,
@@ -188,17 +164,28 @@ unsafe extern "C" fn byway_recv(
     status: Option<Out<Status>>,
     timeout: Timeout,
 ) -> c_int {
+    let is_plain = !buffer.is_null() && len <= isize::MAX as usize && timeout.limit().is_none();
+    let Some(endpoint) = endpoint.filter(|_| is_plain) else {
+        // SAFETY: the rules are the same.
+        return unsafe {
+            byway_recv_with(endpoint, peer, tag, buffer, len, Options::NONE, status, timeout)
+        };
+    };
+    // SAFETY: the caller lends its buffer.
+    let target = unsafe { Target::from_convertor(Convertor::contiguous(buffer.cast(), len)) };
+    let (worker, pattern) = (worker_of(endpoint), pattern(peer, tag, 0));
+    // Each arm is a copy of that path, and the first reads no status.
     guarded(
         #[inline(always)]
-        || {
-            let wanted = (pattern(peer, tag, 0), Buffer::target((buffer, len), None)?);
-            // SAFETY: the caller lends its buffer.
-            unsafe { receive(given!(endpoint), wanted, status, timeout) }
+        || match status {
+            None => report(worker.receive_inline(pattern, target), None),
+            Some(_) => report(worker.receive_inline(pattern, target), status),
         },
     )
 }
 
 #[unsafe(no_mangle)]
+#[inline(never)]
 unsafe extern "C" fn byway_recv_with(
     endpoint: Option<&Endpoint>,
     peer: u64,
@@ -211,9 +198,11 @@ unsafe extern "C" fn byway_recv_with(
 ) -> c_int {
     guarded(|| {
         let RecvOptions { ignore, layout, .. } = options.read()?;
-        let wanted = (pattern(peer, tag, ignore), Buffer::target((buffer, len), layout)?);
-        // SAFETY: the caller lends its buffer.
-        unsafe { receive(given!(endpoint), wanted, status, timeout) }
+        let (pattern, buffer) =
+            (pattern(peer, tag, ignore), Buffer::target((buffer, len), layout)?);
+        // SAFETY: the caller lends its buffer, and `buffer` keeps the layout.
+        let target = unsafe { Target::from_convertor(buffer.convertor) };
+        report(given!(endpoint).timed(timeout, |timed| timed.recv(pattern, target)), status)
     })
 }
 

@@ -89,6 +89,12 @@ impl<B: Btl> Worker<B> {
     /// Receives a message.
     #[inline]
     pub fn receive(&self, pattern: Pattern, buffer: Target) -> Result<Status> {
+        self.receive_inline(pattern, buffer)
+    }
+
+    /// The same, for a caller that is itself little more than this.
+    #[inline(always)]
+    pub fn receive_inline(&self, pattern: Pattern, buffer: Target) -> Result<Status> {
         // SAFETY: the buffer is borrowed until the outcome is taken.
         let (mut entered, buffer) = (self.enter()?, unsafe { Lent::new(buffer.into_convertor()) });
         let id = entered.core().receive_and::<true>(pattern, buffer, self.loan)?;

@@ -302,6 +302,8 @@ ROLE(one_of_three_ranks) {
     all[rank] = 10 + (int)rank;
     OK(byway_allgather(world, &all[rank], sizeof *all, all, FOREVER));
     CHECK(all[0] == 10 && all[1] == 11 && all[2] == 12);
+    OK(byway_allgather(world, &rank, sizeof rank, all, FOREVER));
+    CHECK(all[0] == 0 && all[1] == 1 && all[2] == 2);
 
     double sums[] = {rank + 0.5, 1};
     int8_t least = (int8_t)(1 - (int)rank);

@@ -175,6 +175,18 @@ CASE(an_abort_or_a_timeout_frees_the_pages_and_keeps_the_peer) {
     do OK(byway_itransfer(BYWAY_READ, parts, PARTS, NULL, 1000, &request));
     while (is_success_or(BYWAY_ERR_TIMED_OUT, byway_wait(side.endpoint, request, NULL, FOREVER)));
 
+    /* A request that is in a queue can be aborted too. */
+    byway_queue *queue;
+    byway_completion done;
+    size_t count;
+    OK(byway_queue_create(side.endpoint, &queue));
+    do {
+        OK(byway_itransfer(BYWAY_READ, parts, PARTS, NULL, FOREVER, &request));
+        OK(byway_queue_add(queue, request, NULL));
+        OK(byway_cancel(side.endpoint, request));
+        OK(byway_queue_wait(queue, &done, 1, &count, FOREVER));
+    } while (is_success_or(BYWAY_ERR_ABORTED, done.result));
+
     uint8_t *marks = pattern(CACHE, 5);
     memcpy(at(part.local, 0), marks, CACHE);
     OK(byway_flush(side.endpoint, side.peer, FOREVER));
@@ -186,6 +198,32 @@ CASE(an_abort_or_a_timeout_frees_the_pages_and_keeps_the_peer) {
     OK(byway_remove_peer(side.endpoint, side.peer, FOREVER));
     kill_and_reap(process);
     OK(byway_close(side.endpoint));
+}
+
+CASE(a_timeout_ends_a_transfer_whose_owner_is_stopped_part_way) {
+    enum { PARTS = 4096 };
+    static byway_part parts[PARTS];
+    Side side;
+    byway_request request;
+    OK(byway_open(NULL, &side.endpoint));
+    pid_t process = start("own_a_cache", &side);
+    byway_pages *pages = reversed();
+    byway_part part = {patterned(side, CACHE, 1), receive_key(side), pages};
+    for (int n = 0; n < PARTS; n++) parts[n] = part;
+    OK(byway_itransfer(BYWAY_WRITE, parts, PARTS, NULL, BYWAY_MILLISECONDS(300), &request));
+    usleep(20000);
+    stop(process);
+
+    /* Whether it is in doubt depends on what the owner was doing. If so, the window is still in use. */
+    int result = byway_wait(side.endpoint, request, NULL, FOREVER);
+    if (result == BYWAY_ERR_IN_DOUBT) result = byway_window_free(part.local, BRIEFLY);
+    GIVES(BYWAY_ERR_TIMED_OUT, result);
+    kill(process, SIGCONT);
+    OK(byway_flush(side.endpoint, side.peer, FOREVER));
+    free_patterned(part.local);
+    byway_pages_free(pages);
+    OK(byway_close(side.endpoint));
+    kill_and_reap(process);
 }
 
 enum { KILLS = 6 };

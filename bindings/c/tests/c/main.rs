@@ -98,9 +98,13 @@ fn the_cases_call_every_function() {
 }
 
 #[test]
-fn the_shared_library_exports_the_headers_functions_and_nothing_else() {
-    let symbols = Installed::new().run(r#"nm -D --defined-only -j "$PREFIX/lib/libbyway.so""#);
-    assert_eq!(BTreeSet::from_iter(symbols.lines()), functions_in(HEADER));
+fn both_libraries_export_the_headers_functions_and_nothing_else() {
+    let installed = Installed::new();
+    for library in ["--dynamic libbyway.so", "--extern-only libbyway.a"] {
+        let symbols =
+            installed.run(&format!(r#"cd "$PREFIX/lib"; nm --defined-only -j {library}"#));
+        assert_eq!(BTreeSet::from_iter(symbols.lines()), functions_in(HEADER), "{library}");
+    }
 }
 
 #[test]
