@@ -14,6 +14,9 @@ using nixl::Status;
 
 namespace {
 
+// A program that checks one transfer this often is doing nothing else.
+constexpr std::chrono::microseconds spinning(200);
+
 // A wait that is this long is explained.
 constexpr byway_timeout long_wait = BYWAY_SECONDS(5);
 
@@ -143,7 +146,7 @@ Transfer *Transfers::prepare(nixl::Direction direction, const nixl::List &ours,
 
 Status Transfers::post(Transfer &transfer, std::optional<std::string> message) {
     // After a release that failed, NIXL would let a transfer be posted while its abort goes on.
-    if (check(transfer) == Status::in_progress) {
+    if (update(transfer) == Status::in_progress) {
         const std::lock_guard guard(lock);
         transfer.may_refuse_release = false;
         throw Failure(Status::still_active, "a transfer cannot be posted during its abort");
@@ -154,7 +157,7 @@ Status Transfers::post(Transfer &transfer, std::optional<std::string> message) {
         transfer.message = std::move(message);
         advance(transfer);
     }
-    return check(transfer);
+    return update(transfer);
 }
 
 void Transfers::attach(RegionId id, Region &region) {
@@ -226,11 +229,23 @@ void Transfers::finish_attach(const byway_completion &completion) {
 
 void Transfers::abort(Transfer &transfer) {
     if (transfer.awaits_attach()) transfer.status = Status::cancelled;
-    // This is refused, and need not be done, if `check` has just taken the outcome.
+    // This is refused, and need not be done, if `update` has just taken the outcome.
     if (transfer.request != BYWAY_NO_REQUEST) byway_cancel(endpoint, transfer.request);
 }
 
+// NIXL has no call that waits, so programs spin on this one. Where CPUs are few, that would starve
+// the threads that the transfer waits for: the starter, or the owner's progress thread.
 Status Transfers::check(Transfer &transfer) {
+    using Clock = std::chrono::steady_clock;
+    const bool is_spinning = Clock::now() - transfer.last_checked < spinning;
+    const Status status = update(transfer);
+    if (status == Status::in_progress && is_spinning) std::this_thread::yield();
+    transfer.last_checked = Clock::now();
+    return status;
+}
+
+// Polls once, and gives the status that NIXL is to be told.
+Status Transfers::update(Transfer &transfer) {
     std::unique_lock guard(lock);
     if (const byway_request request = transfer.request; request != BYWAY_NO_REQUEST) {
         guard.unlock();
@@ -271,7 +286,7 @@ Status Transfers::release(Transfer *transfer) {
     abort(*transfer);
     const bool may_refuse = transfer->may_refuse_release;
     guard.unlock();
-    const bool is_active = check(*transfer) == Status::in_progress;
+    const bool is_active = update(*transfer) == Status::in_progress;
     guard.lock();
     transfer->may_refuse_release = false;
     if (is_active && may_refuse) return Status::cancelled;

@@ -9,6 +9,7 @@
 
 #include <byway.h>
 
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <optional>
@@ -31,6 +32,7 @@ struct Transfer : nixl::Handle {
     nixl::Status status = nixl::Status::not_posted;
     // Whether NIXL holds it to be in progress. Only then does it heed a release that fails.
     bool may_refuse_release = false;
+    std::chrono::steady_clock::time_point last_checked;
 
     bool uses(nixl::RegionId) const;
     bool awaits_attach() const {
@@ -74,6 +76,7 @@ private:
 
     nixl::RegionId add(Region);
     Region remove(nixl::RegionId);
+    nixl::Status update(Transfer &);
     void run_starter();
 
     // These are called with `lock` held.

@@ -114,6 +114,11 @@ def test_it_listens_on_every_interface_unless_told_otherwise(listen, is_open):
     assert bool(re.search(r" (\*|0\.0\.0\.0|\[::\]):\d", listeners)) == is_open
 
 
+def test_the_manuals_example_runs():
+    manual = (Path(__file__).parents[3] / "docs/nixl.md").read_text()
+    run(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+
+
 def test_the_offered_options_can_be_passed_back():
     agent = nixl_agent("a", nixl_agent_config(backends=[]))
     assert agent.get_plugin_mem_types("BYWAY") == ["DRAM_SEG"]
