@@ -84,6 +84,7 @@ pub type Transports = transport::AnyBtl;
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/messaging.md")]
 #[doc = include_str!("../docs/one-sided.md")]
+#[doc = include_str!("../docs/pages.md")]
 #[doc = include_str!("../docs/telemetry.md")]
 #[doc = include_str!("../docs/writing-a-btl.md")]
 struct Manual;

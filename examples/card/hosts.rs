@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use byway::{Config, Endpoint, Peer, PortOptions, Request, Scope, Tag, Transport};
 use byway_btl::verbs::Verbs;
-use byway_verbs::fake::{Fabric, Model};
+use byway_verbs::fake::{Clocks, Fabric, Model};
 
 /// A card's link, in bytes a nanosecond. Its PCIe slot is faster.
 pub const LINK: f64 = 50.0;
@@ -20,7 +20,7 @@ const DEPTH: usize = 16;
 const WARM_UP: usize = 8;
 const TIMED: usize = 128;
 /// A model that stops making progress ends after this much real time.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// The nanoseconds that Byway's own code is taken to spend on a message, at its two ends.
 fn software(len: usize, lanes: usize) -> [f64; 2] {
@@ -92,6 +92,16 @@ impl Hosts {
         Ok(Self { ends: [(near, to_far), (far, to_near)], fabric, owners, lanes })
     }
 
+    /// The first host's, and the second's.
+    pub fn endpoints(&self) -> [&Endpoint; 2] {
+        self.ends.each_ref().map(|(endpoint, _)| endpoint)
+    }
+
+    /// Has the cards run in virtual time, for as long as the clocks last.
+    pub fn start_clocks(&self) -> Clocks {
+        self.fabric.start_clocks(&self.owners)
+    }
+
     /// The bytes a nanosecond of a stream of messages of `len` bytes.
     pub fn stream(&self, len: usize, buffers: Buffers) -> Result<f64> {
         let messages = self.run(len, buffers, DEPTH)?;
@@ -134,7 +144,7 @@ impl Hosts {
         let (costs, deadline) =
             (software(messages[0].len(), self.lanes), Instant::now() + PATIENCE);
         // It is dropped first, so that the requests can end in real time after an error.
-        let clocks = self.fabric.start_clocks(&self.owners);
+        let clocks = self.start_clocks();
         while received < count || !sends.is_empty() {
             ensure!(Instant::now() < deadline, "the model has stopped making progress");
             let (host, posted) = (clocks.behind(), received + receives.len());

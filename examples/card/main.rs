@@ -3,6 +3,7 @@
 
 mod bare;
 mod hosts;
+mod pages;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -55,6 +56,16 @@ fn fresh_buffers() -> Result<bool> {
     Ok(stream && lone)
 }
 
+fn scattered_pages(hosts: &Hosts, cards: &str) -> Result<bool> {
+    let mut are_met = true;
+    for (verb, is_read) in [("Reading", true), ("Writing", false)] {
+        let (title, rate) =
+            (format!("{verb} 16 KiB pages, {cards}"), pages::rate(hosts, 16 * KIB, is_read)?);
+        are_met &= at_least(&title, rate, 0.85 * LINK * hosts.lanes as f64, "85% of the limit");
+    }
+    Ok(are_met)
+}
+
 fn isolated_rails() -> Result<bool> {
     let start = Instant::now();
     let (paired, time) = (Hosts::new(8, Policy::Default)?.lanes, start.elapsed().as_secs_f64());
@@ -91,6 +102,8 @@ fn main() -> Result<ExitCode> {
             "25% over its time on the wire",
         ),
         fresh_buffers()?,
+        scattered_pages(&one, "one card")?,
+        scattered_pages(&four, "four cards")?,
         at_most(
             "Latency, 8 B",
             one.lone(8, Buffers::Reused)?,

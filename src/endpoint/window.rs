@@ -36,7 +36,8 @@ impl Endpoint {
     /// The bytes must be writable, and no reference may lead into them, for as long as the window
     /// or any key to it can be used. A key's use has ended when [`revoke`](Self::revoke) or
     /// [`revoke_all`](Self::revoke_all) has succeeded, or the endpoint has been closed. Dropping the
-    /// window does not wait for that.
+    /// window does not wait for that. A [paged transfer](crate::Transfer) uses the window too, until it has
+    /// ended, for which `revoke_all` waits.
     ///
     /// Closing an endpoint that has had such a window therefore waits for a peer on this host that is
     /// stopped in the middle of a copy, however long that takes.

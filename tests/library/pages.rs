@@ -320,7 +320,7 @@ fn neighbours_merge_and_the_rest_go_in_chains_on_every_card() {
     let doorbells = total("doorbells");
     near.transfer(Transfer::write(&ours, &remote, &reversed(SIZE, 4096))).unwrap();
     assert_eq!(total("rdma_writes"), 2048);
-    assert!(total("doorbells") - doorbells < 512);
+    assert!(total("doorbells") - doorbells < 512, "the writes were not chained");
     assert!((0..2).all(|n| near.rail(n).put_bytes > 0) && near.protocols().window_emulated == 0);
 }
 

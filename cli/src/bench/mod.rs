@@ -1,6 +1,7 @@
 //! `byway bench`: times the workloads between two ranks, through the public API.
 
 mod chart;
+mod pages;
 mod report;
 mod timing;
 mod workloads;
@@ -17,11 +18,15 @@ use clap::builder::PossibleValuesParser;
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use self::pages::Caches;
 use self::report::{Format, Report, Row};
-use self::workloads::{Bench, Unit, WORKLOADS, Workload};
+use self::workloads::{Bench, Unit, WORKLOADS, Work, Workload};
 use crate::output::{Usage, unless_closed};
 use crate::quantity;
 use crate::ranks::{Transports, as_rank};
+
+/// It has fewer than 2³² pages of any size.
+const MAX_CACHE: usize = 16 << 30;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,6 +45,9 @@ pub struct Options {
     /// Leave out the rows of more bytes than this
     #[arg(long, value_name = "BYTES", value_parser = quantity::bytes)]
     max_bytes: Option<usize>,
+    /// The size of each rank's cache, for `read-pages` and `write-pages`
+    #[arg(long, value_name = "BYTES", default_value = "256M", value_parser = quantity::bytes)]
+    cache: usize,
     /// Use buffers that Byway allocates, in place of the heap's
     #[arg(long)]
     registered: bool,
@@ -67,14 +75,24 @@ impl Options {
         }
     }
 
-    /// The rows to measure. Under `all`, a workload leaves out the sizes that it cannot take.
+    /// The rows to measure. Under `all`, a workload leaves out the sizes that it cannot take. Those of pages
+    /// are no part of it, as they need so much memory.
     fn plan(&self) -> Result<Vec<(&'static Workload, usize)>, Usage> {
         let is_named = |name: &str| self.workload.eq_ignore_ascii_case(name);
         let mut plan = Vec::new();
-        for workload in WORKLOADS.iter().filter(|it| is_named("all") || is_named(it.name)) {
+        let is_paged = |it: &Workload| matches!(it.work, Work::Pages { .. });
+        for workload in
+            WORKLOADS.iter().filter(|it| is_named(it.name) || is_named("all") && !is_paged(it))
+        {
+            if is_paged(workload) && (self.registered || self.cache > MAX_CACHE) {
+                return Err(Usage(format!(
+                    "{} takes a --cache of up to 16 GiB, and no --registered",
+                    workload.name
+                )));
+            }
             let sizes = self.sizes.as_deref().unwrap_or(workload.sizes).iter();
             for &bytes in sizes.filter(|&&bytes| self.max_bytes.is_none_or(|most| bytes <= most)) {
-                match workload.check(bytes) {
+                match workload.check(bytes, self.cache) {
                     Ok(()) => plan.push((workload, bytes)),
                     Err(_) if is_named("all") => {}
                     Err(rule) => {
@@ -116,7 +134,7 @@ fn pin(rank: Rank) -> std::io::Result<()> {
 
 fn measure(job: &Job, options: &Options, plan: &[(&'static Workload, usize)]) -> Result<()> {
     let mut bench = Bench::new(job, plan, options.registered)?;
-    let transports = job.transports_to(bench.peer())?;
+    let (transports, mut caches) = (job.transports_to(bench.peer())?, None);
     let is_first = job.rank() == Rank(0);
     let begin = || unless_closed(Output::begin(options, transports, plan.len()));
     let mut output = is_first.then(begin).transpose()?.flatten();
@@ -129,13 +147,26 @@ fn measure(job: &Job, options: &Options, plan: &[(&'static Workload, usize)]) ->
         if let Some(output) = &output {
             output.progress.set_message(format!("{} at {bytes} bytes", workload.name));
         }
-        bench.prepare(workload, bytes)?;
-        let timing = timing::batches(job, &mut bench, workload, options.ms)?;
-        let is_shown =
-            matches!(workload.unit, Unit::Nanoseconds) && (!options.csv || options.svg.is_some());
-        let percentiles =
-            is_shown.then(|| timing::single_steps(job, &mut bench, workload, &timing));
-        let row = Row::new(workload, bytes, timing.seconds, percentiles.transpose()?);
+        let (seconds, percentiles) = match workload.work {
+            Work::Steps(steps) => {
+                bench.prepare(workload, bytes)?;
+                let timing = timing::batches(job, &mut bench, steps, options.ms)?;
+                let is_shown = matches!(workload.unit, Unit::Nanoseconds)
+                    && (!options.csv || options.svg.is_some());
+                (
+                    timing.seconds,
+                    is_shown.then(|| timing::single_steps(job, &mut bench, steps, &timing)),
+                )
+            }
+            Work::Pages { is_read } => {
+                let caches = match &caches {
+                    Some(caches) => caches,
+                    None => caches.insert(Caches::new(job, bench.peer(), options.cache)?),
+                };
+                (caches.measure(job, (is_read, bytes), options.ms)?, None)
+            }
+        };
+        let row = Row::new(workload, bytes, seconds, percentiles.transpose()?);
         output = output.map(|output| unless_closed(output.add(row))).transpose()?.flatten();
     }
     // A window must outlive the last operation on it.

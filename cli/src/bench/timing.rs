@@ -6,7 +6,7 @@ use byway::{Job, Rank, Result};
 use hdrhistogram::Histogram;
 
 use super::report::{Percentiles, four_digits};
-use super::workloads::{Bench, Workload};
+use super::workloads::{Bench, Steps};
 
 /// A row is the median of this many timed batches.
 const BATCHES: u32 = 5;
@@ -22,13 +22,13 @@ pub struct Timing {
 pub fn batches(
     job: &Job,
     bench: &mut Bench,
-    workload: &Workload,
+    Steps { step, per_step }: Steps,
     budget: Duration,
 ) -> Result<Timing> {
     let mut batch = |steps: u64| {
         job.barrier(job.world())?;
         let start = Instant::now();
-        (workload.step)(bench, steps)?;
+        step(bench, steps)?;
         let mut elapsed = [start.elapsed().as_secs_f64()];
         job.broadcast(job.world(), Rank(0), &mut elapsed).map(|()| elapsed[0])
     };
@@ -40,7 +40,7 @@ pub fn batches(
     }
     let mut samples = (0..BATCHES).map(|_| batch(steps)).collect::<Result<Vec<_>>>()?;
     samples.sort_by(f64::total_cmp);
-    let seconds = samples[samples.len() / 2] / (steps * workload.per_step as u64) as f64;
+    let seconds = samples[samples.len() / 2] / (steps * per_step as u64) as f64;
     Ok(Timing { seconds, steps })
 }
 
@@ -49,7 +49,7 @@ pub fn batches(
 pub fn single_steps(
     job: &Job,
     bench: &mut Bench,
-    workload: &Workload,
+    Steps { step, per_step }: Steps,
     timing: &Timing,
 ) -> Result<Percentiles> {
     let hour = Duration::from_secs(3600).as_nanos() as u64;
@@ -59,14 +59,13 @@ pub fn single_steps(
     if job.rank() == Rank(0) {
         let mut last = Instant::now();
         for _ in 0..samples {
-            (workload.step)(bench, 1)?;
+            step(bench, 1)?;
             let start = std::mem::replace(&mut last, Instant::now());
             times.saturating_record((last - start).as_nanos() as u64);
         }
     } else {
-        (workload.step)(bench, samples)?;
+        step(bench, samples)?;
     }
-    let at =
-        |quantile| four_digits(times.value_at_quantile(quantile) as f64 / workload.per_step as f64);
+    let at = |quantile| four_digits(times.value_at_quantile(quantile) as f64 / per_step as f64);
     Ok(Percentiles { p50: at(0.5), p99: at(0.99), p99_9: at(0.999), samples })
 }

@@ -26,6 +26,22 @@ const DATA: Tag = Tag(1);
 pub type Step = fn(&mut Bench, u64) -> Result<()>;
 
 #[derive(Clone, Copy)]
+pub struct Steps {
+    pub step: Step,
+    /// The operations in a step.
+    pub per_step: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Work {
+    Steps(Steps),
+    /// [Paged transfers](super::pages), whose sizes are those of a page.
+    Pages {
+        is_read: bool,
+    },
+}
+
+#[derive(Clone, Copy)]
 pub enum Unit {
     Nanoseconds,
     MessageRate,
@@ -35,9 +51,7 @@ pub enum Unit {
 pub struct Workload {
     pub name: &'static str,
     pub unit: Unit,
-    pub step: Step,
-    /// The operations in a step.
-    pub per_step: usize,
+    pub work: Work,
     is_one_sided: bool,
     shape: Shape,
     pub sizes: &'static [usize],
@@ -52,6 +66,8 @@ enum Shape {
     Repeated,
     /// In [`BLOCKS`] blocks.
     Strided,
+    /// In no buffer, but in a cache.
+    Page,
 }
 
 impl Workload {
@@ -61,8 +77,13 @@ impl Workload {
         per_step: usize,
         sizes: &'static [usize],
     ) -> Self {
-        let (unit, shape) = (Unit::Nanoseconds, Shape::Whole);
-        Self { name, unit, step, per_step, is_one_sided: false, shape, sizes }
+        let (unit, work) = (Unit::Nanoseconds, Work::Steps(Steps { step, per_step }));
+        Self { name, unit, work, is_one_sided: false, shape: Shape::Whole, sizes }
+    }
+
+    const fn paged(name: &'static str, is_read: bool) -> Self {
+        let (work, sizes) = (Work::Pages { is_read }, &[4 << 10, 32 << 10, 256 << 10]);
+        Self { name, unit: Unit::Bandwidth, work, is_one_sided: false, shape: Shape::Page, sizes }
     }
 
     const fn streaming(name: &'static str, unit: Unit, sizes: &'static [usize]) -> Self {
@@ -78,10 +99,12 @@ impl Workload {
     }
 
     /// Whether it can take a size, and if not, the rule for those that it can.
-    pub fn check(&self, bytes: usize) -> Result<(), String> {
+    pub fn check(&self, bytes: usize, cache: usize) -> Result<(), String> {
         let (unit, most) = match self.shape {
             Shape::Word => return if bytes == 8 { Ok(()) } else { Err("only 8 bytes".into()) },
             Shape::Strided => (8 * BLOCKS, MAX_CAPACITY / self.footprint(1)),
+            Shape::Page if bytes == 0 => return Err("pages of at least 8 bytes".into()),
+            Shape::Page => (8, cache / 4),
             Shape::Whole | Shape::Repeated => (8, MAX_CAPACITY / self.footprint(1)),
         };
         let fits = bytes.is_multiple_of(unit) && bytes <= most;
@@ -94,6 +117,7 @@ impl Workload {
             Shape::Whole | Shape::Word => bytes,
             Shape::Repeated => DEPTH * bytes,
             Shape::Strided => 2 * bytes,
+            Shape::Page => 0,
         }
     }
 }
@@ -112,6 +136,8 @@ pub const WORKLOADS: &[Workload] = &[
     Workload::one_sided("strided-put", strided_put, STRIDED_SIZES).shaped(Shape::Strided),
     Workload::one_sided("strided-accumulate", strided_accumulate, STRIDED_SIZES)
         .shaped(Shape::Strided),
+    Workload::paged("read-pages", true),
+    Workload::paged("write-pages", false),
 ];
 
 /// Memory that starts on a page, and whose pages all exist.

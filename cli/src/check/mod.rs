@@ -30,7 +30,7 @@ use fastrand::Rng;
 use self::report::{Report, Tally};
 use self::round::Round;
 use self::supervisor::{News, supervise};
-use self::windows::{atomics, copies, keys, reductions, synchronisation};
+use self::windows::{atomics, copies, keys, pages, reductions, synchronisation};
 use crate::quantity;
 use crate::ranks::{Transports, as_rank};
 use crate::run::MAX_RANKS;
@@ -54,6 +54,7 @@ const EXERCISES: &[Exercise] = &[
     ("put-get", copies::put_get),
     ("strided", copies::strided),
     ("batches", copies::batches),
+    ("pages", pages::pages),
     ("registered", copies::registered),
     ("accumulate", reductions::accumulate),
     ("atomics", atomics::by_lock),

@@ -31,6 +31,21 @@ fn a_table_names_the_transport_and_keeps_to_what_was_asked() {
 }
 
 #[test]
+fn pages_are_read_and_written_in_a_cache_that_holds_four() {
+    for (workload, btl) in [("read-pages", "sm"), ("Write-Pages", "tcp:lo")] {
+        let rows = byway(&format!("bench {workload} --btl {btl} --cache 4M --ms 1 --csv"), &[])
+            .expect(0)
+            .stdout;
+        let sizes = Vec::from_iter(
+            rows.lines().filter(|row| row.ends_with(",GB/s")).map(|row| row.split(',').nth(1)),
+        );
+        assert_eq!(sizes, ["4096", "32768", "262144"].map(Some));
+    }
+    let refusal = byway("bench read-pages --cache 512K", &[]).expect(2).stderr;
+    assert_has(&refusal, &["up to 131072, not 262144"]);
+}
+
+#[test]
 fn registered_buffers_are_copied_half_by_each_rank() {
     let arguments = "bench latency --btl sm --registered --sizes 1M --ms 1";
     let log = byway(arguments, &[("BYWAY_LOG", "error")]).expect(0).stderr;

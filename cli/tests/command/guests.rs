@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
-use byway::{Atomics, Job, Op, Placement, Rank, Rights, Strided, Tag};
+use byway::{Atomics, Job, Op, Pages, Paging, Placement, Rank, Rights, Strided, Tag, Transfer};
 use serde_json::{Value, json};
 
 use crate::examples::example;
@@ -113,6 +113,18 @@ fn one_sided_access_needs_no_call_at_the_target() {
         job.put(&window, half, &data).unwrap();
         job.flush(other).unwrap();
         assert_eq!(job.counters().protocols.window_rdma, 2);
+
+        // The first half goes to the second by way of our own window, with its pages reversed and back.
+        let (paging, ours) = (Paging::new(4000), Vec::from_iter(0..100));
+        let pages = |first| {
+            let theirs = Vec::from_iter((first..first + 100).rev());
+            Pages::by_index((&paging, &ours), (&paging, &theirs)).unwrap()
+        };
+        let local = job.window(half).unwrap();
+        job.put(&window, half, &vec![0_u8; half]).and(job.flush(other)).unwrap();
+        job.transfer(Transfer::read(&local, &window, &pages(0))).unwrap();
+        job.transfer(Transfer::write(&local, &window, &pages(100))).unwrap();
+        assert_eq!(job.counters().protocols.window_emulated, 0);
         TcpStream::connect("node0:7480").unwrap().write_all(&[1]).unwrap();
     }
     assert!(found == data);

@@ -6,6 +6,7 @@ use super::{Channels, Outlet, Rails};
 use crate::mem::{MemoryHandle, Pool, Registry};
 use crate::op::{Continuation, Loan, Ops};
 use crate::types::{OpId, Peer, Protocols};
+use crate::wire::Body;
 
 /// The lower layers, which the engine lends to each protocol. The rails are lent apart, since they
 /// cannot be had while one is being polled.
@@ -55,6 +56,11 @@ impl Base {
     pub fn finish(&mut self, id: OpId) {
         self.disown(id);
         self.ops.complete(id);
+    }
+
+    /// Queues a header, and a copy of its payload.
+    pub fn post_copy(&mut self, peer: Peer, body: Body, payload: &[u8]) {
+        self.channels.post_with(peer, body, self.pool.copy(payload, payload.len()));
     }
 
     pub fn revoke<B: Btl>(&mut self, rails: &mut Rails<B>, mut handle: MemoryHandle) {

@@ -206,7 +206,7 @@ impl Channels {
         self.post_with(peer, body, Vec::new());
     }
 
-    /// Queues a header, and a payload that fits one fragment.
+    /// Queues a header, and a payload that fits one fragment. That must come from the pool, where it goes next.
     pub fn post_with(&mut self, peer: Peer, body: Body, payload: Vec<u8>) {
         self.enqueue(peer, Queued::Control(body, payload));
     }

@@ -6,6 +6,7 @@
 pub mod atomics;
 pub mod copies;
 pub mod keys;
+pub mod pages;
 pub mod reductions;
 pub mod synchronisation;
 

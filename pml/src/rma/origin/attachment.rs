@@ -135,7 +135,7 @@ impl Origin {
             self.add_task(Task::Attach(attachment)),
         );
         base.ops[op].expect(Awaits::Reply);
-        base.channels.post_with(owner, Body::Attach { op, key }, digest.into());
+        base.post_copy(owner, Body::Attach { op, key }, digest);
         Ok((attachment, op))
     }
 

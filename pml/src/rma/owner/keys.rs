@@ -173,7 +173,7 @@ impl Owner {
             let is_linked = |rail| channel.lanes().iter().any(|lane| lane.rail() == rail);
             [head, &segments::filter(list, is_linked)].concat()
         });
-        base.channels.post_with(peer, Body::Attached { op }, answer.unwrap_or_default());
+        base.post_copy(peer, Body::Attached { op }, &answer.unwrap_or_default());
     }
 
     /// A key that a peer names, and must have attached.

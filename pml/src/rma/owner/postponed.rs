@@ -182,11 +182,7 @@ impl Owner {
         if let Some((op, old)) = old {
             for (index, part) in old.chunks(byway_btl::MIN_EAGER_LIMIT).enumerate() {
                 let offset = position + index * byway_btl::MIN_EAGER_LIMIT;
-                base.channels.post_with(
-                    peer,
-                    Body::Data { op, offset },
-                    base.pool.copy(part, part.len()),
-                );
+                base.post_copy(peer, Body::Data { op, offset }, part);
             }
             base.pool.recycle(old);
         }

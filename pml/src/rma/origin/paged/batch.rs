@@ -226,8 +226,7 @@ impl Origin {
                 (Stage::AwaitingRoom, Awaits::Reply, Body::PutPages { site, position, len, op })
             }
         };
-        let runs = there.runs.as_bytes();
-        base.channels.post_with(peer, body, base.pool.copy(runs, runs.len()));
+        base.post_copy(peer, body, there.runs.as_bytes());
         base.ops[id].expect(awaits);
         base.counters.window_emulated += 1;
         batch.stage = stage;
@@ -252,7 +251,7 @@ impl Origin {
             op: id,
             is_read: (batch.direction == Direction::Read).into(),
         };
-        base.channels.post_with(attachment.owner, body, ends.encode());
+        base.post_copy(attachment.owner, body, &ends.encode());
         base.ops[id].expect(Awaits::Reply);
         base.counters.window_delegated += 1;
         batch.stage = Stage::Delegated;

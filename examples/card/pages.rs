@@ -1,0 +1,58 @@
+//! Scattered pages between two hosts, of which the owner does nothing.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use byway::{Pages, Paging, Rights, Transfer};
+
+use crate::hosts::{Hosts, PATIENCE};
+
+const CACHE: usize = 256 << 20;
+/// The nanoseconds that Byway's own code is taken to spend on a page, besides posting it.
+const SOFTWARE: f64 = 20.0;
+
+/// The bytes a nanosecond of one transfer of a random quarter of a cache, from its start to its end.
+pub fn rate(hosts: &Hosts, page: usize, is_read: bool) -> Result<f64> {
+    let ([near, far], paging) = (hosts.endpoints(), Paging::new(page));
+    let filled = |salt| Vec::from_iter((0..CACHE as u64 / 8).map(|word| word | salt));
+    let ours = near.window_from(filled(0), Default::default())?;
+    let theirs = far.window_from(filled(1 << 40), Default::default())?;
+    ours.key(.., Rights::READ | Rights::WRITE)?;
+    let remote = near.attach(theirs.key(.., Rights::READ | Rights::WRITE)?.as_bytes())?;
+    let [here, there] = [(); 2].map(|()| {
+        let mut all = Vec::from_iter(0..CACHE / page);
+        fastrand::shuffle(&mut all);
+        all[..all.len() / 4].to_vec()
+    });
+    let pages = Pages::by_index((&paging, &here), (&paging, &there))?;
+    let posted = || -> u64 {
+        let rails = near.counters().rails.into_iter();
+        rails.map(|rail| (rail.put_bytes + rail.get_bytes) / page as u64).sum()
+    };
+
+    let (clocks, deadline, mut charged) =
+        (hosts.start_clocks(), Instant::now() + PATIENCE, posted());
+    let (start, describe) = (clocks.now(0), if is_read { Transfer::read } else { Transfer::write });
+    let mut request = near.start_transfer(describe(&ours, &remote, &pages));
+    while request.outcome().is_none() {
+        ensure!(Instant::now() < deadline, "the model has stopped making progress");
+        match clocks.behind() {
+            0 => {
+                near.test(&mut request);
+                let new = posted() - charged;
+                charged += new;
+                clocks.spend(0, 1.0 + SOFTWARE * new as f64);
+            }
+            owner => clocks.spend(owner, 100.0),
+        }
+    }
+    let elapsed = clocks.now(0) - start;
+    drop(clocks);
+    request.finish().0?;
+    let (mut a, mut b) = (vec![0_u8; page], vec![0_u8; page]);
+    for (here, there) in here.iter().zip(there) {
+        ours.read(here * page, &mut a).and(theirs.read(there * page, &mut b))?;
+        ensure!(a == b, "page {here} has wrong bytes");
+    }
+    Ok(pages.len() as f64 / elapsed)
+}
