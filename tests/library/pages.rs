@@ -391,10 +391,11 @@ fn a_stopped_owner_holds_up_no_timeout(network: Network) {
 fn assert_nothing_grows(mut death: impl FnMut(bool)) {
     let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
     let mut deaths = |count| (0..count).for_each(|n| death(n % 2 == 0));
-    deaths(4);
+    // Telemetry remembers the last 32 peers that were lost.
+    deaths(36);
     let (before, growth) = (descriptors(), heap::growth(|| deaths(100)));
     // Pools of buffers fill up, but those are few. A leak would be a block for each death.
-    assert!(growth.blocks < 100, "{growth:?}");
+    assert!(growth.blocks < 50, "{growth:?}");
     eventually(|| descriptors() <= before);
 }
 

@@ -9,8 +9,10 @@ use crate::mem::MemoryHandle;
 use crate::op::Operation;
 use crate::types::OpId;
 
-/// The most pieces that a BTL is offered at once. Those that it does not take are listed again.
-const MAX_PIECES: usize = 128;
+/// The most pieces that a device is offered at once, and the most for a CPU's copy, which costs a system call.
+/// Those that a BTL does not take are listed again.
+const CHAIN: usize = 32;
+const MAX_PIECES: usize = 256;
 
 impl Transfers {
     /// Queues a get or put of all of `parent`'s buffer, from or to the `blocks` of a peer's segments. A put
@@ -63,10 +65,11 @@ impl Transfer {
 /// Both lists must be alive. The local one must have some bytes left, and the remote one no fewer.
 pub(super) unsafe fn start(
     (mut local, mut remote): (Convertor, Convertor),
+    is_cpu_driven: bool,
     post: impl FnOnce(&[Piece]) -> ListAttempt,
 ) -> ListAttempt {
     let mut pieces = SmallVec::<[Piece; MAX_PIECES]>::new();
-    while local.remaining() > 0 && pieces.len() < MAX_PIECES {
+    while local.remaining() > 0 && pieces.len() < if is_cpu_driven { MAX_PIECES } else { CHAIN } {
         // SAFETY: passed on to the caller.
         unsafe {
             let (here, there) = (local.stretch(), remote.stretch());

@@ -161,7 +161,7 @@ impl Transfer {
             let (link, registration) = (route.link(), self.handle.on(route.rail()));
             if let Some(list) = list {
                 let call = if is_get { B::get_list } else { B::put_list };
-                super::list::start((data, list), |pieces| {
+                super::list::start((data, list), rdma.cpu_driven, |pieces| {
                     call(&mut rail.btl, link, List::new(pieces, registration, remote), token)
                 })?
             } else {
