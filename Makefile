@@ -156,6 +156,7 @@ compare: ofi
 	-compare/ratios growth --rounds 3
 	-compare/instructions
 	-compare/c
+	-compare/page-cost
 	-compare/card
 	compare/rxe $(BYWAY)
 	compare/engine $(BYWAY)

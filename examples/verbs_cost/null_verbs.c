@@ -1,6 +1,6 @@
 /* A libibverbs with one device, `null0`, which does the least that gets a message to another queue
  * pair of the same process. A request is carried out as it is posted, and no key is checked. Only
- * sends and reads are served.
+ * sends move bytes; reads and writes just complete.
  *
  * The three calls of the data path are named `null_*`, so that a profile can leave them out. */
 
@@ -54,8 +54,9 @@ static int carry_out(struct qp *qp, const struct ibv_send_wr *request) {
     struct ibv_sge data = request->num_sge ? *request->sg_list : (struct ibv_sge){0};
     struct ibv_qp *peer = &qps[qp->peer].base;
     struct srq *srq = (struct srq *)peer->srq;
-    if (request->opcode == IBV_WR_RDMA_READ) {
-        memcpy((void *)data.addr, (void *)request->wr.rdma.remote_addr, data.length);
+    enum ibv_wc_opcode opcode = IBV_WC_SEND;
+    if (request->opcode == IBV_WR_RDMA_READ || request->opcode == IBV_WR_RDMA_WRITE) {
+        opcode = request->opcode == IBV_WR_RDMA_READ ? IBV_WC_RDMA_READ : IBV_WC_RDMA_WRITE;
     } else if (request->opcode != IBV_WR_SEND_WITH_IMM || (srq && srq->head == srq->tail)) {
         return EINVAL;
     } else if (srq) {
@@ -67,8 +68,7 @@ static int carry_out(struct qp *qp, const struct ibv_send_wr *request) {
     }
     if (request->send_flags & IBV_SEND_SIGNALED) {
         complete(qp->base.send_cq, (struct ibv_wc){
-            .wr_id = request->wr_id, .qp_num = qp->base.qp_num,
-            .opcode = request->opcode == IBV_WR_RDMA_READ ? IBV_WC_RDMA_READ : IBV_WC_SEND});
+            .wr_id = request->wr_id, .qp_num = qp->base.qp_num, .opcode = opcode});
     }
     return 0;
 }
@@ -136,6 +136,11 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
     attr->link_layer = IBV_LINK_LAYER_INFINIBAND;
     attr->active_mtu = IBV_MTU_4096;
     attr->max_msg_sz = 1 << 30;
+#ifdef NDR
+    /* Four lanes of 100 Gb/s, for which Byway has longer queues and chains. */
+    attr->active_width = 2;
+    attr->active_speed = 128;
+#endif
     attr->lid = attr->gid_tbl_len = attr->pkey_tbl_len = 1;
     return 0;
 }

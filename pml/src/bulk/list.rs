@@ -1,36 +1,86 @@
 //! Transfers whose blocks are listed at both ends. A BTL gets many of them in one call.
 
-use byway_btl::{Btl, Convertor, ListAttempt, Piece};
-use smallvec::SmallVec;
+use byway_btl::{Btl, Piece};
 
-use super::{Opcode, RemoteBuffer, Transfer, Transfers};
-use crate::channel::{Base, LaneSet, Outlet};
+use super::{Opcode, Queue, RemoteBuffer, Transfer, Transfers};
+use crate::channel::{Base, Lane, LaneSet, Outlet};
 use crate::mem::MemoryHandle;
 use crate::op::Operation;
 use crate::types::OpId;
+use crate::wire::pages::Blocks;
 
-/// The most pieces that a device is offered at once, and the most for a CPU's copy, which costs a system call.
-/// Those that a BTL does not take are listed again.
-const CHAIN: usize = 32;
-const MAX_PIECES: usize = 256;
+/// Longer blocks are cut, so that lanes can share them and a copy can stay within its budget.
+const LONGEST_PIECE: usize = 128 << 10;
+
+/// The pieces of a transfer. Each lies within one block at both ends.
+#[derive(Default)]
+pub(super) struct Pieces {
+    all: Vec<Piece>,
+    /// How many have been started.
+    started: usize,
+    /// None is longer.
+    longest: usize,
+}
+
+// SAFETY: the pieces only describe memory.
+unsafe impl Send for Pieces {}
+
+impl Pieces {
+    fn new(local: &[libc::iovec], remote: &[libc::iovec], longest: usize) -> Self {
+        let mut all = Vec::with_capacity(local.len().max(remote.len()));
+        let (mut remote, mut offset, mut room) = (remote.iter(), 0, 0);
+        for block in local {
+            let (mut local, mut left) = (block.iov_base.cast::<u8>(), block.iov_len);
+            while left > 0 {
+                if room == 0 {
+                    let there = remote.next().expect("the two lists are equally long");
+                    (offset, room) = (there.iov_base.addr(), there.iov_len);
+                }
+                let len = left.min(room).min(longest);
+                all.push(Piece { local, offset: offset as u64, len });
+                (local, left) = (local.wrapping_add(len), left - len);
+                (offset, room) = (offset + len, room - len);
+            }
+        }
+        Self { all, started: 0, longest }
+    }
+
+    /// The pieces that have yet to start, as far as they begin within `len` bytes.
+    pub fn next(&self, len: usize) -> &[Piece] {
+        let (rest, mut sum) = (&self.all[self.started..], 0);
+        let last = rest.iter().position(|piece| {
+            sum += piece.len;
+            sum >= len
+        });
+        last.map_or(rest, |last| &rest[..=last])
+    }
+
+    /// Notes that `count` more have started, and gives their length.
+    pub fn advance(&mut self, count: usize) -> usize {
+        self.started += count;
+        self.all[self.started - count..self.started].iter().map(|piece| piece.len).sum()
+    }
+}
 
 impl Transfers {
-    /// Queues a get or put of all of `parent`'s buffer, from or to the `blocks` of a peer's segments. A put
-    /// ends when it is visible. The list and the registrations must last as long as the parent.
+    /// Queues a get or put between the `local` blocks of `parent`'s buffer and the `remote` ones of a peer's
+    /// segments. A put ends when it is visible. The registrations must last as long as the parent.
     pub fn start_list(
         &mut self,
         base: &mut Base,
         (parent, opcode): (OpId, Opcode),
-        (blocks, segments): (Convertor, &[u8]),
+        ([local, remote], segments): (&[Blocks; 2], &[u8]),
         registrations: MemoryHandle,
     ) {
+        let (peer, len) = (base.ops[parent].peer(), base.ops[parent].buffer().remaining());
+        let lanes = base.channels.get(peer).into_iter().flat_map(|channel| channel.lanes());
+        let longest =
+            lanes.filter_map(Lane::rdma).map(|it| it.max_transfer).fold(LONGEST_PIECE, usize::min);
         let index = self.all.vacant_key();
-        self.start(
-            base,
-            (parent, opcode, 0..blocks.remaining()),
-            (RemoteBuffer::List(blocks), segments),
-        );
-        self.all[index].handle = registrations;
+        self.start(base, (parent, opcode, 0..len), (RemoteBuffer::List, segments));
+        let transfer = &mut self.all[index];
+        transfer.pieces = Pieces::new(local.as_slice(), remote.as_slice(), longest);
+        transfer.handle = registrations;
     }
 
     /// Whether some of the list of a `parent` that is ready could not go by RDMA. It says so once.
@@ -40,44 +90,26 @@ impl Transfers {
 }
 
 impl Transfer {
-    pub(super) fn plan_list<B: Btl>(&mut self, outlet: &mut Outlet<B>) -> LaneSet {
-        let lanes = self.rdma_lanes(outlet.channel.lanes());
+    pub(super) fn plan_list<B: Btl>(&mut self, queue: &Queue, outlet: &mut Outlet<B>) -> LaneSet {
+        let (all, longest) = (outlet.channel.lanes(), self.pieces.longest);
+        let mut lanes = self.rdma_lanes(all);
+        for lane in lanes.iter().filter(|&lane| all[lane].can(|it| it.max_transfer < longest)) {
+            lanes.remove(lane);
+        }
+        // With a transfer waiting for each lane, striping would only make chains shorter and flushes more.
+        if queue.waiting.len() > lanes.iter().count() {
+            let freest =
+                lanes.iter_after(queue.last_lane).min_by_key(|&lane| outlet.channel.depth(lane));
+            lanes = LaneSet::default();
+            freest.into_iter().for_each(|lane| lanes.insert(lane));
+        }
         if lanes.is_empty() {
             self.range.end = self.next;
             outlet.ops[self.parent.id()].replace_word(Some(0));
         } else {
             outlet.counters.window_rdma += 1;
         }
+        self.pieces.started = 0;
         lanes
     }
-
-    /// The remote blocks from the next byte on, if they are listed.
-    pub(super) fn rest_of_list(&mut self) -> Option<Convertor> {
-        let RemoteBuffer::List(blocks) = &mut self.remote else { return None };
-        // SAFETY: the list lasts as long as the parent, which is held.
-        Some(unsafe { blocks.slice(self.next, usize::MAX) })
-    }
-}
-
-/// Offers `post` the first pieces of two lists, and says how many bytes it has taken.
-///
-/// # Safety
-/// Both lists must be alive. The local one must have some bytes left, and the remote one no fewer.
-pub(super) unsafe fn start(
-    (mut local, mut remote): (Convertor, Convertor),
-    is_cpu_driven: bool,
-    post: impl FnOnce(&[Piece]) -> ListAttempt,
-) -> ListAttempt {
-    let mut pieces = SmallVec::<[Piece; MAX_PIECES]>::new();
-    while local.remaining() > 0 && pieces.len() < if is_cpu_driven { MAX_PIECES } else { CHAIN } {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let (here, there) = (local.stretch(), remote.stretch());
-            let len = here.len.min(there.len);
-            pieces.push(Piece { local: here.start, offset: there.start.addr() as u64, len });
-            (local, remote) = (local.slice(len, usize::MAX), remote.slice(len, usize::MAX));
-        }
-    }
-    let bytes = |count| pieces.iter().take(count).map(|piece| piece.len).sum();
-    Ok(post(&pieces)?.map(|(count, posted)| (bytes(count), posted)))
 }

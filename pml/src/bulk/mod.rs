@@ -26,6 +26,7 @@ use std::ops::Range;
 use byway_btl::{Atomic, Btl, Convertor, Source};
 use slab::Slab;
 
+use self::list::Pieces;
 pub use self::pinning::{CHUNK, register, wants_copy, wants_parts};
 use crate::channel::{Base, Blocked, Channel, LaneSet, Outlet, Rails};
 use crate::mem::{MemoryHandle, Reduction};
@@ -63,8 +64,8 @@ pub enum RemoteBuffer {
     /// A peer's operation that awaits all of our buffer: a get from our window, or a batch of pages.
     Origin(OpId),
     Window(Site),
-    /// Blocks of a segment, whose addresses are offsets in it.
-    List(Convertor),
+    /// Wherever the transfer's pieces say.
+    List,
     None,
 }
 
@@ -86,6 +87,8 @@ struct Transfer {
     /// Without any, it cannot go by RDMA.
     segments: Vec<u8>,
     handle: MemoryHandle,
+    /// Only a list has any.
+    pieces: Pieces,
     /// A copy of the range, which stands in for a buffer that may be recalled.
     staging: Option<Vec<u8>>,
     /// What it counts against the peer's limit on pinned memory.
@@ -168,6 +171,7 @@ impl Transfers {
             remote,
             segments,
             handle: MemoryHandle::default(),
+            pieces: Pieces::default(),
             staging,
             pinned: 0,
             lanes: None,
@@ -221,7 +225,7 @@ impl Transfers {
         let transfer = &mut self.all[index];
         let (id, parent, peer) = (transfer.id, transfer.parent.id(), base.ops[transfer.id].peer());
         // A list's registrations are only lent, and a redo needs them again.
-        if !matches!(transfer.remote, RemoteBuffer::List(_)) {
+        if !matches!(transfer.remote, RemoteBuffer::List) {
             base.revoke(rails, std::mem::take(&mut transfer.handle));
         }
         if let Some(channel) = base.channels.get(peer).filter(|_| !base.ops[id].is_severed()) {
@@ -309,7 +313,7 @@ impl Transfer {
             }
             (Opcode::Atomic(..), _) if word.is_none() => parent.fail(Error::Uncertain(peer)),
             (Opcode::Atomic(..), _) => _ = parent.replace_word(word),
-            (_, RemoteBuffer::List(_)) => {}
+            (_, RemoteBuffer::List) => {}
             _ if len == 0 => {}
             (Opcode::Get, _) => {
                 if let Some(staging) = &self.staging {

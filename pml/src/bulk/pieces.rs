@@ -114,7 +114,7 @@ impl Transfer {
                 }
             }
             (RemoteBuffer::Window(site), _) => Body::Put { site: site.describe(), position },
-            (RemoteBuffer::List(_) | RemoteBuffer::None, _) => unreachable!("it has no fragments"),
+            (RemoteBuffer::List | RemoteBuffer::None, _) => unreachable!("it has no fragments"),
         };
         let data = self.local(outlet, len);
         // SAFETY: the transfer keeps its copy and holds its parent, whose loan is also its own.
@@ -131,7 +131,7 @@ impl Transfer {
                 (site.offset + stretch.start, stretch.len)
             }
             RemoteBuffer::Message(_, base) => (self.next - base, usize::MAX),
-            RemoteBuffer::List(_) => (0, usize::MAX),
+            RemoteBuffer::List => (0, usize::MAX),
             RemoteBuffer::Origin(_) | RemoteBuffer::None => return None,
         };
         let start = segments::find(&self.segments, rail)?;
@@ -152,24 +152,26 @@ impl Transfer {
         if rdma.cpu_driven {
             len = len.min(outlet.budget().next_multiple_of(SMALLEST_PIECE));
         }
-        let (mut data, list) = (self.local(outlet, len), self.rest_of_list());
+        // A list has its local addresses already.
+        let is_list = matches!(self.remote, RemoteBuffer::List);
+        let mut data = if is_list { Convertor::EMPTY } else { self.local(outlet, len) };
         let (remote, room) = self.remote_end(route.remote_rail()).ok_or_else(unsupported)?;
-        let (rail, is_get) = (&mut outlet.rails[route.rail()], matches!(self.opcode, Opcode::Get));
+        let (btl, is_get) =
+            (&mut outlet.rails[route.rail()].btl, matches!(self.opcode, Opcode::Get));
+        let (link, registration) = (route.link(), self.handle.on(route.rail()));
         // SAFETY: the transfer keeps the local memory until its pieces are complete, and some of its
         // range is left. The peer keeps the segment until we say that we are done.
         let started = unsafe {
-            let (link, registration) = (route.link(), self.handle.on(route.rail()));
-            if let Some(list) = list {
+            if is_list {
                 let call = if is_get { B::get_list } else { B::put_list };
-                super::list::start((data, list), rdma.cpu_driven, |pieces| {
-                    call(&mut rail.btl, link, List::new(pieces, registration, remote), token)
-                })?
+                let started =
+                    call(btl, link, List::new(self.pieces.next(len), registration, remote), token)?;
+                started.map(|(count, posted)| (self.pieces.advance(count), posted))
             } else {
                 let near = data.slice(0, room).stretch();
                 let memory = std::ptr::slice_from_raw_parts_mut(near.start, near.len);
                 let call = if is_get { B::get } else { B::put };
-                let posted =
-                    call(&mut rail.btl, link, Local::new(memory, registration), remote, token)?;
+                let posted = call(btl, link, Local::new(memory, registration), remote, token)?;
                 posted.map(|posted| (near.len, posted))
             }
         };

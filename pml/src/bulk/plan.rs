@@ -28,7 +28,7 @@ impl Transfer {
         let (lanes, rest) = match self.opcode {
             Opcode::Flush => (self.plan_flush(queue, outlet), None),
             Opcode::Atomic(..) => (LaneSet::of(outlet.channel.lanes(), |_| true).first(), None),
-            _ if matches!(self.remote, RemoteBuffer::List(_)) => (self.plan_list(outlet), None),
+            _ if matches!(self.remote, RemoteBuffer::List) => (self.plan_list(queue, outlet), None),
             Opcode::Get | Opcode::Put => match self.plan_rdma(queue, outlet)? {
                 (lanes, _) if lanes.is_empty() => (self.plan_fragments(outlet), None),
                 planned => planned,

@@ -40,8 +40,8 @@ impl Blocks {
         Convertor::listed(&self.0)
     }
 
-    pub fn count(&self) -> usize {
-        self.0.len()
+    pub fn as_slice(&self) -> &[libc::iovec] {
+        &self.0
     }
 }
 

@@ -8,7 +8,7 @@ use super::target::FORBIDDEN;
 use super::{Owner, Task};
 use crate::bulk::{Opcode, RemoteBuffer, Transfers};
 use crate::channel::Base;
-use crate::op::{Awaits, Layer, Loan, OpRef};
+use crate::op::{Awaits, Continuation, Layer, Loan, OpRef};
 use crate::rma::MAX_BATCHES;
 use crate::types::{OpId, Peer, Rights, Violation};
 use crate::wire::pages::{Blocks, BothEnds, Run, Selection};
@@ -18,7 +18,7 @@ use crate::wire::{Body, GARBLED, Site};
 pub(super) struct Served {
     /// The life of its key.
     life: OpRef,
-    /// What its convertors refer to: our blocks, and the origin's if we copy.
+    /// Our blocks, to which its buffer refers, and the origin's if we copy.
     _blocks: [Blocks; 2],
     /// The origin's operation, if that waits to be told when this is over.
     reply: Option<OpId>,
@@ -64,23 +64,19 @@ impl Owner {
         });
         let theirs = theirs.map_or(Some(Blocks::default()), |it| it.offsets()).ok_or(GARBLED)?;
 
-        let (local, remote, reply) =
-            (ours.convertor(), theirs.convertor(), !is_read || ends.is_some());
-        let served = Served {
-            life: base.ops.hold(key.life),
-            _blocks: [ours, theirs],
-            reply: reply.then_some(op),
-        };
-        let id = base.start((peer, local, Loan::Firm), self.add_task(Task::Pages(served)));
+        let (life, then) =
+            (base.ops.hold(key.life), Continuation(Layer::Owner, self.tasks.vacant_key()));
+        let (id, blocks) = (base.start((peer, ours.convertor(), Loan::Firm), then), [ours, theirs]);
         base.ops.forget(id);
         *self.batches.of(peer) += 1;
+        let reply = (!is_read || ends.is_some()).then_some(op);
         match ends {
             Some(ends) => {
                 let opcode = if is_read { Opcode::Put } else { Opcode::Get };
                 transfers.start_list(
                     base,
                     (id, opcode),
-                    (remote, ends.segments),
+                    (&blocks, ends.segments),
                     self.registrations_of(key_id),
                 );
             }
@@ -92,6 +88,7 @@ impl Owner {
                 base.channels.post(peer, Body::Room { op, sink: id });
             }
         }
+        self.add_task(Task::Pages(Served { life, _blocks: blocks, reply }));
         Ok(())
     }
 

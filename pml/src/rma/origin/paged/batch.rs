@@ -76,7 +76,7 @@ pub(in crate::rma::origin) struct Batch {
 
 impl Batch {
     fn is_coarse(&self) -> bool {
-        let count = self.blocks[HERE].count().max(self.blocks[THERE].count());
+        let count = self.blocks[HERE].as_slice().len().max(self.blocks[THERE].as_slice().len());
         count <= FEW_BLOCKS || self.cut.len() >= count * SMALLEST_BLOCK
     }
 }
@@ -207,7 +207,7 @@ impl Origin {
             && rdma_lane(base, peer, batch.direction).is_some()
         {
             batch.stage = Stage::Rdma;
-            let remote = (batch.blocks[THERE].convertor(), &attachment.segments[..]);
+            let remote = (&batch.blocks, &attachment.segments[..]);
             let opcode = if is_read { Opcode::Get } else { Opcode::Put };
             return transfers.start_list(
                 base,
