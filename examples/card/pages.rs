@@ -1,15 +1,16 @@
-//! Scattered pages between two hosts, of which the owner does nothing.
+//! Scattered pages between two hosts. The owner polls, as its progress thread would.
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use byway::{Pages, Paging, Rights, Transfer};
+use byway::{Pages, Paging, Rights, Tag, Transfer};
 
 use crate::hosts::{Hosts, PATIENCE};
 
 const CACHE: usize = 256 << 20;
 /// The nanoseconds that Byway's own code is taken to spend on a page, besides posting it.
-const SOFTWARE: f64 = 20.0;
+/// `compare/page-cost` measures that.
+const SOFTWARE: f64 = 45.0;
 
 /// The bytes a nanosecond of one transfer of a random quarter of a cache, from its start to its end.
 pub fn rate(hosts: &Hosts, page: usize, is_read: bool) -> Result<f64> {
@@ -25,26 +26,25 @@ pub fn rate(hosts: &Hosts, page: usize, is_read: bool) -> Result<f64> {
         all[..all.len() / 4].to_vec()
     });
     let pages = Pages::by_index((&paging, &here), (&paging, &there))?;
-    let posted = || -> u64 {
-        let rails = near.counters().rails.into_iter();
+    let posted = |host: usize| -> u64 {
+        let rails = hosts.endpoints()[host].counters().rails.into_iter();
         rails.map(|rail| (rail.put_bytes + rail.get_bytes) / page as u64).sum()
     };
 
     let (clocks, deadline, mut charged) =
-        (hosts.start_clocks(), Instant::now() + PATIENCE, posted());
+        (hosts.start_clocks(), Instant::now() + PATIENCE, [0, 1].map(posted));
     let (start, describe) = (clocks.now(0), if is_read { Transfer::read } else { Transfer::write });
     let mut request = near.start_transfer(describe(&ours, &remote, &pages));
     while request.outcome().is_none() {
         ensure!(Instant::now() < deadline, "the model has stopped making progress");
-        match clocks.behind() {
-            0 => {
-                near.test(&mut request);
-                let new = posted() - charged;
-                charged += new;
-                clocks.spend(0, 1.0 + SOFTWARE * new as f64);
-            }
-            owner => clocks.spend(owner, 100.0),
+        let host = clocks.behind();
+        match host {
+            0 => _ = near.test(&mut request),
+            _ => _ = far.try_probe(Tag(0))?,
         }
+        let new = posted(host) - charged[host];
+        charged[host] += new;
+        clocks.spend(host, 1.0 + SOFTWARE * new as f64);
     }
     let elapsed = clocks.now(0) - start;
     drop(clocks);

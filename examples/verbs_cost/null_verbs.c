@@ -127,6 +127,10 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) 
         .phys_port_cnt = 1, .max_mr_size = UINT64_MAX, .max_qp = QUEUE_PAIRS, .max_qp_wr = DEPTH,
         .max_sge = 1, .max_cqe = DEPTH, .max_srq = 1, .max_srq_wr = DEPTH, .max_srq_sge = 1,
         .max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16};
+#ifdef NDR
+    /* A device without a vendor is taken for soft-RoCE, whose speed means nothing. */
+    attr->vendor_id = 1;
+#endif
     return 0;
 }
 

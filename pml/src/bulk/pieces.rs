@@ -40,7 +40,7 @@ impl Transfer {
             lanes = if lanes.is_several() { active } else { active.first() };
         }
         if lanes.is_several() {
-            let bandwidth = outlet.rails.attributes(outlet.channel.first_lane().rail()).bandwidth;
+            let bandwidth = outlet.channel.first_lane().bandwidth();
             let brief = ((bandwidth / PIECES_A_SECOND) as usize).next_power_of_two();
             let piece = (self.range.len() / PIECES).max(brief);
             len = len.min(piece.clamp(SMALLEST_PIECE, LARGEST_PIECE));
@@ -148,12 +148,14 @@ impl Transfer {
         let (route, token) = (outlet.channel.lanes()[lane], outlet.channel.token(lane));
         let unsupported = || byway_btl::Error::Unsupported("RDMA");
         let rdma = route.rdma().ok_or_else(unsupported)?;
-        len = len.min(rdma.max_transfer);
+        // A list has its local addresses already, and its pieces are short enough.
+        let is_list = matches!(self.remote, RemoteBuffer::List);
+        if !is_list {
+            len = len.min(rdma.max_transfer);
+        }
         if rdma.cpu_driven {
             len = len.min(outlet.budget().next_multiple_of(SMALLEST_PIECE));
         }
-        // A list has its local addresses already.
-        let is_list = matches!(self.remote, RemoteBuffer::List);
         let mut data = if is_list { Convertor::EMPTY } else { self.local(outlet, len) };
         let (remote, room) = self.remote_end(route.remote_rail()).ok_or_else(unsupported)?;
         let (btl, is_get) =

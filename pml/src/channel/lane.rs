@@ -35,6 +35,7 @@ pub struct Lane {
     pub(super) eager_limit: usize,
     pub(super) max_fragment: usize,
     pub(super) rdma: Option<Rdma>,
+    pub(super) bandwidth: u64,
 }
 
 impl Lane {
@@ -55,6 +56,7 @@ impl Lane {
             eager_limit: declared.eager_limit,
             max_fragment: declared.max_fragment,
             rdma: None,
+            bandwidth: declared.bandwidth,
         }
     }
 
@@ -80,6 +82,11 @@ impl Lane {
     #[cfg(test)]
     pub fn epoch(&self) -> u32 {
         self.epoch
+    }
+
+    /// The rough bytes a second of its rail.
+    pub fn bandwidth(&self) -> u64 {
+        self.bandwidth
     }
 
     pub fn eager_limit(&self) -> usize {

@@ -59,6 +59,19 @@ impl Selection<'_> {
                 .checked_add(self.page.extent() - unit)?
                 .checked_add(block)
                 .filter(|&end| end <= size)?;
+            // The commonest run is one whole block.
+            if outer * middle * inner == 1
+                && position == 0
+                && block <= left
+                && blocks.len() < MAX_BLOCKS
+            {
+                blocks.push(libc::iovec {
+                    iov_base: base.wrapping_add(offset).cast(),
+                    iov_len: block,
+                });
+                left -= block;
+                continue;
+            }
             let ([mut i, mut j, mut k], mut within) = match std::mem::take(&mut position) {
                 0 => ([0; 3], 0),
                 position => {
@@ -99,9 +112,12 @@ pub struct BothEnds<'a> {
 }
 
 impl<'a> BothEnds<'a> {
-    /// How many runs fit a payload of `limit` bytes, beside one segment.
+    /// The room for segments, which is enough for any one, or for eight of `verbs`.
+    pub const SEGMENTS: usize = 448;
+
+    /// How many runs fit a payload of `limit` bytes.
     pub fn capacity(limit: usize) -> usize {
-        (limit - 2 * byway_btl::MAX_SEGMENT) / (2 * size_of::<Run>())
+        (limit - size_of::<(usize, Description)>() - Self::SEGMENTS) / (2 * size_of::<Run>())
     }
 
     pub fn encode(&self) -> Vec<u8> {

@@ -7,7 +7,7 @@
 //! write in fragments PutPages  ->   <- Room     Data ..., or Skip ->   <- Reply
 //! ```
 //!
-//! Where CPUs do the moving, the owner's takes a share. An owner that is stopped could not be kept from
+//! Where CPUs do the moving, or cards are too fast for one CPU to feed, the owner's takes a share. An owner that is stopped could not be kept from
 //! finishing what it has been given. So it gets neither a share nor any bytes until it has answered, and
 //! until then an abort does not wait for it.
 
@@ -30,6 +30,8 @@ const LONGEST: usize = if cfg!(test) { 64 << 10 } else { 1 << 20 };
 /// Shorter blocks go faster packed than by RDMA, unless there are so few that only latency counts.
 const SMALLEST_BLOCK: usize = 1 << 10;
 const FEW_BLOCKS: usize = 16;
+/// About what one core can hand to RDMA cards. The simulator's are slow.
+const POSTS_A_SECOND: u64 = if cfg!(test) { 20_000 } else { 8_000_000 };
 
 /// Whether an owner's CPU can be given a share of the copying.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -75,17 +77,30 @@ pub(in crate::rma::origin) struct Batch {
 }
 
 impl Batch {
+    fn block_count(&self) -> usize {
+        self.blocks[HERE].as_slice().len().max(self.blocks[THERE].as_slice().len())
+    }
+
     fn is_coarse(&self) -> bool {
-        let count = self.blocks[HERE].as_slice().len().max(self.blocks[THERE].as_slice().len());
-        count <= FEW_BLOCKS || self.cut.len() >= count * SMALLEST_BLOCK
+        self.block_count() <= FEW_BLOCKS || self.cut.len() >= self.block_count() * SMALLEST_BLOCK
+    }
+
+    /// Whether links of this many bytes a second move its blocks faster than one core can post them.
+    fn outruns_a_core(&self, bandwidth: u64) -> bool {
+        bandwidth / (self.cut.len() / self.block_count()) as u64 > POSTS_A_SECOND
     }
 }
 
-/// The first lane that can move pages in this direction by RDMA.
-fn rdma_lane(base: &mut Base, peer: Peer, direction: Direction) -> Option<Lane> {
-    let can =
-        |lane: &&Lane| lane.can(|it| if direction == Direction::Read { it.get } else { it.put });
-    base.channels.get(peer)?.lanes().iter().find(can).copied()
+/// The lanes that can move pages in this direction by RDMA.
+fn rdma_lanes(
+    base: &mut Base,
+    peer: Peer,
+    direction: Direction,
+) -> impl Iterator<Item = &Lane> + Clone {
+    let lanes = base.channels.get(peer).map_or(&[][..], |channel| channel.lanes());
+    lanes.iter().filter(move |lane| {
+        lane.can(|it| if direction == Direction::Read { it.get } else { it.put })
+    })
 }
 
 impl Origin {
@@ -128,27 +143,27 @@ impl Origin {
             };
             let (transfer, uncut, help) = (first.id(), target.queue.uncut, target.flow.help);
             let index = base.ops[transfer].index_in(Layer::Origin).expect("it is a transfer");
-            let lane = rdma_lane(base, peer, self.paged(index).direction);
-            let mut helper = None;
-            if lane.is_some_and(|lane| lane.can(|it| it.cpu_driven)) {
-                if help == Help::Unknown && uncut > 2 * LONGEST {
-                    self.ask_for_help(base, peer);
-                }
-                // This CPU takes one batch at a time, and the owner's has no more waiting than is left for
-                // this one. So they end together.
-                if self.bytes_at(peer, Stage::Rdma) > 0 {
-                    if help != Help::Awake
-                        || self.bytes_at(peer, Stage::Delegated) + LONGEST >= uncut
-                    {
-                        return;
-                    }
-                    helper = lane;
-                }
+            let lanes = rdma_lanes(base, peer, self.paged(index).direction);
+            let is_cpu_driven = lanes.clone().any(|lane| lane.can(|it| it.cpu_driven));
+            let bandwidth: u64 = lanes.map(Lane::bandwidth).sum();
+            let [ours, theirs] = [Stage::Rdma, Stage::Delegated].map(|it| self.bytes_at(peer, it));
+            // The owner has no more waiting than is left for us, so the two end together. A CPU that copies
+            // takes one batch at a time, and one that posts keeps as many under way as the owner does.
+            let is_owners_turn = help == Help::Awake
+                && theirs + LONGEST < uncut
+                && ours > if is_cpu_driven { 0 } else { theirs };
+            if is_cpu_driven && ours > 0 && !is_owners_turn {
+                return;
             }
             let (id, index) = self.cut_batch(base, owner, (transfer, index));
-            match helper.filter(|_| self.batch(index).is_coarse()) {
-                Some(lane) => self.delegate(base, owner, (id, index), lane),
-                None => self.move_batch((base, transfers), owner, (id, index)),
+            let batch = self.batch(index);
+            let wants_help =
+                batch.is_coarse() && (is_cpu_driven || batch.outruns_a_core(bandwidth));
+            if !(wants_help && is_owners_turn && self.delegate(base, owner, (id, index))) {
+                self.move_batch((base, transfers), owner, (id, index));
+            }
+            if wants_help && help == Help::Unknown && uncut > 2 * LONGEST {
+                self.ask_for_help(base, peer);
             }
         }
     }
@@ -204,7 +219,7 @@ impl Origin {
         let (peer, is_read) = (attachment.owner, batch.direction == Direction::Read);
         if batch.stage == Stage::Idle
             && batch.is_coarse()
-            && rdma_lane(base, peer, batch.direction).is_some()
+            && rdma_lanes(base, peer, batch.direction).next().is_some()
         {
             batch.stage = Stage::Rdma;
             let remote = (&batch.blocks, &attachment.segments[..]);
@@ -232,12 +247,19 @@ impl Origin {
         batch.stage = stage;
     }
 
-    /// Has the owner copy a batch, through its end of `lane`.
-    fn delegate(&mut self, base: &mut Base, owner: &Owner, (id, index): (OpId, usize), lane: Lane) {
+    /// Has the owner move a batch by its own RDMA, and says whether our segments were short enough for that.
+    fn delegate(&mut self, base: &mut Base, owner: &Owner, (id, index): (OpId, usize)) -> bool {
         let Task::Batch(batch) = &mut self.tasks[index] else { unreachable!("it is a batch") };
         let (attachment, here, there) =
             (&self.attachments[batch.window.index()], batch.cut.at(HERE), batch.cut.at(THERE));
-        let segments = &segments::filter(owner.segments_of(batch.key), |rail| rail == lane.rail());
+        let lanes = rdma_lanes(base, attachment.owner, batch.direction);
+        let is_linked = |rail| lanes.clone().any(|lane| lane.rail() == rail);
+        let segments = &segments::filter(owner.segments_of(batch.key), is_linked);
+        drop(lanes);
+        if segments.len() > BothEnds::SEGMENTS {
+            self.targets.of(attachment.owner).flow.help = Help::Never;
+            return false;
+        }
         let ends = BothEnds {
             owner_runs: there.runs,
             origin_page: *here.page,
@@ -255,6 +277,7 @@ impl Origin {
         base.ops[id].expect(Awaits::Reply);
         base.counters.window_delegated += 1;
         batch.stage = Stage::Delegated;
+        true
     }
 
     /// Asks a question that any owner answers at once if it is running.
