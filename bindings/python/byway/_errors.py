@@ -66,7 +66,7 @@ class PeerLostError(PeerError):
 
 
 class TruncatedError(Error):
-    """A message was longer than its buffer, which holds its start. Later ones are unharmed."""
+    """A message was too long, and is gone but for what fits a buffer. Later ones are unharmed."""
 
     status: "Status"
 

@@ -20,7 +20,7 @@ PATIENCE = 1.0
 def blocking(start: Start) -> Callable[..., Any]:
     @functools.wraps(start)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        return start(*arguments, **keywords)._finish()
+        return Request._call(start, arguments, keywords)
 
     return call
 
@@ -28,11 +28,24 @@ def blocking(start: Start) -> Callable[..., Any]:
 def asynchronous(start: Start) -> Callable[..., Any]:
     @functools.wraps(start)
     async def call(*arguments: Any, **keywords: Any) -> Any:
-        request = start(*arguments, **keywords)
-        request._hide()
-        return await request
+        finish = finisher()
+        started: list[Request[Any]] = []
+        try:
+            Request._start(started, start, arguments, keywords)
+            return await finish(started[0])
+        except BaseException:
+            for request in started:
+                request._give_up(is_leaving=True)
+            raise
 
     return call
+
+
+async def key_async(self: Window, rights: str | None = None, *, raw: bool = False) -> bytes:
+    """`key`, on a thread of the event loop's executor, since registering memory can take long."""
+    import asyncio
+
+    return await asyncio.to_thread(self.key, rights, raw=raw)
 
 
 @functools.cache
@@ -84,8 +97,8 @@ def complete_classes() -> None:
             setattr(cls, name, method)
 
     for cls in (Endpoint, Group, Pages, RemoteWindow, Window):
-        for name in [name for name in vars(cls) if name.startswith("start_")]:
-            start, verb = getattr(cls, name), name.removeprefix("start_")
+        for name in [name for name in vars(cls) if name.startswith(("start_", "_start_"))]:
+            start, verb = getattr(cls, name), name.partition("start_")[2]
             for form, method in [(verb, blocking(start)), (f"{verb}_async", asynchronous(start))]:
                 if not hasattr(cls, form):
                     method.__name__, method.__qualname__ = form, f"{cls.__name__}.{form}"
@@ -94,4 +107,5 @@ def complete_classes() -> None:
     for cls in (Endpoint, Window):
         add(cls, __enter__=enter, __exit__=leave, __aenter__=enter_async, __aexit__=leave_async)
     add(RemoteWindow, __enter__=enter, __exit__=detach)
+    add(Window, key_async=key_async)
     add(Request, __await__=await_request)

@@ -5,6 +5,7 @@ readable, and needs no interpreter for it.
 """
 
 import asyncio
+import contextlib
 import itertools
 import math
 import weakref
@@ -63,10 +64,11 @@ async def finish(request: Request[T]) -> T:
         try:
             await until_over(request)
         except asyncio.CancelledError:
-            request._give_up(grace=True)
-            await until_over(request)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(request._give_up(is_leaving=False)):
+                    await until_over(request)
             raise
     except BaseException:
-        request._give_up(grace=False)
+        request._give_up(is_leaving=True)
         raise
     return request.wait()

@@ -27,6 +27,8 @@ pub struct DType {
     pub code: u8,
     /// Its bytes.
     pub size: usize,
+    /// What tells one opaque type from another. It is 0 for the rest.
+    digest: u32,
 }
 
 /// The types that have a name. Those that the buffer protocol can express have its format too.
@@ -54,7 +56,11 @@ const NAMED: &[(&str, u8, usize, Option<&std::ffi::CStr>)] = &[
 
 impl DType {
     /// Plain bytes, which go with any other type.
-    pub const BYTE: Self = Self { code: UINT, size: 1 };
+    pub const BYTE: Self = Self::new(UINT, 1);
+
+    pub const fn new(code: u8, size: usize) -> Self {
+        Self { code, size, digest: 0 }
+    }
 
     /// The type of a buffer whose items have this format, in the notation of the module `struct`.
     #[inline]
@@ -76,11 +82,16 @@ impl DType {
             }
             _ => OPAQUE,
         };
-        Ok(Self { code, size })
+        Ok(Self { code, size, digest: if code == OPAQUE { digest(format) } else { 0 } })
     }
 
     fn row(self) -> Option<&'static (&'static str, u8, usize, Option<&'static std::ffi::CStr>)> {
-        NAMED.iter().find(|&&(_, code, size, _)| self == Self { code, size })
+        NAMED.iter().find(|&&(_, code, size, _)| self == Self::new(code, size))
+    }
+
+    /// Whether it is a number that DLPack can describe.
+    pub fn is_named(self) -> bool {
+        self.row().is_some()
     }
 
     /// Its format in the buffer protocol, if it has one.
@@ -100,11 +111,33 @@ impl DType {
     }
 }
 
+/// Hashes a format with FNV-1a, but for the spellings that NumPy varies with an array's alignment.
+#[cold]
+fn digest(format: &[u8]) -> u32 {
+    let (mut hash, mut is_swapped, mut is_name) = (0x811c_9dc5_u32, false, false);
+    for &letter in format {
+        is_name ^= letter == b':';
+        let letter = match letter {
+            _ if is_name => letter,
+            b'@' | b'=' | b'<' | b'^' | b'>' | b'!' => {
+                is_swapped = matches!(letter, b'>' | b'!');
+                continue;
+            }
+            b'l' => b'q',
+            b'L' => b'Q',
+            _ => letter,
+        };
+        hash = (hash ^ u32::from_le_bytes([letter, is_swapped.into(), 0, 0]))
+            .wrapping_mul(0x0100_0193);
+    }
+    hash
+}
+
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.row() {
             Some((name, ..)) => f.write_str(name),
-            None => write!(f, "void{}", self.size.saturating_mul(8)),
+            None => write!(f, "void{}-{:08x}", self.size.saturating_mul(8), self.digest),
         }
     }
 }
@@ -117,7 +150,7 @@ impl FromPyObject<'_, '_> for DType {
         let name = dtype.cast::<PyType>().map_or_else(|_| dtype.str(), |class| class.name())?;
         let name = name.to_str()?.trim().to_lowercase();
         let found = NAMED.iter().find(|row| row.0 == name.trim_start_matches("torch."));
-        found.map(|&(_, code, size, _)| Self { code, size }).ok_or_else(|| {
+        found.map(|&(_, code, size, _)| Self::new(code, size)).ok_or_else(|| {
             let names = Vec::from_iter(NAMED.iter().map(|row| row.0)).join(", ");
             wrong_dtype(format!("there is no dtype `{name}`; choose from: {names}"))
         })

@@ -116,7 +116,7 @@ impl Endpoint {
 
     /// Waits for news of a peer joining or leaving, and gives the oldest `Event`.
     #[pyo3(signature = (*, timeout=None))]
-    fn start_event(&self, timeout: Option<Timeout>) -> PyResult<Request> {
+    fn _start_event(&self, timeout: Option<Timeout>) -> PyResult<Request> {
         let worker = self.0.worker().reference();
         Request::lazy(&self.0, timeout, async move {
             let event = worker.find(|core| core.next_event()).await?;
@@ -214,7 +214,7 @@ impl Endpoint {
 
     /// Receives a message of any length up to `limit`, such as a notification, and gives its bytes and `Status`.
     #[pyo3(signature = (source=None, tag=None, *, ignore=0, limit=1073741824, timeout=None))]
-    fn start_recv_bytes(
+    fn _start_recv_bytes(
         &self,
         source: Option<&Bound<'_, PyAny>>,
         tag: Option<u64>,
@@ -227,7 +227,7 @@ impl Endpoint {
 
     /// Waits for a message that matches, and gives its `Status` without receiving it.
     #[pyo3(signature = (source=None, tag=None, *, ignore=0, timeout=None))]
-    fn start_probe(
+    fn _start_probe(
         &self,
         source: Option<&Bound<'_, PyAny>>,
         tag: Option<u64>,

@@ -25,6 +25,24 @@ pub struct Handle<T> {
     pub link: Arc<Link>,
 }
 
+fn closed() -> PyErr {
+    exception("ClosedError", "the window is closed")
+}
+
+/// Starts a use of some windows without the interpreter, unless another thread has closed one of them by then.
+pub fn start_using<'a, T: Send>(
+    py: Python<'_>,
+    link: &Link,
+    mut windows: impl Iterator<Item = &'a Handle<Local>> + Send,
+    start: impl FnOnce() -> byway::Result<T> + Send,
+) -> PyResult<T> {
+    let started = py.detach(|| {
+        let _starting = link.starting.read();
+        windows.all(|window| lock(&window.inner).1).then(start)
+    });
+    started.ok_or_else(closed)?.map_err(|error| link.raise(error))
+}
+
 impl<T> Handle<T> {
     pub fn new(link: &Arc<Link>, inner: T) -> Arc<Self> {
         Arc::new(Self { inner: Mutex::new((Some(Arc::new(inner)), true)), link: link.clone() })
@@ -34,7 +52,7 @@ impl<T> Handle<T> {
     pub fn get(&self) -> PyResult<Arc<T>> {
         self.link.check_origin()?;
         let (inner, is_open) = lock(&self.inner).clone();
-        inner.filter(|_| is_open).ok_or_else(|| exception("ClosedError", "the window is closed"))
+        inner.filter(|_| is_open).ok_or_else(closed)
     }
 
     /// Refuses every later use, and gives the thing unless it has been released.

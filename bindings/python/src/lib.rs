@@ -2,7 +2,7 @@
 //! the manual.
 //!
 //! Whatever takes time is a `start_` method that gives a request. The package's Python makes the blocking
-//! and the `asyncio` form of each from that.
+//! and the `asyncio` form of each from that. One that starts nothing until it is waited for is a private `_start_`.
 //!
 //! No thread asks for the interpreter while it is inside the engine or holds a lock of this crate's, and no
 //! Python code runs there. So a thread that has the interpreter can always wait for either.

@@ -1,7 +1,7 @@
 //! The endpoint behind every Python object that came from it, and its names for peers.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, RwLock};
 
 use byway::{Error, Rank, SharedEndpoint, Transports};
 use byway_process::Origin;
@@ -17,6 +17,8 @@ pub struct Link {
     pub endpoint: SharedEndpoint,
     /// The ranks of its job, if it has joined one.
     pub world: Option<Arc<byway::Group>>,
+    /// Read while a use of its windows starts, which closing one of them waits for.
+    pub starting: RwLock<()>,
     /// No other endpoint of this process has the same.
     serial: u64,
     origin: Origin,
@@ -26,7 +28,13 @@ impl Link {
     pub fn new(endpoint: byway::Endpoint, world: Option<byway::Group>) -> Arc<Self> {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let (serial, origin) = (SERIALS.fetch_add(1, Ordering::Relaxed), Origin::here());
-        Arc::new(Self { endpoint: endpoint.share(), world: world.map(Arc::new), serial, origin })
+        Arc::new(Self {
+            endpoint: endpoint.share(),
+            world: world.map(Arc::new),
+            starting: RwLock::new(()),
+            serial,
+            origin,
+        })
     }
 
     #[inline(always)]

@@ -14,7 +14,9 @@ use pyo3::types::PyBytes;
 
 use crate::array::{Array, Kept, sweep};
 use crate::link::{Core, Link};
-use crate::request::{Deadline, Receive, Request, SHORT, Timeout, Value, enter, keeping, nothing};
+use crate::request::{
+    Deadline, Receive, Request, SHORT, Timeout, Value, enter, keeping, nothing, receive,
+};
 
 /// How long a receive polls before it lets go of the interpreter: a few round trips on a fast transport.
 const BRIEFLY: Duration = Duration::from_micros(5);
@@ -95,10 +97,10 @@ pub fn recv(
     if buffer.len() > SHORT {
         return start_recv(py, link, (pattern, buffer), deadline)?.finish(py);
     }
-    let (memory, loan) = (buffer.convertor(), deadline.loan(Loan::Firm));
+    let memory = buffer.convertor();
     let (id, status) = enter(py, link, 0, move |core| {
         // SAFETY: no Python code runs until the receive is done, or its array is kept.
-        let id = unsafe { core.receive_returnably(pattern, memory, loan)? };
+        let id = unsafe { receive(core, (pattern, memory))? };
         Ok((id, poll_briefly(core, id)))
     })?;
     match status {
@@ -106,9 +108,7 @@ pub fn recv(
             sweep(py);
             link.status(status).into_py_any(py)
         }
-        None => {
-            receiving(link, (id, (pattern, memory, loan)), buffer.keep(py), deadline).finish(py)
-        }
+        None => receiving(link, (id, (pattern, memory)), buffer.keep(py), deadline).finish(py),
     }
 }
 
@@ -137,13 +137,12 @@ pub fn start_recv(
     (pattern, buffer): (Pattern, Array),
     deadline: Deadline,
 ) -> PyResult<Request> {
-    let (buffer, loan) = (buffer.keep(py), deadline.loan(Loan::Firm));
+    let buffer = buffer.keep(py);
     let memory = buffer.convertor();
     // SAFETY: the request keeps the array.
-    let id = enter(py, link, buffer.len(), move |core| unsafe {
-        core.receive_returnably(pattern, memory, loan)
-    })?;
-    Ok(receiving(link, (id, (pattern, memory, loan)), buffer, deadline))
+    let id =
+        enter(py, link, buffer.len(), move |core| unsafe { receive(core, (pattern, memory)) })?;
+    Ok(receiving(link, (id, (pattern, memory)), buffer, deadline))
 }
 
 fn receiving(

@@ -14,7 +14,7 @@ macro_rules! with_number {
     };
     (@each $dtype:expr, $T:ident, $body:expr, $($code:ident $size:literal $type:ty),*) => {
         match $dtype {
-            $($crate::dtype::DType { code: $crate::dtype::code::$code, size: $size } => {
+            $($crate::dtype::DType { code: $crate::dtype::code::$code, size: $size, .. } => {
                 type $T = $type;
                 $body
             })*

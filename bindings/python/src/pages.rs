@@ -12,7 +12,7 @@ use pyo3::types::{PyBool, PyInt, PyList, PyRange, PyString, PyTuple};
 use crate::array::{Array, Sweeper};
 use crate::dtype::{DType, code};
 use crate::error::{misuse, out_of_range, wrong_dtype};
-use crate::handle::{Handle, Local};
+use crate::handle::{Handle, Local, start_using};
 use crate::layout::Axis;
 use crate::request::{Deadline, Request, Timeout, keeping};
 use crate::view::View;
@@ -173,7 +173,7 @@ impl Pages {
             unsafe { transfer.start_in(&ours.0[0].handle.link.endpoint) }
         };
         let link = &ours.0[0].handle.link;
-        let id = py.detach(start).map_err(|error| link.raise(error))?;
+        let id = start_using(py, link, ours.0.iter().map(|part| &*part.handle), start)?;
         // The engine keeps the windows, and times the transfer out.
         Ok(Request::of(link, (Started::Pending(id), None), Deadline::default(), keeping(())))
     }
@@ -284,14 +284,14 @@ fn read_indices(indices: &Bound<'_, PyAny>, count: usize) -> PyResult<Vec<usize>
     }
     match array.layout().dtype {
         _ if len == 0 => Ok(Vec::new()),
-        DType { code: code::INT, size: 1 } => read!(i8),
-        DType { code: code::INT, size: 2 } => read!(i16),
-        DType { code: code::INT, size: 4 } => read!(i32),
-        DType { code: code::INT, size: 8 } => read!(i64),
-        DType { code: code::UINT, size: 1 } => read!(u8),
-        DType { code: code::UINT, size: 2 } => read!(u16),
-        DType { code: code::UINT, size: 4 } => read!(u32),
-        DType { code: code::UINT, size: 8 } => read!(u64),
+        DType { code: code::INT, size: 1, .. } => read!(i8),
+        DType { code: code::INT, size: 2, .. } => read!(i16),
+        DType { code: code::INT, size: 4, .. } => read!(i32),
+        DType { code: code::INT, size: 8, .. } => read!(i64),
+        DType { code: code::UINT, size: 1, .. } => read!(u8),
+        DType { code: code::UINT, size: 2, .. } => read!(u16),
+        DType { code: code::UINT, size: 4, .. } => read!(u32),
+        DType { code: code::UINT, size: 8, .. } => read!(u64),
         other => Err(wrong_dtype(format!("a page's index is an integer, and not {other}"))),
     }
 }

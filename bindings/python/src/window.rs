@@ -10,10 +10,10 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::array::{Array, Sweeper};
+use crate::array::{Array, HOST, Sweeper, capsule};
 use crate::dtype::DType;
 use crate::error::{misuse, translate};
-use crate::handle::{Handle, Local};
+use crate::handle::{Handle, Local, start_using};
 use crate::link::Link;
 use crate::pages::{Pages, Part};
 use crate::request::{Request, Timeout, nothing};
@@ -22,8 +22,8 @@ use crate::wakeups::lock;
 
 /// Memory that peers can be given a key to, and that pages move to and from.
 ///
-/// Indexing gives a view of part of it, as in NumPy. It has the buffer protocol, so `numpy.asarray(window)`
-/// shares its memory. Closing or dropping it revokes its keys.
+/// Indexing gives a view of part of it, as in NumPy. `numpy.asarray(window)` and `torch.from_dlpack(window)`
+/// share its memory. Closing or dropping it revokes its keys.
 #[pyclass(frozen, mapping, module = "byway")]
 pub struct Window {
     pub handle: Arc<Handle<Local>>,
@@ -146,7 +146,8 @@ impl Window {
             ));
         }
         let range = self.view.offset..self.view.offset + self.view.extent();
-        let key = py.detach(|| local.window.key(range, rights)).map_err(translate)?;
+        let make = || local.window.key(range, rights);
+        let key = start_using(py, &self.handle.link, [&*self.handle].into_iter(), make)?;
         let bytes = if raw { key.as_bytes().into() } else { self.view.label(key.as_bytes()) };
         lock(&local.keys).insert(key.as_bytes().into(), key);
         Ok(bytes)
@@ -175,6 +176,8 @@ impl Window {
     #[pyo3(signature = (*, timeout=None))]
     fn start_close(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Request> {
         let (handle, local) = (self.handle.clone(), self.handle.close()?);
+        // A use that found the window open must have started before this looks for those to wait for.
+        py.detach(|| drop(handle.link.starting.write()));
         Request::eager(py, &self.handle.link, timeout, async move {
             if let Some(local) = local {
                 handle.link.endpoint.revoke_all_async(&local.window).await?;
@@ -186,6 +189,31 @@ impl Window {
 
     fn __repr__(&self) -> String {
         format!("<byway.Window of {}>", self.view.describe())
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        HOST.into()
+    }
+
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<i64>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if stream.is_some_and(|it| it != -1)
+            || dl_device.is_some_and(|it| it != HOST.into())
+            || copy == Some(true)
+        {
+            return Err(PyBufferError::new_err("a window is shared as it is, on the CPU"));
+        }
+        let local = self.handle.get()?;
+        let first = std::ptr::with_exposed_provenance_mut(local.base + self.view.offset);
+        let memory = (first, &self.view.layout, local.is_writable);
+        capsule(py, memory, Box::new(local), max_version.is_some_and(|it| it.0 >= 1))
     }
 
     unsafe fn __getbuffer__(

@@ -60,3 +60,13 @@ def test_a_parameter_is_sent_and_a_tensor_without_plain_memory_is_refused(alone)
     for tensor in (conjugate, conjugate.imag, torch.eye(2).to_sparse(), torch.ones(2).to("meta")):
         with pytest.raises((BufferError, ValueError)):
             endpoint.send(peer, tensor)
+
+
+def test_an_allocated_window_becomes_a_tensor(alone):
+    endpoint, _ = alone
+    window = endpoint.allocate((2, 3), torch.bfloat16)
+    tensor, values = torch.from_dlpack(window), torch.rand(2, 3).bfloat16()
+    remote = endpoint.attach(window.key())
+    remote.put(values)
+    remote.flush()
+    assert torch.equal(tensor, values)

@@ -65,7 +65,10 @@ def stop(process):
 
 @contextlib.contextmanager
 def ctrl_c(after=0.03, first=lambda: None):
-    """Expects the block to be interrupted as by Ctrl-C, once the handler has done `first`."""
+    """Expects the block to be interrupted as by Ctrl-C, once the handler has done `first`.
+
+    If `after` is `None`, the block raises SIGUSR1 itself.
+    """
 
     def handle(number, frame):
         first()
@@ -75,10 +78,12 @@ def ctrl_c(after=0.03, first=lambda: None):
     timer = threading.Timer(after, os.kill, (os.getpid(), signal.SIGUSR1))
     try:
         with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            timer.start()
+            if after is not None:
+                timer.start()
             yield
     finally:
-        timer.join()
+        if after is not None:
+            timer.join()
         signal.signal(signal.SIGUSR1, before)
 
 

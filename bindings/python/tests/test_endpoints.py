@@ -75,10 +75,10 @@ def test_a_peer_that_is_sent_away_fails_what_waits_for_it(pair, verb):
 
 def test_closing_fails_what_waits_and_can_be_repeated(alone):
     endpoint, peer = alone
-    requests = [endpoint.start_recv(bytearray(1)), endpoint.start_event(), endpoint.start_probe()]
+    request = endpoint.start_recv(bytearray(1))
     endpoint.close()
     endpoint.close()
-    for call in [*(request.wait for request in requests), lambda: endpoint.send(peer, b"")]:
+    for call in [request.wait, endpoint.event, endpoint.probe, lambda: endpoint.send(peer, b"")]:
         with pytest.raises(byway.ClosedError):
             call()
 

@@ -82,9 +82,10 @@ def test_a_transfer_outlives_everything_that_started_it(pair):
 def test_a_finaliser_of_an_array_may_use_the_endpoint(pair):
     data = np.zeros(8)
     weakref.finalize(data, pair.there.send, pair.to_here, b"freed")
+    notice = pair.here.start_recv(bytearray(5))
     remote = pair.expose(data)
     del data, pair.windows[:]
-    eventually(lambda: pair.there.flush() or pair.here.start_probe().done())
+    eventually(lambda: pair.there.flush() or notice.done())
     with pytest.raises(byway.AccessError):
         remote.put(np.ones(8))
 

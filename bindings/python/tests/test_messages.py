@@ -46,7 +46,7 @@ VIEWS = {
 @pytest.mark.parametrize("name", VIEWS)
 def test_a_view_travels_in_the_order_of_its_indices_and_spares_its_gaps(pair, name):
     view = VIEWS[name]
-    for rows, wrap in [(3, lambda it: it), (3, Tensor), (3001, lambda it: it)]:
+    for rows, wrap in [(3, lambda it: it), (3, Tensor), (1301, lambda it: it)]:
         data = np.arange(rows * 135.0).reshape(3, 3, rows, 3, 5)
         packed, scattered, expected = np.zeros(view(data).size), np.zeros_like(data), 0 * data
         view(expected)[...] = view(data)
@@ -134,8 +134,22 @@ def test_a_request_outlasts_a_wait_and_can_be_cancelled(pair):
 
 
 def test_a_request_that_is_dropped_leaves_its_message_to_the_next(pair):
-    for start in (lambda: pair.there.start_recv(bytearray(4)), pair.there.start_recv_bytes):
-        request = start()
-        pair.here.send(pair.to_there, b"mine", confirmed=True)
-        del request
-        assert pair.there.recv_bytes(timeout=30)[0] == b"mine"
+    request = pair.there.start_recv(buffer := bytearray(4))
+    pair.here.send(pair.to_there, b"mine", confirmed=True)
+    del request
+    buffer[:] = b"else"
+    assert pair.there.recv_bytes(timeout=30)[0] == b"mine"
+
+
+@pytest.mark.parametrize("verb", ["recv_bytes", "probe", "event"])
+def test_what_could_not_begin_at_once_has_no_started_form(verb):
+    forms = [verb, f"{verb}_async", f"start_{verb}"]
+    assert [hasattr(byway.Endpoint, form) for form in forms] == [True, True, False]
+
+
+def test_an_array_of_too_many_listed_blocks_is_refused_with_the_remedy(alone):
+    endpoint, peer = alone
+    backwards = np.zeros(1 << 30, np.uint8)[::-1]
+    for call in (lambda: endpoint.send(peer, backwards), lambda: endpoint.recv(backwards)):
+        with pytest.raises(byway.UsageError, match="ascontiguousarray"):
+            call()

@@ -1,6 +1,11 @@
 """Paged transfers."""
 
+import gc
+import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,6 +156,72 @@ def test_killing_the_owner_fails_its_transfers(btl, verb):
         with pytest.raises(byway.PeerLostError) as caught:
             kill_it_part_way()
         assert caught.value.peer == peer
+
+
+def test_nothing_starts_on_a_window_once_another_thread_has_closed_it(alone):
+    endpoint, _ = alone
+    # So many pages take a while to pair, which is when the window is closed.
+    every = np.random.default_rng(1).permutation(1 << 17)
+    with endpoint.window(b"\1" * len(every)) as theirs, ThreadPoolExecutor(1) as pool:
+        remote = endpoint.attach(theirs.key()).pages()
+        for delay in (0.002, 0.005, 0.01, 0.02):
+            window = endpoint.window(ours := np.zeros(len(every), np.uint8))
+            reading = pool.submit(window.pages().read, every, remote, every)
+            time.sleep(delay)
+            window.close()
+            ours[:] = 0
+            assert isinstance(reading.exception(), byway.ClosedError | None)
+            assert not ours.any()
+
+
+VICTIMS = """
+    import signal
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while endpoint.recv_bytes(parent)[0]:
+        if os.fork() == 0:
+            signal.alarm(60)
+            endpoint = byway.Endpoint(btl=sys.argv[1])
+            parent, window = endpoint.add_peer(sys.argv[2]), endpoint.window(bytearray(1 << 20))
+            endpoint.send(parent, window.key(), user_data=os.getpid())
+            remote = endpoint.attach(endpoint.recv_bytes(parent)[0]).pages(size=4096)
+            while True:
+                window.pages(size=4096).write(range(256), remote, range(256), tag=1)
+"""
+
+
+@pytest.mark.parametrize("victim", ["owner", "origin"])
+def test_a_hundred_peers_killed_in_mid_transfer_leave_nothing_behind(btl, victim):
+    def kill_one():
+        memory, every = bytearray(1 << 20), range(256)
+        endpoint.send(forker, b"fork", confirmed=True)
+        key, status = endpoint.recv_bytes(tag=0, timeout=30)
+        with endpoint.window(memory) as window:
+            if victim == "owner":
+                local, remote = window.pages(size=4096), endpoint.attach(key).pages(size=4096)
+                requests = [local.start_read(every, remote, every) for _ in range(8)]
+            else:
+                endpoint.send(status.source, window.key())
+                endpoint.recv_bytes(status.source, tag=1, timeout=30)
+            os.kill(status.user_data, signal.SIGKILL)
+            with pytest.raises(byway.PeerLostError):
+                endpoint.recv_bytes(status.source, tag=2, timeout=30)
+            if victim == "owner":
+                assert all(request.done() for request in requests)
+        memory.clear()
+
+    def usage_after(deaths):
+        for _ in range(deaths):
+            kill_one()
+        gc.collect()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        return np.array([len(os.listdir("/proc/self/fd")), resident])
+
+    with byway.Endpoint(btl=btl) as endpoint, child(endpoint, btl, VICTIMS) as (_, forker):
+        before = usage_after(20)
+        descriptors, memory = usage_after(80) - before
+    # The last peer's may not have been closed yet. A window for each death would be 80 MiB.
+    assert descriptors < 8
+    assert memory < 16 << 20
 
 
 def test_killing_the_origin_frees_the_owners_array(btl):

@@ -1,14 +1,17 @@
 """Ctrl-C, asyncio and threads."""
 
 import asyncio
+import ctypes
 import gc
+import itertools
 import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from rig import LONG, child, ctrl_c, stop
+from rig import LONG, child, ctrl_c, eventually, stop
 
 import byway
 
@@ -58,6 +61,71 @@ def test_ctrl_c_is_answered_though_the_peer_is_stopped():
         endpoint.cut_off(peer)
 
 
+ECHOING_OWNER = """
+    window = endpoint.window(b"\\1" * (1 << 20))
+    endpoint.send(parent, window.key())
+    endpoint.send(parent, endpoint.recv_bytes()[0])
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("form", ["read", "read_async"])
+def test_a_signal_that_comes_as_a_transfer_starts_aborts_it(form):
+    with (
+        byway.Endpoint(btl="tcp:lo") as endpoint,
+        child(endpoint, "tcp:lo", ECHOING_OWNER) as (process, peer),
+    ):
+        remote = endpoint.attach(endpoint.recv_bytes(peer)[0]).pages(size=4096)
+        local = endpoint.allocate(4096).pages(size=4096)
+        # Reading these raises the signal, and runs no bytecode that would handle it.
+        raising = filter(None, map(ctypes.CDLL(None)["raise"], [signal.SIGUSR1]))
+        stop(process)
+        with ctrl_c(after=None):
+            asyncio.run(getattr(local, form)([0], remote, itertools.chain([0], raising), tag=1))
+        process.send_signal(signal.SIGCONT)
+        local.read([0], remote, [0], notify=b"second")
+        assert endpoint.recv_bytes(peer, timeout=30)[0] == b"second"
+
+
+def test_a_request_outlives_a_cancelled_task_and_gives_its_real_outcome():
+    with (
+        byway.Endpoint(btl="tcp:lo") as endpoint,
+        child(endpoint, "tcp:lo", ECHOING_OWNER) as (process, peer),
+    ):
+        remote = endpoint.attach(endpoint.recv_bytes(peer)[0])
+        stop(process)
+        request = remote.start_get(ours := np.zeros(1 << 20, np.uint8))
+        with pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(request, 0.02))
+        assert not request.done()
+        process.send_signal(signal.SIGCONT)
+        request.wait(30)
+        assert ours.all()
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_receive_that_is_given_up_part_way_frees_its_buffer_at_once(btl, is_dropped):
+    sender = 'endpoint.send(parent, b"\\1" * (64 << 20), timeout=60); sys.stdin.read()'
+    with byway.Endpoint(btl=btl) as endpoint, child(endpoint, btl, sender) as (process, peer):
+        buffer = np.zeros(64 << 20, np.uint8)
+        endpoint.probe(peer)
+        stop(process)
+        if is_dropped:
+            request = endpoint.start_recv(buffer)
+            process.send_signal(signal.SIGCONT)
+            eventually(lambda: buffer[0])
+            stop(process)
+            del request
+        else:
+            with ctrl_c():
+                endpoint.recv(buffer)
+        buffer[:] = 2
+        process.send_signal(signal.SIGCONT)
+        endpoint.recv(whole := np.zeros_like(buffer), timeout=30)
+        assert (whole == 1).all()
+        assert (buffer == 2).all()
+
+
 def test_threads_share_an_endpoint_while_others_block(pair):
     def echo(tag):
         for _ in range(50):
@@ -75,10 +143,11 @@ def test_threads_share_an_endpoint_while_others_block(pair):
             future.result()
 
 
-def test_one_thread_cancels_what_others_wait_for(alone):
-    endpoint, _ = alone
+def test_one_thread_cancels_what_others_wait_for(pair):
+    endpoint = pair.here
+    group = endpoint.group([endpoint.add_peer(endpoint.address), pair.to_there], 0)
     with ThreadPoolExecutor(2) as pool:
-        for request in (endpoint.start_recv(bytearray(1)), endpoint.start_event()):
+        for request in (endpoint.start_recv(bytearray(1)), group.start_allreduce(np.ones(1))):
             waits = [pool.submit(request.wait) for _ in range(2)]
             time.sleep(0.02)
             request.cancel()
@@ -96,11 +165,12 @@ def test_many_tasks_wait_at_once(pair):
         async with pair.there.window(theirs := bytearray(8)) as window:
             remote = await pair.here.attach_async(window.key())
             local = pair.here.window(b"12345678").pages(size=4)
-            notice = pair.there.start_recv_bytes()
+            notice = pair.there.start_recv(text := bytearray(4))
             writing = local.write_async([0, 1], remote.pages(size=4), [1, 0], notify=b"done")
 
             async def watch():
-                return (await notice)[0], bytes(theirs)
+                await notice
+                return text, bytes(theirs)
 
             results = await asyncio.gather(watch(), watch(), writing)
             assert results[:2] == [(b"done", b"56781234")] * 2

@@ -1,5 +1,7 @@
 """Windows, keys, puts, gets and atomics."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -130,3 +132,43 @@ def test_revoking_ends_one_key_and_closing_ends_all(pair):
     for call in (window[1:].key, lambda: second.put(b"1234")):
         with pytest.raises(byway.ClosedError):
             call()
+
+
+def test_dtypes_that_have_no_name_match_only_their_like(pair):
+    kinds = [">i8", ">f8", "S8", "U2", "i4,f4", "f4,i4", ">i4,f4", [("a", "i8")], [("b", "i8")]]
+    for theirs in kinds:
+        remote = pair.expose(np.zeros(2, theirs))
+        remote.put(np.frombuffer(bytes(17), theirs, offset=1))
+        for ours in kinds:
+            if ours != theirs:
+                with pytest.raises(byway.DTypeError):
+                    remote.put(np.zeros(2, ours))
+
+
+def test_a_window_is_shared_by_dlpack(alone):
+    endpoint, peer = alone
+    window = endpoint.allocate((3, 4), "int16")
+    shared, whole = np.from_dlpack(window[1:, ::2]), np.asarray(window)
+    shared[:] = 7
+    assert whole.tolist() == [[0] * 4, [7, 0, 7, 0], [7, 0, 7, 0]]
+    endpoint.send(peer, window.view("bfloat16")[1])
+    assert endpoint.recv_bytes()[0] == whole[1].tobytes()
+    window.close()
+    del window, whole
+    assert shared.sum() == 28
+
+    read_only = endpoint.window(b"12")
+    assert not np.from_dlpack(read_only).flags.writeable
+    with pytest.raises(BufferError, match="read-only"):
+        read_only.__dlpack__()
+    with endpoint.window(memory := bytearray(2)) as window:
+        for version in (None, (1, 0)):
+            window.__dlpack__(max_version=version)
+    memory.clear()
+
+
+def test_a_task_makes_a_key(alone):
+    endpoint, _ = alone
+    with endpoint.window(b"12") as window:
+        endpoint.attach(asyncio.run(window.key_async("r"))).get(ours := bytearray(2))
+    assert ours == b"12"

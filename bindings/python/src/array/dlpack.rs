@@ -1,10 +1,12 @@
-//! DLPack. `_dlpack.py` gets the capsule, and this reads it.
+//! DLPack. `_dlpack.py` gets an array's capsule, and this reads it. It also makes those of windows.
 //!
 //! The capsule is kept rather than consumed, so its own destructor runs the producer's deleter.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
 
 use pyo3::exceptions::PyBufferError;
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
@@ -34,9 +36,100 @@ struct Tensor {
 struct Versioned {
     version: [u32; 2],
     context: *mut c_void,
-    deleter: *mut c_void,
+    deleter: Deleter,
     flags: u64,
     tensor: Tensor,
+}
+
+/// `DLManagedTensor`.
+#[repr(C)]
+struct Unversioned {
+    tensor: Tensor,
+    context: *mut c_void,
+    deleter: Deleter,
+}
+
+type Deleter = Option<unsafe extern "C" fn(*mut c_void)>;
+
+const VERSIONED: &CStr = c"dltensor_versioned";
+const UNVERSIONED: &CStr = c"dltensor";
+/// The `DLDevice` of the host's memory.
+pub const HOST: [i32; 2] = [1, 0];
+
+/// A managed tensor of ours, and what it points at.
+#[repr(C)]
+struct Lent<M> {
+    managed: M,
+    _axes: [Vec<i64>; 2],
+    _owner: Box<dyn Send>,
+}
+
+impl<M> Lent<M> {
+    unsafe extern "C" fn delete(managed: *mut c_void) {
+        // SAFETY: the managed tensor is the start of its box, and DLPack deletes it once.
+        drop(unsafe { Box::from_raw(managed.cast::<Self>()) });
+    }
+
+    /// A consumer renames the capsule, and then calls the deleter itself.
+    unsafe extern "C" fn destroy(capsule: *mut ffi::PyObject) {
+        for name in [VERSIONED, UNVERSIONED].map(CStr::as_ptr) {
+            // SAFETY: the capsule is live, and owns its tensor while it has such a name.
+            unsafe {
+                if ffi::PyCapsule_IsValid(capsule, name) != 0 {
+                    Self::delete(ffi::PyCapsule_GetPointer(capsule, name));
+                }
+            }
+        }
+    }
+
+    fn wrap<'py>(self, py: Python<'py>, name: &'static CStr) -> PyResult<Bound<'py, PyAny>> {
+        let managed = Box::into_raw(Box::new(self)).cast();
+        // SAFETY: the name lasts, and the box is ours unless the capsule has been made.
+        unsafe {
+            let capsule = ffi::PyCapsule_New(managed, name.as_ptr(), Some(Self::destroy));
+            Bound::from_owned_ptr_or_err(py, capsule).inspect_err(|_| Self::delete(managed))
+        }
+    }
+}
+
+/// Makes a capsule of the memory that `owner` keeps. Any thread may drop that, without the interpreter.
+pub fn capsule<'py>(
+    py: Python<'py>,
+    (data, layout, is_writable): (*mut u8, &Layout, bool),
+    _owner: Box<dyn Send>,
+    is_versioned: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (dtype, size) = (layout.dtype, layout.dtype.size as isize);
+    if !dtype.is_named() || layout.axes.iter().any(|it| it.count > 1 && it.stride % size != 0) {
+        let why =
+            format!("DLPack cannot describe these elements of {dtype}; view the window as uint8");
+        return Err(PyBufferError::new_err(why));
+    } else if !is_writable && !is_versioned {
+        return Err(PyBufferError::new_err("only DLPack 1 can say that a window is read-only"));
+    }
+    let (shape, strides): (Vec<_>, Vec<_>) =
+        layout.axes.iter().map(|it| (it.count as i64, (it.stride / size) as i64)).unzip();
+    let tensor = Tensor {
+        data,
+        device: HOST,
+        dimensions: shape.len() as i32,
+        code: dtype.code,
+        bits: dtype.size as u8 * 8,
+        lanes: 1,
+        shape: shape.as_ptr(),
+        strides: strides.as_ptr(),
+        byte_offset: 0,
+    };
+    let (_axes, context) = ([shape, strides], null_mut());
+    if is_versioned {
+        let (deleter, flags): (Deleter, _) =
+            (Some(Lent::<Versioned>::delete), (!is_writable).into());
+        let managed = Versioned { version: [1, 1], context, deleter, flags, tensor };
+        Lent { managed, _axes, _owner }.wrap(py, VERSIONED)
+    } else {
+        let managed = Unversioned { tensor, context, deleter: Some(Lent::<Unversioned>::delete) };
+        Lent { managed, _axes, _owner }.wrap(py, UNVERSIONED)
+    }
 }
 
 /// The flags of a tensor that is read-only, and of one that is a copy, which it would be no use to fill.
@@ -54,7 +147,7 @@ pub fn export(
         export.call1((object, refusal))?.extract()?;
     // SAFETY: a capsule of either name holds what DLPack says, for as long as it is not consumed.
     let memory = unsafe {
-        if let Ok(versioned) = capsule.pointer_checked(Some(c"dltensor_versioned")) {
+        if let Ok(versioned) = capsule.pointer_checked(Some(VERSIONED)) {
             let major = versioned.cast::<u32>().read();
             if major != 1 {
                 return Err(PyBufferError::new_err(format!("DLPack {major} is not supported")));
@@ -63,7 +156,7 @@ pub fn export(
             describe(tensor, flags & NOT_TO_BE_WRITTEN == 0)?
         } else {
             describe(
-                capsule.pointer_checked(Some(c"dltensor"))?.cast().as_ref(),
+                capsule.pointer_checked(Some(UNVERSIONED))?.cast().as_ref(),
                 is_known_writable,
             )?
         }
@@ -78,7 +171,7 @@ unsafe fn describe(tensor: &Tensor, is_writable: bool) -> PyResult<Described> {
     if bits == 0 || !bits.is_multiple_of(8) {
         return Err(wrong_dtype(format!("elements of {bits} bits are not whole bytes")));
     }
-    let dtype = DType { code: tensor.code, size: bits / 8 };
+    let dtype = DType::new(tensor.code, bits / 8);
     // SAFETY: a shape and strides have an entry for each dimension.
     let entries =
         |list: *const i64| (0..tensor.dimensions as usize).map(move |at| unsafe { *list.add(at) });

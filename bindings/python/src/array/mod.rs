@@ -8,13 +8,17 @@ mod kept;
 
 use std::io::IoSlice;
 
-use byway::{LayoutError, Source, Strided};
+use byway::{Source, Strided};
 use byway_btl::Convertor;
 use pyo3::prelude::*;
 
+pub use self::dlpack::{HOST, capsule};
 pub use self::kept::{Kept, Sweeper, sweep};
 use crate::error::{misuse, translate};
 use crate::layout::Layout;
+
+/// The most blocks that are listed one by one. Each takes 16 bytes, and finding one means walking the list.
+const MAX_LISTED: usize = 1 << 14;
 
 /// What an exporter says of its memory.
 struct Described {
@@ -90,10 +94,15 @@ impl Array {
             return Ok(Blocks::Strided(strided));
         }
         let (block, levels) = self.layout().blocks();
-        let (count, mut list) = (self.len() / block, Vec::new());
-        if u32::try_from(count).is_err() || list.try_reserve_exact(count).is_err() {
-            return Err(translate(LayoutError::Overflow));
+        let count = self.len() / block;
+        if count > MAX_LISTED {
+            return Err(misuse(format!(
+                "an array that is reversed or strided at over three levels may have {MAX_LISTED} \
+                 separate blocks, and this has {count}; use a contiguous copy, as from \
+                 numpy.ascontiguousarray"
+            )));
         }
+        let mut list = Vec::with_capacity(count);
         list.push(libc::iovec { iov_base: self.base().cast(), iov_len: block });
         for level in levels {
             let below = list.len();

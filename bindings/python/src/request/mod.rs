@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 use byway::{Error, Result};
 use byway_pml::{Loan, OpId, Started};
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple};
 
-pub use self::work::{Finish, Receive, Value, keeping, nothing};
+pub use self::work::{Finish, Receive, Value, keeping, nothing, receive};
 use self::work::{Look, Operation, Work};
 use crate::array::{Sweeper, sweep};
 use crate::error::misuse;
@@ -70,8 +71,6 @@ struct State {
     deadline: Deadline,
     /// A blocking call or a coroutine has made it, and the program never sees it.
     is_private: bool,
-    /// Nobody wants the outcome, and the deadline is the end of the grace.
-    is_given_up: bool,
 }
 
 /// What to wait for before looking at a request again.
@@ -91,7 +90,7 @@ pub struct Request {
 
 impl Request {
     fn new(link: &Arc<Link>, work: Work, deadline: Deadline) -> Self {
-        let state = Mutex::new(State { work, deadline, is_private: false, is_given_up: false });
+        let state = Mutex::new(State { work, deadline, is_private: false });
         Self { state, waiters: Arc::default(), link: link.clone(), _sweeper: Sweeper }
     }
 
@@ -139,7 +138,7 @@ impl Request {
         Self::start(py, (link, Deadline::after(timeout)), (0, keeping(())), start)
     }
 
-    /// A call of several steps, which takes its first only when it is waited for.
+    /// A call of several steps, which takes its first only when it is waited for. It has no public `start_` form.
     pub fn lazy(
         link: &Arc<Link>,
         timeout: Option<Timeout>,
@@ -173,18 +172,14 @@ impl Request {
 
     /// Gives the outcome, or else says what to wait for.
     fn look(&self, look: Look) -> Result<Result<Value>, Awaited> {
-        self.change(|State { work, deadline, is_private, is_given_up }| {
+        self.change(|State { work, deadline, is_private }| {
             if let Work::Future(_) = work {
                 self.waiters.is_woken.swap(false, Ordering::AcqRel);
             }
             let is_late = deadline.has_passed();
             let look = if is_late { Look::Test } else { look };
             work.look(look, &Waker::from(self.waiters.clone()), *is_private);
-            match is_late {
-                true if *is_given_up => work.abandon(Error::Cancelled),
-                true => work.time_out(),
-                false => {}
-            }
+            is_late.then(|| work.time_out());
             work.outcome().ok_or((work.operation(), *deadline))
         })
     }
@@ -228,12 +223,12 @@ impl Request {
     /// Waits as a blocking call does. If a signal interrupts that, the work is given up.
     pub fn finish(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         self.link.check_origin()?;
-        self._hide()?;
+        lock(&self.state).is_private = true;
         self.wait_until(py, Deadline::default()).map_or_else(
             |signal| {
-                self._give_up(py, true)?;
-                let _second_signal = self.wait_until(py, Deadline::default());
-                self._give_up(py, false).and(Err(signal))
+                self._give_up(py, false)?;
+                let _second_signal = self.wait_until(py, Deadline::after(Some(Timeout(GRACE))));
+                self._give_up(py, true).and(Err(signal))
             },
             |outcome| self.report(py, outcome),
         )
@@ -284,29 +279,41 @@ impl Request {
         Ok(())
     }
 
-    /// Waits as a blocking call does.
-    fn _finish(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        self.finish(py)
+    /// Calls a `start_` method and waits. No bytecode runs between the two, where a signal would drop the request.
+    #[staticmethod]
+    fn _call(
+        start: &Bound<'_, PyAny>,
+        arguments: &Bound<'_, PyTuple>,
+        keywords: &Bound<'_, PyDict>,
+    ) -> PyResult<Py<PyAny>> {
+        start.call(arguments, Some(keywords))?.cast::<Self>()?.get().finish(start.py())
     }
 
-    /// Notes that the program will never see the request.
-    fn _hide(&self) -> PyResult<()> {
-        self.link.check_origin().map(|()| lock(&self.state).is_private = true)
+    /// Calls a `start_` method for a coroutine. A signal could lose a result, so the request is put in `started`.
+    #[staticmethod]
+    fn _start(
+        started: &Bound<'_, PyList>,
+        start: &Bound<'_, PyAny>,
+        arguments: &Bound<'_, PyTuple>,
+        keywords: &Bound<'_, PyDict>,
+    ) -> PyResult<()> {
+        let request = start.call(arguments, Some(keywords))?;
+        lock(&request.cast::<Self>()?.get().state).is_private = true;
+        started.append(request)
     }
 
-    /// Cancels the work of a caller that was interrupted. With `grace`, what has begun to move gets a while to
-    /// end, so that the caller's arrays are its own again. Without, the engine takes over at once.
-    fn _give_up(&self, py: Python<'_>, grace: bool) -> PyResult<()> {
+    /// Cancels the work of a caller that was interrupted, and gives the seconds for which that should wait for
+    /// its end. If it `is_leaving`, the engine takes over, unless the program can still ask for the outcome.
+    fn _give_up(&self, py: Python<'_>, is_leaving: bool) -> PyResult<f64> {
         self.link.check_origin()?;
         py.detach(|| {
             self.change(|state| {
                 state.work.give_up();
-                (state.is_given_up, state.deadline) = (true, Deadline::after(Some(Timeout(GRACE))));
-                (!grace).then(|| state.work.abandon(Error::Cancelled));
+                (is_leaving && state.is_private).then(|| state.work.abandon(Error::Cancelled));
             })
         });
         sweep(py);
-        Ok(())
+        Ok(GRACE.as_secs_f64())
     }
 
     /// Gives `None` if it is over. Otherwise `token` will be woken when it may be, and this gives the seconds

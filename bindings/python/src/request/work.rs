@@ -9,7 +9,7 @@ use byway_btl::Convertor;
 use byway_pml::{Loan, OpId};
 use pyo3::prelude::*;
 
-use crate::link::Link;
+use crate::link::{Core, Link};
 
 /// Makes the result of a request, as often as that is asked for.
 pub type Value = Arc<dyn Fn(Python<'_>, &Arc<Link>) -> PyResult<Py<PyAny>> + Send + Sync>;
@@ -31,9 +31,21 @@ pub fn keeping(buffers: impl Send + 'static) -> Finish {
 }
 
 /// What a receive was started with.
-pub type Receive = (Pattern, Convertor, Loan);
+pub type Receive = (Pattern, Convertor);
 
-/// An operation of the engine, whose outcome has yet to be taken. Dropping it leaves its buffers with the engine.
+/// Starts a receive. Any may be interrupted, and must then give its buffer back at once: a message that was
+/// left there for the next receive would change when the program used the buffer again.
+///
+/// # Safety
+/// The buffer must last until the operation has an outcome, or has been abandoned.
+#[inline]
+pub unsafe fn receive(core: &mut Core, (pattern, buffer): Receive) -> Result<OpId> {
+    // SAFETY: passed on to the caller.
+    unsafe { core.receive_returnably(pattern, buffer, Loan::Recallable) }
+}
+
+/// An operation of the engine, whose outcome has yet to be taken. Dropping it leaves its buffers with the engine,
+/// but for that of a receive, which is free at once.
 pub struct Operation {
     link: Arc<Link>,
     id: OpId,
@@ -48,12 +60,9 @@ impl Operation {
 
     /// Starts a receive again whose message has been withdrawn.
     fn repeat(&mut self) -> Result<()> {
-        let (pattern, buffer, loan) = self.receive.expect("only a receive's message is withdrawn");
+        let same = self.receive.expect("only a receive's message is withdrawn");
         // SAFETY: `finish` still keeps the buffer.
-        let again = self
-            .link
-            .worker()
-            .with(|core| unsafe { core.receive_returnably(pattern, buffer, loan) });
+        let again = self.link.worker().with(|core| unsafe { receive(core, same) });
         self.id = again??;
         Ok(())
     }
@@ -67,7 +76,13 @@ impl Operation {
 impl Drop for Operation {
     fn drop(&mut self) {
         if let Some(finish) = self.finish.take() {
-            let _forked = self.link.worker().with(|core| core.orphan(self.id, Box::new(finish)));
+            let _forked = self.link.worker().with(|core| {
+                // Abandoning a receive that has ended would take its message.
+                let is_arriving = self.receive.is_some() && core.is_pending(self.id);
+                if !is_arriving || core.abandon(self.id).is_none() {
+                    core.orphan(self.id, Box::new(finish));
+                }
+            });
         }
     }
 }
@@ -133,17 +148,11 @@ impl Work {
         }
     }
 
-    /// Cancels work whose outcome nobody wants. A receive then passes its message on, even if that has come.
+    /// Cancels the work of a caller that was interrupted. A receive ends at once, and passes its message on.
     pub fn give_up(&mut self) {
-        self.cancel();
-        if let Self::Operation(Operation { receive: Some(_), link, id, .. }) = self {
-            let (worker, id) = (link.worker().reference(), *id);
-            let receive = std::mem::replace(self, Self::Over(Err(Error::Cancelled)));
-            *self = Self::Future(Box::pin(async move {
-                worker.find(|core| (!core.is_pending(id)).then_some(Ok(()))).await?;
-                drop(receive);
-                Err(Error::Cancelled)
-            }));
+        match self {
+            Self::Operation(Operation { receive: Some(_), .. }) => self.abandon(Error::Cancelled),
+            _ => self.cancel(),
         }
     }
 
