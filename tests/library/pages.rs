@@ -4,12 +4,15 @@ use byway::{
     Address, Endpoint, Error, Event, LayoutError, Pages, Paging, RemoteWindow, Rights, Strided,
     Tag, Transfer, Window,
 };
+use byway_btl::testing::Quirks;
 use byway_verbs::fake::{Fabric, Model};
 use fastrand::Rng;
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::rig::isolation::{alone, apart_until_killed};
-use crate::rig::{MOMENT, Network, Side, Victim, assert_fails, eventually, heap, noise, verbs};
+use crate::rig::{
+    MOMENT, Network, Side, Victim, assert_fails, eventually, heap, mock, noise, verbs,
+};
 
 on_every_btl!(
     pages_of_any_size_and_layout_move_exactly,
@@ -23,6 +26,7 @@ on!([sm, tcp, roce]:
 );
 on!([sm, tcp]:
     a_stopped_owner_holds_up_no_timeout,
+    an_abort_does_not_wait_behind_messages_to_a_stopped_owner,
     a_hundred_dead_owners_each_give_an_error_and_leave_nothing,
     a_hundred_dead_origins_each_let_go_of_the_key_and_leave_nothing,
 );
@@ -325,6 +329,16 @@ fn neighbours_merge_and_the_rest_go_in_chains_on_every_card() {
 }
 
 #[test]
+fn a_window_that_cannot_be_registered_is_copied() {
+    let rail = |n| vec![mock::<8>(&Quirks { can_register: n == 1, ..Quirks::default() })];
+    let [near, far] = Network::of(rail).pair();
+    let (ours, theirs) = (window_of(&near, vec![0; 4 << 20]), window_of(&far, vec![1; 4 << 20]));
+    near.transfer(Transfer::read(&ours, &attach(&near, &theirs), &reversed(4 << 20, 1 << 16)))
+        .unwrap();
+    assert!(contents(&ours) == vec![1; 4 << 20] && near.protocols().window_rdma == 0);
+}
+
+#[test]
 fn the_owner_copies_a_share_on_one_host() {
     const SIZE: usize = 32 << 20;
     let [near, far] = Network::sm().pair();
@@ -383,6 +397,22 @@ fn a_stopped_owner_holds_up_no_timeout(network: Network) {
             side.get(&remote, 0, &mut theirs).unwrap();
             assert!(contents(&ours) == vec![7; 1 << 20] && !theirs.contains(&7));
             ours.write(0, &vec![1_u8; 1 << 20]).unwrap();
+        }
+    });
+}
+
+fn an_abort_does_not_wait_behind_messages_to_a_stopped_owner(network: Network) {
+    Victim::with(&network.config, |victim| {
+        let side = Side::facing(network.open(0), &victim.address);
+        let (remote, pages) = (side.attach(&victim.key).unwrap(), reversed(1 << 20, 4096));
+        let ours = window_of(&side, vec![1; 1 << 20]);
+        victim.stop();
+        (0..2000).for_each(|_| drop(side.start_send(side.tag(1), vec![0_u8; 4000])));
+        for is_read in [true, false] {
+            let transfer = endless(is_read, &ours, &remote, &pages).timeout(MOMENT);
+            let mut request = side.start_transfer(transfer);
+            request.cancel();
+            assert_eq!(request.finish().0, Err(Error::Aborted));
         }
     });
 }

@@ -93,8 +93,11 @@ impl Transfer {
     pub(super) fn plan_list<B: Btl>(&mut self, queue: &Queue, outlet: &mut Outlet<B>) -> LaneSet {
         let (all, longest) = (outlet.channel.lanes(), self.pieces.longest);
         let mut lanes = self.rdma_lanes(all);
-        for lane in lanes.iter().filter(|&lane| all[lane].can(|it| it.max_transfer < longest)) {
-            lanes.remove(lane);
+        for lane in lanes.iter() {
+            let is_registered = self.handle.on(all[lane].rail()).is_some();
+            if all[lane].can(|it| it.max_transfer < longest || (it.pins() && !is_registered)) {
+                lanes.remove(lane);
+            }
         }
         // With a transfer waiting for each lane, striping would only make chains shorter and flushes more.
         if queue.waiting.len() > lanes.iter().count() {

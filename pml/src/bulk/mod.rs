@@ -220,6 +220,18 @@ impl Transfers {
         Ok(true)
     }
 
+    /// Takes `parent`'s transfer out of its queue, unless it has begun something that it must finish: a stream,
+    /// or puts that are yet to be flushed. It says whether it did.
+    pub fn withdraw(&mut self, ops: &mut Ops, parent: OpId) -> bool {
+        let waiting = &mut self.queues.of(ops[parent].peer()).waiting;
+        let place = waiting.iter().position(|queued| {
+            let it = &self.all[ops[queued.id()].index_in(Layer::Bulk).expect("it is a transfer")];
+            let has_streamed = matches!(it.opcode, Opcode::Stream) && it.next > it.range.start;
+            it.parent.id() == parent && it.unflushed.is_empty() && !has_streamed
+        });
+        place.and_then(|place| waiting.remove(place)).map(|queued| ops.release(queued)).is_some()
+    }
+
     /// Ends a transfer of which nothing is left in flight, or has it start over.
     pub fn resume<B: Btl>(&mut self, base: &mut Base, rails: &mut Rails<B>, index: usize) {
         let transfer = &mut self.all[index];

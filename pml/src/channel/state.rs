@@ -145,6 +145,11 @@ impl Channel {
         self.close_state != CloseState::Open
     }
 
+    /// Whether the peer has said goodbye, after which only the answer to that is sent.
+    pub fn has_heard_goodbye(&self) -> bool {
+        self.close_state == CloseState::Heard
+    }
+
     /// How many operations count against its limit.
     pub fn operations(&self) -> usize {
         self.operations

@@ -158,14 +158,14 @@ impl<B: Btl> Engine<B> {
             if now >= self.next_tick {
                 self.tick();
             }
-            let Layers { base, messages, origin, owner, .. } = &mut self.layers;
+            let Layers { base, transfers, messages, origin, owner, .. } = &mut self.layers;
             base.channels.expire(&mut self.rails, now);
             if base.channels.is_time_to_report(now, base.counters.window_mapped) {
                 origin.count_mapped(base, None);
                 base.channels.report_to_all();
             }
             messages.expire(base, now);
-            origin.expire(&mut base.ops, now);
+            origin.expire((base, transfers), now);
             owner.expire(base, now);
             self.review_waits();
             // The chores may have torn down the channel of a group's member.

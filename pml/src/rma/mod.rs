@@ -21,6 +21,8 @@ pub use pages::{PageIndex, Pages, Paging};
 
 /// The batches of pages that an origin may have under way with one owner.
 const MAX_BATCHES: usize = 16;
+/// The most bytes in one. The simulator has fewer, so that its transfers have many.
+const LONGEST_BATCH: usize = if cfg!(test) { 64 << 10 } else { 1 << 20 };
 
 /// The bytes of accumulates that an origin may have sent, and not yet heard to be applied. The owner
 /// may have to store them while the window's mutex is held, and likewise the old values that they

@@ -178,11 +178,7 @@ impl Mover {
             notification: None,
             timeout,
         };
-        let id = match world.core(self.origin).transfer(&access) {
-            // A rail may refuse to register the window.
-            Err(Error::System(_)) => return Ok(()),
-            started => started?,
-        };
+        let id = world.core(self.origin).transfer(&access)?;
         let (abort, layouts) = ((fate == 1).then_some(tick + delay), [here, there]);
         self.round =
             Some(Round { id, is_in_doubt: false, direction, local, layouts, bytes, abort });

@@ -159,26 +159,27 @@ impl<B: Btl> Core<'_, B> {
             self.0.progress();
             return None;
         }
-        let end = |Layers { base, messages, origin, owner, collectives, .. }: &mut Layers,
-                   rails: &mut _| {
-            let may_cut = is_late && base.ops[id].loan() == Loan::Recallable;
-            match base.ops[id].continuation() {
-                Some(Continuation(Layer::Origin, index)) => {
-                    origin.cancel(base, (id, index), may_cut)
+        let end =
+            |Layers { base, transfers, messages, origin, owner, collectives, .. }: &mut Layers,
+             rails: &mut _| {
+                let may_cut = is_late && base.ops[id].loan() == Loan::Recallable;
+                match base.ops[id].continuation() {
+                    Some(Continuation(Layer::Origin, index)) => {
+                        origin.cancel((base, transfers), (id, index), may_cut)
+                    }
+                    Some(Continuation(Layer::Coll, index)) => {
+                        collectives.cancel(&mut Lower { base, rails, messages }, index, may_cut);
+                    }
+                    Some(Continuation(Layer::Wait, _)) => {
+                        // SAFETY: it has no buffer.
+                        unsafe { base.ops.detach(id, Err(Error::Cancelled)) };
+                        owner.end_watches(&mut base.ops, Some(id), &Error::Cancelled);
+                    }
+                    _ if may_cut => return Ok(messages.abandon(base, id)),
+                    _ => messages.cancel(base, id),
                 }
-                Some(Continuation(Layer::Coll, index)) => {
-                    collectives.cancel(&mut Lower { base, rails, messages }, index, may_cut);
-                }
-                Some(Continuation(Layer::Wait, _)) => {
-                    // SAFETY: it has no buffer.
-                    unsafe { base.ops.detach(id, Err(Error::Cancelled)) };
-                    owner.end_watches(&mut base.ops, Some(id), &Error::Cancelled);
-                }
-                _ if may_cut => return Ok(messages.abandon(base, id)),
-                _ => messages.cancel(base, id),
-            }
-            Ok(None)
-        };
+                Ok(None)
+            };
         self.start(end).ok()?
     }
 

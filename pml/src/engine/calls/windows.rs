@@ -51,7 +51,10 @@ impl<B: Btl> Core<'_, B> {
         self.check_open()?;
         let id = id.map_or_else(Owner::random_key_id, Ok)?;
         self.start(|it, rails| {
-            Ok((id, it.owner.open_key((&mut it.base, rails), (id, memory), range, rights)?))
+            Ok((
+                id,
+                it.owner.open_key((&mut it.base, rails), (id, memory), (range, rights), false)?,
+            ))
         })
     }
 

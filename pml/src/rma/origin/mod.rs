@@ -182,10 +182,11 @@ impl Origin {
     }
 
     /// Lets one access that is due take its next step, and deals with the transfers that are late.
-    pub fn expire(&mut self, ops: &mut Ops, now: Instant) {
+    pub fn expire(&mut self, (base, transfers): (&mut Base, &mut Transfers), now: Instant) {
         if !self.deadlines.is_empty() {
-            self.expire_transfers(ops, now);
+            self.expire_transfers((base, transfers), now);
         }
+        let ops = &mut base.ops;
         let due = self.retries.iter().position(|&(at, _)| at <= now);
         if let Some((_, id)) = due.and_then(|position| self.retries.remove(position)) {
             ops.note_activity();

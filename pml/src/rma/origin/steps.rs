@@ -334,9 +334,14 @@ impl Origin {
 
     /// Ends the caller's part in an operation of this side's, with [`Error::Cancelled`]. An access
     /// that has begun to move data is ended only if it `may_cut` that short. A paged transfer is aborted.
-    pub fn cancel(&mut self, base: &mut Base, (id, index): (OpId, usize), may_cut: bool) {
+    pub fn cancel(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        (id, index): (OpId, usize),
+        may_cut: bool,
+    ) {
         if let Task::Paged(_) = self.tasks[index] {
-            return self.abort_transfer(&mut base.ops, (id, index), may_cut);
+            return self.abort_transfer((base, transfers), (id, index), may_cut);
         }
         let (operation, is_access) = (&base.ops[id], matches!(self.tasks[index], Task::Access(_)));
         let is_free =

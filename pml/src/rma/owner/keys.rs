@@ -70,8 +70,8 @@ impl Owner {
         &mut self,
         (base, rails): (&mut Base, &mut Rails<B>),
         (id, memory): (KeyId, &Arc<Memory>),
-        range: Range<usize>,
-        rights: Rights,
+        (range, rights): (Range<usize>, Rights),
+        is_private: bool,
     ) -> Result<Vec<u8>> {
         if self.has_key(id) {
             return Err(Error::BadKey("another key has that id"));
@@ -92,7 +92,16 @@ impl Owner {
         let bytes = std::ptr::slice_from_raw_parts_mut(memory.view_from(start).base, len);
         let region = Region::new(bytes, memory.file().map(|(file, _)| (file, start)), access);
         // SAFETY: the key keeps the memory until its handle is revoked.
-        let handle = unsafe { base.registry.register_everywhere(rails.btls_mut(), region)? };
+        let handle = match unsafe { base.registry.register_everywhere(rails.btls_mut(), region) } {
+            Err(error) if is_private => {
+                let warning = || {
+                    format!("pages go by copying, as their window cannot be registered: {error}")
+                };
+                byway_process::warn_once("unregistered pages", warning);
+                MemoryHandle::default()
+            }
+            registered => registered?,
+        };
         let mut packed = head.as_bytes().to_vec();
         handle.write_segments(rails.btls(), &mut packed);
         let life = base.ops.start_local(Some(self.add_task(Task::Key(id))));
@@ -103,7 +112,7 @@ impl Owner {
             scope: Scope { start, len, rights },
             life,
             in_force: Some(base.ops.hold(life)),
-            is_private: false,
+            is_private,
             packed: packed.clone(),
             handle,
             origins: HashMap::default(),
@@ -133,8 +142,7 @@ impl Owner {
             Some(id) => id,
             None => {
                 let id = Self::random_key_id()?;
-                self.open_key(lower, (id, memory), 0..len, right | Rights::READ)?;
-                self.keys.entry(id).and_modify(|key| key.is_private = true);
+                self.open_key(lower, (id, memory), (0..len, right | Rights::READ), true)?;
                 id
             }
         };

@@ -9,7 +9,7 @@ use super::{Owner, Task};
 use crate::bulk::{Opcode, RemoteBuffer, Transfers};
 use crate::channel::Base;
 use crate::op::{Awaits, Continuation, Layer, Loan, OpRef};
-use crate::rma::MAX_BATCHES;
+use crate::rma::{LONGEST_BATCH, MAX_BATCHES};
 use crate::types::{OpId, Peer, Rights, Violation};
 use crate::wire::pages::{Blocks, BothEnds, Run, Selection};
 use crate::wire::{Body, GARBLED, Site};
@@ -48,8 +48,8 @@ impl Owner {
         let runs = ends.as_ref().map(|it| it.owner_runs).or(<[Run]>::ref_from_bytes(payload).ok());
         let (Site { key: key_id, layout, .. }, runs) = site.read().zip(runs).ok_or(GARBLED)?;
         // Our completions lag the peer's.
-        if *self.batches.of(peer) >= 16 * MAX_BATCHES {
-            return Err(Violation("more batches of pages at once than it may"));
+        if *self.batches.of(peer) >= 16 * MAX_BATCHES || len > LONGEST_BATCH {
+            return Err(Violation("more pages at once than it may"));
         }
         let key = self.attached_by(peer, key_id)?;
         let here = Selection { page: &layout, runs, position, len };

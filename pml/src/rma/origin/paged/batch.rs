@@ -20,13 +20,11 @@ use crate::channel::{Base, Ended, Lane};
 use crate::op::{Awaits, Layer, Loan, OpRef, Ops};
 use crate::rma::origin::{AttachmentId, UNASKED};
 use crate::rma::pages::{Cut, HERE, THERE};
-use crate::rma::{MAX_BATCHES, Owner};
+use crate::rma::{LONGEST_BATCH, MAX_BATCHES, Owner};
 use crate::types::{Error, KeyId, OpId, Peer, Violation};
 use crate::wire::pages::{Blocks, BothEnds};
 use crate::wire::{Body, Site, segments};
 
-/// The most bytes in a batch. The simulator has fewer, so that its transfers fill the flow.
-const LONGEST: usize = if cfg!(test) { 64 << 10 } else { 1 << 20 };
 /// Shorter blocks go faster packed than by RDMA, unless there are so few that only latency counts.
 const SMALLEST_BLOCK: usize = 1 << 10;
 const FEW_BLOCKS: usize = 16;
@@ -60,7 +58,8 @@ enum Stage {
     Delegated,
     Fetching,
     AwaitingRoom,
-    Streaming,
+    /// To this operation of the owner's.
+    Streaming(OpId),
 }
 
 pub(in crate::rma::origin) struct Batch {
@@ -150,7 +149,7 @@ impl Origin {
             // The owner has no more waiting than is left for us, so the two end together. A CPU that copies
             // takes one batch at a time, and one that posts keeps as many under way as the owner does.
             let is_owners_turn = help == Help::Awake
-                && theirs + LONGEST < uncut
+                && theirs + LONGEST_BATCH < uncut
                 && ours > if is_cpu_driven { 0 } else { theirs };
             if is_cpu_driven && ours > 0 && !is_owners_turn {
                 return;
@@ -162,7 +161,7 @@ impl Origin {
             if !(wants_help && is_owners_turn && self.delegate(base, owner, (id, index))) {
                 self.move_batch((base, transfers), owner, (id, index));
             }
-            if wants_help && help == Help::Unknown && uncut > 2 * LONGEST {
+            if wants_help && help == Help::Unknown && uncut > 2 * LONGEST_BATCH {
                 self.ask_for_help(base, peer);
             }
         }
@@ -180,7 +179,7 @@ impl Origin {
         let paged = self.paged(index);
         let (part, cut) = loop {
             let part = &paged.parts[paged.next.0];
-            match part.pages.cut(&mut paged.next.1, LONGEST, BothEnds::capacity(limit)) {
+            match part.pages.cut(&mut paged.next.1, LONGEST_BATCH, BothEnds::capacity(limit)) {
                 Some(cut) => break (part, cut),
                 None => paged.next = (paged.next.0 + 1, Default::default()),
             }
@@ -311,7 +310,7 @@ impl Origin {
                 base.channels.post(peer, Body::Skip { sink });
             }
             (Body::Room { sink, .. }, Stage::AwaitingRoom) => {
-                batch.stage = Stage::Streaming;
+                batch.stage = Stage::Streaming(sink);
                 let stream = (id, Opcode::Stream, 0..batch.cut.len());
                 transfers.start(base, stream, (RemoteBuffer::Origin(sink), &[]));
                 return Ok(());
@@ -320,7 +319,7 @@ impl Origin {
                 batch.stage = Stage::Idle;
                 self.targets.of(peer).flow.help = Help::Never;
             }
-            (Body::Reply { .. }, Stage::Delegated | Stage::Streaming) => {}
+            (Body::Reply { .. }, Stage::Delegated | Stage::Streaming(_)) => {}
             _ => return Err(UNASKED),
         }
         base.ops.hear_reply(peer, id)
@@ -339,7 +338,6 @@ impl Origin {
             return self.move_batch((base, transfers), owner, (id, index));
         }
         if let Some(transfer) = batch.transfer.take() {
-            self.renew_grace(&base.ops, transfer.id());
             base.ops.release(transfer);
         }
         self.tasks.remove(index);
@@ -350,20 +348,32 @@ impl Origin {
     }
 
     /// Stops the batches of a transfer as far as they can be stopped.
-    pub(super) fn recall_batches(&mut self, ops: &mut Ops, peer: Peer, transfer: OpId) {
+    pub(super) fn recall_batches(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        peer: Peer,
+        transfer: OpId,
+    ) {
         for (id, index) in self.targets.of(peer).flow.batches.clone() {
             let batch = self.batch(index);
             if batch.transfer.as_ref().is_none_or(|it| it.id() != transfer) {
                 continue;
             }
             batch.is_aborted = true;
+            // Otherwise it would wait behind whatever else is queued for the peer.
+            if transfers.withdraw(&mut base.ops, id)
+                && let Stage::Streaming(sink) = batch.stage
+            {
+                base.channels.post(peer, Body::Skip { sink });
+                base.ops.stop_waiting(id);
+            }
             if matches!(batch.stage, Stage::Rdma | Stage::Fetching) {
                 // SAFETY: no BTL keeps a scattered buffer's address for fragments that arrive. One that has it
                 // for RDMA holds the batch, which goes on holding the transfer and so the window.
-                unsafe { ops.detach(id, Err(Error::Aborted)) };
+                unsafe { base.ops.detach(id, Err(Error::Aborted)) };
             }
             if matches!(batch.stage, Stage::Fetching | Stage::AwaitingRoom) {
-                batch.transfer.take().into_iter().for_each(|transfer| ops.release(transfer));
+                batch.transfer.take().into_iter().for_each(|transfer| base.ops.release(transfer));
             }
         }
     }

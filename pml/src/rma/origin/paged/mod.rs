@@ -18,7 +18,7 @@ use super::{AttachmentId, Origin, Task};
 use crate::bulk::Transfers;
 use crate::channel::{Base, Rails};
 use crate::clock::now;
-use crate::op::{Layer, Loan, OpRef, Ops};
+use crate::op::{Loan, OpRef, Ops};
 use crate::rma::pages::{Cursor, HERE, THERE};
 use crate::rma::{Memory, Owner, Pages};
 use crate::sync::barrier;
@@ -88,8 +88,16 @@ pub(super) struct Paged {
     start: Instant,
     /// Why it is being aborted.
     abort: Option<Error>,
-    /// When it times out, or once it is being aborted, when its caller stops waiting for that.
+    /// When it times out, or once it is late, when its caller stops waiting for that.
     deadline: Option<Instant>,
+    /// Once it is late, what had been heard of its owner when the deadline was last set.
+    last_sign: Option<(u32, u32)>,
+}
+
+/// Changes when a transfer's owner sends anything, and when one of its batches ends.
+fn sign_of_life(base: &mut Base, id: OpId) -> (u32, u32) {
+    let heard = base.channels.get(base.ops[id].peer()).map_or(0, |channel| channel.pulse().0);
+    (heard, base.ops[id].references())
 }
 
 /// One owner's transfers that have pages to cut.
@@ -169,6 +177,7 @@ impl Origin {
             start,
             abort: None,
             deadline: None,
+            last_sign: None,
         })));
         // The operation has no buffer of its own, and only the length is true.
         let whole = Convertor::contiguous(std::ptr::dangling_mut(), len);
@@ -212,45 +221,41 @@ impl Origin {
     /// wait for an owner that is silent.
     pub(super) fn abort_transfer(
         &mut self,
-        ops: &mut Ops,
+        (base, transfers): (&mut Base, &mut Transfers),
         (id, index): (OpId, usize),
         is_late: bool,
     ) {
-        let (peer, paged) = (ops[id].peer(), self.paged(index));
+        let (peer, paged) = (base.ops[id].peer(), self.paged(index));
         let (is_first, uncut) = (paged.abort.is_none(), paged.uncut);
         paged.abort.get_or_insert(if is_late { Error::TimedOut } else { Error::Aborted });
+        if is_first && !base.ops[id].is_severed() {
+            self.count_cut(&mut base.ops, (peer, index), uncut);
+            self.recall_batches((base, transfers), peer, id);
+        }
         if is_late {
-            self.set_deadline(id, index, Some(now() + GRACE));
-        }
-        if is_first && !ops[id].is_severed() {
-            self.count_cut(ops, (peer, index), uncut);
-            self.recall_batches(ops, peer, id);
-        }
-    }
-
-    /// Gives the owner of a transfer that has timed out more time, since it has answered.
-    fn renew_grace(&mut self, ops: &Ops, id: OpId) {
-        let index = ops[id].index_in(Layer::Origin).expect("it is a transfer");
-        let paged = self.paged(index);
-        if paged.abort == Some(Error::TimedOut) && paged.deadline.is_some() {
+            self.paged(index).last_sign = Some(sign_of_life(base, id));
             self.set_deadline(id, index, Some(now() + GRACE));
         }
     }
 
-    /// Aborts the transfers whose time is up, and lets the callers go whose grace is.
-    pub(super) fn expire_transfers(&mut self, ops: &mut Ops, now: Instant) {
+    /// Aborts the transfers whose time is up, and lets the callers go whose owners have been silent since.
+    pub(super) fn expire_transfers(
+        &mut self,
+        (base, transfers): (&mut Base, &mut Transfers),
+        now: Instant,
+    ) {
         while let Some((&(_, index), &id)) =
             self.deadlines.first_key_value().filter(|it| it.0.0 <= now)
         {
             self.set_deadline(id, index, None);
-            if self.paged(index).abort.is_none() {
-                self.abort_transfer(ops, (id, index), true);
-            } else if ops[id].is_pending() && !ops[id].is_ready() {
+            if self.paged(index).last_sign != Some(sign_of_life(base, id)) {
+                self.abort_transfer((base, transfers), (id, index), true);
+            } else if base.ops[id].is_pending() && !base.ops[id].is_ready() {
                 // The loss of the peer would be no true outcome yet, as its link has not drained.
-                ops[id].clear_error();
-                let doubt = Error::InDoubt(ops[id].peer());
+                base.ops[id].clear_error();
+                let doubt = Error::InDoubt(base.ops[id].peer());
                 // SAFETY: the operation has no buffer. Its keys keep the windows for as long as it runs.
-                unsafe { ops.detach(id, Err(doubt)) };
+                unsafe { base.ops.detach(id, Err(doubt)) };
             }
         }
     }
@@ -288,19 +293,23 @@ impl Origin {
             let target = self.targets.of(peer);
             target.writes -= usize::from(direction == Direction::Write);
             target.generations.leave(&mut base.ops, generation);
+            let has_left = base.channels.get(peer).is_some_and(|it| it.has_heard_goodbye());
             if abort.is_none() {
                 let bytes = direction.bytes(base.ops[id].status().len);
                 base.channels.count_accesses(peer, bytes, false);
-                base.channels.record_time(peer, |times| &mut times.paged, Some(start));
             }
             let outcome = match (abort, notification) {
                 (Some(why), _) => Err(why),
+                (None, Some(_)) if has_left => Err(Error::PeerLeft(peer)),
                 (None, Some((tag, bytes))) => {
                     base.channels.report(peer);
                     messages.send_and_forget(base, Envelope::new(peer, tag), bytes)
                 }
                 (None, None) => Ok(()),
             };
+            if outcome.is_ok() {
+                base.channels.record_time(peer, |times| &mut times.paged, Some(start));
+            }
             outcome.unwrap_or_else(|why| base.ops[id].fail(why));
         }
         base.finish(id);
