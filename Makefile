@@ -25,7 +25,7 @@ NIXL_PLUGIN = $(TARGET)/release/libplugin_BYWAY.so
 NIXL_RELEASES = 1.0.0 1.0.1 1.1.0 1.2.0 1.3.0 1.3.1 1.3.2 1.4.0 1.4.1 1.5.0 1.5.1 1.5.2
 # Builds the plug-in in folder $1, over the C library's archive there. NIXL may unload a plug-in
 # whose threads have yet to end, hence `nodelete`.
-link_nixl = $(CXX) -std=c++17 -O2 -Wall -Wextra -Werror -fPIC -shared -fvisibility=hidden \
+link_nixl = $(CXX) -std=c++17 -O2 -Wall -Wextra $(WERROR) -fPIC -shared -fvisibility=hidden \
 	-Ibindings/c/include -DNIXL_RELEASES='"$(NIXL_RELEASES)"' $(CXXFLAGS) bindings/nixl/src/*.cpp \
 	$1/libbyway_c.a -o $1/libplugin_BYWAY.so -lpthread -ldl -lm $(LDFLAGS) \
 	-Wl,--version-script=bindings/nixl/exports.map,--gc-sections,--strip-debug,-z,defs,-z,nodelete
@@ -56,14 +56,20 @@ c:
 	cargo rustc --release --locked --package byway-c --crate-type cdylib,staticlib
 	bindings/c/install $(TARGET)/release $(TARGET)/release/c
 
-.PHONY: nixl test-nixl test-nixl-releases
+.PHONY: cxx nixl test-nixl test-nixl-releases
 
-nixl: c
+# Comes first, so that a system without apt learns of this before the long build.
+cxx:
+	@tools/install-packages $(BUILD_PACKAGES)
+	@$(CXX) --version >/dev/null || \
+		{ echo "The NIXL back end needs a C++ compiler. Install g++, or name another in CXX." >&2; exit 1; }
+
+nixl: cxx c
 	$(call link_nixl,$(TARGET)/release)
 
 # The shell gets the folder from its environment, so any name will do. It does not expand a `~` there.
 install: export INSTALL_ROOT = $(DESTDIR)$(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
-install: ofi c nixl
+install: cxx ofi c nixl
 	bindings/c/install $(TARGET)/release "$$INSTALL_ROOT"
 	install -D $(BYWAY) "$$INSTALL_ROOT/bin/byway"
 	install -D -m 644 $(PROVIDER) "$$INSTALL_ROOT/lib/byway/libbyway-fi.so"
@@ -106,6 +112,8 @@ test-python:
 	ln $(TARGET)/debug/libbyway_python.so $(DEV_PACKAGE)/byway/_native.abi3.so
 	PYTHONPATH=$(abspath $(DEV_PACKAGE)) $(VENV)/bin/pytest --quiet bindings/python/tests $(PYTEST)
 
+# A newer compiler's warnings must not stop a user's build.
+test-nixl: WERROR = -Werror
 test-nixl:
 	@tools/install-packages $(BUILD_PACKAGES) python3 iproute2
 	@tools/install-python $(VENV)

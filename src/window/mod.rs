@@ -69,6 +69,12 @@ impl<B> Window<B> {
         Ok(Self { worker: worker.reference(), memory: memory.into(), buffer: PhantomData })
     }
 
+    /// The peers that can hold up a revocation: those that have attached the window, and those at the
+    /// far end of its paged transfers. After one has timed out, they are the peers to remove.
+    pub fn users(&self) -> Result<Vec<crate::Peer>> {
+        self.worker.with(|core| core.users_of(&self.memory))
+    }
+
     pub(crate) fn memory_at(&self, worker: &Worker) -> Result<&Arc<Memory>> {
         let is_ours = worker.is_behind(&self.worker);
         is_ours.then_some(self.memory()?).ok_or(Error::Misuse("the window is another endpoint's"))

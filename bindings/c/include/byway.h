@@ -12,7 +12,8 @@
  *
  * Timeouts. A call that can wait takes a byway_timeout. Whatever its peer is doing, it then gives
  * its buffer back in time, and the peer is kept. That costs a long message a copy, so prefer
- * BYWAY_FOREVER: a peer that dies ends the wait anyway.
+ * BYWAY_FOREVER: a peer that dies ends the wait anyway. Three calls are bounded by settings instead:
+ * byway_join by BYWAY_JOIN_TIMEOUT, and byway_shutdown and byway_close by BYWAY_CLOSE_TIMEOUT.
  *
  * Options. A struct that starts with `size` may grow in later releases. Zero it, and set `size` to
  * its sizeof. A zero always asks for the default, and a NULL pointer for all the defaults.
@@ -55,14 +56,16 @@ enum {
     BYWAY_ERR_CLOSED = -5,
     /* The endpoint belongs to the process that forked this one. */
     BYWAY_ERR_FORKED = -6,
-    /* A fault in Byway. Please report its message. */
+    /* A fault in Byway. Please report its message. A fault inside the engine, which may have left
+     * a device with memory that it must not keep, prints its message and aborts the process. */
     BYWAY_ERR_INTERNAL = -7,
 
     /* The peer was never added, was removed, or was a client that has left. */
     BYWAY_ERR_UNKNOWN_PEER = -10,
     /* No connection could be made. */
     BYWAY_ERR_UNREACHABLE = -11,
-    /* The peer died, or its connection broke or was cut. */
+    /* The peer died, or its connection broke or was cut. A peer that lives may yet store what a put
+     * or a transfer had sent to it. */
     BYWAY_ERR_PEER_LOST = -12,
     /* The connection was closed in good order. */
     BYWAY_ERR_PEER_LEFT = -13,
@@ -210,6 +213,9 @@ int byway_shutdown(byway_endpoint *endpoint);
 /* Shuts the endpoint down if need be, and then frees it whatever the result, along with every
  * request, queue, group, window and remote window that came from it. */
 int byway_close(byway_endpoint *endpoint);
+
+/* The endpoint's BYWAY_CLOSE_TIMEOUT: how long its user will wait for a peer before cutting it off. */
+int byway_get_close_timeout(byway_endpoint *endpoint, byway_timeout *timeout);
 
 /* The endpoint's counters and histograms in Prometheus's text format. free() the text. */
 int byway_telemetry(byway_endpoint *endpoint, char **text);
@@ -508,8 +514,13 @@ int byway_window_over(byway_endpoint *endpoint, void *memory, size_t len,
 
 /* Revokes the window's keys, waits for its transfers, and frees it. After BYWAY_ERR_TIMED_OUT the
  * window and its memory are still in use, and the call can be repeated. A stopped peer holds it up;
- * see byway_cut_off. */
+ * see byway_window_users. */
 int byway_window_free(byway_window *window, byway_timeout timeout);
+
+/* Lists the peers that have attached the window, or are at the far end of its transfers. After
+ * byway_window_free has timed out they are those that hold it up, and byway_remove_peer with a
+ * timeout of 0, or byway_cut_off, ends that. free() the list. */
+int byway_window_users(byway_window *window, byway_peer **peers, size_t *count);
 
 /* Where the window starts, and its length. They are NULL and 0 for NULL. */
 void *byway_window_data(const byway_window *window);

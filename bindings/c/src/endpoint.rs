@@ -291,6 +291,19 @@ unsafe extern "C" fn byway_close(endpoint: *mut Endpoint) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn byway_get_close_timeout(
+    endpoint: Option<&Endpoint>,
+    timeout: Option<Out<i64>>,
+) -> c_int {
+    guarded(|| {
+        let (endpoint, timeout) = (given!(endpoint), given!(timeout));
+        let limit = endpoint.with(|core| core.settings().close_timeout)?;
+        timeout.set(limit.as_nanos().try_into().unwrap_or(-1));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn byway_telemetry(
     endpoint: Option<&Endpoint>,
     text: Option<Out<*mut c_char>>,

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use byway::{Atomics, Placement, Rights};
 use foldhash::HashMap;
 
-use crate::arguments::{Options, Out, Timeout, check_flags, extent, given};
+use crate::arguments::{Options, Out, Timeout, allocate, check_flags, extent, given};
 use crate::constants::*;
 use crate::endpoint::{Child, Endpoint};
 use crate::result::{Code, Result, guarded};
@@ -106,6 +106,24 @@ unsafe extern "C" fn byway_window_free(window: *mut Child<Window>, timeout: Time
     };
     // SAFETY: the caller is done with the window.
     guarded(|| unsafe { Child::free(window, revoke) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_window_users(
+    window: Option<&Child<Window>>,
+    peers: Option<Out<*mut u64>>,
+    count: Option<Out<usize>>,
+) -> c_int {
+    guarded(|| {
+        let (peers, count) = (given!(peers).preset(null_mut()), given!(count).preset(0));
+        let users = given!(window).window.users()?;
+        let list = allocate(users.len() * size_of::<u64>())?.cast::<u64>();
+        // SAFETY: the list has room for them all.
+        users.iter().enumerate().for_each(|(n, it)| unsafe { list.add(n).write(it.to_bits()) });
+        peers.set(list);
+        count.set(users.len());
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -97,10 +97,20 @@ void Agents::notify(const std::string &name, const std::string &text) {
     const std::lock_guard guard(lock);
     Agent &agent = find(name);
     const byway_peer peer = agent.peer ? *agent.peer : add_peer(agent);
-    const int result = byway_send_copy(endpoint, peer, tag, message.data(), message.size());
-    // Nothing else tells a program that only notifies of a loss. The call after this tries again.
-    if (byway_means_peer_gone(result)) add_peer(agent);
-    require(result);
+    // A send to a peer that is being connected would succeed, though the agent may be dead.
+    int result = agent.is_lost ? byway_transports_to(endpoint, peer, nullptr, 0) : BYWAY_OK;
+    if (result == BYWAY_PENDING) {
+        throw Failure(nixl::Status::disconnected, "agent " + name + " has yet to be reached again");
+    }
+    if (result == BYWAY_OK) {
+        result = byway_send_copy(endpoint, peer, tag, message.data(), message.size());
+    }
+    agent.is_lost = byway_means_peer_gone(result);
+    if (!agent.is_lost) return require(result);
+    const Failure loss(nixl::Status::disconnected, byway_last_error());
+    // It may only have been out of reach, so start to connect for the next call.
+    byway_transports_to(endpoint, add_peer(agent), nullptr, 0);
+    throw loss;
 }
 
 void Agents::take_notifications(nixl::Notifications &list) {

@@ -35,6 +35,8 @@ private:
     struct Agent {
         std::string address;
         std::optional<byway_peer> peer;
+        // A notification has failed, and none has found a connection since.
+        bool is_lost = false;
     };
 
     // These are called with `lock` held.

@@ -9,6 +9,7 @@
 
 #include "agents.h"
 #include "failure.h"
+#include "metrics.h"
 #include "nixl.h"
 #include "release.h"
 #include "transfers.h"
@@ -19,11 +20,18 @@ namespace {
 
 using Endpoint = std::unique_ptr<byway_endpoint, int (*)(byway_endpoint *)>;
 
+// A setting's value without the white space around it. One that is unset is empty.
+std::string trimmed(const char *value) {
+    const char *const space = " \t\r\n";
+    std::string text = value ? value : "";
+    return text.erase(text.find_last_not_of(space) + 1).erase(0, text.find_first_not_of(space));
+}
+
 // The option `btl` is the setting BYWAY_BTL, and so on. A blank one counts as unset.
 Endpoint open_endpoint(const Options &options) {
     std::vector<std::string> texts;
     for (const auto &[option, value] : options) {
-        if (value.find_first_not_of(" \t\r\n") == value.npos) continue;
+        if (trimmed(value.c_str()).empty()) continue;
         std::string name;
         for (const unsigned char letter : option) {
             if (!std::isspace(letter)) name += static_cast<char>(std::toupper(letter));
@@ -63,11 +71,15 @@ struct Engine {
     Engine(const Options &options, const std::string &name)
         : endpoint(open_endpoint(options)),
           agents(endpoint.get(), name),
-          transfers(endpoint.get()) {}
+          transfers(endpoint.get()) {
+        const std::string folder = trimmed(std::getenv("NIXL_BYWAY_METRICS_DIR"));
+        if (!folder.empty()) metrics.emplace(endpoint.get(), folder);
+    }
 
     Endpoint endpoint;
     Agents agents;
     Transfers transfers;
+    std::optional<MetricsFile> metrics;
 };
 
 class Byway final : public Backend {

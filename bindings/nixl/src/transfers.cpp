@@ -1,13 +1,14 @@
 #include "transfers.h"
 
-#include <pthread.h>
-#include <signal.h>
-
 #include <algorithm>
+#include <cstdlib>
 #include <iterator>
+#include <memory>
+#include <utility>
 
 #include "agents.h"
 #include "failure.h"
+#include "thread.h"
 
 using nixl::RegionId;
 using nixl::Status;
@@ -17,31 +18,38 @@ namespace {
 // A program that checks one transfer this often is doing nothing else.
 constexpr std::chrono::microseconds spinning(200);
 
-// A wait that is this long is explained.
+// A wait that outlasts the cutting off by this much is explained.
 constexpr byway_timeout long_wait = BYWAY_SECONDS(5);
 
-// Waits without limit, by a call of Byway's that takes a timeout and can be repeated.
-template <typename Call>
-int wait_out(const char *explanation, int unfinished, Call call) {
-    const int result = call(long_wait);
+// Waits by a call of Byway's that takes a timeout and can be repeated. After the endpoint's close
+// timeout, it cuts off the peers that `find_culprits` gives.
+template <typename Call, typename Find>
+int wait_out(byway_endpoint *endpoint, const std::string &waiter, int unfinished, Call call,
+             Find find_culprits) {
+    byway_timeout patience;
+    require(byway_get_close_timeout(endpoint, &patience));
+    int result = call(patience);
     if (result != unfinished) return result;
-    report(explanation);
+    for (const byway_peer peer : find_culprits()) {
+        report((waiter + " has waited BYWAY_CLOSE_TIMEOUT for an agent that seems to be stopped, "
+                         "and cuts it off").c_str());
+        // Unlike byway_cut_off, this keeps the notifications that have come from it.
+        byway_remove_peer(endpoint, peer, 0);
+    }
+    result = call(long_wait);
+    if (result != unfinished) return result;
+    report((waiter + " waits for an agent on this host that is stopped in the middle of a copy. "
+                     "Resume or end that process").c_str());
     return call(BYWAY_FOREVER);
 }
 
-// Threads that start meanwhile take none of the program's signals.
-class SignalsBlocked {
-public:
-    SignalsBlocked() {
-        sigset_t all;
-        sigfillset(&all);
-        pthread_sigmask(SIG_BLOCK, &all, &before);
-    }
-    ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-
-private:
-    sigset_t before;
-};
+std::vector<byway_peer> users_of(byway_window *window) {
+    byway_peer *peers;
+    std::size_t count;
+    require(byway_window_users(window, &peers, &count));
+    const std::unique_ptr<byway_peer, void (*)(void *)> owner(peers, std::free);
+    return {peers, peers + count};
+}
 
 }  // namespace
 
@@ -52,11 +60,7 @@ bool Transfer::uses(RegionId id) const {
 
 Transfers::Transfers(byway_endpoint *endpoint) : endpoint(endpoint) {
     require(byway_queue_create(endpoint, &attaches));
-    const SignalsBlocked blocked;
-    starter = std::thread([this] {
-        pthread_setname_np(pthread_self(), "byway-nixl");
-        run_starter();
-    });
+    starter = start_thread("byway-nixl", [this] { run_starter(); });
 }
 
 Transfers::~Transfers() {
@@ -111,10 +115,10 @@ RegionId Transfers::add_window(std::uintptr_t start, std::size_t length) {
 void Transfers::remove_window(RegionId id) {
     byway_window *window = remove(id).window;
     // NIXL ignores a failure here, and the program may free the memory at once.
-    require(wait_out("deregistering memory waits for an agent that has used it, and seems to be "
-                     "stopped. Resume or end that process",
-                     BYWAY_ERR_TIMED_OUT,
-                     [&](byway_timeout timeout) { return byway_window_free(window, timeout); }));
+    require(wait_out(
+        endpoint, "deregistering memory", BYWAY_ERR_TIMED_OUT,
+        [&](byway_timeout timeout) { return byway_window_free(window, timeout); },
+        [&] { return users_of(window); }));
 }
 
 std::string Transfers::key_of(RegionId window) {
@@ -155,6 +159,7 @@ Status Transfers::post(Transfer &transfer, std::optional<std::string> message) {
         const std::lock_guard guard(lock);
         posted.insert(&transfer);
         transfer.message = std::move(message);
+        transfer.may_reattach = true;
         advance(transfer);
     }
     return update(transfer);
@@ -170,26 +175,47 @@ void Transfers::attach(RegionId id, Region &region) {
     has_work.notify_one();
 }
 
-// Starts a transfer, or else the attaches that it needs.
+// Starts a transfer, or else the attaches that it needs. It gives the result of starting.
+int Transfers::start(Transfer &transfer) {
+    std::vector<byway_part> parts;
+    parts.reserve(transfer.parts.size());
+    for (const Part &part : transfer.parts) {
+        Region &ours = find(part.ours), &theirs = find(part.theirs);
+        attach(part.theirs, theirs);
+        if (theirs.is_attached) parts.push_back({ours.window, theirs.remote, part.pages.get()});
+    }
+    if (parts.size() < transfer.parts.size()) return BYWAY_PENDING;
+    byway_notification notification{};
+    if (const auto &message = transfer.message) {
+        notification = {Agents::tag, message->data(), message->size()};
+    }
+    transfer.owner = byway_remote_owner(parts[0].remote);
+    return byway_itransfer(transfer.direction, parts.data(), parts.size(),
+                           transfer.message ? &notification : nullptr, BYWAY_FOREVER,
+                           &transfer.request);
+}
+
 void Transfers::advance(Transfer &transfer) {
     transfer.status = attempt([&] {
-        std::vector<byway_part> parts;
-        parts.reserve(transfer.parts.size());
-        for (const Part &part : transfer.parts) {
-            Region &ours = find(part.ours), &theirs = find(part.theirs);
-            attach(part.theirs, theirs);
-            if (theirs.is_attached) parts.push_back({ours.window, theirs.remote, part.pages.get()});
+        int result = start(transfer);
+        // The attachments may be those of a connection that broke while it was idle.
+        if (byway_means_peer_gone(result) && std::exchange(transfer.may_reattach, false)) {
+            detach_from(find(transfer.parts[0].theirs).owner);
+            result = start(transfer);
         }
-        if (parts.size() < transfer.parts.size()) return Status::in_progress;
-        byway_notification notification{};
-        if (const auto &message = transfer.message) {
-            notification = {Agents::tag, message->data(), message->size()};
-        }
-        require(byway_itransfer(transfer.direction, parts.data(), parts.size(),
-                                transfer.message ? &notification : nullptr, BYWAY_FOREVER,
-                                &transfer.request));
+        require(result);
         return Status::in_progress;
     });
+}
+
+// Drops the attachments of a connection that has ended, so that the next transfer makes new ones.
+void Transfers::detach_from(const std::string &owner) {
+    for (auto &[id, region] : regions) {
+        if (region.is_attached && region.owner == owner) {
+            region.is_attached = false;
+            byway_detach(std::exchange(region.remote, nullptr));
+        }
+    }
 }
 
 void Transfers::run_starter() {
@@ -268,18 +294,12 @@ Status Transfers::note_loss(const Transfer &transfer) {
     const auto used = regions.find(transfer.parts[0].theirs);
     // Before 1.4, NIXL would drop whichever agent now has the name of one that was removed.
     if (used == regions.end()) return Status::cancelled;
-    // Since 1.5 it keeps the agent, which may only have been out of reach. Its attachments have
-    // ended, so the next transfer needs new ones.
-    for (auto &[id, region] : regions) {
-        if (region.is_attached && region.owner == used->second.owner) {
-            region.is_attached = false;
-            byway_detach(std::exchange(region.remote, nullptr));
-        }
-    }
+    // Since 1.5 it keeps the agent, which may only have been out of reach.
+    detach_from(used->second.owner);
     return Status::disconnected;
 }
 
-// A release that succeeds promises that nothing touches the pages again. NIXL heeds one refusal.
+// A release that succeeds promises that nothing touches our pages again. NIXL heeds one refusal.
 // After that, it frees its handle and reports success whatever we answer, so we have to wait.
 Status Transfers::release(Transfer *transfer) {
     std::unique_lock guard(lock);
@@ -295,11 +315,12 @@ Status Transfers::release(Transfer *transfer) {
 
     const std::unique_ptr<Transfer> owner(transfer);
     if (is_active) {
-        wait_out("releasing a transfer waits for its abort, and the other agent seems to be "
-                 "stopped. Resume or end that process",
-                 BYWAY_PENDING, [&](byway_timeout timeout) {
-                     return byway_wait(endpoint, transfer->request, nullptr, timeout);
-                 });
+        wait_out(
+            endpoint, "releasing a transfer", BYWAY_PENDING,
+            [&](byway_timeout timeout) {
+                return byway_wait(endpoint, transfer->request, nullptr, timeout);
+            },
+            [&] { return std::vector{transfer->owner}; });
     }
     return Status::done;
 }

@@ -29,6 +29,10 @@ struct Transfer : nixl::Handle {
     std::optional<std::string> message;
     // Set from the start until the outcome has been taken.
     byway_request request = BYWAY_NO_REQUEST;
+    // The peer to which that request goes.
+    byway_peer owner = 0;
+    // Each post may replace attachments that have ended, once.
+    bool may_reattach = false;
     nixl::Status status = nixl::Status::not_posted;
     // Whether NIXL holds it to be in progress. Only then does it heed a release that fails.
     bool may_refuse_release = false;
@@ -83,6 +87,8 @@ private:
     Region &find(nixl::RegionId);
     void attach(nixl::RegionId, Region &);
     void finish_attach(const byway_completion &);
+    void detach_from(const std::string &owner);
+    int start(Transfer &);
     void advance(Transfer &);
     nixl::Status note_loss(const Transfer &);
     void abort(Transfer &);

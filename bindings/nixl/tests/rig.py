@@ -100,6 +100,13 @@ class Node:
         finally:
             handle.release()
 
+    def can_move(self, *arguments):
+        try:
+            self.move(*arguments)
+        except (errors.nixlRemoteDisconnectError, errors.nixlNotFoundError):
+            return False
+        return True
+
     def move_for_ever(self, verb, peer):
         handle = self.prepare(verb, peer)
         self.run(handle, b"begun")
@@ -115,6 +122,14 @@ class Node:
                 with socket.socket(fileno=os.dup(int(name))) as it:
                     if it.family != socket.AF_UNIX and it.getpeername():
                         it.shutdown(socket.SHUT_RDWR)
+
+    def has_connection(self, peer):
+        """Whether a notification can be sent."""
+        try:
+            self.notify(peer, b"anyone there?")
+        except errors.nixlRemoteDisconnectError:
+            return False
+        return True
 
     def notify(self, peer, text):
         self.agent.send_notif(peer, text)

@@ -1,5 +1,6 @@
 """Agents that are killed, stopped or restarted."""
 
+import gc
 import itertools
 import os
 import threading
@@ -97,22 +98,37 @@ def test_an_agent_whose_connection_broke_is_reached_again_by_its_old_metadata(bt
     origin.move("READ", "owner")
     owner.fill(2)
     owner.cut_connections()
-    with pytest.raises(errors.nixlRemoteDisconnectError):
-        until(lambda: origin.move("READ", "owner", [0], [0]))
-    origin.meet(card)
+    # This shows that the break has been noticed, and leaves the attachments as they were.
+    until(lambda: not origin.has_connection("owner"))
     origin.move("READ", "owner")
     assert np.array_equal(origin.cache, owner.contents()[::-1])
+    assert origin.has_connection("owner")
 
 
-def test_lone_notifications_to_a_dead_agent_come_to_fail(btl, child):
+@pytest.mark.parametrize("btl", ["tcp"])
+def test_notifications_alone_mend_a_connection_that_broke(btl, child):
+    origin, owner = Node("origin", btl), child("owner")
+    origin.meet(owner.card())
+    origin.agent.make_connection("owner")
+    origin.notify("owner", b"before")
+    owner.hear()
+    owner.cut_connections()
+    until(lambda: not origin.has_connection("owner"))
+    until(lambda: origin.has_connection("owner"))
+    origin.notify("owner", b"after")
+    until(lambda: ("origin", b"after") in owner.poll())
+
+
+def test_lone_notifications_to_a_dead_agent_keep_failing(btl, child):
     origin, owner = Node("origin", btl), child("owner")
     origin.meet(owner.card())
     origin.notify("owner", b"lease")
     owner.hear()
     owner.kill()
-    for _ in range(2):
-        with pytest.raises(errors.nixlRemoteDisconnectError):
-            until(lambda: origin.notify("owner", b"lease"))
+    until(lambda: not origin.has_connection("owner"))
+    for _ in range(20):
+        assert not origin.has_connection("owner")
+        time.sleep(0.002)
 
 
 def test_an_old_handle_does_not_drop_a_restarted_agent(btl, child):
@@ -172,9 +188,8 @@ def test_nothing_moves_once_a_release_has_succeeded(btl, child, verb):
     origin.move(verb, "owner")
 
 
-@pytest.mark.parametrize("btl", ["tcp"])
-def test_a_release_fails_while_a_stopped_owner_could_still_take_the_bytes(btl, child):
-    origin, owner = Node("origin", btl, **LARGE), child("owner", **LARGE)
+def stall_a_write(origin, owner):
+    """Stops the owner in mid-transfer, and gives a handle whose release has been refused."""
     origin.meet(owner.card())
     origin.move("WRITE", "owner")
     pauses = itertools.cycle(range(20))
@@ -188,7 +203,13 @@ def test_a_release_fails_while_a_stopped_owner_could_still_take_the_bytes(btl, c
         time.sleep(0.02)
         return owner.resume() if release(handle) else handle
 
-    handle = until(refused_handle)
+    return until(refused_handle)
+
+
+@pytest.mark.parametrize("btl", ["tcp"])
+def test_a_release_fails_while_a_stopped_owner_could_still_take_the_bytes(btl, child):
+    origin, owner = Node("origin", btl, **LARGE), child("owner", **LARGE)
+    handle = stall_a_write(origin, owner)
     with pytest.raises(errors.nixlRepostActiveError):
         origin.agent.transfer(handle)
 
@@ -211,3 +232,51 @@ def test_deregistering_waits_for_a_stopped_origin_that_has_used_the_memory(btl, 
     with origin.resuming_after(0.2):
         owner.agent.deregister_memory(owner.layers[0])
         assert time.monotonic() - start >= 0.2
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setenv("BYWAY_CLOSE_TIMEOUT", "200ms")
+
+
+@pytest.mark.parametrize("btl", ["tcp"])
+@pytest.mark.parametrize("way", ["release", "deregister"])
+@pytest.mark.usefixtures("impatient")
+def test_an_owner_that_stays_stopped_in_mid_write_is_cut_off(btl, child, capfd, way):
+    origin, owner = Node("origin", btl, **LARGE), child("owner", **LARGE)
+    handle = stall_a_write(origin, owner)
+    if way == "deregister":
+        for layer in origin.layers:
+            origin.agent.deregister_memory(layer)
+    assert release(handle)
+    assert capfd.readouterr().err.count("cuts it off") == 1
+    if way == "release":
+        owner.resume()
+        origin.fill(1)
+        origin.move("WRITE", "owner")
+        assert np.array_equal(owner.contents(), origin.cache[::-1])
+
+
+@pytest.mark.parametrize("way", ["deregister", "destroy"])
+@pytest.mark.usefixtures("impatient")
+def test_an_origin_that_stays_stopped_is_cut_off(btl, child, capfd, way):
+    owner, origin, other = Node("owner", btl), child("origin"), Node("other", btl)
+    for node in origin, other:
+        node.meet(owner.card())
+        node.move("WRITE", "owner")
+    origin.notify("owner", b"last words")
+    origin.move("WRITE", "owner")
+    origin.stop()
+    if way == "destroy":
+        owner.close()
+        gc.collect()
+    else:
+        owner.agent.deregister_memory(owner.layers[0])
+        assert owner.hear() == [("origin", b"last words")]
+        other.move("WRITE", "owner", [0], [owner.count - 1])
+    assert capfd.readouterr().err.count("cuts it off") == 1
+
+    origin.resume()
+    origin.fill(1)
+    assert not origin.can_move("WRITE", "owner", [0], [0])
+    assert not owner.cache.any()

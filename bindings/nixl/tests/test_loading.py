@@ -1,5 +1,6 @@
 """How NIXL finds, accepts and configures the plug-in, and how an agent ends."""
 
+import gc
 import os
 import re
 import subprocess
@@ -7,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from rig import PATIENCE, RELEASE, Node, errors, nixl_agent, nixl_agent_config
+from rig import PATIENCE, RELEASE, Node, errors, nixl_agent, nixl_agent_config, until
 
 PLUGIN = Path(os.environ["NIXL_PLUGIN_DIR"], "libplugin_BYWAY.so")
 LIBRARIES = Path(errors.__file__).parents[1] / ".nixl_cu12.mesonpy.libs"
@@ -134,6 +135,45 @@ def test_a_bad_option_is_explained(capfd, options, cause):
     with pytest.raises(errors.nixlBackendError):
         nixl_agent("a", nixl_agent_config(backends=[])).create_backend("BYWAY", options)
     assert cause in capfd.readouterr().err
+
+
+def test_metrics_are_kept_in_a_file_while_the_agent_lives(monkeypatch, tmp_path):
+    monkeypatch.setenv("NIXL_BYWAY_METRICS_DIR", f" {tmp_path}\n")
+    origin, owner = Node("origin", "sm"), Node("owner", "sm")
+    before = {file: file.read_text() for file in tmp_path.glob("*.prom")}
+    assert len(before) == 2
+    origin.meet(owner.card())
+    origin.move("READ", "owner")
+    series = "byway_lane_received_bytes_total{"
+    assert not any(series in text for text in before.values())
+    until(lambda: all(series in file.read_text() for file in before))
+    origin.close()
+    owner.close()
+    gc.collect()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_for_metrics_that_is_missing_is_explained(monkeypatch, tmp_path, capfd):
+    monkeypatch.setenv("NIXL_BYWAY_METRICS_DIR", str(tmp_path / "missing"))
+    with pytest.raises(errors.nixlBackendError):
+        Node("a", "sm")
+    assert re.search("NIXL_BYWAY_METRICS_DIR.*No such file", capfd.readouterr().err)
+
+
+def make(*arguments):
+    command = ["make", "-C", Path(__file__).parents[3], *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_a_warning_fails_only_the_build_for_the_tests():
+    for target, is_strict in [("nixl", False), ("install", False), ("test-nixl", True)]:
+        commands = make("--dry-run", target).stdout
+        assert "libplugin_BYWAY.so" in commands
+        assert ("-Werror" in commands) == is_strict
+
+
+def test_a_missing_compiler_is_named():
+    assert "needs a C++ compiler" in make("cxx", "CXX=no-such-compiler").stderr
 
 
 def test_vram_is_refused_by_name(capfd):

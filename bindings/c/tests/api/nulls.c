@@ -33,6 +33,8 @@ CASE(a_null_pointer_is_an_error_that_names_it) {
     NEEDS(world, byway_join(NULL, &made, NULL));
     NEEDS(endpoint, byway_telemetry(NULL, &text));
     NEEDS(text, byway_telemetry(endpoint, NULL));
+    NEEDS(endpoint, byway_get_close_timeout(NULL, &(byway_timeout){0}));
+    NEEDS(timeout, byway_get_close_timeout(endpoint, NULL));
     NEEDS(endpoint, byway_get_address(NULL, &address));
     NEEDS(address, byway_get_address(endpoint, NULL));
     NEEDS(address, byway_address_to_text(NULL, digits));
@@ -103,6 +105,9 @@ CASE(a_null_pointer_is_an_error_that_names_it) {
     NEEDS(window, byway_window_key(NULL, 0, 1, BYWAY_READ, &key));
     NEEDS(key, byway_window_key(window, 0, 1, BYWAY_READ, NULL));
     NEEDS(window, byway_revoke(NULL, 1, 0));
+    NEEDS(window, byway_window_users(NULL, &(byway_peer *){0}, &(size_t){0}));
+    NEEDS(peers, byway_window_users(window, NULL, &(size_t){0}));
+    NEEDS(count, byway_window_users(window, &(byway_peer *){0}, NULL));
     NEEDS(endpoint, byway_attach(NULL, "", 1, &new_remote, 0));
     NEEDS(key, byway_attach(endpoint, NULL, 1, &new_remote, 0));
     NEEDS(remote, byway_attach(endpoint, "", 1, NULL, 0));

@@ -226,7 +226,48 @@ CASE(a_timeout_ends_a_transfer_whose_owner_is_stopped_part_way) {
     kill_and_reap(process);
 }
 
-enum { KILLS = 6 };
+ROLE(attach_and_idle) {
+    Side side = meet_parent();
+    receive_key(side);
+    OK(byway_send(side.endpoint, side.peer, NOTICE, NULL, 0, FOREVER));
+    pause();
+}
+
+CASE(a_window_names_the_stopped_origin_that_holds_it_up) {
+    Side side;
+    byway_timeout patience;
+    byway_peer *users;
+    size_t count;
+    OK(byway_open(OPTIONS(byway_options, .settings = LIST("BYWAY_CLOSE_TIMEOUT=20ms")), &side.endpoint));
+    OK(byway_get_close_timeout(side.endpoint, &patience));
+    CHECK(patience == BYWAY_MILLISECONDS(20));
+    pid_t process = start("attach_and_idle", &side);
+    byway_window *window = blank_cache(side);
+    send_key(side, window);
+    OK(byway_recv(side.endpoint, side.peer, NOTICE, NULL, 0, NULL, FOREVER));
+    stop(process);
+
+    GIVES(BYWAY_ERR_TIMED_OUT, byway_window_free(window, patience));
+    OK(byway_window_users(window, &users, &count));
+    CHECK(count == 1 && users[0] == side.peer);
+    GIVES(BYWAY_ERR_TIMED_OUT, byway_remove_peer(side.endpoint, users[0], 0));
+    free(users);
+    OK(byway_window_free(window, PATIENTLY));
+    kill_and_reap(process);
+    OK(byway_close(side.endpoint));
+}
+
+enum { KILLS = 100 };
+
+/* Checks that the later kills leave no more descriptors open, once all has settled. The earlier
+ * ones are not counted, since TCP opens two lasting sockets only when it first needs them. */
+static void check_descriptors(int kill) {
+    static int before;
+    if (kill == KILLS / 3) before = count_descriptors();
+    if (kill < KILLS - 1) return;
+    for (int wait = 0; wait < 1000 && count_descriptors() > before; wait++) usleep(10000);
+    CHECK(count_descriptors() <= before);
+}
 
 static void *kill_soon(void *process) {
     usleep(1000 + rand() % 10000);
@@ -249,6 +290,7 @@ CASE(killing_the_owner_fails_a_transfer) {
         pthread_join(killer, NULL);
         OK(byway_detach(part.remote));
         OK(byway_cut_off(side.endpoint, side.peer));
+        check_descriptors(n);
     }
     byway_pages_free(pages);
     OK(byway_close(side.endpoint));
@@ -279,6 +321,7 @@ CASE(killing_the_origin_fails_the_wait_for_its_notification_and_frees_the_window
         CHECK(event.peer == side.peer && event.result == BYWAY_ERR_PEER_LOST);
         OK(byway_window_free(window, FOREVER));
         OK(byway_cut_off(side.endpoint, side.peer));
+        check_descriptors(n);
     }
     OK(byway_close(side.endpoint));
 }

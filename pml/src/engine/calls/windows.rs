@@ -85,6 +85,14 @@ impl<B: Btl> Core<'_, B> {
         self.0.layers.owner.keys_to(Some(memory))
     }
 
+    /// The peers that can hold up the revocation of a window's keys, each once: those that have attached
+    /// it, and those at the far end of its paged transfers.
+    pub fn users_of(&self, memory: &Memory) -> Vec<Peer> {
+        let (Layers { origin, owner, .. }, keys) = (&self.0.layers, self.keys_to(memory));
+        let users = owner.origins_of(memory).chain(origin.owners_reached_by(&keys));
+        foldhash::HashSet::from_iter(users).into_iter().collect()
+    }
+
     /// Whether a paged transfer uses a window, or a key that has yet to end opens any of a range of it.
     pub fn is_exposed(&self, memory: &Memory, range: &Range<usize>) -> bool {
         self.0.layers.owner.is_exposed(&self.0.layers.base.ops, memory, range)

@@ -279,6 +279,11 @@ impl Owner {
         }
     }
 
+    /// The peers that have attached each key to a window.
+    pub fn origins_of(&self, memory: &Memory) -> impl Iterator<Item = Peer> {
+        self.keys_of(memory).flat_map(|(_, key)| key.origins.keys().copied())
+    }
+
     pub fn private_keys_to(&self, memory: &Memory) -> Vec<KeyId> {
         self.keys_of(memory).filter_map(|(id, key)| key.is_private.then_some(id)).collect()
     }

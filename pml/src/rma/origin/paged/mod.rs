@@ -115,6 +115,17 @@ impl Queue {
 }
 
 impl Origin {
+    /// The owner at the far end of each part of a transfer that has one of these keys at this end.
+    pub fn owners_reached_by(&self, keys: &[KeyId]) -> impl Iterator<Item = Peer> {
+        let parts = self.tasks.iter().flat_map(|(_, task)| match task {
+            Task::Paged(transfer) => &transfer.parts[..],
+            _ => &[],
+        });
+        parts
+            .filter(|it| keys.contains(&it.key.0))
+            .map(|it| self.attachments[it.window.index()].owner)
+    }
+
     /// Checks a transfer in full, and gives its owner and its length.
     fn check_transfer(&mut self, access: &PagedAccess) -> Result<(Peer, usize)> {
         let &(_, first, _) =
