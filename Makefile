@@ -38,7 +38,7 @@ IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--n
 # Installs a shell's completions in a file under `share`.
 complete = $(BYWAY) completions $1 | install -D -m 644 /dev/stdin "$$INSTALL_ROOT/share/$2"
 
-.PHONY: build ofi c install demo demo-rdma test test-instructions test-arm test-ecosystem test-packages compare lint fuzz
+.PHONY: build ofi c install demo demo-rdma test-tools test test-instructions test-arm test-ecosystem test-packages compare lint fuzz
 
 build:
 	@tools/install-packages $(BUILD_PACKAGES)
@@ -94,8 +94,11 @@ demo-rdma: build
 	@tools/install-packages $(GUEST_PACKAGES)
 	testbed/run --net rxe -- $(BYWAY) bench --max-bytes 65536
 
-test:
-	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES) $(GUEST_PACKAGES) $(TEST_PACKAGES)
+test-tools:
+	@tools/install-packages $(BUILD_PACKAGES) $(OFI_PACKAGES) $(GUEST_PACKAGES) $(TEST_PACKAGES) python3
+	@tools/install-python $(VENV)
+
+test: test-tools
 	RUSTDOC=$(CURDIR)/tools/rustdoc cargo test --workspace --locked
 	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
 		$(IN_GUEST) -- --ignored --test-threads 1
@@ -164,6 +167,8 @@ compare: ofi
 	-compare/ratios growth --rounds 3
 	-compare/instructions
 	-compare/c
+	-compare/ping_pong
+	-compare/pages
 	-compare/page-cost
 	-compare/card
 	compare/rxe $(BYWAY)

@@ -25,8 +25,9 @@ use crate::sync::barrier;
 use crate::tag::Messages;
 use crate::types::{Envelope, Error, KeyId, OpId, Peer, Result, Rights, Tag, WindowBytes};
 
-/// How long a transfer that has timed out waits for an owner that answers nothing.
-const GRACE: Duration = Duration::from_secs(1);
+/// How long a transfer that has timed out waits for an owner that answers nothing. The simulator's pauses
+/// are short.
+const GRACE: Duration = Duration::from_millis(if cfg!(test) { 20 } else { 1000 });
 
 /// Which way pages move, as their origin sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
