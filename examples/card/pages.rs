@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use byway::{Pages, Paging, Rights, Tag, Transfer};
+use byway::{Counters, Pages, Paging, Rights, Transfer};
 
 use crate::hosts::{Hosts, PATIENCE};
 
@@ -26,29 +26,37 @@ pub fn rate(hosts: &Hosts, page: usize, is_read: bool) -> Result<f64> {
         all[..all.len() / 4].to_vec()
     });
     let pages = Pages::by_index((&paging, &here), (&paging, &there))?;
-    let posted = |host: usize| -> u64 {
-        let rails = hosts.endpoints()[host].counters().rails.into_iter();
-        rails.map(|rail| (rail.put_bytes + rail.get_bytes) / page as u64).sum()
+    let posted = |counters: Counters| -> u64 {
+        counters.rails.iter().map(|rail| (rail.put_bytes + rail.get_bytes) / page as u64).sum()
     };
+    let mut charged = [near, far].map(|endpoint| posted(endpoint.counters()));
+    let describe = if is_read { Transfer::read } else { Transfer::write };
 
-    let (clocks, deadline, mut charged) =
-        (hosts.start_clocks(), Instant::now() + PATIENCE, [0, 1].map(posted));
-    let (start, describe) = (clocks.now(0), if is_read { Transfer::read } else { Transfer::write });
-    let mut request = near.start_transfer(describe(&ours, &remote, &pages));
-    while request.outcome().is_none() {
+    // A progress thread would poll out of its host's turn, so both engines stay entered.
+    let (clocks, deadline) = (hosts.start_clocks(), Instant::now() + PATIENCE);
+    // SAFETY: only this transfer's outcome is taken, and its windows are left alone until then.
+    let (owner, id, origin) = unsafe {
+        (
+            far.worker().enter()?,
+            describe(&ours, &remote, &pages).start_in(near)?,
+            near.worker().enter()?,
+        )
+    };
+    let (mut engines, mut host) = ([origin, owner], 0);
+    let outcome = loop {
         ensure!(Instant::now() < deadline, "the model has stopped making progress");
-        let host = clocks.behind();
-        match host {
-            0 => _ = near.test(&mut request),
-            _ => _ = far.try_probe(Tag(0))?,
-        }
-        let new = posted(host) - charged[host];
+        let new = posted(engines[host].core().counters()) - charged[host];
         charged[host] += new;
         clocks.spend(host, 1.0 + SOFTWARE * new as f64);
-    }
-    let elapsed = clocks.now(0) - start;
-    drop(clocks);
-    request.finish().0?;
+        if let Some(outcome) = engines[0].core().take(id) {
+            break outcome;
+        }
+        host = clocks.behind();
+        engines[host].core().progress();
+    };
+    let elapsed = clocks.now(0);
+    drop((clocks, engines));
+    outcome?;
     let (mut a, mut b) = (vec![0_u8; page], vec![0_u8; page]);
     for (here, there) in here.iter().zip(there) {
         ours.read(here * page, &mut a).and(theirs.read(there * page, &mut b))?;
