@@ -38,7 +38,7 @@ IN_GUEST = --config 'target."cfg(all())".runner = ["$(CURDIR)/testbed/run", "--n
 # Installs a shell's completions in a file under `share`.
 complete = $(BYWAY) completions $1 | install -D -m 644 /dev/stdin "$$INSTALL_ROOT/share/$2"
 
-.PHONY: build ofi c install demo demo-rdma test-tools test test-instructions test-arm test-ecosystem test-packages compare lint fuzz
+.PHONY: build ofi c install demo demo-rdma test-tools test test-devices test-instructions test-arm test-ecosystem test-packages compare lint fuzz
 
 build:
 	@tools/install-packages $(BUILD_PACKAGES)
@@ -100,10 +100,13 @@ test-tools:
 
 test: test-tools
 	RUSTDOC=$(CURDIR)/tools/rustdoc cargo test --workspace --locked
+	cargo build --workspace --lib --examples --locked
+	$(MAKE) --jobs 2 --output-sync test-devices test-python test-nixl
+
+# One guest runs at a time, which leaves a core for the bindings' tests.
+test-devices:
 	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
 		$(IN_GUEST) -- --ignored --test-threads 1
-	$(MAKE) test-python
-	$(MAKE) test-nixl
 
 # With the examples, Cargo picks the features that `cargo test` does, and builds nothing twice.
 test-python test-nixl: CRATES ?= --workspace --lib --examples

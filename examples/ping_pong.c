@@ -1,12 +1,12 @@
 /* Two ranks pass a counter back and forth, as in ping_pong.rs.
  *
- * Usage: byway run -n 2 -- ping_pong [ROUNDS] */
+ * Usage: byway run -n 2 -- ping_pong */
 #include <byway.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
-enum { BALL = 1 };
+enum { BALL = 1, ROUNDS = 10000 };
 
 static void check(int result) {
     if (result != BYWAY_OK) {
@@ -21,14 +21,13 @@ static long nanoseconds(void) {
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-int main(int count, char **arguments) {
+int main(void) {
     byway_endpoint *endpoint;
     byway_group *world;
     byway_peer other;
-    long rounds = count > 1 ? atol(arguments[1]) : 10000;
     check(byway_join(NULL, &endpoint, &world));
-    if (byway_size(world) != 2 || rounds <= 0) {
-        fprintf(stderr, "usage: byway run -n 2 -- ping_pong [ROUNDS]\n");
+    if (byway_size(world) != 2) {
+        fprintf(stderr, "run this with `byway run -n 2 --`\n");
         return 2;
     }
     int serves = byway_rank(world) == 0;
@@ -36,7 +35,7 @@ int main(int count, char **arguments) {
 
     check(byway_barrier(world, BYWAY_FOREVER));
     long start = nanoseconds(), ball = 0;
-    for (long n = 0; n < rounds; n++) {
+    for (long n = 0; n < ROUNDS; n++) {
         if (serves) {
             check(byway_send(endpoint, other, BALL, &ball, sizeof ball, BYWAY_FOREVER));
             check(byway_recv(endpoint, other, BALL, &ball, sizeof ball, NULL, BYWAY_FOREVER));
@@ -47,7 +46,7 @@ int main(int count, char **arguments) {
         }
     }
     if (serves) {
-        long each = (nanoseconds() - start) / rounds;
+        long each = (nanoseconds() - start) / ROUNDS;
         char *over;
         check(byway_transports_to(endpoint, other, &over, BYWAY_FOREVER));
         printf("the ball came back %ld times over %s, in %ldns each\n", ball, over, each);
