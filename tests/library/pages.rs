@@ -192,12 +192,11 @@ fn an_aborted_transfer_touches_nothing_more_and_the_peer_is_kept(network: Networ
         let windows = [(&near, !is_read), (&far, is_read)]
             .map(|(side, is_full)| window_of(side, vec![is_full.into(); SIZE]));
         let (remote, written) = (attach(&near, &windows[1]), &windows[usize::from(!is_read)]);
-        let start = || {
+        let [mut first, mut queued] = [(); 2].map(|()| {
             near.start_transfer(
-                transfer(is_read, &windows[0], &remote, &pages).notify(Tag(1), b"done"),
+                endless(is_read, &windows[0], &remote, &pages).notify(Tag(1), b"done"),
             )
-        };
-        let (mut first, mut queued) = (start(), start());
+        });
         queued.cancel();
         first.cancel();
         assert_eq!(
@@ -211,7 +210,8 @@ fn an_aborted_transfer_touches_nothing_more_and_the_peer_is_kept(network: Networ
         assert!(contents(written) == vec![7; SIZE]);
         assert_eq!(far.try_probe(Tag(1)), Ok(None));
 
-        start().finish().0.unwrap();
+        near.transfer(transfer(is_read, &windows[0], &remote, &pages).notify(Tag(1), b"done"))
+            .unwrap();
         assert!(contents(written) == vec![1; SIZE]);
         far.recv_vec(Tag(1), 4).unwrap();
     }
