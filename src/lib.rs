@@ -57,6 +57,7 @@ pub use byway_pml::{
     PageIndex, Pages, Paging, Pattern, Peer, Place, Protocols, RailChoice, RailCounters, RailState,
     Rank, Result, Rights, Status, Tag, Telemetry,
 };
+pub use byway_pml::{Locatable, Located, bf16, f16};
 pub use byway_verbs::Subnets;
 
 /// The crate whose traits make a type an [`Element`].

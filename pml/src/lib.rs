@@ -50,7 +50,8 @@ mod worker;
 pub use channel::{CREDIT_RANGE, Settings};
 pub use coll::{Collective, Group, Rank, job_group};
 pub use engine::Core;
-pub use mem::{Number, Op, Reduction};
+pub use half::{bf16, f16};
+pub use mem::{Combination, Combiner, ElementType, Locatable, Located, Number, Op, Reduction};
 pub use op::{BySlot, Loan, Started};
 pub use rma::{
     Access, Action, Atomics, AttachmentId, Direction, LockKind, Memory, PageIndex, PagedAccess,
