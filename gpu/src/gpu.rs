@@ -141,15 +141,6 @@ impl OwnedStream {
     pub fn synchronize(&self) -> Result<(), Error> {
         self.0.synchronize()
     }
-
-    /// Queues one plain copy by the driver, in any direction.
-    ///
-    /// # Safety
-    /// Both ranges must stay valid until it is done.
-    pub unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<(), Error> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.0.copy(to, from, len) }
-    }
 }
 
 impl From<&OwnedStream> for Stream {

@@ -61,14 +61,6 @@ impl UserStream {
         self.context
             .run("finish its work", |driver| unsafe { driver.cuStreamSynchronize(self.handle) })
     }
-
-    /// # Safety
-    /// Both ranges must stay valid until the copy is done.
-    pub unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<(), Error> {
-        // SAFETY: passed on to the caller.
-        self.context
-            .run("copy", |driver| unsafe { driver.cuMemcpyAsync(to, from, len, self.handle) })
-    }
 }
 
 impl Drop for UserStream {
