@@ -1,7 +1,7 @@
 //! Which lanes can move a buffer by RDMA.
 
 use byway_btl::gpu::GpuRef;
-use byway_btl::{Btl, Error};
+use byway_btl::{Btl, Error, Rdma};
 
 use crate::channel::{Lane, LaneSet, Outlet};
 use crate::mem::warn_of_staging;
@@ -14,6 +14,14 @@ pub enum Direction {
     Read,
     /// From its own memory to the peer's.
     Write,
+}
+
+impl Direction {
+    /// Whether a lane that has this RDMA can move bytes this way.
+    #[inline]
+    pub fn is_offered_by(self, rdma: Rdma) -> bool {
+        if self == Self::Read { rdma.get } else { rdma.put }
+    }
 }
 
 /// The hops between a lane's two rails and the memory at its ends, if it can move that.
@@ -38,8 +46,7 @@ pub fn lanes_for<B: Btl>(
     let (all, is_on_gpu) = (outlet.channel.lanes(), gpu.is_some());
     let find = |lane: &Lane| segments::find(theirs?, lane.remote_rail()).map(|it| it.segment);
     let capable = LaneSet::of(all, |lane| {
-        let rdma = lane.rdma_for(is_on_gpu);
-        rdma.is_some_and(|it| if direction == Direction::Read { it.get } else { it.put })
+        lane.rdma_for(is_on_gpu).is_some_and(|it| direction.is_offered_by(it))
             && (theirs.is_none() || find(lane).is_some())
     });
     if !is_on_gpu && !theirs.is_some_and(segments::is_on_gpu) {

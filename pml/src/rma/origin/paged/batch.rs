@@ -107,9 +107,7 @@ fn rdma_lanes(
     direction: Direction,
 ) -> impl Iterator<Item = &Lane> + Clone {
     let lanes = base.channels.get(peer).map_or(&[][..], |channel| channel.lanes());
-    lanes.iter().filter(move |lane| {
-        lane.can(|it| if direction == Direction::Read { it.get } else { it.put })
-    })
+    lanes.iter().filter(move |lane| lane.can(|it| direction.is_offered_by(it)))
 }
 
 impl Origin {
