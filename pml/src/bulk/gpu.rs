@@ -133,7 +133,10 @@ impl Transfers {
             let Some(id) = queue.waiting.get(place).map(|it| it.id()) else { break };
             let index = outlet.ops[id].index_in(Layer::Bulk).expect("it is a transfer");
             let transfer = &mut self.all[index];
-            if transfer.lanes.is_some() || !transfer.is_downloaded(outlet) {
+            // The first is planned next. If that finds that a put cannot go directly, it comes back here.
+            let may_go_directly =
+                place == 0 && matches!(transfer.opcode, Opcode::Put) && !transfer.is_staged;
+            if transfer.lanes.is_some() || may_go_directly || !transfer.is_downloaded(outlet) {
                 break;
             }
             let has_room = queue.downloaded + CHUNK <= MAX_DOWNLOADED || transfer.is_redone;
