@@ -21,6 +21,7 @@
 //! | Send and receive | [`Endpoint::send`], [`Endpoint::recv`], [`Endpoint::claim`] |
 //! | Overlap operations on borrowed buffers | [`Endpoint::scope`] |
 //! | Overlap or await operations on owned ones | [`Endpoint::start_send`], [`Request`] |
+//! | Broadcast, gather and reduce | [`Collective`], [`Group`] |
 //! | Call a handler at the peer | [`Handlers`] |
 //! | Put, get and accumulate | [`Window`], [`Endpoint::attach`], [`GroupWindow`] |
 //! | Move scattered pages, as of a KV cache | [`Pages`], [`Transfer`] |
@@ -34,6 +35,7 @@
 //! | Add a transport of your own | [`Transport::external`] |
 
 mod buffer;
+mod collective;
 mod config;
 mod endpoint;
 mod error;
@@ -54,8 +56,8 @@ pub use byway_btl::{
 pub use byway_gpu::{After, Gpu, GpuBuffer, OwnedStream, RdmaSupport, Stream};
 pub use byway_pml::{
     Atomics, Counters, Envelope, Error, Event, Group, LockKind, MAX_OUTSTANDING, Number, Op,
-    PageIndex, Pages, Paging, Pattern, Peer, Place, Protocols, RailChoice, RailCounters, RailState,
-    Rank, Result, Rights, Status, Tag, Telemetry,
+    PageIndex, Pages, Paging, Parts, Pattern, Peer, Place, Protocols, RailChoice, RailCounters,
+    RailState, Rank, Result, Rights, Status, Tag, Telemetry,
 };
 pub use byway_pml::{Locatable, Located, bf16, f16};
 pub use byway_verbs::Subnets;
@@ -64,6 +66,7 @@ pub use byway_verbs::Subnets;
 pub use zerocopy;
 
 pub use self::buffer::{Buffer, BufferMut, Section};
+pub use self::collective::{Borrowed, Collective, Input, Output, Owned, Pair, Reduction};
 pub use self::config::{Config, External, Transport, read_secret, secret_from_text};
 pub use self::endpoint::{
     AsyncWindowLock, Endpoint, GroupWindow, Handlers, Monitor, NoBuffer, SharedEndpoint, Timed,

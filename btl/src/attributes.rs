@@ -30,6 +30,9 @@ pub struct Attributes {
     pub exclusivity: u8,
     /// Its links can fail while both ends live. Less exclusive networks then stand by for it.
     pub is_network: bool,
+    /// It reaches every endpoint of this host that has it, and its fragments lie in memory that both ends map.
+    /// Collectives then work within each host first, in segments that suit the caches, and combine values where they lie.
+    pub shares_memory: bool,
     /// The most [patience](crate::Btl::set_patience) that a link can have, or zero if links fail
     /// while the peer's process is stopped. If it is short of the silence timeout, the PML keeps
     /// copies of what it sends, and replaces a link that fails.
@@ -51,6 +54,7 @@ impl Attributes {
             bandwidth: 100_000_000,
             exclusivity: 0,
             is_network: true,
+            shares_memory: false,
             endurance: Duration::MAX,
             rdma: None,
         }

@@ -48,6 +48,7 @@ impl Default for Own {
             bandwidth: 30_000_000_000,
             exclusivity: u8::MAX,
             is_network: false,
+            shares_memory: false,
             endurance: Duration::MAX,
             rdma: Some(Rdma {
                 segment_len: OwnSegment::LEN,

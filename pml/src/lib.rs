@@ -48,7 +48,7 @@ mod wire;
 mod worker;
 
 pub use channel::{CREDIT_RANGE, Settings};
-pub use coll::{Collective, Group, Rank, job_group};
+pub use coll::{Buffers, Collective, CollectiveKind, Group, Parts, Rank, job_group};
 pub use engine::Core;
 pub use half::{bf16, f16};
 pub use mem::{Combination, Combiner, ElementType, Locatable, Located, Number, Op, Reduction};

@@ -1,67 +1,98 @@
-//! Collectives. Every member of a group makes the same calls in the same order.
+//! Collectives. Every member of a group starts the same calls in the same order.
 
-use std::slice::{from_raw_parts, from_raw_parts_mut};
+use byway_pml::{CollectiveKind, Combiner, ElementType, Mode};
 
-use byway_btl::Convertor;
-use byway_pml::Collective;
-
-use super::waiter::{Waiter, block};
-use crate::{Element, Endpoint, Group, Rank, Result, Source, Target};
+use super::waiter::Waiter;
+use crate::collective::{checked, combine, describe, describe_owned, start};
+use crate::request::Recipe;
+use crate::{Borrowed, Collective, Element, Endpoint, Group, Owned, Rank, Request, Result};
 
 impl Endpoint {
+    /// Runs a collective. It returns only once every member has started the same one, and fails at all of them if
+    /// they disagree on its kind, root, type, reduction or lengths.
+    #[inline]
+    pub fn collective<'a, T: Element>(
+        &self,
+        group: &Group,
+        collective: &Collective<T>,
+        buffers: impl Borrowed<'a, T>,
+    ) -> Result<()> {
+        let collective = checked(&self.worker, group, collective.untyped())?;
+        // SAFETY: the buffers are borrowed until the call is over.
+        unsafe { self.worker.collective(group, collective, describe(buffers), drop) }
+    }
+
+    /// Starts a collective on buffers that the request gives back. It moves on while the caller computes.
+    #[must_use = "dropping the request cancels the collective, which closes its group"]
+    pub fn start_collective<T: Element, B: Owned>(
+        &self,
+        group: &Group,
+        collective: &Collective<T>,
+        buffers: B,
+    ) -> Request<'_, B> {
+        self.prepare_collective(group, collective, buffers).begun()
+    }
+
+    /// Describes a collective, for [`Request::start`]. It takes its place among the group's calls each time it starts.
+    #[must_use = "nothing happens until the request is started"]
+    pub fn prepare_collective<T: Element, B: Owned>(
+        &self,
+        group: &Group,
+        collective: &Collective<T>,
+        buffers: B,
+    ) -> Request<'_, B> {
+        let call = Box::new((group.clone(), collective.untyped().clone()));
+        Request::new(&self.worker, buffers, Some(Recipe::Collective(call, describe_owned)))
+    }
+
     /// Returns once every member has called it.
     pub fn barrier(&self, group: &Group) -> Result<()> {
-        // SAFETY: it has no buffer.
-        block(unsafe { run(self, group, Collective::Barrier, ()) }).0
+        self.collective(group, &Collective::barrier(), ())
     }
 
     /// Copies `root`'s `data` to every member.
     pub fn broadcast<T: Element>(&self, group: &Group, root: Rank, data: &mut [T]) -> Result<()> {
-        let data = Target::from(data).into_convertor();
-        // SAFETY: the data is borrowed until the call is over.
-        block(unsafe { run(self, group, Collective::Broadcast { root, data }, ()) }).0
+        self.collective(group, &Collective::broadcast(root), data)
     }
 
     /// Fills `all` with each member's `part`, in order of rank.
     pub fn allgather<T: Element>(&self, group: &Group, part: &[T], all: &mut [T]) -> Result<()> {
-        let (part, all) = (Source::from(part).convertor(), Target::from(all).into_convertor());
-        // SAFETY: both are borrowed until the call is over.
-        block(unsafe { run(self, group, Collective::Allgather { part, all }, ()) }).0
+        self.collective(group, &Collective::allgather(), (part, all))
     }
 
     /// Replaces each element of `data` with all members' values for it, combined in order of rank.
-    /// Every member gets the same bits. `combine` should be associative.
+    /// Every member gets the same bits. `function` should be associative, and runs on this thread.
+    ///
+    /// [`Collective::allreduce`] is quicker, with an [`Op`](crate::Op) or a function that commutes.
     pub fn allreduce<T: Element>(
         &self,
         group: &Group,
         data: &mut [T],
-        combine: impl Fn(T, T) -> T,
+        function: impl Fn(T, T) -> T,
     ) -> Result<()> {
-        // SAFETY: the data is borrowed until the call is over.
-        block(unsafe { allreduce(self, group, Target::from(data).into_convertor(), (), combine) })
+        let mut call = byway_pml::Collective::new(CollectiveKind::Allreduce);
+        call.combiner = Some(Combiner::by_caller(ElementType::of::<T>()));
+        // SAFETY: the data is borrowed until the call is over, and the engine gives whole elements of it to combine.
+        unsafe {
+            self.worker
+                .collective(group, &call, describe(data), |values| combine(values, &function))
+        }
     }
 }
 
-/// Runs a collective that combines nothing.
-///
-/// # Safety
-/// Its buffers must be contiguous, and either be in `keep`, or be borrowed while `waiter` blocks.
-pub(super) async unsafe fn run<K: Send + 'static>(
+/// Runs a collective that is one step of a longer call, and gives its buffers back.
+pub(super) async fn run<T: Element, B: Owned>(
     waiter: &impl Waiter,
     group: &Group,
-    collective: Collective,
-    keep: K,
-) -> (Result<()>, K) {
-    // SAFETY: passed on to the caller.
-    let started =
-        waiter.worker().with(|core| unsafe { core.collective(group, collective, waiter.loan()) });
-    match started.flatten() {
-        Ok(id) => {
-            let (outcome, keep) = waiter.finish(id, keep).await;
-            (outcome.map(drop), keep)
-        }
-        Err(error) => (Err(error), keep),
-    }
+    collective: Collective<T>,
+    mut buffers: B,
+) -> Result<B> {
+    let described = describe_owned(&mut buffers);
+    // SAFETY: the waiter keeps the buffers until the call is over.
+    let id =
+        unsafe { start(waiter.worker(), group, collective.untyped(), described, Mode::Blocking)? };
+    let (outcome, buffers) = waiter.finish(id, buffers).await;
+    outcome.map(|_| buffers)
 }
 
 /// Every member's `part`, in order of rank.
@@ -70,24 +101,7 @@ pub(super) async fn allgather<T: Element>(
     group: &Group,
     part: &[T],
 ) -> Result<Vec<T>> {
-    let mut vector = part.repeat(group.members().len());
-    let (part, all) = (Source::from(part).convertor(), Target::from(&mut vector).into_convertor());
-    // SAFETY: the part is copied at the start, and the vector is kept.
-    let (outcome, vector) =
-        unsafe { run(waiter, group, Collective::Allgather { part, all }, vector) }.await;
-    outcome.map(|()| vector)
-}
-
-/// [`Endpoint::allreduce`] of a vector.
-pub(super) async fn allreduce_vec<T: Element>(
-    waiter: &impl Waiter,
-    group: &Group,
-    mut vector: Vec<T>,
-    combine: impl Fn(T, T) -> T,
-) -> Result<Vec<T>> {
-    // SAFETY: the vector is kept.
-    unsafe { allreduce(waiter, group, Target::from(&mut vector).into_convertor(), vector, combine) }
-        .await
+    run(waiter, group, Collective::<T>::allgather(), part.repeat(group.members().len())).await
 }
 
 /// Runs steps that the other members wait for. If they panic or are dropped, the group is closed.
@@ -109,45 +123,4 @@ impl<W: Waiter> Drop for Unfinished<'_, W> {
     fn drop(&mut self) {
         let _forked = self.0.worker().with(|core| core.leave_group(self.1));
     }
-}
-
-/// # Safety
-/// As for [`run`]. `data` is whole elements of type `T`.
-async unsafe fn allreduce<T: Element, K: Send + 'static>(
-    waiter: &impl Waiter,
-    group: &Group,
-    data: Convertor,
-    keep: K,
-    combine: impl Fn(T, T) -> T,
-) -> Result<K> {
-    let len = data.remaining().checked_div(size_of::<T>()).unwrap_or(0);
-    let mut kept = (keep, vec![T::new_zeroed(); len]);
-    let collective =
-        Collective::Allreduce { data, theirs: Target::from(&mut kept.1).into_convertor() };
-    // SAFETY: passed on to the caller, and the partner's values are kept too.
-    let mut id = waiter
-        .worker()
-        .with(|core| unsafe { core.collective(group, collective, waiter.loan()) })??;
-    let unfinished = Unfinished(waiter, group);
-    let outcome = loop {
-        let outcome;
-        (outcome, kept) = waiter.finish(id, kept).await;
-        let Ok(Some(they_are_lower)) = outcome.as_ref().map(|status| status.data.map(|it| it == 1))
-        else {
-            break outcome;
-        };
-        // SAFETY: the caller vouches for the elements, and the call does not use them until it is continued.
-        let (ours, theirs) = unsafe {
-            (
-                from_raw_parts_mut(data.address().expect("it is contiguous").cast::<T>(), len),
-                from_raw_parts(kept.1.as_ptr(), len),
-            )
-        };
-        for (ours, &theirs) in ours.iter_mut().zip(theirs) {
-            *ours = if they_are_lower { combine(theirs, *ours) } else { combine(*ours, theirs) };
-        }
-        id = waiter.worker().with(|core| core.continue_allreduce(group, waiter.loan()))??;
-    };
-    std::mem::forget(unfinished);
-    outcome.map(|_| kept.0)
 }

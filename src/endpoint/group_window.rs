@@ -12,9 +12,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use byway_pml::KeyId;
 
 use super::access::attach;
-use super::collective::{allgather, allreduce_vec, as_member};
+use super::collective::{allgather, as_member, run};
 use super::waiter::{Waiter, block};
-use crate::{Element, Endpoint, Error, Group, Rank, RemoteWindow, Result, Rights, Window};
+use crate::{
+    Collective, Element, Endpoint, Error, Group, Op, Rank, RemoteWindow, Result, Rights, Window,
+};
 
 /// This member's [`Window`], to which it derefs, and a way into every other member's.
 ///
@@ -88,7 +90,8 @@ impl<B> GroupWindow<B> {
             Ok((nonces, lengths, allgather(waiter, group, &padded).await?))
         })
         .await?;
-        let fences = waiter.worker().with(|core| core.duplicate_group(group, &nonces))??;
+        let ranks = Vec::from_iter((0..group.size()).map(Rank));
+        let fences = waiter.worker().with(|core| core.derive_group(group, &ranks, &nonces))??;
         let member = |(key, len): (&[u8], usize)| (key[..len].to_vec(), OnceLock::new());
         let members = keys.chunks(keys.len() / lengths.len()).zip(lengths).map(member).collect();
         Ok(Self { members, window, key: KeyId(key?.id()), fences, is_closed: false.into() })
@@ -170,8 +173,9 @@ impl<B> GroupWindow<B> {
         let flushed = as_member(waiter, &self.fences, self.flush(waiter)).await;
         // A member whose flush failed still comes, or the others would wait for ever.
         let own = if flushed.is_ok() { fence } else { Fence::Unflushed };
-        let kinds = flushed
-            .and(allreduce_vec(waiter, &self.fences, vec![own as u8], |a, b| a | b).await)?;
+        let kinds = flushed.and(
+            run(waiter, &self.fences, Collective::allreduce(Op::<u8>::Or), vec![own as u8]).await,
+        )?;
         if kinds[0] & Fence::Unflushed as u8 != 0 {
             return Err(Error::Misuse("another member could not flush its operations"));
         }

@@ -2,7 +2,7 @@
 //!
 //! A deadline ends the wait and not the requests, which may be waited for again.
 
-use crate::buffer::target_of;
+use crate::buffer::{source_of, target_of};
 use crate::request::Recipe;
 use crate::transport::Core;
 use crate::{
@@ -67,7 +67,7 @@ impl Endpoint {
     #[inline]
     #[must_use = "nothing is sent until the request is started"]
     pub fn prepare_send<B: Buffer>(&self, to: impl Into<Envelope>, buffer: B) -> Request<'_, B> {
-        Request::new(&self.worker, buffer, Some(Recipe::Send(to.into())))
+        Request::new(&self.worker, buffer, Some(Recipe::Send(to.into(), source_of)))
     }
 
     /// Describes a receive, for [`Request::start`].

@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use byway_pml::{Loan, OpId, Started};
+use byway_pml::{OpId, Started};
 
 use crate::buffer::Lent;
 use crate::transport::{Core, Worker};
@@ -28,10 +28,6 @@ pub(super) trait Waiter {
     /// Goes between two steps of a call that might never have to wait, and so would neither see its deadline
     /// nor let other tasks run.
     async fn pause(&self) -> Result<()>;
-
-    fn loan(&self) -> Loan {
-        self.worker().loan()
-    }
 
     /// Starts an operation that has no buffer, and waits for it.
     async fn run(&self, start: impl FnOnce(&mut Core) -> Result<Started>) -> Result<()> {

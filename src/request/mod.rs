@@ -19,13 +19,13 @@ pub(crate) use self::persistent::Recipe;
 pub use self::scope::{Landing, Scope};
 use crate::buffer::Lent;
 use crate::transport::{Core, Worker};
-use crate::{Buffer, Envelope, Error, Peer, Result, Status, Tag};
+use crate::{Envelope, Error, Peer, Result, Status, Tag};
 
 /// An operation that has been started. The endpoint's `wait` and `test` methods complete it, and
 /// one that owns its buffer can also be awaited.
 ///
 /// If a receive that owns its buffer is dropped before a wait or a test has found it over, its message
-/// goes to the next receive that matches. Anything else runs on. A [`Scope`]'s requests, whose `B` is `()`, may be dropped freely.
+/// goes to the next receive that matches. A collective is cancelled, which closes its group. Anything else runs on. A [`Scope`]'s requests, whose `B` is `()`, may be dropped freely.
 pub struct Request<'e, B = ()> {
     worker: &'e Worker,
     state: State,
@@ -106,7 +106,7 @@ fn status_of_access(peer: Peer, len: usize) -> Status {
     Envelope::new(peer, Tag(0)).status(len)
 }
 
-impl<'e, B: Buffer> Request<'e, B> {
+impl<'e, B: Send + 'static> Request<'e, B> {
     /// A request that has not been started.
     #[inline]
     pub(crate) fn new(worker: &'e Worker, buffer: B, recipe: Option<Recipe<B>>) -> Self {
@@ -223,7 +223,7 @@ impl<B> Request<'_, B> {
                 let _forked =
                     self.worker.with(|core| core.orphan(id, ManuallyDrop::into_inner(keep)));
             }
-            (State::Fresh(Err(failure)), Some(Recipe::Send(to))) => {
+            (State::Fresh(Err(failure)), Some(Recipe::Send(to, _))) => {
                 let _forked = self
                     .worker
                     .with(|core| core.note_unseen_refusal(to.status(0).source, &failure.0));

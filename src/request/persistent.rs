@@ -1,20 +1,21 @@
-//! Persistent requests: a send or receive that is described once and started many times.
+//! Persistent requests: a send, receive or collective that is described once and started many times.
 
 use byway_btl::Convertor;
-use byway_pml::{Loan, Mode};
+use byway_pml::{Buffers, Collective, Loan, Mode};
 
 use super::{Owned, Request, State};
-use crate::buffer::source_of;
-use crate::{Buffer, Envelope, Error, Pattern, Result};
+use crate::{Envelope, Error, Group, Pattern, Result};
 
 /// What starting a request does.
 pub enum Recipe<B> {
-    Send(Envelope),
+    Send(Envelope, fn(&mut B) -> Convertor),
     Receive(Pattern, fn(&mut B) -> Convertor),
+    /// It is an error if its reduction made no sense.
+    Collective(Box<(Group, Result<Collective>)>, fn(&mut B) -> Buffers),
 }
 
-impl<B: Buffer> Request<'_, B> {
-    /// Starts a prepared send or receive, or starts one again once a wait or a test has found it
+impl<B: Send + 'static> Request<'_, B> {
+    /// Starts a prepared send, receive or collective, or starts one again once a wait or a test has found it
     /// over. Between two runs its [`buffer`](Self::buffer) may be read and changed.
     #[inline]
     pub fn start(&mut self) -> Result<()> {
@@ -22,16 +23,32 @@ impl<B: Buffer> Request<'_, B> {
             return Err(Error::Misuse("the request is still under way"));
         }
         let Some(Owned { buffer, recipe: Some(recipe), .. }) = &mut self.buffer else {
-            return Err(Error::Misuse("only a send or a receive can be started again"));
+            return Err(Error::Misuse(
+                "only a send, a receive or a collective can be started again",
+            ));
         };
         let loan = self.worker.loan();
         self.state = match *recipe {
-            Recipe::Send(envelope) => {
+            Recipe::Collective(ref call, describe) => {
+                let (buffers, (group, collective)) = (describe(buffer.get()), &**call);
+                // SAFETY: the request gives no access to its buffers while it is pending.
+                let started = unsafe {
+                    crate::collective::start(
+                        self.worker,
+                        group,
+                        collective,
+                        buffers,
+                        Mode::NonBlocking,
+                    )
+                };
+                started.map_or_else(|error| State::over(Err(error)), State::Pending)
+            }
+            Recipe::Send(envelope, describe) => {
                 let (data, loan) = (
-                    source_of(buffer.get()),
+                    describe(buffer.get()),
                     if loan == Loan::Firm { Loan::Cancellable } else { loan },
                 );
-                // SAFETY: the request gives no access to its buffer while it is pending.
+                // SAFETY: as above.
                 let started = self
                     .worker
                     .with(|core| unsafe { core.send(envelope, data, Mode::NonBlocking, loan) })?;

@@ -9,8 +9,8 @@ use byway_pml::{Access, Action, Entered, Loan, Mode, OpId, Started};
 use super::{Request, State, status_of_access};
 use crate::transport::{AnyBtl, Core, Worker};
 use crate::{
-    Envelope, Error, Number, Op, Operands, Pattern, Place, RemoteWindow, Result, Source, Status,
-    Target,
+    Borrowed, Collective, Element, Envelope, Error, Group, Number, Op, Operands, Pattern, Place,
+    RemoteWindow, Result, Source, Status, Target,
 };
 
 /// The longest list that is kept for the next scope.
@@ -159,6 +159,21 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         // SAFETY: the buffer is borrowed, and unreadable, until the scope has taken the outcome.
         let id = unsafe { entered.core().receive(pattern, landing.0, self.worker.loan())? };
         Ok(self.track(entered, id))
+    }
+
+    /// Starts a [`collective`](crate::Endpoint::collective).
+    pub fn collective<T: Element>(
+        &'scope self,
+        group: &Group,
+        collective: &Collective<T>,
+        buffers: impl Borrowed<'scope, T>,
+    ) -> Result<Request<'scope>> {
+        let (call, buffers) = (collective.untyped(), crate::collective::describe(buffers));
+        // SAFETY: the buffers are borrowed until the scope has taken the outcome.
+        let id = unsafe {
+            crate::collective::start(self.worker, group, call, buffers, Mode::NonBlocking)?
+        };
+        Ok(self.track(self.worker.enter()?, id))
     }
 
     /// Starts a [`put`](crate::Endpoint::put).

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use byway::{Number, Op, Source, Target};
 use byway_btl::Convertor;
-use byway_pml::{Collective, Loan, Started};
+use byway_pml::{Buffers, Collective, CollectiveKind, Loan, Mode, Started};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -59,15 +59,25 @@ impl Group {
     fn start(
         &self,
         py: Python<'_>,
-        (collective, len, finish): (Collective, usize, Finish),
+        (collective, buffers, finish): (Collective, Buffers, Finish),
         timeout: Option<Timeout>,
     ) -> PyResult<Request> {
         let deadline = Deadline::after(timeout);
         // SAFETY: the buffers are contiguous, and the request keeps `finish`.
-        Request::start(py, (&self.link, deadline), (len, finish), move |core| unsafe {
-            core.collective(&self.group, collective, deadline.loan(Loan::Firm))
+        Request::start(
+            py,
+            (&self.link, deadline),
+            (buffers.output.remaining(), finish),
+            move |core| unsafe {
+                core.collective(
+                    &self.group,
+                    &collective,
+                    buffers,
+                    (Mode::Blocking, deadline.loan(Loan::Firm)),
+                )
                 .map(Started::Pending)
-        })
+            },
+        )
     }
 
     fn reduce<T: Number>(
@@ -110,7 +120,11 @@ impl Group {
     /// Waits until every member has called it.
     #[pyo3(signature = (*, timeout=None))]
     fn start_barrier(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Request> {
-        self.start(py, (Collective::Barrier, 0, keeping(())), timeout)
+        self.start(
+            py,
+            (Collective::new(CollectiveKind::Barrier), Buffers::NONE, keeping(())),
+            timeout,
+        )
     }
 
     /// Copies the array of the member `root` into every other member's.
@@ -125,7 +139,15 @@ impl Group {
         let is_filled = root != self.group.rank();
         let array = Array::on_host(data, is_filled, COLLECTIVE)?;
         let (data, finish) = flatten(py, array, is_filled);
-        self.start(py, (Collective::Broadcast { root, data }, data.remaining(), finish), timeout)
+        self.start(
+            py,
+            (
+                Collective { root, ..Collective::new(CollectiveKind::Broadcast) },
+                Buffers { input: None, output: data },
+                finish,
+            ),
+            timeout,
+        )
     }
 
     /// Fills `out` with each member's `part`, in order of rank.
@@ -137,12 +159,16 @@ impl Group {
         timeout: Option<Timeout>,
     ) -> PyResult<Request> {
         let (py, part) = (part.py(), Array::on_host(part, false, COLLECTIVE)?);
-        let (dtype, (part, _until_it_has_started)) =
-            (part.layout().dtype, flatten(py, part, false));
+        let (dtype, (part, kept)) = (part.layout().dtype, flatten(py, part, false));
         let out = Array::on_host(out, true, COLLECTIVE)?;
         dtype.check_matches(out.layout().dtype)?;
         let (all, finish) = flatten(py, out, true);
-        self.start(py, (Collective::Allgather { part, all }, all.remaining(), finish), timeout)
+        let finish = Box::new(move |status| {
+            drop(kept);
+            finish(status)
+        });
+        let buffers = Buffers { input: Some(part), output: all };
+        self.start(py, (Collective::new(CollectiveKind::Allgather), buffers, finish), timeout)
     }
 
     /// Replaces each element of an array with all members' values for it, combined in order of rank.

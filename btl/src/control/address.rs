@@ -188,6 +188,11 @@ impl Address {
         self.host() == other.host() || [self.host(), other.host()].contains(&Host::UNKNOWN)
     }
 
+    /// A number that such endpoints have in common. It is 0 for any that has no `/proc`.
+    pub fn host_id(&self) -> u64 {
+        self.host().0
+    }
+
     /// Which endpoint this is.
     pub fn incarnation(&self) -> Incarnation {
         Incarnation(self.0.incarnation.get())

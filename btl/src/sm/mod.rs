@@ -117,6 +117,7 @@ fn attributes() -> Attributes {
     attributes.bandwidth = 20_000_000_000;
     attributes.exclusivity = 200;
     attributes.is_network = false;
+    attributes.shares_memory = true;
     attributes.rdma = Some(rdma);
     attributes
 }

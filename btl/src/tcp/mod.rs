@@ -63,6 +63,7 @@ impl Tcp {
             bandwidth: 1_250_000_000,
             exclusivity: 50,
             is_network: true,
+            shares_memory: false,
             endurance: watch::ENDURANCE,
             rdma: None,
         };

@@ -87,6 +87,7 @@ impl<const KEY: usize> Mock<KEY> {
             bandwidth: 1_000_000_000,
             exclusivity: 220,
             is_network: true,
+            shares_memory: false,
             endurance: Duration::MAX,
             rdma: (quirks.put || quirks.get).then_some(Rdma {
                 segment_len: Segment::<[u8; KEY]>::LEN,

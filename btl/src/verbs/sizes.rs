@@ -186,6 +186,7 @@ impl Sizes {
             bandwidth: self.bandwidth.unwrap_or(NOMINAL_BANDWIDTH),
             exclusivity: 150,
             is_network: true,
+            shares_memory: false,
             endurance: device.port().endurance(),
             rdma: Some(Rdma {
                 segment_len: VerbsSegment::LEN,

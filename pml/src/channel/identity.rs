@@ -74,6 +74,16 @@ impl Channel {
 }
 
 impl Channels {
+    /// A number that endpoints have in common if they share a kernel and a network namespace. The host's name is in
+    /// it too, since hosts that were restored from one snapshot may differ in nothing else.
+    pub fn host(&self) -> u64 {
+        let hash = blake3::Hasher::new()
+            .update(&self.address().host_id().to_le_bytes())
+            .update(this_host().as_bytes())
+            .finalize();
+        u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
+    }
+
     /// As [`Channel::who`], for a peer that may have gone.
     pub fn who(&mut self, peer: Peer) -> String {
         let given = self.peers.channel(peer).and_then(|channel| channel.identity.as_ref());

@@ -4,7 +4,7 @@
 //! the number of such groups that the endpoint has used before. A member's `n`th group therefore meets
 //! only the others' `n`th, and what a failed one leaves behind matches nothing.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use foldhash::HashSet;
@@ -13,11 +13,10 @@ use zerocopy::IntoBytes;
 use crate::channel::Channels;
 use crate::types::{Error, Peer, Result};
 
-/// The bit of a tag that marks a notice. The other bits are the group's key.
-pub const NOTICE: u64 = 1;
-/// The bit of a key that is made of nonces, so that no choice of id can lead to one.
-const FROM_NONCES: u64 = 2;
-const CLASH: Error = Error::Misuse("two threads made collectives on one group at once");
+/// The low bits of a tag, which tell a group's calls and their strands apart. The rest are its key.
+pub const CALL_BITS: u64 = 0xffff;
+/// The bit of a key that is made of a caller's words, so that no choice of id can lead to one.
+const FROM_WORDS: u64 = CALL_BITS + 1;
 
 /// A member's place in a group, from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,30 +28,25 @@ impl std::fmt::Display for Rank {
     }
 }
 
-/// Peers in an order that they all agree on, one of which is this endpoint.
+/// Peers in an order that they all agree on, one of which is this endpoint. A clone is the same group.
 ///
-/// One thread at a time makes collectives on a group. Once one has timed out or failed, the group
-/// refuses more, and the other members learn of it in theirs. Make another, under any id.
-#[derive(Debug)]
+/// Every member starts the same collectives on it, in the same order. Once one has timed out or failed, the group
+/// refuses more, and the other members learn of it in theirs.
+#[derive(Clone, Debug)]
 pub struct Group(Arc<Shared>);
 
-/// What a group and the call that is running on it both keep.
 #[derive(Debug)]
-pub struct Shared {
+struct Shared {
     members: Vec<Peer>,
     rank: Rank,
-    /// A job's own group has none.
+    /// Only a group that the user has made from peers has one.
     id: Option<u32>,
-    /// Fixed by the first call.
+    /// Fixed when it is first needed, unless the group was made from another.
     key: OnceLock<u64>,
     /// Kept until the members have met.
     newcomer: Mutex<Option<Arc<Newcomer>>>,
-    calls: AtomicU32,
-    is_in_call: AtomicBool,
-    /// What every call now gives, since one was left part-way.
-    failure: OnceLock<Error>,
-    /// The engine's count of lost peers when none of them was last found to be a member.
-    losses_seen: AtomicU64,
+    /// The place of its membership in its endpoint's engine.
+    slot: OnceLock<usize>,
 }
 
 /// A group whose members have yet to meet. If there are two alike, the members cannot tell which of
@@ -81,12 +75,12 @@ impl Newcomer {
 pub fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
     let hash = blake3::hash(Vec::from_iter(words).as_bytes());
     u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
-        & !(NOTICE | FROM_NONCES)
+        & !(CALL_BITS | FROM_WORDS)
 }
 
 /// The group of a job's ranks, of which an endpoint has one. It needs no id.
 pub fn job_group(members: Vec<Peer>, rank: Rank) -> Result<Group> {
-    Shared::checked(members, rank).map(|shared| Group(shared.into()))
+    Group::checked(members, rank, None, None)
 }
 
 /// How a peer was lost, if it was.
@@ -95,146 +89,113 @@ pub fn loss_of(channels: &mut Channels, peer: Peer) -> Option<Error> {
 }
 
 impl Group {
-    /// A group in which this endpoint is `members[rank]`. Every member gives the same id and the
-    /// same members, in the same order. Its first collective waits for all of them.
+    /// A group in which this endpoint is `members[rank]`, for peers that are in no group yet. Every member gives
+    /// the same id and the same members, in the same order.
     ///
     /// An id can be used again. It only has to tell apart the groups with the same members that are
     /// made before any of them has been used; if it does not, their collectives fail.
     pub fn new(id: u32, members: Vec<Peer>, rank: Rank) -> Result<Self> {
-        let newcomer = Some(Newcomer::register(id, &members)).into();
-        Ok(Self(Shared { id: Some(id), newcomer, ..Shared::checked(members, rank)? }.into()))
+        Self::checked(members, rank, Some(id), None)
     }
 
-    /// The same members, under a key that is made of these words.
-    pub(super) fn with_key_from(&self, words: impl Iterator<Item = u64>) -> Self {
-        let key = (digest(words) | FROM_NONCES).into();
-        Self(Shared { key, ..Shared::unchecked(self.0.members.clone(), self.0.rank) }.into())
+    fn checked(members: Vec<Peer>, rank: Rank, id: Option<u32>, key: Option<u64>) -> Result<Self> {
+        if HashSet::from_iter(&members).len() < members.len() {
+            return Err(Error::Misuse("a group cannot have the same member twice"));
+        }
+        u32::try_from(members.len()).map_err(|_| Error::Misuse("the group is too large"))?;
+        let newcomer = id.map(|id| Newcomer::register(id, &members)).into();
+        let (key, slot) = (key.map_or_else(OnceLock::new, OnceLock::from), OnceLock::new());
+        let group = Self(Shared { members, rank, id, key, newcomer, slot }.into());
+        group.peer(rank).map(|_| group)
     }
 
-    pub(super) fn shared(&self) -> &Arc<Shared> {
-        &self.0
+    /// The members that have these ranks, and this endpoint's place among them.
+    pub(super) fn select(&self, ranks: &[Rank]) -> Result<(Vec<Peer>, Rank)> {
+        let members = ranks.iter().map(|&rank| self.peer(rank)).collect::<Result<_>>()?;
+        let place = ranks.iter().position(|&rank| rank == self.rank());
+        let place =
+            place.ok_or(Error::Misuse("a new group must include the member that makes it"))?;
+        Ok((members, Rank(place as u32)))
+    }
+
+    /// A group whose key is this [`digest`], or one that is like no other if it `is_from_words` of a caller's.
+    pub(super) fn keyed(
+        (members, rank): (Vec<Peer>, Rank),
+        key: u64,
+        is_from_words: bool,
+    ) -> Result<Self> {
+        Self::checked(members, rank, None, Some(if is_from_words { key | FROM_WORDS } else { key }))
     }
 
     /// This endpoint's rank.
+    #[inline]
     pub fn rank(&self) -> Rank {
         self.0.rank
     }
 
     /// The number of members.
+    #[inline]
     pub fn size(&self) -> u32 {
-        self.0.size() as u32
+        self.0.members.len() as u32
     }
 
     /// The members, in order of rank.
+    #[inline]
     pub fn members(&self) -> &[Peer] {
         &self.0.members
     }
 
     /// The member of a rank.
+    #[inline]
     pub fn peer(&self, rank: Rank) -> Result<Peer> {
-        self.0.peer(rank)
+        let member = self.members().get(rank.0 as usize).copied();
+        member.ok_or_else(|| Error::UnknownRank { rank: rank.0, size: self.size() })
     }
 
     /// The rank of a member.
     pub fn rank_of(&self, peer: Peer) -> Option<Rank> {
-        self.0.rank_of(peer)
-    }
-}
-
-impl Shared {
-    fn checked(members: Vec<Peer>, rank: Rank) -> Result<Self> {
-        if HashSet::from_iter(&members).len() < members.len() {
-            return Err(Error::Misuse("a group cannot have the same member twice"));
-        }
-        u32::try_from(members.len()).map_err(|_| Error::Misuse("the group is too large"))?;
-        let shared = Self::unchecked(members, rank);
-        shared.peer(rank).map(|_| shared)
-    }
-
-    fn unchecked(members: Vec<Peer>, rank: Rank) -> Self {
-        let (id, key, newcomer, calls, is_in_call, failure, losses_seen) = Default::default();
-        Self { members, rank, id, key, newcomer, calls, is_in_call, failure, losses_seen }
-    }
-
-    /// The id that the user chose, if any. Such a group's members meet before its first call.
-    pub fn id(&self) -> Option<u32> {
-        self.id
-    }
-
-    pub fn key(&self) -> Option<u64> {
-        self.key.get().copied()
-    }
-
-    pub fn key_or(&self, first: impl FnOnce() -> u64) -> u64 {
-        *self.key.get_or_init(first)
-    }
-
-    pub fn size(&self) -> usize {
-        self.members.len()
-    }
-
-    /// The member of a rank that is taken modulo the size.
-    pub fn member(&self, rank: usize) -> Peer {
-        self.members[rank % self.size()]
-    }
-
-    pub fn peer(&self, rank: Rank) -> Result<Peer> {
-        let member = self.members.get(rank.0 as usize).copied();
-        member.ok_or(Error::UnknownRank { rank: rank.0, size: self.size() as u32 })
-    }
-
-    pub fn rank_of(&self, peer: Peer) -> Option<Rank> {
         // In a job, a peer's slot is its rank.
-        let guess = Some(peer.index().0 as usize).filter(|&at| self.members.get(at) == Some(&peer));
-        let found = guess.or_else(|| self.members.iter().position(|&member| member == peer));
+        let guess =
+            Some(peer.index().0 as usize).filter(|&at| self.members().get(at) == Some(&peer));
+        let found = guess.or_else(|| self.members().iter().position(|&member| member == peer));
         found.map(|index| Rank(index as u32))
     }
 
-    /// Claims the group for a call, and gives the call's number.
-    pub fn begin_call(&self) -> Result<u32> {
-        if self.is_in_call.swap(true, Ordering::Acquire) {
-            return Err(self.failure.get_or_init(|| CLASH).clone());
-        }
-        // Only now is a failure of the call before this one sure to show.
-        if let Some(failure) = self.failure.get() {
-            self.is_in_call.store(false, Ordering::Release);
-            return Err(failure.clone());
-        }
-        Ok(self.calls.fetch_add(1, Ordering::Relaxed))
+    pub(super) fn id(&self) -> Option<u32> {
+        self.0.id
     }
 
-    /// Lets go of the group, and says whether the call had it to itself.
-    pub fn end_call(&self) -> bool {
-        self.is_in_call.store(false, Ordering::Release);
-        self.failure.get() != Some(&CLASH)
+    pub(super) fn key(&self) -> Option<u64> {
+        self.0.key.get().copied()
     }
 
-    /// Has every later call give `failure`, unless there is an earlier one.
-    pub fn close(&self, failure: Error) {
-        // A group that is over is no twin of the one that replaces it.
-        let _ = (self.settle(), self.failure.set(failure));
+    pub(super) fn key_or(&self, first: impl FnOnce() -> u64) -> u64 {
+        *self.0.key.get_or_init(first)
+    }
+
+    #[inline]
+    pub(super) fn slot(&self) -> &OnceLock<usize> {
+        &self.0.slot
+    }
+
+    #[inline]
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether there is no clone of it.
+    pub(super) fn is_last(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
     }
 
     /// Notes that the members have met or cannot, and fails if the group had a twin until now.
-    pub fn settle(&self) -> Result<()> {
-        let newcomer = self.newcomer.lock().unwrap_or_else(PoisonError::into_inner).take();
+    pub(super) fn settle(&self) -> Result<()> {
+        let newcomer = self.0.newcomer.lock().unwrap_or_else(PoisonError::into_inner).take();
         match newcomer.is_some_and(|it| it.has_twin.load(Ordering::Relaxed)) {
             true => Err(Error::Misuse(
                 "two new groups have the same id and the same members; give each an id of its own",
             )),
             false => Ok(()),
         }
-    }
-
-    /// How some member was lost, if any was.
-    pub fn lost_member(&self, channels: &mut Channels) -> Option<Error> {
-        if self.losses_seen.load(Ordering::Relaxed) == channels.losses() {
-            return None;
-        }
-        let loss = self.members.iter().find_map(|&peer| loss_of(channels, peer));
-        if loss.is_none() {
-            self.losses_seen.store(channels.losses(), Ordering::Relaxed);
-        }
-        loss
     }
 }

@@ -1,242 +1,408 @@
 //! Collectives, as schedules of messages that no user receive can match.
 //!
-//! Every member of a group must make the same calls in the same order. A call is one operation, but
-//! for an allreduce. That ends its operation whenever values must be combined, since the user's code
-//! never runs inside the engine, and is then continued by a new one.
+//! Every member of a group starts the same calls in the same order, so each call has a number, which is in the tags
+//! of its messages. A call is one operation. Its arguments become a [`Shape`], the [schedule]s for that are run by
+//! [strand]s, and a [notice] tells every member if it fails. Call 0 is the group's *introduction*, in which the
+//! members learn who shares a [host](hosts).
 
 mod call;
+mod collective;
 mod group;
+mod hosts;
+mod membership;
+mod notice;
 mod schedule;
+mod shape;
+mod signature;
+mod span;
+mod strand;
+mod tuning;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Instant;
 
-use byway_btl::{Btl, Convertor};
-use foldhash::HashMap;
+use byway_btl::{Btl, Convertor, Target};
 use slab::Slab;
 
-pub use self::call::Lower;
-use self::call::{Call, OUT_OF_STEP, Stop};
+use self::call::{Call, Progress, Strands};
+pub use self::collective::{Buffers, Collective, CollectiveKind, Parts};
+use self::group::CALL_BITS;
 pub use self::group::{Group, Rank, job_group};
-use self::group::{NOTICE, digest};
-pub use self::schedule::Collective;
-use self::schedule::{Schedule, Step};
-use crate::channel::{Base, Channels};
-use crate::op::{Continuation, Layer, Loan};
-use crate::tag::Messages;
-use crate::types::{Context, Error, OpId, Peer, Result};
+use self::hosts::{Hosts, Seat};
+pub use self::membership::Memberships;
+use self::notice::{Fault, Notice};
+use self::shape::Shape;
+pub use self::strand::Lower;
+use self::tuning::CALLS;
+use crate::channel::Base;
+use crate::gpu::Fence;
+use crate::op::{Continuation, Layer, Loan, Ops};
+use crate::tag::{Messages, Mode};
+use crate::types::{Context, Error, OpId, Peer, Result, Violation};
+use crate::wire::{Body, GARBLED};
 
 /// The failed groups whose late messages are still looked for.
 const MAX_FAILED: usize = 64;
+/// Idle strands that keep more than this give it back after a lull.
+const WORTH_SHRINKING: usize = 4 << 20;
 
 /// An endpoint's collective calls, and what it remembers of its groups.
 #[derive(Default)]
 pub struct Collectives {
     calls: Slab<Call>,
-    /// How many groups it has used, by the digest of their id and members.
-    generations: HashMap<u64, u64>,
+    pub memberships: Memberships,
+    /// Those of calls that have ended, so that steady traffic allocates nothing.
+    #[expect(clippy::vec_box, reason = "a call takes and returns them without moving them")]
+    spare: Vec<Box<Strands>>,
     /// The keys of the latest groups that failed.
     failed: VecDeque<u64>,
 }
 
-/// Who the members are, in terms that every endpoint shares.
-fn identities_in(channels: &mut Channels, group: &Group) -> Result<Vec<u64>> {
-    let identity = |&peer| Ok(zerocopy::transmute!(channels.incarnation_of(peer)?));
-    group.members().iter().map(identity).collect()
-}
-
 impl Collectives {
-    /// Starts a call.
+    /// Starts a call. If its arguments are refused, a call that says so takes its place.
     ///
     /// # Safety
-    /// The buffers must be lent until the call is over, or has been [left](Self::leave).
+    /// The buffers must be lent until the call has an outcome.
+    #[inline]
     pub unsafe fn start<B: Btl>(
         &mut self,
         lower: &mut Lower<B>,
-        group: &Group,
-        collective: Collective,
-        loan: Loan,
+        (group, collective): (&Group, &Collective),
+        buffers: Buffers,
+        (mode, loan): (Mode, Loan),
     ) -> Result<OpId> {
-        let (shared, size) = (group.shared(), group.members().len());
-        match collective {
-            Collective::Broadcast { data: a @ b, .. }
-            | Collective::Allgather { part: a, all: b }
-            | Collective::Allreduce { data: a, theirs: b }
-                if a.is_on_gpu() || b.is_on_gpu() =>
-            {
-                return Err(Error::Misuse("a collective does not take GPU memory"));
-            }
-            Collective::Broadcast { root, .. } => _ = group.peer(root)?,
-            Collective::Allgather { part, all }
-                if Some(all.remaining()) != part.remaining().checked_mul(size) =>
-            {
-                return Err(Error::Misuse(
-                    "an allgather needs room for exactly one part from each member",
-                ));
-            }
-            _ => {}
+        let slot = self.enter(lower, group)?;
+        let fences = |shape: Shape| {
+            // SAFETY: the buffers are lent.
+            let before = |buffer: Option<Convertor>| {
+                buffer.map_or(Ok(None), |it| unsafe { Fence::before(it) })
+            };
+            let fences = shape
+                .is_staged
+                .then(|| Ok::<_, Error>([before(buffers.input)?, before(Some(buffers.output))?]));
+            Ok((fences.transpose()?, shape))
+        };
+        let (fences, shape) = Shape::new(group, collective, &buffers)
+            .and_then(fences)
+            .inspect_err(|_| self.refuse(lower, group))?;
+        let (id, index) = self.add(lower.base, slot, (shape, buffers), loan);
+        let call = &mut self.calls[index];
+        (call.combiner, call.is_blocking) = (collective.combiner.clone(), mode == Mode::Blocking);
+        self.memberships[slot].is_busy = call.is_blocking;
+        let Base { gpus, ops, .. } = lower.base;
+        fences.into_iter().flatten().for_each(|fence| gpus.order(ops, id, fence));
+        if ops[id].is_ready() {
+            self.resume(lower, (id, index));
         }
-        let is_new = shared.key().is_none();
-        let name = is_new.then(|| identities_in(&mut lower.base.channels, group)).transpose()?;
-        let number = shared.begin_call()?;
-        let mut schedule =
-            Schedule { steps: VecDeque::new(), rank: group.rank().0 as usize, size, signature: 0 };
-        let key = shared.key_or(|| self.next_key(lower, name.unwrap_or_default(), shared.id()));
-        let own = is_new.then(|| lower.base.channels.own_peer().and_then(|own| group.rank_of(own)));
-        if is_new && shared.id().is_some() {
-            // No data is sent until every member has come, so one that comes late gets nothing that
-            // was meant for an attempt which has been given up. Nor is any sent until no member has
-            // found a twin of the group.
-            schedule.add(Collective::Barrier);
-            schedule.steps.push_back(Step::Settle);
-            schedule.add(Collective::Barrier);
-        }
-        schedule.signature = u64::from(number) << 32 | u64::from(collective.code());
-        schedule.add(collective);
-        if let Collective::Allgather { part, mut all } = collective {
-            // SAFETY: the caller lends both buffers, and the part fits.
-            unsafe { all.slice(0, part.remaining()).copy_from(part) };
-        }
-        let rank = own.flatten().unwrap_or(group.rank());
-        let mut call = Call::new(shared.clone(), (rank.0 as usize, key), schedule.steps);
-        if own.is_some_and(|own| own != Some(group.rank())) {
-            call.give_up(
-                lower,
-                Error::Misuse("the member at the group's rank is not this endpoint"),
-            );
-        }
-        let index = self.calls.insert(call);
-        Ok(self.run(lower, index, loan))
+        Ok(id)
     }
 
-    /// Goes on with an allreduce whose caller has combined the values.
-    pub fn proceed<B: Btl>(
+    /// Has the other members learn that this one will not make their next call, unless none of them does.
+    #[cold]
+    pub fn refuse<B: Btl>(&mut self, lower: &mut Lower<B>, group: &Group) {
+        let (call, terms) =
+            (Collective::new(CollectiveKind::Refused), (Mode::NonBlocking, Loan::Firm));
+        // SAFETY: it has no buffer.
+        if let Ok(id) = unsafe { self.start(lower, (group, &call), Buffers::NONE, terms) } {
+            lower.base.ops.forget(id);
+        }
+    }
+
+    /// The slot of a group's membership, unless no call can start on it.
+    #[inline]
+    fn enter<B: Btl>(&mut self, lower: &mut Lower<B>, group: &Group) -> Result<usize> {
+        let slot = self.memberships.find(group).map_or_else(|| self.join(lower, group), Ok)?;
+        let membership = &mut self.memberships[slot];
+        if let Some(error) = membership.refusal() {
+            return Err(error.clone());
+        }
+        let (from, error) = match membership.lost_member(&mut lower.base.channels) {
+            Some(loss) => (membership.next_call, loss),
+            // The members could not tell which of the two goes with which of theirs.
+            None if membership.is_busy => (
+                membership.next_call - 1,
+                Error::Misuse("two threads made collectives on one group at once"),
+            ),
+            None => return Ok(slot),
+        };
+        self.fail(lower.base, lower.messages, (slot, from), &error);
+        Err(error)
+    }
+
+    /// Makes the membership of a group that is being used for the first time, and starts its introduction.
+    #[cold]
+    fn join<B: Btl>(&mut self, lower: &mut Lower<B>, group: &Group) -> Result<usize> {
+        self.discard_leftovers(lower.base, lower.messages);
+        let slot = self.memberships.add(&mut lower.base.channels, group)?;
+        let own = lower.base.channels.own_peer().and_then(|own| group.rank_of(own));
+        if own != Some(group.rank()) {
+            let error = Error::Misuse("the member at the group's rank is not this endpoint");
+            self.fail(lower.base, lower.messages, (slot, 0), &error);
+            return Err(error);
+        }
+        let membership = &mut self.memberships[slot];
+        membership.seats = vec![Seat::of(&lower.base.channels, lower.rails); group.members().len()];
+        // The membership keeps the seats where they are until the introduction has ended.
+        let buffers =
+            Buffers { input: None, output: Target::from(&mut membership.seats).into_convertor() };
+        let (key, shape) = (
+            membership.key,
+            Shape::new(group, &Collective::new(CollectiveKind::Allgather), &buffers)?,
+        );
+        let (id, index) = self.add(lower.base, slot, (shape, buffers), Loan::Firm);
+        lower.base.ops.forget(id);
+        while let Some((teller, notice)) = self.memberships.take_early(key) {
+            self.heed(lower.base, lower.messages, slot, (teller, notice));
+        }
+        self.resume(lower, (id, index));
+        Ok(slot)
+    }
+
+    /// Adds a group's next call, and gives its operation and its index.
+    #[inline]
+    fn add(
         &mut self,
-        lower: &mut Lower<B>,
-        group: &Group,
+        base: &mut Base,
+        slot: usize,
+        (shape, buffers): (Shape, Buffers),
         loan: Loan,
-    ) -> Result<OpId> {
-        let index = self.call_on(group).filter(|&index| self.calls[index].operation.is_none());
-        Ok(self.run(lower, index.ok_or(OUT_OF_STEP)?, loan))
-    }
-
-    fn call_on(&self, group: &Group) -> Option<usize> {
-        self.calls
-            .iter()
-            .find(|(_, call)| Arc::ptr_eq(&call.group, group.shared()))
-            .map(|(index, _)| index)
-    }
-
-    fn run<B: Btl>(&mut self, lower: &mut Lower<B>, index: usize, loan: Loan) -> OpId {
-        let id = lower.base.ops.start_with(
+    ) -> (OpId, usize) {
+        let (membership, entry) = (&mut self.memberships[slot], self.calls.vacant_entry());
+        let (index, number) = (entry.key(), membership.next_call);
+        let id = base.ops.start_with(
             (Peer::ANY, Convertor::EMPTY, loan),
             Some(Continuation(Layer::Coll, index)),
         );
-        self.calls[index].operation = Some(id);
-        self.resume(lower, (id, index));
-        id
+        membership.next_call += 1;
+        membership.calls.push_back((number, id));
+        let (strands, progress) = (self.spare.pop().unwrap_or_default(), Progress::default());
+        entry.insert(Call {
+            slot,
+            number,
+            shape,
+            buffers,
+            combiner: None,
+            is_blocking: false,
+            strands,
+            progress,
+        });
+        (id, index)
     }
 
     /// Runs the continuation of an operation that is ready.
     pub fn resume<B: Btl>(&mut self, lower: &mut Lower<B>, (id, index): (OpId, usize)) {
         let call = &mut self.calls[index];
-        // SAFETY: whoever started the call lends its buffers, on the terms of this operation's loan.
-        match unsafe { call.run(lower, id) } {
-            Stop::Waiting => return,
-            Stop::Combine(they_are_lower) => {
-                call.operation = None;
-                lower.base.ops[id].replace_word(Some(they_are_lower.into()));
-            }
-            Stop::Over(outcome) => {
-                self.end(lower, index, outcome.is_err());
-                outcome.unwrap_or_else(|error| lower.base.ops[id].fail(error));
-            }
+        let membership = &mut self.memberships[call.slot];
+        let ran = match lower.base.ops[id].error() {
+            Some(error) => Err(error.clone()),
+            None if !membership.admits(call.number) => Ok(false),
+            // SAFETY: whoever started the call lends its buffers, on the terms of this operation's loan.
+            None => unsafe { call.run(lower, membership, id) },
+        };
+        let is_over = ran.unwrap_or_else(|error| {
+            self.fail_call(lower.base, lower.messages, (id, index), error);
+            self.calls[index].has_drained(lower.base, id)
+        });
+        if is_over {
+            self.end(lower.base, lower.messages, (id, index));
         }
-        lower.base.ops.complete(id);
     }
 
-    fn end<B: Btl>(&mut self, lower: &mut Lower<B>, index: usize, mut has_failed: bool) {
+    #[inline]
+    fn end(&mut self, base: &mut Base, messages: &mut Messages, (id, index): (OpId, usize)) {
         let mut call = self.calls.remove(index);
-        if !call.group.end_call() {
-            // Another thread has broken in, so the partners must hear that no more calls will come.
-            call.give_up(lower, OUT_OF_STEP);
-            has_failed = true;
+        let (slot, membership) = (call.slot, &mut self.memberships[call.slot]);
+        membership.is_busy &= !call.is_blocking;
+        membership.doubt = None;
+        if call.number == 0 {
+            membership.hosts = Hosts::new(&std::mem::take(&mut membership.seats));
         }
-        if has_failed {
-            self.failed.push_front(call.key());
-            self.failed.truncate(MAX_FAILED);
-            self.discard_leftovers(lower);
+        let place = membership.calls.iter().position(|it| it.1 == id);
+        membership.calls.remove(place.expect("a call is listed until it ends"));
+        if place == Some(0) {
+            // It may be the turn of later ones now.
+            let next = membership.calls.iter().take(CALLS as usize);
+            next.for_each(|&(_, later)| base.ops.settle(later));
+        }
+        if let Some(combiner) = call.combiner.take().filter(|it| it.kernel().is_none()) {
+            base.ops.drop_later(Box::new(combiner));
+        }
+        if self.spare.len() < CALLS as usize {
+            self.spare.push(call.into_strands());
+        }
+        base.ops.complete(id);
+        if membership.closed.is_some() {
+            self.bury(base, messages, slot);
         }
     }
 
     /// Fails a call with [`Error::Cancelled`], and so closes its group. If it `may_cut` its messages
     /// short, their buffers are recalled.
-    pub fn cancel<B: Btl>(&mut self, lower: &mut Lower<B>, index: usize, may_cut: bool) {
-        let call = &mut self.calls[index];
-        call.give_up(lower, Error::Cancelled);
-        may_cut.then(|| call.abandon(lower.base, lower.messages));
+    pub fn cancel(
+        &mut self,
+        base: &mut Base,
+        messages: &mut Messages,
+        (id, index): (OpId, usize),
+        may_cut: bool,
+    ) {
+        self.fail_call(base, messages, (id, index), Error::Cancelled);
+        may_cut.then(|| self.calls[index].abandon(base, messages));
+        base.ops.settle(id);
     }
 
-    /// Closes a group and tells its members, unless a call on it is in the engine's hands. An allreduce
-    /// that waits for its caller to combine values ends.
+    /// Closes a group from its next call on, and tells its members.
     pub fn leave<B: Btl>(&mut self, lower: &mut Lower<B>, group: &Group) {
-        let index = self.call_on(group).or_else(|| {
-            let (shared, rank) = (group.shared(), group.rank().0 as usize);
-            let key = shared.key().filter(|_| shared.begin_call().is_ok())?;
-            Some(self.calls.insert(Call::new(shared.clone(), (rank, key), VecDeque::new())))
-        });
-        if let Some(index) = index.filter(|&index| self.calls[index].operation.is_none()) {
-            self.calls[index].give_up(lower, OUT_OF_STEP);
-            self.end(lower, index, true);
+        if let Ok(slot) = self.enter(lower, group) {
+            let from = self.memberships[slot].next_call;
+            self.fail(lower.base, lower.messages, (slot, from), &Fault::OutOfStep.error());
         }
+    }
+
+    #[cold]
+    fn fail_call(
+        &mut self,
+        base: &mut Base,
+        messages: &mut Messages,
+        (id, index): (OpId, usize),
+        error: Error,
+    ) {
+        let Call { slot, number, .. } = self.calls[index];
+        base.ops[id].fail(error.clone());
+        self.fail(base, messages, (slot, number), &error);
+    }
+
+    /// Closes a group from some call on, for a reason that has arisen here.
+    #[cold]
+    fn fail(
+        &mut self,
+        base: &mut Base,
+        messages: &mut Messages,
+        (slot, from): (usize, u64),
+        error: &Error,
+    ) {
+        let membership = &self.memberships[slot];
+        // No call has begun while the introduction is under way, and the others might never come to end that.
+        let from = if membership.calls.front().is_some_and(|it| it.0 == 0) { 0 } else { from };
+        let (notice, lasting) = Notice::of(&membership.group, (membership.key, from), error);
+        self.close(base, messages, slot, notice, [error, &lasting]);
+    }
+
+    /// Takes a notice from a peer.
+    pub fn hear(
+        &mut self,
+        base: &mut Base,
+        messages: &mut Messages,
+        teller: Peer,
+        body: Body,
+    ) -> Result<(), Violation> {
+        let notice = Notice::read(body).ok_or(GARBLED)?;
+        match self.memberships.with_key(notice.key) {
+            Some(slot) => self.heed(base, messages, slot, (teller, notice)),
+            None => self.memberships.keep_early(teller, notice),
+        }
+        Ok(())
+    }
+
+    fn heed(
+        &mut self,
+        base: &mut Base,
+        messages: &mut Messages,
+        slot: usize,
+        (teller, notice): (Peer, Notice),
+    ) {
+        let error = notice.error(&mut base.channels, &self.memberships[slot].group, teller);
+        self.close(base, messages, slot, notice, [&error; 2]);
+    }
+
+    /// Stops a group's calls from the notice's on, and passes the notice on, unless that has all been done. The calls
+    /// under way get the first error, and those that are yet to start the second.
+    fn close(
+        &mut self,
+        base: &mut Base,
+        messages: &mut Messages,
+        slot: usize,
+        notice: Notice,
+        [error, lasting]: [&Error; 2],
+    ) {
+        let membership = &mut self.memberships[slot];
+        let until = membership.closed.as_ref().map_or(u64::MAX, |it| it.0);
+        if until <= notice.call {
+            return;
+        }
+        (membership.closed, membership.doubt) = (Some((notice.call, lasting.clone())), None);
+        // A group that is over is no twin of the one that replaces it.
+        let _ = membership.group.settle();
+        notice.spread(&mut base.channels, &membership.group);
+        let error = if *error == Error::Cancelled { lasting } else { error };
+        for &(_, id) in membership.calls.iter().filter(|it| (notice.call..until).contains(&it.0)) {
+            let index = base.ops[id].index_in(Layer::Coll).expect("a call is listed until it ends");
+            base.ops[id].fail(error.clone());
+            self.calls[index].stop(base, messages);
+            base.ops.settle(id);
+        }
+        base.gpus.review_fences();
+        self.bury(base, messages, slot);
+    }
+
+    /// Discards the messages of a closed group, once none of its calls is left to take any.
+    fn bury(&mut self, base: &mut Base, messages: &mut Messages, slot: usize) {
+        let membership = &self.memberships[slot];
+        if membership.calls.is_empty() && membership.refusal().is_some() {
+            self.failed.push_front(membership.key);
+            self.failed.truncate(MAX_FAILED);
+            self.discard_leftovers(base, messages);
+        }
+    }
+
+    fn discard_leftovers(&self, base: &mut Base, messages: &mut Messages) {
+        if !self.failed.is_empty() {
+            messages.discard_all(base, |status, context| {
+                context == Context::COLLECTIVE && self.failed.contains(&(status.tag.0 & !CALL_BITS))
+            });
+        }
+    }
+
+    /// When [`expire`](Self::expire) next has something to do, if nothing arrives.
+    pub fn timer(&self) -> Option<Instant> {
+        (!self.calls.is_empty()).then(|| self.memberships.timer())?
+    }
+
+    /// Fails the calls that have waited too long since a member was lost, and says whether it found any.
+    #[inline]
+    pub fn expire(&mut self, base: &mut Base, messages: &mut Messages, now: Instant) -> bool {
+        if self.calls.is_empty() || base.channels.losses() == 0 {
+            return false;
+        }
+        let memberships = self.memberships.iter_mut();
+        let lost = Vec::from_iter(
+            memberships.filter_map(|(slot, it)| Some((slot, it.despair(&mut base.channels, now)?))),
+        );
+        for (slot, (from, loss)) in &lost {
+            self.fail(base, messages, (*slot, *from), loss);
+        }
+        !lost.is_empty()
+    }
+
+    /// The call of an operation, until that has ended.
+    pub fn call(&mut self, ops: &mut Ops, id: OpId) -> Option<&mut Call> {
+        Some(&mut self.calls[ops.continuation_of(id, Layer::Coll)?])
+    }
+
+    /// Whether [`shrink`](Self::shrink) is likely to free much.
+    pub fn is_oversized(&self) -> bool {
+        let kept = self.spare.iter().flat_map(|strands| strands.iter()).map(|it| it.size());
+        self.calls.is_empty() && kept.sum::<usize>() > WORTH_SHRINKING
+    }
+
+    /// Gives back the memory of a peak.
+    pub fn shrink(&mut self) {
+        self.spare.clear();
+        self.calls.shrink_to_fit();
     }
 
     /// How much it keeps for operations. That is 0 once all have ended.
     #[cfg(test)]
     pub fn leftovers(&self) -> usize {
         self.calls.len()
-    }
-
-    /// When [`expire`](Self::expire) next has something to do, if nothing arrives.
-    pub fn timer(&self) -> Option<Instant> {
-        self.calls.iter().filter_map(|(_, call)| call.timer()).min()
-    }
-
-    /// Looks for the calls that wait for a member who is missing, and says whether it found any.
-    pub fn expire(&mut self, base: &mut Base, messages: &mut Messages, now: Instant) -> bool {
-        self.calls
-            .iter_mut()
-            .fold(false, |found, (_, call)| call.review(base, messages, now) | found)
-    }
-
-    /// A new group of the same members, whose key is made of a nonce from each.
-    pub fn duplicate(channels: &mut Channels, group: &Group, nonces: &[u64]) -> Result<Group> {
-        // Members whose lists differ must not come to one key, whatever nonces they were given.
-        Ok(group.with_key_from(nonces.iter().copied().chain(identities_in(channels, group)?)))
-    }
-
-    /// The key of a group that is being used for the first time.
-    fn next_key<B: Btl>(
-        &mut self,
-        lower: &mut Lower<B>,
-        identities: Vec<u64>,
-        id: Option<u32>,
-    ) -> u64 {
-        self.discard_leftovers(lower);
-        let name = digest(identities.into_iter().chain([id.map_or(u64::MAX, u64::from)]));
-        let generation = self.generations.entry(name).or_default();
-        *generation += 1;
-        digest([name, *generation])
-    }
-
-    /// Discards the messages of failed groups, which no receive will ever take.
-    fn discard_leftovers<B: Btl>(&self, lower: &mut Lower<B>) {
-        if !self.failed.is_empty() {
-            let is_dead = |tag: u64| self.failed.contains(&(tag & !NOTICE));
-            lower.messages.discard_all(lower.base, |status, context| {
-                context == Context::COLLECTIVE && is_dead(status.tag.0)
-            });
-        }
     }
 }

@@ -129,7 +129,7 @@ impl Layers {
 
     /// Hands a fragment to the layer that it belongs to.
     fn route(&mut self, peer: Peer, header: &[u8], payload: Payload) -> Result<(), Violation> {
-        let Self { base, transfers, messages, origin, owner, .. } = self;
+        let Self { base, transfers, messages, origin, owner, collectives } = self;
         if let (Some((prefix, tag, data)), Payload::Here(bytes)) = (Eager::parse(header), payload) {
             let status = Status { source: peer, tag, len: bytes.len(), data };
             return messages.open_eager(base, prefix.context(), status, bytes);
@@ -176,6 +176,7 @@ impl Layers {
             | Body::Withdrawn { .. } => {
                 messages.hear((base, transfers), (peer, prefix.context()), body, bytes)?
             }
+            Body::Notice { .. } => collectives.hear(base, messages, peer, body)?,
             Body::Attached { op } => origin.hear_attached(base, peer, op, bytes)?,
             Body::Revoke { key } => origin.hear_revocation(base, peer, key),
             Body::Applied { cost } => origin.hear_applied(&mut base.ops, peer, cost)?,

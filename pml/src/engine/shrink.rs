@@ -33,11 +33,13 @@ impl Lull {
 
 impl<B: Btl> Engine<B> {
     pub(super) fn shrink_after_a_peak(&mut self) {
-        let (activity, Layers { base, messages, .. }, lull) =
+        let (activity, Layers { base, messages, collectives, .. }, lull) =
             (self.activity(), &self.layers, &mut self.lull);
         let freed = base.pool.freed();
-        let is_oversized =
-            base.ops.is_oversized() || messages.is_oversized() || freed >= WORTH_TRIMMING;
+        let is_oversized = base.ops.is_oversized()
+            || messages.is_oversized()
+            || collectives.is_oversized()
+            || freed >= WORTH_TRIMMING;
         let is_freeing = std::mem::replace(&mut lull.freed, freed) != freed;
         if !is_oversized || lull.shrunk_at == activity {
             lull.since = None;
@@ -50,13 +52,14 @@ impl<B: Btl> Engine<B> {
     }
 
     fn shrink(&mut self) {
-        let Layers { base, transfers, messages, origin, .. } = &mut self.layers;
+        let Layers { base, transfers, messages, origin, collectives, .. } = &mut self.layers;
         base.ops.shrink();
         base.channels.shrink();
         base.pool = Default::default();
         transfers.shrink();
         messages.shrink();
         origin.shrink();
+        collectives.shrink();
         // glibc keeps freed memory that lies below any block in use, unless it is asked.
         #[cfg(target_env = "gnu")]
         // SAFETY: it touches only memory that is free.

@@ -159,6 +159,7 @@ impl Side {
             Body::Room { op, sink: ours },
             Body::Skip { sink: op },
             Body::Declined { op },
+            Body::Notice { group: key.0, call: len as u64, rank: !0, fault: flag },
             Body::Report { read: !0, written: !0, accumulated: 0, moved, rail: flag },
         ];
         let (packed, digest) = (&self.key.1[..], key::digest(&far.key.1));

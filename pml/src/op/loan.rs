@@ -21,8 +21,6 @@ pub enum Loan {
 pub struct Lent(Convertor);
 
 impl Lent {
-    pub const EMPTY: Self = Self(Convertor::EMPTY);
-
     /// # Safety
     /// The buffer must be valid now, and until each operation that is started with it has an outcome.
     /// That of a receive must stay unread meanwhile. An injected send has no use for it after its start.

@@ -17,6 +17,9 @@ pub enum Notify {
     Wake(Waker),
     /// Another operation is released, and will take the outcome.
     Parent(OpRef),
+    /// Another operation, which waits for any of several and so is held by none, has its continuation run. It must
+    /// take the outcome before it ends.
+    Rouse(OpId),
     /// Nobody hears. The operation frees itself, and then drops what was keeping its buffer.
     Forget(Box<dyn Send>),
 }
@@ -105,6 +108,7 @@ impl Ops {
                 self.deferred.push(Deferred::Wake(waker));
             }
             Notify::Parent(parent) => self.release(parent),
+            Notify::Rouse(other) => self.settle(other),
             Notify::Forget(keep) => {
                 self.take(id);
                 self.drop_later(keep);

@@ -6,7 +6,10 @@ use super::buffer::{Buffer, noise};
 use super::messages::random_len;
 use super::operation::{Operation, Plan};
 use super::run::{World, peer};
-use crate::{Collective, Context, Error, Group, OpId, Pattern, Rank, Result, job_group};
+use crate::{
+    Buffers, Collective, CollectiveKind, Combiner, Context, Error, Group, Mode, Op, OpId, Pattern,
+    Rank, Result, job_group,
+};
 
 #[derive(Clone, Copy)]
 enum Call {
@@ -91,21 +94,24 @@ impl Team {
         let Some(mut operation) = self.members[rank].pending.take() else {
             let mut buffers = Vec::from([part(rank), all].map(Buffer::contiguous));
             buffers[1].bytes().fill(0);
-            let (data, mut room) = (buffers[0].convertor(), buffers[1].convertor());
-            let collective = match call {
-                Call::Barrier => Collective::Barrier,
-                Call::Broadcast(root) => Collective::Broadcast { root: Rank(root as u32), data },
-                Call::Allgather => Collective::Allgather { part: data, all: room },
-                Call::Allreduce => Collective::Allreduce {
-                    data,
-                    // SAFETY: the buffer is contiguous, so there is no description to outlive.
-                    theirs: unsafe { room.slice(0, data.remaining()) },
-                },
+            let (data, room) = (buffers[0].convertor(), buffers[1].convertor());
+            let (kind, root, input, output) = match call {
+                Call::Barrier => (CollectiveKind::Barrier, 0, None, data),
+                Call::Broadcast(root) => (CollectiveKind::Broadcast, root, None, data),
+                Call::Allgather => (CollectiveKind::Allgather, 0, Some(data), room),
+                Call::Allreduce => (CollectiveKind::Allreduce, 0, None, data),
             };
+            let (root, combiner) = (Rank(root as u32), Combiner::of(Op::<u8>::Xor).ok());
+            let collective = &Collective { root, combiner, ..Collective::new(kind) };
             let plan = Plan::random(&mut world.rng, self.fickleness);
             // SAFETY: the buffers' memory lasts as long as the run, and is read only to combine it.
             let id = unsafe {
-                world.core(rank).collective(&self.members[rank].group, collective, plan.loan)?
+                world.core(rank).collective(
+                    &self.members[rank].group,
+                    collective,
+                    Buffers { input, output },
+                    (Mode::Blocking, plan.loan),
+                )?
             };
             self.await_step(world, (rank, id), plan, buffers);
             return Ok(());
@@ -122,15 +128,6 @@ impl Team {
         };
         let [data, room] = &mut operation.buffers[..] else { unreachable!("it has two") };
         let is_right = match (call, outcome?.data) {
-            (_, Some(_)) => {
-                let combined = xor(data.bytes(), room.bytes());
-                data.bytes().copy_from_slice(&combined);
-                let id = world
-                    .core(rank)
-                    .continue_allreduce(&self.members[rank].group, operation.plan.loan)?;
-                self.await_step(world, (rank, id), operation.plan, operation.buffers);
-                return Ok(());
-            }
             (Call::Barrier, _) => self.members.iter().all(|it| it.next >= number),
             (Call::Broadcast(root), _) => data.holds(part(root)),
             (Call::Allgather, _) => room.holds(all),

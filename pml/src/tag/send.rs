@@ -183,8 +183,12 @@ impl Messages {
         {
             return Err(Error::Backlog(peer));
         }
-        // SAFETY: the data is lent.
-        let fence = unsafe { Fence::before(data.convertor()) }?;
+        let fence = match envelope.context {
+            // The call has waited for the work that came before it, and must not wait for what came since.
+            Context::COLLECTIVE => None,
+            // SAFETY: the data is lent.
+            _ => unsafe { Fence::before(data.convertor()) }?,
+        };
         let must_wait = data.convertor().is_on_gpu() || !self.partners.of(peer).line.is_empty();
         if data.convertor().is_on_gpu() && mode == Mode::Inject {
             return Err(Error::Misuse("GPU memory cannot be injected"));

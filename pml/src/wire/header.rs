@@ -282,6 +282,8 @@ bodies! {
     34 => CopyPages { site: SiteWords, position: usize, len: usize, op: OpId, is_read: u8 }
     /// Answers a `CopyPages` that the owner could not do.
     35 => Declined { op: OpId }
+    /// Says that the group with this key is closed from a call on. The fault may name the member of a rank.
+    36 => Notice { group: u64, call: u64, rank: u32, fault: u8 }
     /// For telemetry, the bytes since the last report: of the sender's accesses to the receiver's
     /// windows, and those that it has `moved` on the lane to this `rail` of the receiver's.
     40 => Report { read: u64, written: u64, accumulated: u64, moved: Moved, rail: u8 }

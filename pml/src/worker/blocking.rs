@@ -1,9 +1,13 @@
 //! Blocking calls. Each starts an operation, and waits for its outcome.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
 use byway_btl::{Btl, Source, Target, spill};
 
 use super::{Entered, Worker};
+use crate::coll::{Buffers, Collective, Group};
 use crate::engine::Core;
+use crate::mem::{Combination, Combiner};
 use crate::op::{Lent, Loan, Started};
 use crate::tag::Mode;
 use crate::types::{Envelope, Error, OpId, Pattern, Result, Status};
@@ -129,6 +133,61 @@ impl<B: Btl> Worker<B> {
                 outcome => return outcome,
             }
             id = entered.core().receive_and::<false>(pattern, buffer, self.loan)?;
+        }
+    }
+
+    /// Runs a collective. If its combiner is the [caller's](crate::Combiner::by_caller), `combine` does that work,
+    /// outside the engine.
+    ///
+    /// # Safety
+    /// As for [`Core::collective`], until this returns.
+    #[inline]
+    pub unsafe fn collective(
+        &self,
+        group: &Group,
+        collective: &Collective,
+        buffers: Buffers,
+        mut combine: impl FnMut(Combination),
+    ) -> Result<()> {
+        let mut entered = self.enter()?;
+        // SAFETY: passed on to the caller, and every way out takes the outcome.
+        let id = unsafe {
+            entered.core().collective(group, collective, buffers, (Mode::Blocking, self.loan))?
+        };
+        if collective.combiner.as_ref().is_some_and(Combiner::is_by_caller) {
+            entered = self.combine_for(entered, id, &mut combine);
+        }
+        self.finish(entered, id).map(drop)
+    }
+
+    /// Combines values for a collective, until it is over or the deadline passes.
+    fn combine_for<'a>(
+        &'a self,
+        mut entered: Entered<'a, B>,
+        id: OpId,
+        combine: &mut dyn FnMut(Combination),
+    ) -> Entered<'a, B> {
+        loop {
+            let next = |core: &mut Core<B>| match core.is_pending(id) {
+                true => core.next_combination(id).map(Some),
+                false => Some(None),
+            };
+            let (values, held) =
+                match without_unwinding(|| self.wait_inside(entered, self.deadline, next)) {
+                    // The call keeps its memory while it is held, even if another thread finds that it has failed.
+                    Some((Some(values), mut entered)) => (values, entered.engine().ops().hold(id)),
+                    Some((None, entered)) => return entered,
+                    None => return self.reenter(),
+                };
+            let combined = catch_unwind(AssertUnwindSafe(|| combine(values)));
+            entered = self.reenter();
+            entered.engine().ops().release(held);
+            if let Err(panic) = combined {
+                drop(entered);
+                let _ = self.abort(id, Error::Cancelled);
+                resume_unwind(panic);
+            }
+            entered.core().finish_combination(id);
         }
     }
 

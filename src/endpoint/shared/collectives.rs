@@ -1,17 +1,15 @@
 //! The futures of collectives and fences. Dropping one part-way closes its group, as a deadline does.
 
-use byway_pml::Collective;
-
-use crate::endpoint::collective::{allgather, allreduce_vec, run};
+use crate::endpoint::collective::{allgather, run};
 use crate::{
-    Element, Group, GroupWindow, Rank, RemoteWindow, Result, SharedEndpoint, Target, Window,
+    Collective, Element, Group, GroupWindow, Rank, Reduction, RemoteWindow, Result, SharedEndpoint,
+    Window,
 };
 
 impl SharedEndpoint {
     /// [`Endpoint::barrier`](crate::Endpoint::barrier), as a future.
     pub async fn barrier_async(&self, group: &Group) -> Result<()> {
-        // SAFETY: it has no buffer.
-        unsafe { run(self, group, Collective::Barrier, ()) }.await.0
+        run(self, group, Collective::barrier(), Vec::<u8>::new()).await.map(drop)
     }
 
     /// [`Endpoint::broadcast`](crate::Endpoint::broadcast), as a future. Every member gives a vector of the
@@ -20,13 +18,9 @@ impl SharedEndpoint {
         &self,
         group: &Group,
         root: Rank,
-        mut data: Vec<T>,
+        data: Vec<T>,
     ) -> Result<Vec<T>> {
-        let collective =
-            Collective::Broadcast { root, data: Target::from(&mut data).into_convertor() };
-        // SAFETY: the vector is kept.
-        let (outcome, data) = unsafe { run(self, group, collective, data) }.await;
-        outcome.map(|()| data)
+        run(self, group, Collective::<T>::broadcast(root), data).await
     }
 
     /// [`Endpoint::allgather`](crate::Endpoint::allgather), as a future that gives every member's part.
@@ -34,14 +28,14 @@ impl SharedEndpoint {
         allgather(self, group, part).await
     }
 
-    /// [`Endpoint::allreduce`](crate::Endpoint::allreduce), as a future. `combine` runs in the task.
+    /// [`Endpoint::allreduce`](crate::Endpoint::allreduce), as a future. `function` runs as that of [`Reduction::ordered`] does.
     pub async fn allreduce_async<T: Element>(
         &self,
         group: &Group,
         data: Vec<T>,
-        combine: impl Fn(T, T) -> T,
+        function: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
-        allreduce_vec(self, group, data, combine).await
+        run(self, group, Collective::allreduce(Reduction::ordered(function)), data).await
     }
 
     /// [`Endpoint::group_window`](crate::Endpoint::group_window), as a future.

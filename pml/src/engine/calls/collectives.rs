@@ -1,14 +1,17 @@
-//! Collectives.
+//! Collectives, and making groups.
 
 use byway_btl::Btl;
 
 use super::Core;
-use crate::coll::{Collective, Collectives, Group, Lower};
+use crate::coll::{Buffers, Collective, Collectives, Group, Lower, Memberships, Rank};
 use crate::engine::Layers;
+use crate::mem::Combination;
 use crate::op::Loan;
+use crate::tag::Mode;
 use crate::types::{OpId, Result};
 
 impl<B: Btl> Core<'_, B> {
+    #[inline]
     fn with_collectives<T>(
         &mut self,
         work: impl FnOnce(&mut Collectives, &mut Lower<B>) -> Result<T>,
@@ -18,32 +21,51 @@ impl<B: Btl> Core<'_, B> {
         })
     }
 
-    /// Starts a collective.
-    ///
-    /// An allreduce may succeed with data in its status. The caller then combines `theirs` into `data`,
-    /// with the partner's values on the left if the data is 1, and [continues](Self::continue_allreduce)
-    /// the call. If it cannot, it must [leave](Self::leave_group) the call.
+    /// Starts a collective. While a [blocking](Mode::Blocking) one is under way, it is an error to start another on
+    /// its group. A call whose arguments are refused still counts as one.
     ///
     /// # Safety
-    /// The buffers must be contiguous. They must stay valid, and untouched but for the combining, until
-    /// the call has failed, has been left, or has succeeded with no data in its status.
+    /// The buffers and their descriptions must stay valid until the call has an outcome, and the output unread.
     pub unsafe fn collective(
         &mut self,
         group: &Group,
-        collective: Collective,
-        loan: Loan,
+        collective: &Collective,
+        buffers: Buffers,
+        terms: (Mode, Loan),
     ) -> Result<OpId> {
         // SAFETY: passed on to the caller.
-        self.with_collectives(|it, lower| unsafe { it.start(lower, group, collective, loan) })
+        self.with_collectives(|it, lower| unsafe {
+            it.start(lower, (group, collective), buffers, terms)
+        })
     }
 
-    /// Goes on with an allreduce whose values have been combined.
-    pub fn continue_allreduce(&mut self, group: &Group, loan: Loan) -> Result<OpId> {
-        self.with_collectives(|it, lower| it.proceed(lower, group, loan))
+    /// The values for which a collective waits, if its combiner is the [caller's](crate::Combiner::by_caller). They
+    /// are the same until they are [finished](Self::finish_combination), and their memory is only sure to last
+    /// until the engine is left.
+    pub fn next_combination(&mut self, id: OpId) -> Option<Combination> {
+        let Layers { base, collectives, .. } = &mut self.0.layers;
+        collectives.call(&mut base.ops, id)?.next_combination()
     }
 
-    /// Closes a group on which this member will not make the calls that the others wait for. That includes
-    /// the rest of an allreduce that is waiting for its values to be combined.
+    /// Goes on with a collective whose values have been combined, unless it has ended meanwhile.
+    pub fn finish_combination(&mut self, id: OpId) {
+        let Layers { base, collectives, .. } = &mut self.0.layers;
+        if let Some(call) = collectives.call(&mut base.ops, id) {
+            call.finish_combination();
+            base.ops.settle(id);
+            self.0.catch_up();
+        }
+    }
+
+    /// Takes the place of a collective whose arguments the caller has refused, so that no member waits for it.
+    pub fn refuse_collective(&mut self, group: &Group) {
+        let _ = self.with_collectives(|it, lower| {
+            it.refuse(lower, group);
+            Ok(())
+        });
+    }
+
+    /// Closes a group on which this member will not make the calls that the others wait for.
     pub fn leave_group(&mut self, group: &Group) {
         let _ = self.with_collectives(|it, lower| {
             it.leave(lower, group);
@@ -51,9 +73,27 @@ impl<B: Btl> Core<'_, B> {
         });
     }
 
-    /// A new group of the same members, whose key is made of a random nonce from each. None of them could
-    /// have chosen or foreseen it, so no call on any other group can be mistaken for one on this.
-    pub fn duplicate_group(&mut self, group: &Group, nonces: &[u64]) -> Result<Group> {
-        Collectives::duplicate(&mut self.0.layers.base.channels, group, nonces)
+    /// A new group of the members that have these ranks, in this order. Only they make it, and those that make
+    /// several with one list must do so in the same order.
+    pub fn subgroup(&mut self, parent: &Group, ranks: &[Rank]) -> Result<Group> {
+        let Layers { base, collectives, .. } = &mut self.0.layers;
+        collectives.memberships.subgroup(&mut base.channels, parent, ranks)
+    }
+
+    /// The same, under a key that is made of `words`. If those have a random nonce from each member, none could have
+    /// chosen or foreseen the key, so no call on any other group can be mistaken for one on this.
+    pub fn derive_group(&mut self, parent: &Group, ranks: &[Rank], words: &[u64]) -> Result<Group> {
+        Memberships::derive(&mut self.0.layers.base.channels, parent, ranks, words)
+    }
+
+    /// The number by which every member knows a group. Its lowest 16 bits are 0.
+    pub fn group_key(&mut self, group: &Group) -> Result<u64> {
+        let Layers { base, collectives, .. } = &mut self.0.layers;
+        collectives.memberships.key_of(&mut base.channels, group)
+    }
+
+    /// A number that the endpoints of one host have in common.
+    pub fn host(&mut self) -> u64 {
+        self.0.layers.base.channels.host()
     }
 }

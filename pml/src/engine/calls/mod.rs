@@ -12,7 +12,6 @@ use byway_btl::Btl;
 use byway_btl::gpu::{GpuRef, Stream};
 
 use super::{Engine, Layers};
-use crate::coll::Lower;
 use crate::op::{Continuation, Layer, Loan, Notify, Started};
 use crate::types::{Error, OpId, Result, Status};
 use crate::unwind::without_unwinding;
@@ -172,7 +171,7 @@ impl<B: Btl> Core<'_, B> {
         }
         let end =
             |Layers { base, transfers, messages, origin, owner, collectives, .. }: &mut Layers,
-             rails: &mut _| {
+             _: &mut _| {
                 let may_cut = is_late && base.ops[id].loan() == Loan::Recallable;
                 base.gpus.review_fences();
                 if may_cut && base.ops[id].buffer().is_on_gpu() {
@@ -183,7 +182,7 @@ impl<B: Btl> Core<'_, B> {
                         origin.cancel((base, transfers), (id, index), may_cut)
                     }
                     Some(Continuation(Layer::Coll, index)) => {
-                        collectives.cancel(&mut Lower { base, rails, messages }, index, may_cut);
+                        collectives.cancel(base, messages, (id, index), may_cut);
                     }
                     Some(Continuation(Layer::Wait, _)) => {
                         // SAFETY: it has no buffer.
@@ -203,14 +202,16 @@ impl<B: Btl> Core<'_, B> {
 
     /// Gives up on an operation's outcome. `keep`, which may own its buffer, lives as long as that is in
     /// use. A receive ends without losing a message, a collective is cancelled, and the rest run on.
-    /// So does a receive that [holds a stream](Self::hold_stream), since the work there is to use its message.
+    /// So does whatever [holds a stream](Self::hold_stream), since the work there is to use its result.
     pub fn orphan(&mut self, id: OpId, keep: Box<dyn Send>) {
         // Ids repeat after 2³² uses of a slot, so a scope may have taken this outcome for its own.
         if !self.exists(id) {
             return self.0.ops().drop_later(keep);
         }
         let layer = self.0.ops()[id].continuation().map(|it| it.0);
-        if let Some(Layer::Coll | Layer::Wait) = layer {
+        if layer == Some(Layer::Wait)
+            || (layer == Some(Layer::Coll) && !self.0.ops()[id].holds_a_stream())
+        {
             self.cancel(id);
         }
         let _ = self.start(|Layers { base, messages, .. }, _| {
