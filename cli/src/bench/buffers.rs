@@ -10,9 +10,9 @@ use byway::{
 
 const PAGE: usize = 4096;
 
-/// What a rank's memory holds at one word, before a row that is verified.
-pub fn word(rank: Rank, index: usize) -> u64 {
-    (u64::from(rank.0) + 1) << 40 | index as u64
+/// What a rank's memory holds at one word, before a row that is verified. It is a whole number, so sums are exact.
+pub fn word(rank: Rank, index: usize) -> f64 {
+    ((u64::from(rank.0) + 1) << 40 | index as u64) as f64
 }
 
 /// A buffer to send from, and one to receive into.
@@ -37,6 +37,28 @@ pub enum Buffers {
 }
 
 impl Buffers {
+    /// Writes the start of each.
+    pub fn fill(&mut self, outgoing: &[f64], incoming: &[f64]) -> anyhow::Result<()> {
+        match self {
+            Self::Host(pair) => {
+                pair.outgoing.doubles()[..outgoing.len()].copy_from_slice(outgoing);
+                pair.incoming.doubles()[..incoming.len()].copy_from_slice(incoming);
+            }
+            Self::Gpu(pair) => pair.outgoing.write(outgoing).and(pair.incoming.write(incoming))?,
+        }
+        Ok(())
+    }
+
+    /// The first `bytes` of the buffer that is received into.
+    pub fn received(&mut self, bytes: usize) -> anyhow::Result<Vec<f64>> {
+        let mut words = vec![0.0; bytes / 8];
+        match self {
+            Self::Host(pair) => words.copy_from_slice(&pair.incoming.doubles()[..bytes / 8]),
+            Self::Gpu(pair) => pair.incoming.read(&mut words)?,
+        }
+        Ok(words)
+    }
+
     /// The window that the peer works on.
     pub fn window(&mut self, endpoint: &Endpoint, len: usize) -> Result<Window> {
         match self {
@@ -132,19 +154,6 @@ impl OnGpu {
         let buffer = || gpu.allocate(capacity).map(|buffer| buffer.after(After::Nothing));
         let (outgoing, incoming) = (buffer()?, buffer()?);
         Ok(Self { from: outgoing.clone(), to: Vec::new(), outgoing, incoming })
-    }
-
-    /// Fills the first `bytes` of both with the rank's [words](word).
-    pub fn fill(&self, rank: Rank, bytes: usize) -> anyhow::Result<()> {
-        let words = Vec::from_iter((0..bytes / 8).map(|index| word(rank, index)));
-        Ok(self.outgoing.write(&words).and_then(|()| self.incoming.write(&words))?)
-    }
-
-    /// The first `bytes` of the buffer that is received into.
-    pub fn received(&self, bytes: usize) -> anyhow::Result<Vec<u64>> {
-        let mut words = vec![0; bytes / 8];
-        self.incoming.read(&mut words)?;
-        Ok(words)
     }
 
     fn view(&mut self, layout: &Strided) -> Result<(Source<'_>, Target<'_>)> {

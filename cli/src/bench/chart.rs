@@ -8,6 +8,8 @@ use super::report::{Report, Row};
 const PANEL: (u32, u32) = (420, 300);
 const COLUMNS: usize = 3;
 const TITLE_HEIGHT: u32 = 40;
+/// Where a share of zero is drawn, for which a logarithmic axis has no place.
+const ZERO: f64 = 0.1;
 
 pub fn draw(report: &Report) -> Result<String> {
     let workloads = Vec::from_iter(report.rows.chunk_by(|a, b| a.workload == b.workload));
@@ -28,7 +30,8 @@ pub fn draw(report: &Report) -> Result<String> {
 /// Both axes are logarithmic.
 fn plot(panel: &DrawingArea<SVGBackend, plotters::coord::Shift>, rows: &[Row]) -> Result<()> {
     let place = |row: &Row| (row.bytes as f64).log2();
-    let results = Vec::from_iter(rows.iter().map(|row| (place(row), row.value)));
+    let height = |row: &Row| if row.value > 0.0 { row.value } else { ZERO };
+    let results = Vec::from_iter(rows.iter().map(|row| (place(row), height(row))));
     let tails =
         Vec::from_iter(rows.iter().filter_map(|row| Some((place(row), row.percentiles?.p99))));
     let values = || results.iter().chain(&tails).map(|&(_, value)| value);

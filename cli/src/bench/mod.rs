@@ -81,7 +81,7 @@ impl Options {
     }
 
     /// The rows to measure. Under `all`, a workload leaves out the sizes that it cannot take. Those of pages
-    /// are no part of it, as they need so much memory, and nor are atomics on a GPU.
+    /// are no part of it, as they need so much memory, and nor are `overlap` and atomics on a GPU.
     fn plan(&self) -> Result<Vec<(&'static Workload, usize)>, Usage> {
         let is_named = |name: &str| self.workload.eq_ignore_ascii_case(name);
         let (mut plan, is_on_gpu) = (Vec::new(), self.memory == Memory::Gpu);
@@ -89,9 +89,8 @@ impl Options {
             return Err(Usage("--registered is for host memory, not --memory gpu".into()));
         }
         let is_paged = |it: &Workload| matches!(it.work, Work::Pages { .. });
-        for workload in
-            WORKLOADS.iter().filter(|it| is_named(it.name) || is_named("all") && !is_paged(it))
-        {
+        let is_in_all = |it: &Workload| is_named("all") && matches!(it.work, Work::Steps(_));
+        for workload in WORKLOADS.iter().filter(|it| is_named(it.name) || is_in_all(it)) {
             if is_paged(workload) && (self.registered || self.cache > MAX_CACHE) {
                 return Err(Usage(format!(
                     "{} takes a --cache of up to 16 GiB, and no --registered",
@@ -173,7 +172,7 @@ fn measure(
             output.progress.set_message(format!("{} at {bytes} bytes", workload.name));
         }
         let before = gpu.map(|_| job.counters().protocols);
-        let (seconds, percentiles) = match workload.work {
+        let (measured, percentiles) = match workload.work {
             Work::Steps(steps) => {
                 bench.prepare(workload, bytes)?;
                 let timing = timing::batches(job, &mut bench, steps, options.ms)?;
@@ -185,6 +184,12 @@ fn measure(
                 bench.verify(workload)?;
                 (timing.seconds, spread)
             }
+            Work::Overlap => {
+                bench.prepare(workload, bytes)?;
+                let share = timing::overlap(job, &mut bench, options.ms)?;
+                bench.verify(workload)?;
+                (share, None)
+            }
             Work::Pages { is_read } => {
                 let caches = match &caches {
                     Some(caches) => caches,
@@ -194,7 +199,7 @@ fn measure(
             }
         };
         let paths = before.map(|before| Paths::since(job, before)).transpose()?;
-        let row = Row::new(workload, bytes, seconds, percentiles, paths);
+        let row = Row::new(workload, bytes, measured, percentiles, paths);
         output = output.map(|output| unless_closed(output.add(row))).transpose()?.flatten();
     }
     // A window must outlive the last operation on it.

@@ -86,7 +86,7 @@ impl Caches {
         last.iter_mut().try_for_each(|indices| job.broadcast(job.world(), Rank(0), indices))?;
         let [to, from] = if is_read { [0, 1] } else { [1, 0] };
         if job.rank().0 as usize == to {
-            let mut found = vec![0_u64; page / 8];
+            let mut found = vec![0_f64; page / 8];
             for (&here, &there) in last[to].iter().zip(&last[from]) {
                 self.ours.read(here as usize * page, &mut found)?;
                 let expected = (there as usize * page / 8..).map(|at| word(Rank(from as u32), at));

@@ -31,18 +31,19 @@ pub struct Row {
 }
 
 impl Row {
-    /// The result of operations that took `seconds` each.
+    /// What is `measured` is the seconds of one operation, or a share of 0 to 1.
     pub fn new(
         workload: &Workload,
         bytes: usize,
-        seconds: f64,
+        measured: f64,
         percentiles: Option<Percentiles>,
         paths: Option<Paths>,
     ) -> Self {
         let (value, unit) = match workload.unit {
-            Unit::Nanoseconds => (seconds * 1e9, "ns"),
-            Unit::MessageRate => (1e-6 / seconds, "Mmsg/s"),
-            Unit::Bandwidth => (bytes as f64 / seconds / 1e9, "GB/s"),
+            Unit::Nanoseconds => (measured * 1e9, "ns"),
+            Unit::MessageRate => (1e-6 / measured, "Mmsg/s"),
+            Unit::Bandwidth => (bytes as f64 / measured / 1e9, "GB/s"),
+            Unit::Share => (measured * 100.0, "%"),
         };
         Self { workload: workload.name, bytes, value: four_digits(value), unit, percentiles, paths }
     }

@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use byway::{Job, Rank, Result};
+use byway::{Collective, Job, Op, Rank, Result};
 use hdrhistogram::Histogram;
 
 use super::report::{Percentiles, four_digits};
-use super::workloads::{Bench, Steps};
+use super::workloads::{Bench, COMPUTING, Steps};
 
 /// A row is the median of this many timed batches.
 const BATCHES: u32 = 5;
+/// The tries of `overlap`, at least.
+const TRIES: u64 = 25;
 
 pub struct Timing {
     /// Of one operation, in the median batch.
@@ -42,6 +44,22 @@ pub fn batches(
     samples.sort_by(f64::total_cmp);
     let seconds = samples[samples.len() / 2] / (steps * per_step as u64) as f64;
     Ok(Timing { seconds, steps })
+}
+
+/// The share of tries, of as many as `budget` has room for, in which both ranks found their allreduce complete.
+pub fn overlap(job: &Job, bench: &mut Bench, budget: Duration) -> Result<f64> {
+    let mut tries = [TRIES.max(budget.div_duration_f64(COMPUTING) as u64)];
+    job.broadcast(job.world(), Rank(0), &mut tries)?;
+    // To connect, register, and fault pages in.
+    bench.overlaps()?;
+    let (at_both, mut complete) = (Collective::<u8>::allreduce(Op::And), 0);
+    for _ in 0..tries[0] {
+        job.barrier(job.world())?;
+        let mut is_complete = [u8::from(bench.overlaps()?)];
+        job.collective(job.world(), &at_both, &mut is_complete)?;
+        complete += u64::from(is_complete[0]);
+    }
+    Ok(complete as f64 / tries[0] as f64)
 }
 
 /// Times single steps, as many as two batches have. Each time includes one reading of the clock,

@@ -1,9 +1,11 @@
 //! The workloads. Each does the same steps, on the same kind of memory, as its MPI counterpart.
 
+use std::time::{Duration, Instant};
+
 use anyhow::bail;
 use byway::{
-    Endpoint, Error, Gpu, Job, Op, Peer, Rank, RemoteWindow, Result, Rights, Source, Strided, Tag,
-    Target, Window,
+    Collective, Element, Endpoint, Error, Gpu, Group, Job, Op, Peer, Rank, RemoteWindow, Result,
+    Rights, Source, Strided, Tag, Target, Window,
 };
 
 use super::buffers::{Buffers, OnGpu, OnHost, Pair, word};
@@ -19,6 +21,8 @@ const CAPACITY: usize = 8 << 20;
 const WINDOW: usize = 1 << 20;
 const MAX_CAPACITY: usize = 1 << 30;
 const MAX_KEY: usize = 4096;
+/// How long a rank computes while the allreduce of `overlap` is under way.
+pub const COMPUTING: Duration = Duration::from_millis(20);
 
 const SIGNAL: Tag = Tag(0);
 const DATA: Tag = Tag(1);
@@ -50,6 +54,8 @@ pub enum Work {
     Pages {
         is_read: bool,
     },
+    /// Tries of [`Bench::overlaps`].
+    Overlap,
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +63,8 @@ pub enum Unit {
     Nanoseconds,
     MessageRate,
     Bandwidth,
+    /// The tries that succeeded, in every hundred.
+    Share,
 }
 
 pub struct Workload {
@@ -78,18 +86,22 @@ enum Shape {
     Word,
     /// A copy for each of [`DEPTH`] receives.
     Repeated,
+    /// A part of that size for each rank.
+    Parts,
     /// In [`BLOCKS`] blocks.
     Strided,
     /// In no buffer, but in a cache.
     Page,
 }
 
-/// The ranks at which a step leaves the other's bytes.
+/// The ranks at which a step leaves the other's bytes, or the collective whose result it leaves at both.
 #[derive(Clone, Copy)]
 enum Filled {
     First,
     Second,
     Both,
+    Allreduce,
+    Alltoall,
 }
 
 impl Workload {
@@ -132,6 +144,10 @@ impl Workload {
         Self { shape, ..self }
     }
 
+    fn is_collective(&self) -> bool {
+        matches!(self.filled, Filled::Allreduce | Filled::Alltoall)
+    }
+
     /// Whether it can take a size, and if not, the rule for those that it can.
     pub fn check(&self, bytes: usize, cache: usize) -> Result<(), String> {
         let (unit, most) = match self.shape {
@@ -139,7 +155,7 @@ impl Workload {
             Shape::Strided => (8 * BLOCKS, MAX_CAPACITY / self.footprint(1)),
             Shape::Page if bytes == 0 => return Err("pages of at least 8 bytes".into()),
             Shape::Page => (8, cache / 4),
-            Shape::Whole | Shape::Repeated => (8, MAX_CAPACITY / self.footprint(1)),
+            Shape::Whole | Shape::Repeated | Shape::Parts => (8, MAX_CAPACITY / self.footprint(1)),
         };
         let fits = bytes.is_multiple_of(unit) && bytes <= most;
         fits.then_some(()).ok_or_else(|| format!("multiples of {unit} bytes up to {most}"))
@@ -150,7 +166,7 @@ impl Workload {
         match self.shape {
             Shape::Whole | Shape::Word => bytes,
             Shape::Repeated => DEPTH * bytes,
-            Shape::Strided => 2 * bytes,
+            Shape::Parts | Shape::Strided => 2 * bytes,
             Shape::Page => 0,
         }
     }
@@ -167,6 +183,11 @@ pub const WORKLOADS: &[Workload] = &[
     Workload::timing("strided-latency", on_any_memory!(strided_ping_pong), 2, STRIDED_SIZES)
         .shaped(Shape::Strided)
         .filling(Filled::Both),
+    Workload::timing("allreduce", on_any_memory!(allreduce), 1, &[8, 65536, 4 << 20])
+        .filling(Filled::Allreduce),
+    Workload::timing("alltoall", on_any_memory!(alltoall), 1, &[256, 1 << 20])
+        .shaped(Shape::Parts)
+        .filling(Filled::Alltoall),
     Workload::one_sided("put", on_any_memory!(put), &[8, 65536]),
     Workload::one_sided("get", on_any_memory!(get), &[8, 65536]).filling(Filled::First),
     Workload::atomic("fetch-add", fetch_add, &[8]).shaped(Shape::Word),
@@ -176,6 +197,7 @@ pub const WORKLOADS: &[Workload] = &[
         .shaped(Shape::Strided),
     Workload::paged("read-pages", true),
     Workload::paged("write-pages", false),
+    Workload::new("overlap", Unit::Share, Work::Overlap, &[8 << 20]).filling(Filled::Allreduce),
 ];
 
 /// One rank's side of the benchmark.
@@ -194,6 +216,7 @@ pub struct Bench<'j> {
 #[derive(Clone, Copy)]
 struct Parts<'a> {
     endpoint: &'a Endpoint,
+    world: &'a Group,
     peer: Peer,
     is_first: bool,
     bytes: usize,
@@ -230,8 +253,12 @@ impl<'j> Bench<'j> {
     /// Gets ready for a row.
     pub fn prepare(&mut self, workload: &Workload, bytes: usize) -> anyhow::Result<()> {
         self.bytes = bytes;
-        if let Buffers::Gpu(pair) = &self.buffers {
-            pair.fill(self.job.rank(), workload.footprint(bytes))?;
+        if self.is_verified(workload) {
+            let words = (0..workload.footprint(bytes) / 8).map(|at| word(self.job.rank(), at));
+            let words = Vec::from_iter(words);
+            // A collective must bring the rank's own part too. The others leave it where it is.
+            let zeros = workload.is_collective().then(|| vec![0.0; words.len()]);
+            self.buffers.fill(&words, zeros.as_ref().unwrap_or(&words))?;
         }
         if workload.is_one_sided && self.windows.is_none() {
             let ours = self.buffers.window(self.job, self.window_len)?;
@@ -242,32 +269,59 @@ impl<'j> Bench<'j> {
         Ok(())
     }
 
-    /// Checks what a row has left in a GPU's memory, the gaps between its blocks included.
-    pub fn verify(&self, workload: &Workload) -> anyhow::Result<()> {
-        let Buffers::Gpu(pair) = &self.buffers else { return Ok(()) };
+    fn is_verified(&self, workload: &Workload) -> bool {
+        workload.is_collective() || matches!(self.buffers, Buffers::Gpu(_))
+    }
+
+    /// Checks the result of a collective, and what any row has left in a GPU's memory, the gaps between its blocks
+    /// included.
+    pub fn verify(&mut self, workload: &Workload) -> anyhow::Result<()> {
+        if !self.is_verified(workload) {
+            return Ok(());
+        }
         self.job.barrier(self.job.world())?;
         let (own, len) = (self.job.rank(), self.bytes / 8);
-        let is_filled = match workload.filled {
-            Filled::First => own == Rank(0),
-            Filled::Second => own == Rank(1),
-            Filled::Both => true,
+        let other = Rank(1 - own.0);
+        let expected = |index: usize| match (workload.filled, workload.shape) {
+            (Filled::Allreduce, _) => word(own, index) + word(other, index),
+            (Filled::Alltoall, _) => {
+                word(Rank((index / len) as u32), own.0 as usize * len + index % len)
+            }
+            (Filled::First, _) if own != Rank(0) => word(own, index),
+            (Filled::Second, _) if own != Rank(1) => word(own, index),
+            (_, Shape::Strided) if index / (len / BLOCKS) % 2 == 1 => word(own, index),
+            (_, Shape::Repeated) => word(other, index % len),
+            _ => word(other, index),
         };
-        let expected = |index: usize| match workload.shape {
-            _ if !is_filled => word(own, index),
-            Shape::Strided if index / (len / BLOCKS) % 2 == 1 => word(own, index),
-            Shape::Repeated => word(Rank(1 - own.0), index % len),
-            _ => word(Rank(1 - own.0), index),
-        };
-        let found = pair.received(workload.footprint(self.bytes))?;
+        let found = self.buffers.received(workload.footprint(self.bytes))?;
         match (0..found.len()).find(|&index| found[index] != expected(index)) {
             Some(index) => bail!("{} left wrong bytes at offset {}", workload.name, 8 * index),
             None => Ok(()),
         }
     }
 
+    /// Starts an allreduce, computes with no call to Byway, and says whether one test then finds it complete.
+    ///
+    /// That test polls once, which can take the last message of a call but cannot move a long one.
+    pub fn overlaps(&mut self) -> Result<bool> {
+        let (Parts { endpoint, world, bytes, .. }, buffers) = self.parts();
+        let (from, to) = match buffers {
+            Buffers::Host(pair) => pair.whole(bytes)?,
+            Buffers::Gpu(pair) => pair.whole(bytes)?,
+        };
+        let sum = Collective::<f64>::allreduce(Op::Sum);
+        endpoint.scope(|scope| {
+            let mut request = scope.collective(world, &sum, (from, to))?;
+            let start = Instant::now();
+            while start.elapsed() < COMPUTING {}
+            endpoint.test(&mut request).transpose().map(|status| status.is_some())
+        })
+    }
+
     fn parts(&mut self) -> (Parts<'_>, &mut Buffers) {
         let parts = Parts {
             endpoint: self.job,
+            world: self.job.world(),
             peer: self.peer,
             is_first: self.job.rank() == Rank(0),
             bytes: self.bytes,
@@ -356,6 +410,26 @@ fn deep_match(parts: Parts, pair: &mut impl Pair, steps: u64) -> Result<()> {
         }
         signal(endpoint, peer, is_first)
     })
+}
+
+/// The same collective again and again, from one buffer into the other.
+#[inline(always)]
+fn repeat<T: Element>(
+    Parts { endpoint, world, .. }: Parts,
+    collective: Collective<T>,
+    (from, mut to): (Source, Target),
+    steps: u64,
+) -> Result<()> {
+    (0..steps).try_for_each(|_| endpoint.collective(world, &collective, (from, to.reborrow())))
+}
+
+fn allreduce(parts: Parts, pair: &mut impl Pair, steps: u64) -> Result<()> {
+    repeat(parts, Collective::<f64>::allreduce(Op::Sum), pair.whole(parts.bytes)?, steps)
+}
+
+/// Each rank gives each rank, itself included, the row's bytes.
+fn alltoall(parts: Parts, pair: &mut impl Pair, steps: u64) -> Result<()> {
+    repeat(parts, Collective::<u8>::alltoall(), pair.whole(2 * parts.bytes)?, steps)
 }
 
 /// The first rank does an operation and flushes it. The second goes on to wait for the result.

@@ -16,6 +16,7 @@ fn every_row_of_the_mpi_workloads_is_printed_as_csv() {
         rate/8/Mmsg/s rate/256/Mmsg/s \
         bandwidth/4096/GB/s bandwidth/65536/GB/s bandwidth/1048576/GB/s bandwidth/4194304/GB/s \
         deep-match/8/ns strided-latency/32768/ns strided-latency/262144/ns \
+        allreduce/8/ns allreduce/65536/ns allreduce/4194304/ns alltoall/256/ns alltoall/1048576/ns \
         put/8/ns put/65536/ns get/8/ns get/65536/ns fetch-add/8/ns \
         strided-put/32768/ns strided-put/262144/ns \
         strided-accumulate/32768/ns strided-accumulate/262144/ns";
@@ -43,6 +44,18 @@ fn pages_are_read_and_written_in_a_cache_that_holds_four() {
     }
     let refusal = byway("bench read-pages --cache 512K", &[]).expect(2).stderr;
     assert_has(&refusal, &["up to 131072, not 262144"]);
+}
+
+#[test]
+fn overlap_is_a_share_of_tries_and_can_be_drawn() {
+    let svg = tempfile::NamedTempFile::new().unwrap();
+    let arguments = format!("bench overlap --ms 0 --json --svg {}", svg.path().display());
+    let report = byway(&arguments, &[]).expect(0).json();
+    let [row] = &report["rows"].as_array().unwrap()[..] else { panic!("{report}") };
+    assert_eq!((&row["bytes"], &row["unit"]), (&(8 << 20).into(), &"%".into()));
+    // Each of the 25 tries counts for 4.
+    assert!((0..=25).any(|complete| row["value"] == f64::from(4 * complete)), "{row}");
+    assert_has(&std::fs::read_to_string(svg).unwrap(), &["overlap"]);
 }
 
 #[test]

@@ -164,6 +164,7 @@ fn the_benchmark_verifies_every_workload_but_the_atomic_ones_and_names_its_paths
     let rows = Vec::from_iter(report["rows"].as_array().unwrap().iter().map(row)).join(" ");
     let expected = "latency/8/staged latency/2097152/ipc rate/8/staged rate/2097152/ipc \
         bandwidth/8/staged bandwidth/2097152/ipc deep-match/8/staged strided-latency/2097152/staged \
+        allreduce/8/staged allreduce/2097152/staged alltoall/8/staged alltoall/2097152/ipc \
         put/8/ipc put/2097152/ipc get/8/ipc get/2097152/ipc strided-put/2097152/ipc";
     assert_eq!((&report["memory"], &*rows), (&json!("gpu"), expected));
 }
