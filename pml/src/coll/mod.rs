@@ -281,8 +281,9 @@ impl Collectives {
         error: &Error,
     ) {
         let membership = &self.memberships[slot];
-        // No call has begun while the introduction is under way, and the others might never come to end that.
-        let from = if membership.calls.front().is_some_and(|it| it.0 == 0) { 0 } else { from };
+        // The introduction stops too if no call is left to need it, as the others might never come to end it.
+        let is_needless = from == 1 && membership.calls.front().is_some_and(|it| it.0 == 0);
+        let from = if is_needless { 0 } else { from };
         let (notice, lasting) = Notice::of(&membership.group, (membership.key, from), error);
         self.close(base, messages, slot, notice, [error, &lasting]);
     }
