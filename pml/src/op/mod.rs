@@ -123,7 +123,8 @@ impl Ops {
     pub fn next_ready(&mut self) -> Option<(OpId, Continuation)> {
         loop {
             let id = self.ready.pop_front()?;
-            if let Some(continuation) = self[id].leave_ready_list() {
+            // One that ended while it was listed may have left its slot to another.
+            if let Some(continuation) = self.slots.find(id).and_then(Operation::leave_ready_list) {
                 return Some((id, continuation));
             }
         }
