@@ -89,6 +89,7 @@ pub type Transports = transport::AnyBtl;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/messaging.md")]
+#[doc = include_str!("../docs/collectives.md")]
 #[doc = include_str!("../docs/one-sided.md")]
 #[doc = include_str!("../docs/pages.md")]
 #[doc = include_str!("../docs/gpu.md")]

@@ -13,6 +13,7 @@ use byway_pml::KeyId;
 
 use super::access::attach;
 use super::collective::{allgather, as_member, run};
+use super::groups::duplicate_for_fences;
 use super::waiter::{Waiter, block};
 use crate::{
     Collective, Element, Endpoint, Error, Group, Op, Rank, RemoteWindow, Result, Rights, Window,
@@ -74,9 +75,7 @@ impl<B> GroupWindow<B> {
         // A member that has no key still takes part, so that the others learn of it.
         let key = window.memory_at(waiter.worker()).and_then(|_| window.key(.., Rights::all()));
         let own = key.as_ref().map_or(&[][..], |key| key.as_bytes());
-        let nonce = getrandom::u64().map_err(|error| Error::System(error.to_string().into()))?;
-        let (nonces, lengths, keys) = as_member(waiter, group, async {
-            let nonces = allgather(waiter, group, &[nonce]).await?;
+        let (lengths, (fences, keys)) = as_member(waiter, group, async {
             let lengths = allgather(waiter, group, &[own.len()]).await?;
             if lengths.iter().any(|&len| len == 0 || len > usize::from(u16::MAX)) {
                 return Err(key
@@ -87,13 +86,11 @@ impl<B> GroupWindow<B> {
             }
             let mut padded = own.to_vec();
             padded.resize(lengths.iter().copied().max().unwrap_or(1), 0);
-            Ok((nonces, lengths, allgather(waiter, group, &padded).await?))
+            Ok((lengths, duplicate_for_fences(waiter, group, &padded).await?))
         })
         .await?;
-        let ranks = Vec::from_iter((0..group.size()).map(Rank));
-        let fences = waiter.worker().with(|core| core.derive_group(group, &ranks, &nonces))??;
-        let member = |(key, len): (&[u8], usize)| (key[..len].to_vec(), OnceLock::new());
-        let members = keys.chunks(keys.len() / lengths.len()).zip(lengths).map(member).collect();
+        let member = |(key, len): (&Vec<u8>, usize)| (key[..len].to_vec(), OnceLock::new());
+        let members = keys.iter().zip(lengths).map(member).collect();
         Ok(Self { members, window, key: KeyId(key?.id()), fences, is_closed: false.into() })
     }
 

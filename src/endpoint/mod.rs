@@ -7,6 +7,7 @@ mod active;
 mod atomic;
 mod collective;
 mod group_window;
+mod groups;
 mod messages;
 mod monitor;
 mod registered;

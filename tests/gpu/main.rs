@@ -8,6 +8,7 @@
 #[allow(dead_code, unused_imports, unused_macros, reason = "the library's tests use the rest")]
 mod rig;
 
+mod collectives;
 mod failures;
 mod order;
 mod paths;

@@ -19,7 +19,6 @@ mod failover;
 mod flood;
 mod forks;
 mod futures;
-mod groups;
 mod huge;
 mod layouts;
 mod matching;

@@ -155,6 +155,12 @@ impl Channels {
         self.log.note_undelivered(peer, why);
     }
 
+    /// Notes that the user is told of a peer's loss, which this end may be yet to see.
+    pub fn excuse(&mut self, peer: Peer) {
+        self.log.reported(Error::PeerLeft(peer));
+        self.get(peer).into_iter().for_each(|channel| channel.is_excused = true);
+    }
+
     /// Why a peer went without all that was sent to it, or for `None` why any peer did, unless the
     /// user has heard so already.
     pub fn take_undelivered(&mut self, peer: Option<Peer>) -> Option<Error> {
@@ -210,7 +216,9 @@ impl Base {
             has_said_goodbye,
             stored: channel.ledger.stored(),
             had_joined: !channel.is_calling(),
-            is_undelivered: !has_said_goodbye && !channel.are_messages_acknowledged(),
+            is_undelivered: !(has_said_goodbye
+                || channel.is_excused
+                || channel.are_messages_acknowledged()),
             remains: Remains { peer, serial: channel.serial, held },
         })
     }

@@ -73,6 +73,8 @@ pub struct Channel {
     pub(super) goodbye_end: Option<u32>,
     /// The peer has closed the control channel, so it has ended the connection or died.
     pub(super) has_hung_up: bool,
+    /// The user knows that the peer is as good as lost, and need not hear what it has not acknowledged.
+    pub(super) is_excused: bool,
     pub(super) lanes: Vec<Lane>,
     pub(super) reasons: Reasons,
     /// The index of the first active lane.
@@ -111,6 +113,7 @@ impl Channel {
             is_held_back: false,
             goodbye_end: None,
             has_hung_up: false,
+            is_excused: false,
             lanes: Vec::new(),
             reasons: Reasons::default(),
             first: 0,

@@ -5,6 +5,7 @@
 //! [strand]s, and a [notice] tells every member if it fails. Call 0 is the group's *introduction*, in which the
 //! members learn who shares a [host](hosts).
 
+mod agreement;
 mod call;
 mod collective;
 mod group;
@@ -24,6 +25,7 @@ use std::time::Instant;
 use byway_btl::{Btl, Convertor, Target};
 use slab::Slab;
 
+pub use self::agreement::Agreements;
 use self::call::{Call, Progress, Strands};
 pub use self::collective::{Buffers, Collective, CollectiveKind, Parts};
 use self::group::CALL_BITS;
@@ -73,8 +75,8 @@ impl Collectives {
     ) -> Result<OpId> {
         let slot = self.enter(lower, group)?;
         let fences = |shape: Shape| {
-            // SAFETY: the buffers are lent.
             let before = |buffer: Option<Convertor>| {
+                // SAFETY: the buffers are lent.
                 buffer.map_or(Ok(None), |it| unsafe { Fence::before(it) })
             };
             let fences = shape
@@ -255,6 +257,21 @@ impl Collectives {
         if let Ok(slot) = self.enter(lower, group) {
             let from = self.memberships[slot].next_call;
             self.fail(lower.base, lower.messages, (slot, from), &Fault::OutOfStep.error());
+        }
+    }
+
+    /// Fails every call that is under way on a group.
+    pub fn abort(
+        &mut self,
+        base: &mut Base,
+        messages: &mut Messages,
+        group: &Group,
+        error: &Error,
+    ) {
+        if let Some(slot) = self.memberships.find(group)
+            && let Some(&(oldest, _)) = self.memberships[slot].calls.front()
+        {
+            self.fail(base, messages, (slot, oldest), error);
         }
     }
 

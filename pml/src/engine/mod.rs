@@ -23,7 +23,7 @@ use self::waits::Wait;
 use crate::bulk::Transfers;
 use crate::channel::{Base, Blocked, Channels, Control, Rails, Settings};
 use crate::clock::now;
-use crate::coll::{Collectives, Lower};
+use crate::coll::{Agreements, Collectives, Lower};
 use crate::op::{Awaits, Continuation, Layer, OpRef, Ops};
 use crate::rma::{Origin, Owner};
 use crate::tag::Messages;
@@ -72,6 +72,7 @@ pub struct Engine<B> {
     budget: usize,
     /// The operations that wait for channels to open or end.
     waits: Vec<(OpRef, Wait)>,
+    agreements: Agreements,
     phase: Phase,
     /// Memory that the engine does not own is freed once it has closed.
     has_foreign_memory: bool,
@@ -99,6 +100,7 @@ impl<B: Btl> Engine<B> {
             next_tick: now(),
             budget: BUDGET,
             waits: Vec::new(),
+            agreements: Agreements::default(),
             phase: Phase::Open,
             has_foreign_memory: false,
             lull: Lull::default(),
@@ -181,7 +183,7 @@ impl<B: Btl> Engine<B> {
             self.review_waits();
             // The chores may have torn down the channel of a group's member.
             let Layers { base, messages, collectives, .. } = &mut self.layers;
-            if collectives.expire(base, messages, now) {
+            if collectives.expire(base, messages, now) | self.agreements.review(base, messages) {
                 self.do_chores();
             }
         });

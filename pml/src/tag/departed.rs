@@ -26,7 +26,9 @@ impl Messages {
                     // A collective tells of its own losses.
                     let is_wanted = !matches!(send.stage, Stage::Recalled | Stage::Withdrawn)
                         && !send.is_cancelled;
-                    if is_wanted && send.context != Context::COLLECTIVE {
+                    if is_wanted
+                        && !matches!(send.context, Context::COLLECTIVE | Context::AGREEMENT)
+                    {
                         ended.note_undelivered();
                     }
                     !send.handle.is_empty()

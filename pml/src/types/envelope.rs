@@ -38,7 +38,7 @@ impl Context {
     /// libfabric's notice to a window's owner that a write has landed.
     pub const NOTICE: Self = Self(4);
     /// The messages by which survivors agree on a smaller group.
-    pub const AGREEMENT: Self = Self(5);
+    pub(crate) const AGREEMENT: Self = Self(5);
     /// Where a receiver keeps the messages of a peer that it is slowing down. No header can name it.
     pub(crate) const HELD: Self = Self(1 << 24);
 

@@ -2,6 +2,7 @@
 
 pub mod heap;
 pub mod isolation;
+pub mod model;
 mod network;
 pub mod seccomp;
 mod side;
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use byway::{Config, Endpoint, Listen, Secret, Transport};
 
-pub use self::network::{Network, mock, open_on, verbs};
+pub use self::network::{Network, in_threads, mock, open_on, verbs};
 pub use self::side::Side;
 pub use self::victim::Victim;
 

@@ -1,11 +1,12 @@
 //! The networks that tests run on: each BTL, and the variants of it that take other paths.
 
+use std::ops::Deref;
 use std::panic::resume_unwind;
 use std::rc::Rc;
 use std::sync::Mutex;
 use std::thread;
 
-use byway::{Config, Endpoint, Group, PortOptions, Rank, Transport};
+use byway::{Config, Endpoint, Group, PortOptions, Rank, SharedEndpoint, Transport};
 use byway_btl::own::Own;
 use byway_btl::sm::{DEFAULT_SLOTS, Sm};
 use byway_btl::tcp::Tcp;
@@ -189,10 +190,23 @@ impl Network {
 
     /// As [`job`](Self::job), for endpoints that need not be alike.
     pub fn job_of(ends: Vec<Endpoint>, work: impl Fn(&Endpoint, &Group) + Sync) {
+        Self::job_as(ends, Box::new, |end, group| work(end, group));
+    }
+
+    /// As [`job`](Self::job), on endpoints that are shared.
+    pub fn shared_job(&self, size: u8, work: impl Fn(&SharedEndpoint, &Group) + Sync) {
+        Self::job_as((0..size).map(|n| self.open(n)).collect(), Endpoint::share, work);
+    }
+
+    fn job_as<E: Deref<Target = Endpoint>>(
+        ends: Vec<Endpoint>,
+        wrap: fn(Endpoint) -> E,
+        work: impl Fn(&E, &Group) + Sync,
+    ) {
         let addresses: Vec<_> = ends.iter().map(Endpoint::address).collect();
         in_threads(ends, |rank, end| {
             let members = addresses.iter().map(|address| end.add_peer(address)).collect();
-            let group = Group::new(0, members, Rank(rank as u32)).unwrap();
+            let (group, end) = (Group::new(0, members, Rank(rank as u32)).unwrap(), wrap(end));
             work(&end, &group);
             end.barrier(&group).unwrap();
         });
@@ -200,7 +214,7 @@ impl Network {
 }
 
 /// A thread that fails drops its endpoint, so the others fail too instead of hanging.
-fn in_threads(ends: impl IntoIterator<Item = Endpoint>, work: impl Fn(usize, Endpoint) + Sync) {
+pub fn in_threads(ends: impl IntoIterator<Item = Endpoint>, work: impl Fn(usize, Endpoint) + Sync) {
     thread::scope(|scope| {
         let work = &work;
         let spawn = |(n, end)| scope.spawn(move || work(n, end));

@@ -6,6 +6,7 @@
 mod collectives;
 mod messages;
 mod peers;
+mod shrink;
 mod windows;
 
 use byway_btl::Btl;

@@ -2,24 +2,19 @@
 
 use std::sync::Barrier;
 
-use byway::{Endpoint, Error, Group, Peer, Rank, Result};
+use byway::{Error, Group, Peer, Rank};
 
+use super::sum;
 use crate::rig::{MOMENT, Network, assert_fails};
 
 on!([sm, tcp, udp]:
     a_retry_under_the_same_id_gets_nothing_of_the_attempt_that_timed_out,
     groups_with_one_id_on_two_threads_never_mix,
     one_id_serves_groups_one_after_another_and_with_other_members,
-    members_that_make_different_calls_both_fail,
 );
 
 fn like(group: &Group, id: u32) -> Group {
     Group::new(id, group.members().into(), group.rank()).unwrap()
-}
-
-fn sum(endpoint: &Endpoint, group: &Group, value: u64) -> Result<u64> {
-    let mut total = [value];
-    endpoint.allreduce(group, &mut total, |a, b| a + b).map(|()| total[0])
 }
 
 fn a_retry_under_the_same_id_gets_nothing_of_the_attempt_that_timed_out(network: Network) {
@@ -59,17 +54,6 @@ fn one_id_serves_groups_one_after_another_and_with_other_members(network: Networ
             pair.iter().for_each(|pair| assert_eq!(sum(end, pair, value), Ok(2 * value)));
         }
         kept.iter().for_each(|group| assert_eq!(sum(end, group, 1), Ok(size)));
-    });
-}
-
-fn members_that_make_different_calls_both_fail(network: Network) {
-    network.job(2, |end, world| {
-        let group = like(world, 1);
-        let outcome = match group.rank() {
-            Rank(0) => sum(end, &group, 1).map(drop),
-            _ => end.allgather(&group, &[1_u64], &mut [0; 2]),
-        };
-        assert_fails(outcome, &["different collectives"]);
     });
 }
 

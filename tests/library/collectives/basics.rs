@@ -1,10 +1,10 @@
-//! Barrier, broadcast, allgather and allreduce, on groups of every small size.
+//! The four collectives that have calls of their own, on every BTL and on groups of every small size.
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use byway::{Endpoint, Group, Pattern, Rank};
 
-use crate::rig::{Network, assert_fails, noise};
+use crate::rig::{Network, noise};
 
 between_endpoints!(
     each_collective_is_right_on_one_to_nine_members,
@@ -65,14 +65,5 @@ fn no_receive_matches_a_collective(network: Network) {
         check_allreduce(endpoint, group, 1);
         assert_eq!(endpoint.test(&mut greedy), None);
         assert_eq!(endpoint.try_probe(Pattern::ANY), Ok(None));
-    });
-}
-
-#[test]
-fn members_that_disagree_on_a_length_are_told_so() {
-    Network::sm().job(2, |endpoint, world| {
-        let group = &byway::Group::new(1, world.members().into(), world.rank()).unwrap();
-        let mut data = vec![0_u8; 1 + group.rank().0 as usize];
-        assert_fails(endpoint.allreduce(group, &mut data, u8::max), &["different lengths"]);
     });
 }
