@@ -7,7 +7,7 @@ use byway::{Number, Op, Peer, Place, RemoteWindow};
 use byway_btl::Convertor;
 use byway_pml::{Access, Action, AttachmentId, Loan, Reduction, Started};
 
-use crate::arguments::{Growing, Layout, Options, Out, Timeout, array, extent, given};
+use crate::arguments::{Layout, Options, Out, Timeout, array, extent, given};
 use crate::buffer::Buffer;
 use crate::constants::{ANY_PEER, NO_REQUEST};
 use crate::endpoint::{Child, Ending, Endpoint, worker_of};
@@ -28,10 +28,6 @@ pub struct AccessOptions<'a> {
     pub scalar: *const c_void,
     pub old: *mut c_void,
     pub after: Order,
-}
-
-impl Growing for AccessOptions<'_> {
-    const FIRST_SIZE: usize = 40;
 }
 
 /// What every access is given: a window, an offset in it, and options.

@@ -111,20 +111,15 @@ pub unsafe fn array<'a, T>(start: *const T, count: usize, name: &str) -> Result<
     extent(start, count, name).map(|array| unsafe { &*array })
 }
 
-/// A struct that starts with its size, and that later releases may lengthen.
+/// A struct that starts with its size, and that later releases may lengthen. They can then tell
+/// this release's struct by its size, and take the fields that it lacks for zero.
 #[repr(transparent)]
 pub struct Options<T>(*const T);
 
 /// Far longer than any such struct will be. A size above it was never set.
 const MAX_OPTIONS: usize = 4096;
 
-/// The contents of an [`Options`]. Each of its fields has 8 bytes.
-pub trait Growing: Default {
-    /// The length that it first had, and still has in programs that were compiled then.
-    const FIRST_SIZE: usize;
-}
-
-impl<T: Growing> Options<T> {
+impl<T: Default> Options<T> {
     pub const NONE: Self = Self(std::ptr::null());
 
     #[inline(always)]
@@ -135,21 +130,17 @@ impl<T: Growing> Options<T> {
     fn read_given(self) -> Result<T> {
         // SAFETY: see the module's comment.
         let (size, known) = (unsafe { self.0.cast::<usize>().read() }, size_of::<T>());
-        // A struct never ends in the middle of a field.
-        if !(T::FIRST_SIZE..=MAX_OPTIONS).contains(&size) || size < known && size % 8 != 0 {
+        if !(known..=MAX_OPTIONS).contains(&size) {
             let remedy = format_args!("set it to the struct's sizeof, which is {known}");
             return Err(Code::invalid(format_args!("`options->size` is {size}; {remedy}")));
         }
         // SAFETY: the struct has `size` bytes.
         let bytes = unsafe { std::slice::from_raw_parts(self.0.cast::<u8>(), size) };
-        let (ours, later) = bytes.split_at(size.min(known));
-        if later.iter().any(|&byte| byte != 0) {
+        if bytes[known..].iter().any(|&byte| byte != 0) {
             return Err(Code::invalid("`options` sets a field that this release of Byway lacks"));
         }
-        let mut options = T::default();
-        // SAFETY: these are whole fields, at the start of such a struct.
-        unsafe { (&raw mut options).cast::<u8>().copy_from(ours.as_ptr(), ours.len()) };
-        Ok(options)
+        // SAFETY: the struct starts with a `T`.
+        Ok(unsafe { self.0.read() })
     }
 }
 

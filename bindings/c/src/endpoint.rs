@@ -14,7 +14,7 @@ use byway::{Config, Status, Timed, Transports, secret_from_text};
 use byway_pml::{Loan, Started, Worker};
 use foldhash::HashMap;
 
-use crate::arguments::{Growing, Options, Out, Text, Timeout, allocate_text, check_flags, given};
+use crate::arguments::{Options, Out, Text, Timeout, allocate_text, check_flags, given};
 use crate::buffer::Description;
 use crate::constants::*;
 use crate::gpu::Detector;
@@ -29,10 +29,6 @@ pub struct OpenOptions {
     pub defaults: Option<NonNull<Option<Text>>>,
     pub settings: Option<NonNull<Option<Text>>>,
     pub secret: Option<Text>,
-}
-
-impl Growing for OpenOptions {
-    const FIRST_SIZE: usize = 40;
 }
 
 impl OpenOptions {

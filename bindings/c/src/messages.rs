@@ -8,7 +8,7 @@ use byway::{Envelope, Error, Message, Pattern, Peer, Source, Tag, Target};
 use byway_btl::Convertor;
 use byway_pml::{Loan, Mode, Started};
 
-use crate::arguments::{Growing, Layout, Options, Out, Timeout, allocate, check_flags, given};
+use crate::arguments::{Layout, Options, Out, Timeout, allocate, check_flags, given};
 use crate::buffer::{Buffer, Description};
 use crate::constants::*;
 use crate::endpoint::{Ending, Endpoint, worker_of};
@@ -24,10 +24,6 @@ pub struct SendOptions<'a> {
     pub data: u64,
     pub layout: Option<&'a Layout>,
     pub after: Order,
-}
-
-impl Growing for SendOptions<'_> {
-    const FIRST_SIZE: usize = 32;
 }
 
 impl SendOptions<'_> {
@@ -60,10 +56,6 @@ pub struct RecvOptions<'a> {
     pub ignore: u64,
     pub layout: Option<&'a Layout>,
     pub after: Order,
-}
-
-impl Growing for RecvOptions<'_> {
-    const FIRST_SIZE: usize = 24;
 }
 
 #[inline(always)]

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use byway::{Atomics, Placement, Rights};
 use foldhash::HashMap;
 
-use crate::arguments::{Growing, Options, Out, Timeout, allocate, check_flags, extent, given};
+use crate::arguments::{Options, Out, Timeout, allocate, check_flags, extent, given};
 use crate::constants::*;
 use crate::endpoint::{Child, Endpoint};
 use crate::gpu::{Detector, Order, adopt};
@@ -20,10 +20,6 @@ pub struct WindowOptions {
     pub flags: u64,
     pub numa_node: u64,
     pub after: Order,
-}
-
-impl Growing for WindowOptions {
-    const FIRST_SIZE: usize = 24;
 }
 
 impl WindowOptions {

@@ -38,6 +38,7 @@ CASE(options_may_be_longer_but_not_shorter) {
     INVALID("this release of Byway lacks", try_options(&newer.known));
     INVALID("`options->size` is 0", try_options(&(byway_options){0}));
     INVALID("sizeof", try_options(&(byway_options){.size = SIZE_MAX}));
+    INVALID("sizeof", try_options(&(byway_options){.size = sizeof(byway_options) - 8}));
     INVALID("flags 0x40", try_options(OPTIONS(byway_options, .flags = 0x41)));
 
     /* Nothing beyond the size is read. */

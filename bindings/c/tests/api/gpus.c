@@ -328,17 +328,3 @@ CASE(what_a_gpu_cannot_do_is_refused_by_name) {
     CHECK(gpu_has_pattern(gpu, PAGE, 1));
     close_pair();
 }
-
-CASE(options_that_end_before_after_are_still_taken) {
-    use_gpu(0);
-    open_pair(0);
-    uint8_t *from = gpu_pattern(8, 1), to[8];
-    /* AddressSanitizer would see a read past its end. */
-    size_t size = offsetof(byway_send_options, after);
-    void *old = memcpy(calloc(1, size), &size, sizeof size);
-    pass(from, to, 8, old);
-    CHECK(has_pattern(to, 8, 1));
-    free(old);
-    INVALID("sizeof", byway_send_with(near.endpoint, near.peer, TAG, to, 8, &(byway_send_options){.size = size + 4}, 0));
-    close_pair();
-}
