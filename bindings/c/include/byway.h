@@ -1,4 +1,5 @@
-/* Byway: tagged messages, one-sided access and paged transfers over RDMA, shared memory and TCP.
+/* Byway: tagged messages, collectives, one-sided access and paged transfers over RDMA, shared memory
+ * and TCP.
  *
  * This header is the reference, and docs/c.md is the manual. These rules hold for every call.
  *
@@ -7,12 +8,12 @@
  * fails makes no object, and sets the handle that it would have given to NULL or BYWAY_NO_REQUEST.
  *
  * Pointers. None may be NULL unless its call says so, or it leads to no bytes at all. The calls
- * that free an object accept NULL. Only the buffer of a request and the memory of a window are used
- * after their call has returned.
+ * that free an object accept NULL. Only the buffers of a request or a prepared collective, and the
+ * memory of a window, are used after their call has returned.
  *
- * GPUs. The buffer of a message, a put or a get, and the memory of a window, may be a GPU's. Byway
- * tells that from the pointer, and by default waits for all the work that is queued on that GPU;
- * see byway_stream. Accumulates, atomics, collectives, lists of pages and notifications refuse GPU
+ * GPUs. The buffers of a message, a collective, a put or a get, and the memory of a window, may be a
+ * GPU's. Byway tells that from the pointer, and by default waits for all the work that is queued on
+ * that GPU; see byway_stream. Accumulates, atomics, lists of pages and notifications refuse GPU
  * memory with BYWAY_ERR_INVALID. Every other pointer must be the host's.
  *
  * Timeouts. A call that can wait takes a byway_timeout. Whatever its peer is doing, it then gives
@@ -29,7 +30,7 @@
  * Fork. In a child of fork, calls on an inherited endpoint and on what came from it give
  * BYWAY_ERR_FORKED and do nothing. The child may open endpoints of its own.
  *
- * Offsets and lengths are in bytes.
+ * Offsets and lengths are in bytes. Counts and displacements are in elements.
  */
 #ifndef BYWAY_H
 #define BYWAY_H
@@ -49,7 +50,8 @@ enum {
     BYWAY_PENDING = 1,
 
     /* An argument is bad: a null pointer, an unknown constant, a stale handle, a bad layout or
-     * address, or arguments that do not fit together. Nothing was done. */
+     * address, or arguments that do not fit together. Nothing was done. A collective also gives it
+     * if the members disagree, or if its group has been closed. */
     BYWAY_ERR_INVALID = -1,
     /* A setting is unknown or has a bad value. */
     BYWAY_ERR_SETTING = -2,
@@ -79,7 +81,7 @@ enum {
      * lost no message. A put or an accumulate may take effect until the next flush. Nothing touches
      * the pages of a transfer again. A collective has closed its group. */
     BYWAY_ERR_TIMED_OUT = -20,
-    /* The request was cancelled before it had any effect. */
+    /* The request was cancelled before it had any effect, unless it was a collective. */
     BYWAY_ERR_CANCELLED = -21,
     /* The transfer was aborted part-way. Nothing touches its pages again, at either end. */
     BYWAY_ERR_ABORTED = -22,
@@ -153,7 +155,7 @@ typedef struct byway_layout {
     byway_level levels[3];
 } byway_layout;
 
-/* The type of a number. Integers wrap. */
+/* The type of a number. Integers wrap, and floats round to nearest even. */
 typedef int byway_type;
 enum {
     BYWAY_INT8 = 1,
@@ -165,7 +167,10 @@ enum {
     BYWAY_INT64 = 7,
     BYWAY_UINT64 = 8,
     BYWAY_FLOAT = 9,
-    BYWAY_DOUBLE = 10
+    BYWAY_DOUBLE = 10,
+    /* IEEE 754's binary16, and the upper half of a float. */
+    BYWAY_FLOAT16 = 11,
+    BYWAY_BFLOAT16 = 12
 };
 
 /* How a number is combined with an operand. */
@@ -186,7 +191,15 @@ enum {
     /* Adds the operand times a scalar. */
     BYWAY_SCALED_SUM = 10,
     /* Takes the operand if the number has the same bits as a scalar. */
-    BYWAY_REPLACE_IF = 11
+    BYWAY_REPLACE_IF = 11,
+
+    /* The rest are for collectives. These two take the byway_located_ struct that has the least or
+     * the greatest value. A NaN beats any number, and a tie takes the lower index. */
+    BYWAY_MIN_LOC = 12,
+    BYWAY_MAX_LOC = 13,
+    /* The caller's own function, applied in order of rank or in any order; see byway_collective. */
+    BYWAY_OWN_ORDERED = 14,
+    BYWAY_OWN_COMMUTATIVE = 15
 };
 
 /* ---- Endpoints ---- */
@@ -230,7 +243,7 @@ int byway_open(const byway_options *options, byway_endpoint **endpoint);
 int byway_shutdown(byway_endpoint *endpoint);
 
 /* Shuts the endpoint down if need be, and then frees it whatever the result, along with every
- * request, queue, group, window and remote window that came from it. */
+ * request, queue, group, prepared collective, window and remote window that came from it. */
 int byway_close(byway_endpoint *endpoint);
 
 /* The endpoint's BYWAY_CLOSE_TIMEOUT: how long its user will wait for a peer before cutting it off. */
@@ -323,10 +336,10 @@ int byway_next_event(byway_endpoint *endpoint, byway_event *event, byway_timeout
 
 /* ---- Requests and completion queues ---- */
 
-/* An operation that has been started, by a call whose name starts with `byway_i`. The call fails
- * if the operation is refused at once, as when its peer is known to be gone. Otherwise its buffers
- * belong to it until its outcome has been taken, once, from byway_test, byway_wait or a queue.
- * The handle is then stale, and using it gives BYWAY_ERR_INVALID. */
+/* An operation that has been started, by a call whose name starts with `byway_i` or ends in `_start`.
+ * The call fails if the operation is refused at once, as when its peer is known to be gone. Otherwise
+ * its buffers belong to it until its outcome has been taken, once, from byway_test, byway_wait or a
+ * queue. The handle is then stale, and using it gives BYWAY_ERR_INVALID. */
 typedef uint64_t byway_request;
 #define BYWAY_NO_REQUEST UINT64_C(0)
 
@@ -350,8 +363,9 @@ int byway_wait(byway_endpoint *endpoint, byway_request request, byway_status *st
 int byway_test(byway_endpoint *endpoint, byway_request request, byway_status *status);
 
 /* Asks for a request to end, and never waits. Its outcome tells what came of that, and must still
- * be taken. A paged transfer is aborted, and gives BYWAY_ERR_ABORTED unless it had finished.
- * Anything else gives BYWAY_ERR_CANCELLED if it has not begun to move data, or else runs on. */
+ * be taken. A paged transfer is aborted, and gives BYWAY_ERR_ABORTED unless it had finished. A
+ * collective that has not finished gives BYWAY_ERR_CANCELLED, and closes its group. Anything else
+ * gives BYWAY_ERR_CANCELLED if it has not begun to move data, or else runs on. */
 int byway_cancel(byway_endpoint *endpoint, byway_request request);
 
 /* Makes the work that is queued on a stream from now on wait until a request has ended, with any
@@ -472,10 +486,7 @@ int byway_probe(byway_endpoint *endpoint, byway_peer peer, uint64_t tag, uint64_
 int byway_recv_alloc(byway_endpoint *endpoint, byway_peer peer, uint64_t tag, uint64_t ignore,
                      size_t limit, void **data, byway_status *status, byway_timeout timeout);
 
-/* ---- Jobs, groups and collectives ----
- *
- * Every member of a group makes the same collectives in the same order, one thread at a time. Once
- * one has failed or timed out the group refuses more, and the survivors can make another. */
+/* ---- Jobs and groups ---- */
 
 /* Peers in an order that they all agree on, one of which is this endpoint. */
 typedef struct byway_group byway_group;
@@ -484,10 +495,37 @@ typedef struct byway_group byway_group;
  * started. With no launcher it is a job of one. `world` gets the group of all its ranks. */
 int byway_join(const byway_options *options, byway_endpoint **endpoint, byway_group **world);
 
-/* Makes a group in which this endpoint is members[rank]. Every member gives the same id and members.
- * The id tells apart groups of the same members that are made before either is used. */
+/* Makes a group of peers that are in no job, in which this endpoint is members[rank]. Every member
+ * gives the same id and members. The id tells apart groups of the same members that are made before
+ * either is used. */
 int byway_group_create(byway_endpoint *endpoint, uint32_t id, const byway_peer *members,
                        uint32_t size, uint32_t rank, byway_group **group);
+
+/* As a colour, this makes no group for the member, whose `made` is then NULL. */
+#define BYWAY_NO_COLOUR INT64_C(-1)
+
+/* Makes a group of the members that give the same colour, in order of `key` and then of rank. This
+ * and the next two are collectives on `group`. */
+int byway_group_split(byway_group *group, int64_t colour, int64_t key, byway_group **made,
+                      byway_timeout timeout);
+
+/* Makes a group of the members on this host, in order of rank. */
+int byway_group_split_by_host(byway_group *group, byway_group **made, byway_timeout timeout);
+
+/* Makes a group of the same members, whose collectives are independent of the original's. */
+int byway_group_duplicate(byway_group *group, byway_group **made, byway_timeout timeout);
+
+/* Makes a group of the members that have these ranks, in this order. Only they call it, all with
+ * the same list, and it does not wait. */
+int byway_group_select(byway_group *group, const uint32_t *ranks, size_t count, byway_group **made);
+
+/* Closes a group if it is still open, and makes one of the members that survive, in order of rank.
+ * Each of them calls it, and all get the same members. After BYWAY_ERR_TIMED_OUT it can be called
+ * again. */
+int byway_group_shrink(byway_group *group, byway_group **made, byway_timeout timeout);
+
+/* Frees a group. Its collectives that have been started or prepared, and groups that were made out
+ * of it, are not affected. */
 int byway_group_free(byway_group *group);
 
 /* This member's rank, and the number of members. Both are 0 for NULL. */
@@ -497,21 +535,149 @@ uint32_t byway_size(const byway_group *group);
 /* The peer that has a rank. */
 int byway_member(const byway_group *group, uint32_t rank, byway_peer *peer);
 
-/* Returns once every member has called it. It flushes nothing. */
-int byway_barrier(byway_group *group, byway_timeout timeout);
+/* ---- Collectives ----
+ *
+ * Every member of a group starts the same collectives in the same order, and any number may be under
+ * way. Different threads may use different groups of a shared endpoint at once. Every member gets
+ * the same bits from an allreduce.
+ *
+ * A collective succeeds nowhere until every member has started it with the same kind, root, type,
+ * operation and lengths. If they disagree, it gives BYWAY_ERR_INVALID at each of them, with a
+ * message that says how. One whose arguments are refused at some members fails at the others too.
+ *
+ * Once a collective has failed, timed out or been cancelled, its output is undefined and its group
+ * refuses more; see byway_group_shrink. Only a refusal at every member leaves the group open. */
 
-/* Copies the `data` of rank `root` to every member. */
+/* In those that end in V, the members' parts may differ in length. */
+enum {
+    /* Is complete once every member has started it. It flushes nothing. */
+    BYWAY_BARRIER = 1,
+    /* Copies the root's `output` to every member's. */
+    BYWAY_BROADCAST = 2,
+    /* The root gets each member's input as a part. GATHERV takes the root's `output_counts`. */
+    BYWAY_GATHER = 3,
+    BYWAY_GATHERV = 4,
+    /* Each member gets its part of the root's input. SCATTERV takes the root's `input_counts`. */
+    BYWAY_SCATTER = 5,
+    BYWAY_SCATTERV = 6,
+    /* Every member gets each member's input as a part. ALLGATHERV takes `output_counts`. */
+    BYWAY_ALLGATHER = 7,
+    BYWAY_ALLGATHERV = 8,
+    /* Each member gets its part of every member's input. ALLTOALLV takes both kinds of counts, or
+     * in place only `output_counts`. */
+    BYWAY_ALLTOALL = 9,
+    BYWAY_ALLTOALLV = 10,
+    /* The root, or every member, gets all the inputs combined element by element. */
+    BYWAY_REDUCE = 11,
+    BYWAY_ALLREDUCE = 12,
+    /* Each member gets its part of that. REDUCE_SCATTERV takes `input_counts`. */
+    BYWAY_REDUCE_SCATTER = 13,
+    BYWAY_REDUCE_SCATTERV = 14,
+    /* Each member gets the inputs up to its own combined, with or without its own. The exclusive
+     * scan leaves the output of rank 0 alone. */
+    BYWAY_SCAN = 15,
+    BYWAY_EXCLUSIVE_SCAN = 16
+};
+
+/* As the input, this makes the output the call's one buffer. Where a member has a buffer of parts,
+ * the output is that buffer, and the member's own part lies at its own place in it. A reduce-scatter
+ * leaves its result there. Away from the root, the output is the member's own data. */
+#define BYWAY_IN_PLACE ((const void *)-1)
+
+/* The elements of BYWAY_MIN_LOC and BYWAY_MAX_LOC, for each type that they take. */
+typedef struct { int32_t value; uint32_t index; } byway_located_int32;
+typedef struct { uint32_t value; uint32_t index; } byway_located_uint32;
+typedef struct { float value; uint32_t index; } byway_located_float;
+typedef struct { int64_t value; uint64_t index; } byway_located_int64;
+typedef struct { uint64_t value; uint64_t index; } byway_located_uint64;
+typedef struct { double value; uint64_t index; } byway_located_double;
+
+/* A collective and its arguments. It starts with `size`, as options do. A buffer or an array that
+ * the call does not use at this member is ignored, such as a gather's output away from the root. */
+typedef struct byway_collective {
+    size_t size;
+    int kind;
+    uint32_t root;
+
+    /* What this member gives, or BYWAY_IN_PLACE. It must not overlap the output. */
+    const void *input;
+    size_t input_len;
+    /* The blocks to use, within `input_len` bytes. Parts count as if they lay side by side. */
+    const byway_layout *input_layout;
+    /* The elements in each member's part, and before its start. With no displacements, the parts
+     * lie side by side in order of rank. Both arrays are copied. */
+    const size_t *input_counts;
+    const size_t *input_displacements;
+
+    /* Where the result goes, described in the same way. Its parts must not overlap. */
+    void *output;
+    size_t output_len;
+    const byway_layout *output_layout;
+    const size_t *output_counts;
+    const size_t *output_displacements;
+
+    /* The elements are numbers of `type`, or else anything of `element_size` bytes. With neither,
+     * they are bytes, which agree with any type in a call that combines nothing. */
+    byway_type type;
+    /* How a reduction combines them. Any operation but BYWAY_REPLACE_IF will do. BYWAY_REPLACE gives
+     * the last rank's element, and BYWAY_NO_OP the first's. A NaN from any member gives a NaN. */
+    byway_op op;
+    size_t element_size;
+    /* One number, by which BYWAY_SCALED_SUM multiplies the sum. It is copied. */
+    const void *scalar;
+
+    /* For BYWAY_OWN_ORDERED and BYWAY_OWN_COMMUTATIVE. It replaces each of `count` elements of
+     * `right` with the result of combining left[n] and right[n], and must be associative. The arrays
+     * are the host's, do not overlap, and are aligned for any type of up to 16 bytes' alignment.
+     *
+     * It runs inside Byway, on any thread, until the outcome has been taken. So it must be quick,
+     * must return, and must not call Byway. */
+    void (*combine)(const void *left, void *right, size_t count, void *context);
+    void *context;
+
+    /* The work to wait for, if a buffer is a GPU's. */
+    byway_stream after;
+} byway_collective;
+
+/* Does a collective, and waits for it. No other thread may start one on the group meanwhile. */
+int byway_collective_run(byway_group *group, const byway_collective *collective,
+                         byway_timeout timeout);
+
+/* Starts a collective, which advances while the caller computes. Its status says nothing. */
+int byway_collective_start(byway_group *group, const byway_collective *collective,
+                           byway_request *request);
+
+/* A collective that can be started many times, on whatever its buffers then hold. */
+typedef struct byway_prepared byway_prepared;
+
+/* Prepares a collective, which involves no other member. Its buffers, `context` and `after` must
+ * last for as long as it is started. Lengths that do not fit together are found by each start. */
+int byway_collective_prepare(byway_group *group, const byway_collective *collective,
+                             byway_prepared **prepared);
+
+/* As byway_collective_start. The outcome of its last start must have been taken. */
+int byway_prepared_start(byway_prepared *prepared, byway_request *request);
+
+/* Frees a prepared collective. If it has been started, that request runs on. */
+int byway_prepared_free(byway_prepared *prepared);
+
+/* Short forms of byway_collective_run for contiguous buffers. `len` is the bytes in one member's
+ * part, and `count` the elements in each buffer. Any `input` may be BYWAY_IN_PLACE. */
+int byway_barrier(byway_group *group, byway_timeout timeout);
 int byway_broadcast(byway_group *group, uint32_t root, void *data, size_t len,
                     byway_timeout timeout);
-
-/* Fills `all` with each member's `part` of `len` bytes, in order of rank. `part` may lie in `all`. */
-int byway_allgather(byway_group *group, const void *part, size_t len, void *all,
+int byway_gather(byway_group *group, uint32_t root, const void *input, void *output, size_t len,
+                 byway_timeout timeout);
+int byway_scatter(byway_group *group, uint32_t root, const void *input, void *output, size_t len,
+                  byway_timeout timeout);
+int byway_allgather(byway_group *group, const void *input, void *output, size_t len,
                     byway_timeout timeout);
-
-/* Replaces each of `count` numbers with all members' values for it, combined in order of rank by an
- * operation from BYWAY_SUM to BYWAY_XOR. Every member gets the same bits. */
-int byway_allreduce(byway_group *group, void *numbers, size_t count, byway_type type, byway_op op,
-                    byway_timeout timeout);
+int byway_alltoall(byway_group *group, const void *input, void *output, size_t len,
+                   byway_timeout timeout);
+int byway_reduce(byway_group *group, uint32_t root, const void *input, void *output, size_t count,
+                 byway_type type, byway_op op, byway_timeout timeout);
+int byway_allreduce(byway_group *group, const void *input, void *output, size_t count,
+                    byway_type type, byway_op op, byway_timeout timeout);
 
 /* ---- Windows ----
  *

@@ -6,7 +6,9 @@ use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
 use crate::constants::{OTHERS, RESULTS};
-use crate::{access, arguments, endpoint, messages, peers, requests, transfers, windows};
+use crate::{
+    access, arguments, collectives, endpoint, messages, peers, requests, transfers, windows,
+};
 
 const HEADER: &str = include_str!("../include/byway.h");
 
@@ -55,7 +57,7 @@ macro_rules! layouts {
             let _ = |$module::$type { $($field: _),* }: $module::$type| ();
             assertion(&format!("sizeof({name})"), size_of::<$module::$type>())
                 $(+ &assertion(
-                    &format!("offsetof({name}, {})", stringify!($field)),
+                    &format!("offsetof({name}, {})", stringify!($field).replace("r#", "")),
                     offset_of!($module::$type, $field),
                 ))*
         }),*]
@@ -73,6 +75,11 @@ fn the_structs_agree() {
         byway_completion = requests::Completion { request, context, status, message, result }
         byway_send_options = messages::SendOptions { size, flags, data, layout, after }
         byway_recv_options = messages::RecvOptions { size, ignore, layout, after }
+        byway_collective = collectives::Descriptor {
+            size, kind, root, input, input_len, input_layout, input_counts, input_displacements,
+            output, output_len, output_layout, output_counts, output_displacements,
+            r#type, op, element_size, scalar, combine, context, after
+        }
         byway_window_options = windows::WindowOptions { size, flags, numa_node, after }
         byway_key = windows::Key { bytes, len, id }
         byway_access_options = access::AccessOptions { size, local, remote, scalar, old, after }
@@ -100,7 +107,7 @@ fn class(kind: &str) -> &'static str {
         "" | "void" => "nothing",
         "c_int" | "int" | "byway_type" | "byway_op" => "i32",
         "c_uint" | "u32" | "unsigned" | "uint32_t" => "u32",
-        "Timeout" | "byway_timeout" => "i64",
+        "Timeout" | "i64" | "byway_timeout" | "int64_t" => "i64",
         "usize" | "u64" | "size_t" | "uint64_t" | "byway_peer" | "byway_request" => "u64",
         other => panic!("`{other}` is not a known type"),
     }
@@ -126,7 +133,8 @@ fn declared(text: &str) -> (&str, &str) {
 fn the_functions_agree() {
     let header = declarations();
     let header = Vec::from_iter(header.lines().filter(|it| !it.starts_with('#'))).join("\n");
-    let theirs = BTreeSet::from_iter(header.split(';').filter_map(|statement| {
+    let statements = header.split(';').filter(|it| !it.contains("(*"));
+    let theirs = BTreeSet::from_iter(statements.filter_map(|statement| {
         let (head, parameters) = statement.strip_suffix(')')?.split_once('(')?;
         Some(signature(declared(head), parameters, declared))
     }));

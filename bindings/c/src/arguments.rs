@@ -124,20 +124,26 @@ impl<T: Default> Options<T> {
 
     #[inline(always)]
     pub fn read(self) -> Result<T> {
-        if self.0.is_null() { Ok(T::default()) } else { self.read_given() }
+        if self.0.is_null() { Ok(T::default()) } else { self.required("options") }
     }
 
-    fn read_given(self) -> Result<T> {
+    /// Reads one that must not be null.
+    pub fn required(self, name: &str) -> Result<T> {
+        if self.0.is_null() {
+            return Err(Code::null(name));
+        }
         // SAFETY: see the module's comment.
         let (size, known) = (unsafe { self.0.cast::<usize>().read() }, size_of::<T>());
         if !(known..=MAX_OPTIONS).contains(&size) {
             let remedy = format_args!("set it to the struct's sizeof, which is {known}");
-            return Err(Code::invalid(format_args!("`options->size` is {size}; {remedy}")));
+            return Err(Code::invalid(format_args!("`{name}->size` is {size}; {remedy}")));
         }
         // SAFETY: the struct has `size` bytes.
         let bytes = unsafe { std::slice::from_raw_parts(self.0.cast::<u8>(), size) };
         if bytes[known..].iter().any(|&byte| byte != 0) {
-            return Err(Code::invalid("`options` sets a field that this release of Byway lacks"));
+            return Err(Code::invalid(format_args!(
+                "`{name}` sets a field that this release of Byway lacks"
+            )));
         }
         // SAFETY: the struct starts with a `T`.
         Ok(unsafe { self.0.read() })

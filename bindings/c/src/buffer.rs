@@ -20,6 +20,8 @@ pub struct Buffer {
 pub enum Description {
     Layout(Arc<Strided>),
     Gpu(GpuBuffer),
+    /// Those of a collective's input and output.
+    Pair(#[expect(dead_code, reason = "it is only kept")] Arc<[Option<Description>; 2]>),
 }
 
 /// What a call's options say of its buffer: its blocks, and on a GPU the work that comes first.
@@ -29,18 +31,22 @@ impl Buffer {
     /// Memory that is only read.
     #[inline(always)]
     pub fn source(bytes: (*const c_void, usize), shape: Shape, gpus: &Detector) -> Result<Self> {
-        Self::anywhere(extent(bytes.0.cast(), bytes.1, "data")?, shape, gpus, "data")
+        Self::named(bytes, shape, gpus, "data")
     }
 
     /// Memory that is filled.
     #[inline(always)]
     pub fn target(bytes: (*mut c_void, usize), shape: Shape, gpus: &Detector) -> Result<Self> {
-        let memory = extent(bytes.0.cast(), bytes.1, "buffer")?;
-        let buffer = Self::anywhere(memory, shape, gpus, "buffer")?;
-        if let Some(Description::Layout(layout)) = &buffer.description {
+        Self::named((bytes.0, bytes.1), shape, gpus, "buffer")?.disjoint()
+    }
+
+    /// Refuses blocks that overlap, which cannot be filled.
+    #[inline(always)]
+    pub fn disjoint(self) -> Result<Self> {
+        if let Some(Description::Layout(layout)) = &self.description {
             layout.check_disjoint()?;
         }
-        Ok(buffer)
+        Ok(self)
     }
 
     /// Numbers of type `T` that the CPU reads.
@@ -66,8 +72,15 @@ impl Buffer {
         }
     }
 
+    /// Memory of either kind, which errors call by this name.
     #[inline(always)]
-    fn anywhere(memory: *mut [u8], shape: Shape, gpus: &Detector, name: &str) -> Result<Self> {
+    pub fn named(
+        bytes: (*const c_void, usize),
+        shape: Shape,
+        gpus: &Detector,
+        name: &str,
+    ) -> Result<Self> {
+        let memory = extent(bytes.0.cast(), bytes.1, name)?;
         if gpus.is_on_gpu(memory) {
             return Self::on_gpu(memory, shape, name);
         }

@@ -61,6 +61,8 @@ constants! {
     UINT64: c_int = 8;
     FLOAT: c_int = 9;
     DOUBLE: c_int = 10;
+    FLOAT16: c_int = 11;
+    BFLOAT16: c_int = 12;
 
     SUM: c_int = 1;
     PRODUCT: c_int = 2;
@@ -73,6 +75,10 @@ constants! {
     NO_OP: c_int = 9;
     SCALED_SUM: c_int = 10;
     REPLACE_IF: c_int = 11;
+    MIN_LOC: c_int = 12;
+    MAX_LOC: c_int = 13;
+    OWN_ORDERED: c_int = 14;
+    OWN_COMMUTATIVE: c_int = 15;
 
     SHARED: u64 = 1;
     IGNORE_ENVIRONMENT: u64 = 2;
@@ -93,6 +99,26 @@ constants! {
     SYNCHRONOUS: u64 = 1;
     CONFIRMED: u64 = 2;
     WITH_DATA: u64 = 4;
+
+    NO_COLOUR: i64 = -1;
+    IN_PLACE: usize = usize::MAX;
+
+    BARRIER: c_int = 1;
+    BROADCAST: c_int = 2;
+    GATHER: c_int = 3;
+    GATHERV: c_int = 4;
+    SCATTER: c_int = 5;
+    SCATTERV: c_int = 6;
+    ALLGATHER: c_int = 7;
+    ALLGATHERV: c_int = 8;
+    ALLTOALL: c_int = 9;
+    ALLTOALLV: c_int = 10;
+    REDUCE: c_int = 11;
+    ALLREDUCE: c_int = 12;
+    REDUCE_SCATTER: c_int = 13;
+    REDUCE_SCATTERV: c_int = 14;
+    SCAN: c_int = 15;
+    EXCLUSIVE_SCAN: c_int = 16;
 
     HUGE_PAGES: u64 = 1;
     ON_NODE: u64 = 2;

@@ -1,21 +1,25 @@
-//! Jobs, groups and collectives.
+//! Jobs and groups.
 
-use std::borrow::Cow;
-use std::ffi::{c_int, c_void};
-use std::ops::Range;
+use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use byway::{Group, Job, Peer, Rank};
 
-use crate::arguments::{Options, Out, Timeout, array, extent, given};
-use crate::constants::{SUM, XOR};
+use crate::arguments::{Options, Out, Timeout, array, given};
+use crate::constants::NO_COLOUR;
 use crate::endpoint::{Child, Endpoint, OpenOptions};
-use crate::numbers::{no_scalar, operation, with_type};
 use crate::result::{Code, Result, guarded};
 
-/// An array of a collective's, which cannot be a GPU's.
-fn on_host<T>(group: &Child<Group>, start: *const T, count: usize, name: &str) -> Result<*mut [T]> {
-    group.endpoint().gpus.on_host(extent(start, count, name)?, name)
+/// Passes on what came of checking a collective's arguments. If they are bad it still counts as a
+/// call on the group, so that the other members do not wait for it.
+#[inline(always)]
+pub fn or_refuse<T>(group: &Child<Group>, checked: Result<T>) -> Result<T> {
+    #[cold]
+    #[inline(never)]
+    fn refuse(group: &Child<Group>, code: Code) -> Code {
+        group.endpoint().with(|core| core.refuse_collective(group)).err().unwrap_or(code)
+    }
+    checked.map_err(|code| refuse(group, code))
 }
 
 #[unsafe(no_mangle)]
@@ -58,6 +62,85 @@ unsafe extern "C" fn byway_group_create(
     })
 }
 
+/// Makes a group out of another, if this member is to have one.
+fn derive(
+    (group, made): (Option<&Child<Group>>, Option<Out<*mut Child<Group>>>),
+    is_collective: bool,
+    make: impl FnOnce(&Child<Group>) -> Result<Option<Group>>,
+) -> c_int {
+    guarded(|| {
+        let (made, group) = (made.map(|it| it.preset(null_mut())), given!(group));
+        let made = made.ok_or_else(|| Code::null("made"));
+        let made = if is_collective { or_refuse(group, made) } else { made }?;
+        if let Some(new) = make(group)? {
+            made.set(group.endpoint().adopt(new)?);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_group_split(
+    group: Option<&Child<Group>>,
+    colour: i64,
+    key: i64,
+    made: Option<Out<*mut Child<Group>>>,
+    timeout: Timeout,
+) -> c_int {
+    let colour = (colour != NO_COLOUR).then_some(colour as u64);
+    derive((group, made), true, |group| {
+        Ok(group.endpoint().timed(timeout, |timed| timed.split(group, colour, key))?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_group_split_by_host(
+    group: Option<&Child<Group>>,
+    made: Option<Out<*mut Child<Group>>>,
+    timeout: Timeout,
+) -> c_int {
+    derive((group, made), true, |group| {
+        Ok(Some(group.endpoint().timed(timeout, |timed| timed.split_by_host(group))?))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_group_duplicate(
+    group: Option<&Child<Group>>,
+    made: Option<Out<*mut Child<Group>>>,
+    timeout: Timeout,
+) -> c_int {
+    derive((group, made), true, |group| {
+        Ok(Some(group.endpoint().timed(timeout, |timed| timed.duplicate(group))?))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_group_shrink(
+    group: Option<&Child<Group>>,
+    made: Option<Out<*mut Child<Group>>>,
+    timeout: Timeout,
+) -> c_int {
+    derive((group, made), false, |group| {
+        Ok(Some(group.endpoint().timed(timeout, |timed| timed.shrink(group))?))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn byway_group_select(
+    group: Option<&Child<Group>>,
+    ranks: *const u32,
+    count: usize,
+    made: Option<Out<*mut Child<Group>>>,
+) -> c_int {
+    derive((group, made), false, |group| {
+        // SAFETY: the caller has that many ranks.
+        let ranks =
+            Vec::from_iter(unsafe { array(ranks, count, "ranks") }?.iter().copied().map(Rank));
+        Ok(Some(group.endpoint().subgroup(group, &ranks)?))
+    })
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn byway_group_free(group: *mut Child<Group>) -> c_int {
     // SAFETY: the caller is done with the group.
@@ -83,78 +166,5 @@ unsafe extern "C" fn byway_member(
     guarded(|| {
         given!(peer).set(given!(group).peer(Rank(rank))?.to_bits());
         Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn byway_barrier(group: Option<&Child<Group>>, timeout: Timeout) -> c_int {
-    guarded(|| {
-        let group = given!(group);
-        Ok(group.endpoint().timed(timeout, |timed| timed.barrier(group))?)
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn byway_broadcast(
-    group: Option<&Child<Group>>,
-    root: u32,
-    data: *mut c_void,
-    len: usize,
-    timeout: Timeout,
-) -> c_int {
-    guarded(|| {
-        let group = given!(group);
-        // SAFETY: the caller lends its data.
-        let data = unsafe { &mut *on_host(group, data.cast::<u8>(), len, "data")? };
-        Ok(group.endpoint().timed(timeout, |timed| timed.broadcast(group, Rank(root), data))?)
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn byway_allgather(
-    group: Option<&Child<Group>>,
-    part: *const c_void,
-    len: usize,
-    all: *mut c_void,
-    timeout: Timeout,
-) -> c_int {
-    guarded(|| {
-        let group = given!(group);
-        let all =
-            on_host(group, all.cast::<u8>(), len.saturating_mul(group.size() as usize), "all")?;
-        // SAFETY: the caller lends both. A part that lies in the whole is copied before that is borrowed.
-        let (part, all) = unsafe {
-            let mut part = Cow::from(&*on_host(group, part.cast::<u8>(), len, "part")?);
-            let Range { start, end } = part.as_ptr_range();
-            if start.addr() < all.addr() + all.len() && all.addr() < end.addr() {
-                part.to_mut();
-            }
-            (part, &mut *all)
-        };
-        Ok(group.endpoint().timed(timeout, |timed| timed.allgather(group, &part, all))?)
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn byway_allreduce(
-    group: Option<&Child<Group>>,
-    numbers: *mut c_void,
-    count: usize,
-    r#type: c_int,
-    op: c_int,
-    timeout: Timeout,
-) -> c_int {
-    guarded(|| {
-        let group = given!(group);
-        if !(SUM..=XOR).contains(&op) {
-            return Err(Code::invalid(format_args!("{op} is not from BYWAY_SUM to BYWAY_XOR")));
-        }
-        with_type!(r#type, T => {
-            let op = operation::<T>(op, no_scalar)?;
-            // SAFETY: the caller lends its numbers.
-            let numbers = unsafe { &mut *on_host(group, numbers.cast::<T>(), count, "numbers")? };
-            let combine = |low, high| op.apply(low, high);
-            Ok(group.endpoint().timed(timeout, |timed| timed.allreduce(group, numbers, combine))?)
-        })
     })
 }

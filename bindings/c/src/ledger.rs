@@ -71,10 +71,20 @@ impl Ledger {
     }
 
     #[inline]
-    fn find(&mut self, handle: u64) -> Result<(usize, &mut Request)> {
+    fn get(&mut self, handle: u64) -> Option<(usize, &mut Request)> {
         let (serial, place) = ((handle >> 32) as u32, handle as u32 as usize);
         let request = self.requests.get_mut(place).filter(|request| request.serial == serial);
-        request.map(|request| (place, request)).ok_or_else(|| {
+        request.map(|request| (place, request))
+    }
+
+    /// Whether a request's outcome has yet to be taken.
+    pub fn has(&mut self, handle: u64) -> bool {
+        self.get(handle).is_some()
+    }
+
+    #[inline]
+    fn find(&mut self, handle: u64) -> Result<(usize, &mut Request)> {
+        self.get(handle).ok_or_else(|| {
             Code::invalid("the request's outcome has been taken, or it is not this endpoint's")
         })
     }

@@ -12,7 +12,7 @@ use crate::result::{Code, Result};
 macro_rules! with_type {
     ($kind:expr, $T:ident => $body:expr) => {
         with_type!($kind, $T => $body; INT8 i8, UINT8 u8, INT16 i16, UINT16 u16, INT32 i32, UINT32 u32,
-            INT64 i64, UINT64 u64, FLOAT f32, DOUBLE f64)
+            INT64 i64, UINT64 u64, FLOAT f32, DOUBLE f64, FLOAT16 byway::f16, BFLOAT16 byway::bf16)
     };
     ($kind:expr, $T:ident => $body:expr; $($name:ident $type:ty),*) => {
         match $kind {
@@ -55,6 +55,9 @@ pub fn operation<T: Number>(op: c_int, scalar: impl FnOnce() -> Result<T>) -> Re
         NO_OP => Op::Read,
         SCALED_SUM => Op::ScaledSum(scalar()?),
         REPLACE_IF => Op::ReplaceIf(scalar()?),
+        MIN_LOC..=OWN_COMMUTATIVE => {
+            return Err(Code::invalid(format_args!("the operation {op} is only for collectives")));
+        }
         other => return Err(Code::invalid(format_args!("{other} is not a byway_op"))),
     };
     op.check()?;

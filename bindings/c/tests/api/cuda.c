@@ -42,11 +42,16 @@ void synchronize(CUstream stream) {
     CUDA(cuStreamSynchronize, (CUstream), stream);
 }
 
-uint8_t *gpu_pattern(size_t len, unsigned seed) {
-    uint8_t *memory, *bytes = pattern(len, seed);
+uint8_t *upload(const void *bytes, size_t len) {
+    uint8_t *memory;
     CUDA(cuMemAlloc_v2, (uint8_t **, size_t), &memory, len);
     CUDA(cuMemcpyHtoD_v2, (void *, const void *, size_t), memory, bytes, len);
     synchronize(NULL);
+    return memory;
+}
+
+uint8_t *gpu_pattern(size_t len, unsigned seed) {
+    uint8_t *bytes = pattern(len, seed), *memory = upload(bytes, len);
     free(bytes);
     return memory;
 }

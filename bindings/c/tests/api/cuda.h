@@ -5,7 +5,8 @@
 typedef struct CUstream_st *CUstream;
 
 void use_gpu(int gpu);
-/* New memory of the current GPU that holds a pattern. */
+/* New memory of the current GPU that holds a copy of some bytes, or a pattern. */
+uint8_t *upload(const void *bytes, size_t len);
 uint8_t *gpu_pattern(size_t len, unsigned seed);
 void gpu_free(void *memory);
 /* A copy on the host, which the caller frees. It waits for none of the streams of new_stream. */

@@ -284,46 +284,35 @@ CASE(a_forked_child_cannot_harm_its_parents_endpoint) {
     close_pair();
 }
 
+/* Rank 1 dies after the first collective. */
 ROLE(one_of_three_ranks) {
     byway_endpoint *endpoint;
-    byway_group *world, *pair;
-    byway_peer members[3];
+    byway_group *world, *survivors;
+    byway_peer last, second;
     OK(byway_join(NULL, &endpoint, &world));
-    uint32_t rank = byway_rank(world);
+    uint32_t rank = byway_rank(world), bits = 1u << rank, all;
     CHECK(byway_size(world) == 3 && (int)rank == atoi(getenv("BYWAY_RANK")));
-    for (uint32_t n = 0; n < 3; n++) OK(byway_member(world, n, &members[n]));
-    OK(byway_barrier(world, FOREVER));
-
-    uint8_t *bytes = pattern(100000, rank);
-    OK(byway_broadcast(world, 2, bytes, 100000, PATIENTLY));
-    CHECK(has_pattern(bytes, 100000, 2));
-    free(bytes);
-
-    int all[3] = {0};
-    all[rank] = 10 + (int)rank;
-    OK(byway_allgather(world, &all[rank], sizeof *all, all, FOREVER));
-    CHECK(all[0] == 10 && all[1] == 11 && all[2] == 12);
-    OK(byway_allgather(world, &rank, sizeof rank, all, FOREVER));
-    CHECK(all[0] == 0 && all[1] == 1 && all[2] == 2);
-
-    double sums[] = {rank + 0.5, 1};
-    int8_t least = (int8_t)(1 - (int)rank);
-    OK(byway_allreduce(world, sums, 2, BYWAY_DOUBLE, BYWAY_SUM, FOREVER));
-    OK(byway_allreduce(world, &least, 1, BYWAY_INT8, BYWAY_MIN, FOREVER));
-    CHECK(sums[0] == 4.5 && sums[1] == 3 && least == -1);
-
-    if (rank > 0) {
-        uint32_t bits = 1u << rank;
-        OK(byway_group_create(endpoint, 7, members + 1, 2, rank - 1, &pair));
-        OK(byway_allreduce(pair, &bits, 1, BYWAY_UINT32, BYWAY_OR, FOREVER));
-        CHECK(bits == 6);
-        OK(byway_group_free(pair));
+    OK(byway_allreduce(world, &bits, &all, 1, BYWAY_UINT32, BYWAY_OR, FOREVER));
+    CHECK(all == 7);
+    OK(byway_member(world, 1, &second));
+    if (rank == 1) {
+        for (int n = 0; n < 2; n++) OK(byway_recv(endpoint, BYWAY_ANY_PEER, 1, NULL, 0, NULL, PATIENTLY));
+        _exit(0);
     }
-    OK(byway_barrier(world, FOREVER));
-    OK(byway_close(endpoint));
+    OK(byway_send(endpoint, second, 1, NULL, 0, FOREVER));
+
+    CHECK(byway_means_peer_gone(byway_barrier(world, PATIENTLY)));
+    OK(byway_group_shrink(world, &survivors, PATIENTLY));
+    OK(byway_member(world, 2, &last));
+    OK(byway_member(survivors, 1, &second));
+    CHECK(byway_size(survivors) == 2 && byway_rank(survivors) == rank / 2 && second == last);
+    OK(byway_allreduce(survivors, &bits, &all, 1, BYWAY_UINT32, BYWAY_OR, FOREVER));
+    CHECK(all == 5);
+    int result = byway_close(endpoint);
+    CHECK(result == BYWAY_OK || byway_means_peer_gone(result));
 }
 
-CASE(the_ranks_of_a_job_make_collectives) {
+CASE(the_survivors_of_a_job_shrink_its_group_and_go_on) {
     byway_endpoint *endpoint;
     uint16_t port;
     OK(byway_open(OPTIONS(byway_options, .settings = LIST("BYWAY_LISTEN=127.0.0.1:0")), &endpoint));
@@ -335,7 +324,7 @@ CASE(the_ranks_of_a_job_make_collectives) {
     for (int n = 0; n < 3; n++) finish(ranks[n]);
 }
 
-CASE(bad_jobs_and_collectives_are_refused) {
+CASE(bad_jobs_and_groups_are_refused) {
     byway_endpoint *endpoint;
     byway_group *world, *group;
     byway_peer peer;
@@ -345,11 +334,6 @@ CASE(bad_jobs_and_collectives_are_refused) {
     INVALID("no rank 1", byway_member(world, 1, &peer));
     INVALID("no rank 1", byway_broadcast(world, 1, numbers, 4, FOREVER));
     INVALID("no rank 0", byway_group_create(endpoint, 1, NULL, 0, 0, &group));
-    INVALID("type 0 is none of", byway_allreduce(world, numbers, 1, 0, BYWAY_SUM, FOREVER));
-    INVALID("BYWAY_XOR", byway_allreduce(world, numbers, 1, BYWAY_FLOAT, BYWAY_REPLACE, FOREVER));
-    INVALID("integers", byway_allreduce(world, numbers, 1, BYWAY_FLOAT, BYWAY_AND, FOREVER));
-    INVALID("aligned", byway_allreduce(world, (char *)numbers + 1, 1, BYWAY_FLOAT, BYWAY_SUM, 0));
-    INVALID("length", byway_allreduce(world, numbers, SIZE_MAX / 4, BYWAY_FLOAT, BYWAY_SUM, 0));
     OK(byway_barrier(world, FOREVER));
     OK(byway_close(endpoint));
 

@@ -306,10 +306,7 @@ CASE(what_a_gpu_cannot_do_is_refused_by_name) {
     REFUSES(old, byway_fetch_op(remote, 0, type, BYWAY_SUM, &word, gpu, FOREVER));
     REFUSES(expected, byway_compare_swap(remote, 0, type, gpu, &word, &word, FOREVER));
     REFUSES(desired, byway_compare_swap(remote, 0, type, &word, gpu, &word, FOREVER));
-    REFUSES(data, byway_broadcast(group, 0, gpu, 8, FOREVER));
-    REFUSES(part, byway_allgather(group, gpu, 8, &word, FOREVER));
-    REFUSES(all, byway_allgather(group, &word, 8, gpu, FOREVER));
-    REFUSES(numbers, byway_allreduce(group, gpu, 1, type, BYWAY_SUM, FOREVER));
+    REFUSES(output_counts, byway_collective_run(group, OPTIONS(byway_collective, .kind = BYWAY_GATHERV, .output_counts = (size_t *)gpu), FOREVER));
     REFUSES(local_indices, byway_pages_by_index(&paging, gpu, &paging, &word, 1, type, &pages));
     REFUSES(remote_indices, byway_pages_by_index(&paging, &word, &paging, gpu, 1, type, &pages));
     REFUSES(ranges, byway_pages_by_range((byway_range *)gpu, 1, &pages));

@@ -92,11 +92,24 @@ CASE(a_null_pointer_is_an_error_that_names_it) {
     NEEDS(peer, byway_member(group, 0, NULL));
     NEEDS(group, byway_broadcast(NULL, 0, &word, 1, 0));
     NEEDS(data, byway_broadcast(group, 0, NULL, 1, 0));
-    NEEDS(group, byway_allgather(NULL, &word, 1, &word, 0));
-    NEEDS(part, byway_allgather(group, NULL, 1, &word, 0));
-    NEEDS(all, byway_allgather(group, &word, 1, NULL, 0));
-    NEEDS(group, byway_allreduce(NULL, &word, 1, BYWAY_INT32, BYWAY_SUM, 0));
-    NEEDS(numbers, byway_allreduce(group, NULL, 1, BYWAY_INT32, BYWAY_SUM, 0));
+    NEEDS(input, byway_allgather(group, NULL, &word, 1, 0));
+    NEEDS(output, byway_allgather(group, &word, NULL, 1, 0));
+    NEEDS(output, byway_allreduce(group, BYWAY_IN_PLACE, NULL, 1, BYWAY_INT32, BYWAY_SUM, 0));
+    NEEDS(group, byway_group_split(NULL, 0, 0, &new_group, 0));
+    NEEDS(made, byway_group_split(group, 0, 0, NULL, 0));
+    NEEDS(made, byway_group_shrink(group, NULL, 0));
+    NEEDS(ranks, byway_group_select(group, NULL, 1, &new_group));
+    byway_collective barrier = {.size = sizeof barrier, .kind = BYWAY_BARRIER};
+    byway_prepared *prepared;
+    NEEDS(group, byway_collective_run(NULL, &barrier, 0));
+    NEEDS(group, byway_collective_start(NULL, &barrier, &request));
+    NEEDS(collective, byway_collective_start(group, NULL, &request));
+    NEEDS(group, byway_collective_prepare(NULL, &barrier, &prepared));
+    NEEDS(collective, byway_collective_prepare(group, NULL, &prepared));
+    NEEDS(prepared, byway_collective_prepare(group, &barrier, NULL));
+    OK(byway_collective_prepare(group, &barrier, &prepared));
+    NEEDS(prepared, byway_prepared_start(NULL, &request));
+    NEEDS(request, byway_prepared_start(prepared, NULL));
 
     NEEDS(endpoint, byway_window_allocate(NULL, 1, NULL, &new_window));
     NEEDS(window, byway_window_allocate(endpoint, 1, NULL, NULL));
@@ -163,6 +176,7 @@ CASE(a_null_pointer_is_an_error_that_names_it) {
     CHECK(byway_remote_owner(NULL) == BYWAY_ANY_PEER && !byway_remote_len(NULL));
     OK(byway_queue_free(NULL));
     OK(byway_group_free(NULL));
+    OK(byway_prepared_free(NULL));
     OK(byway_detach(NULL));
     close_pair();
 }

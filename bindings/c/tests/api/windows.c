@@ -89,6 +89,13 @@ CASE(atomics_work_on_every_type_and_operation) {
     TRY_TYPE(float, BYWAY_FLOAT);
     TRY_TYPE(double, BYWAY_DOUBLE);
 
+    /* These bits are 1 as a binary16 and 2^-7 as a bfloat16, and each sum doubles that. */
+    uint16_t *halves = memset(bytes, 0, 16), operands[] = {0x3c00, 0x3c00}, before;
+    OK(byway_accumulate(remote, 0, operands, 4, BYWAY_FLOAT16, BYWAY_SUM, NULL, FOREVER));
+    OK(byway_fetch_op(remote, 0, BYWAY_FLOAT16, BYWAY_SUM, operands, &before, FOREVER));
+    OK(byway_fetch_op(remote, 2, BYWAY_BFLOAT16, BYWAY_SUM, operands, &before, FOREVER));
+    CHECK(before == 0x3c00 && halves[0] == 0x4000 && halves[1] == 0x3c80);
+
     int32_t *number = bytes, twelve = 12, ten = 10, old;
     int32_t results[][2] = {{BYWAY_SUM, 22},    {BYWAY_PRODUCT, 120}, {BYWAY_MIN, 10},
                             {BYWAY_MAX, 12},    {BYWAY_AND, 8},       {BYWAY_OR, 14},
@@ -122,8 +129,9 @@ CASE(a_bad_access_touches_nothing) {
                                                OPTIONS(byway_access_options, .local = &short_one), 0));
     INVALID("aligned", byway_accumulate(remote, 0, (char *)words + 1, 8, type, BYWAY_SUM, NULL, 0));
     INVALID("scalar", byway_accumulate(remote, 0, words, 8, type, BYWAY_SCALED_SUM, NULL, 0));
-    INVALID("not a byway_op", byway_accumulate(remote, 0, words, 8, type, 12, NULL, 0));
-    INVALID("type 11", byway_fetch_op(remote, 0, 11, BYWAY_SUM, words, words, 0));
+    INVALID("not a byway_op", byway_accumulate(remote, 0, words, 8, type, 16, NULL, 0));
+    INVALID("only for collectives", byway_accumulate(remote, 0, words, 8, type, BYWAY_MIN_LOC, NULL, 0));
+    INVALID("type 13", byway_fetch_op(remote, 0, 13, BYWAY_SUM, words, words, 0));
     INVALID("scalar", byway_fetch_op(remote, 0, type, BYWAY_REPLACE_IF, words, words, 0));
     INVALID("integers", byway_fetch_op(remote, 0, BYWAY_DOUBLE, BYWAY_XOR, words, words, 0));
     OK(byway_flush(near.endpoint, near.peer, FOREVER));

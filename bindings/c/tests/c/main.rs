@@ -36,13 +36,14 @@ impl Installed {
         stdout
     }
 
-    /// Writes the manual's only sample in a language to a file.
-    fn write_sample(&self, language: &str, name: &str) {
+    /// Writes each of the manual's samples in a language to a file.
+    fn write_samples(&self, language: &str, names: &[&str]) {
         let manual = std::fs::read_to_string(format!("{CRATE}/../../docs/c.md")).unwrap();
-        let [_, rest] = Vec::from_iter(manual.split(&format!("```{language}\n")))[..] else {
-            panic!("the manual must have one sample of {language}");
-        };
-        std::fs::write(self.0.path().join(name), rest.split_once("```").unwrap().0).unwrap();
+        let samples = Vec::from_iter(manual.split(&format!("```{language}\n")).skip(1));
+        assert_eq!(samples.len(), names.len(), "the samples of {language}");
+        for (name, rest) in names.iter().zip(samples) {
+            std::fs::write(self.0.path().join(name), rest.split_once("```").unwrap().0).unwrap();
+        }
     }
 
     /// Whether a program of the manual's sample needs the shared library, once it has run correctly.
@@ -80,7 +81,7 @@ fn every_case_passes_under_address_sanitizer_on_each_transport() {
     installed.run(&format!(
         r#""$CRATE/../../testbed/cuda/build" "$PREFIX/lib"
         cc -g -O1 {WARNINGS} -fsanitize=address,undefined -fno-sanitize-recover=all -pthread \
-            -DVERSION='"{}"' "$CRATE"/tests/api/*.c -I"$PREFIX/include" -L"$PREFIX/lib" -lbyway -o api"#,
+            -DVERSION='"{}"' "$CRATE"/tests/api/*.c -I"$PREFIX/include" -L"$PREFIX/lib" -lbyway -lm -o api"#,
         env!("CARGO_PKG_VERSION")
     ));
     for transport in ["sm", "tcp:lo"] {
@@ -109,16 +110,17 @@ fn both_libraries_export_the_headers_functions_and_nothing_else() {
 }
 
 #[test]
-fn the_manuals_program_builds_through_pkg_config_and_cmake() {
+fn the_manuals_programs_build_through_pkg_config_and_cmake() {
     let installed = Installed::new();
-    installed.write_sample("c", "pages.c");
-    installed.write_sample("cmake", "CMakeLists.txt");
+    installed.write_samples("c", &["pages.c", "readings.c"]);
+    installed.write_samples("cmake", &["CMakeLists.txt"]);
     // Only a shell that evaluates pkg-config's answer, as Make's does, undoes its escaping of spaces.
     installed.run(&format!(
         r#"pkg-config --exact-version {version} byway
-        build() {{ eval "cc -std=c99 -Wpedantic {WARNINGS} pages.c $(pkg-config --cflags --libs $1) $2"; }}
-        build byway '-Wl,-rpath,"$PREFIX/lib" -o shared'
-        build byway-static '-s -o static'
+        build() {{ eval "cc -std=c99 -Wpedantic {WARNINGS} $1 $(pkg-config --cflags --libs $2) $3"; }}
+        build pages.c byway '-Wl,-rpath,"$PREFIX/lib" -o shared'
+        build pages.c byway-static '-s -o static'
+        build readings.c byway '-Wl,-rpath,"$PREFIX/lib" -o readings'
 
         cat >>CMakeLists.txt <<'END'
             find_package(byway {version} EXACT REQUIRED)
@@ -136,6 +138,7 @@ END
     ));
     let programs = ["shared", "static", "build/pages", "build/pages_static"];
     assert_eq!(programs.map(|it| installed.run_sample(it)), [true, false, true, false]);
+    assert_eq!(installed.run("./readings"), "1 readings from 20.5, and rank 0 has the greatest\n");
 }
 
 #[test]
