@@ -52,13 +52,16 @@ pub struct Operation {
     id: OpId,
     finish: Option<Finish>,
     receive: Option<Receive>,
-    /// A stream's work counts on its effect, so dropping it must neither end nor undo that.
-    holds_stream: bool,
 }
 
 impl Operation {
     pub fn new(link: Arc<Link>, id: OpId, finish: Finish, receive: Option<Receive>) -> Self {
-        Self { link, id, finish: Some(finish), receive, holds_stream: false }
+        Self { link, id, finish: Some(finish), receive }
+    }
+
+    /// Whether giving it up ends it at once. A stream's work counts on the effect of a receive that holds it.
+    fn is_returnable(&self, core: &mut Core) -> bool {
+        self.receive.is_some() && !core.holds_a_stream(self.id)
     }
 
     /// Starts a receive again whose message has been withdrawn.
@@ -81,12 +84,8 @@ impl Drop for Operation {
         if let Some(finish) = self.finish.take() {
             let _forked = self.link.worker().with(|core| {
                 // Abandoning a receive that has ended would take its message.
-                let outcome = match self.receive {
-                    _ if self.holds_stream => core.take(self.id),
-                    Some(_) if core.is_pending(self.id) => core.abandon(self.id),
-                    _ => None,
-                };
-                if outcome.is_none() {
+                let is_abandoned = self.is_returnable(core) && core.is_pending(self.id);
+                if !is_abandoned || core.abandon(self.id).is_none() {
                     core.orphan(self.id, Box::new(finish));
                 }
             });
@@ -151,9 +150,7 @@ impl Work {
     pub fn hold_stream(&mut self, gpu: GpuRef, stream: Stream) -> Result<()> {
         match self {
             Self::Operation(it) => {
-                it.link.worker().with(|core| core.hold_stream(it.id, gpu, stream))??;
-                it.holds_stream = true;
-                Ok(())
+                it.link.worker().with(|core| core.hold_stream(it.id, gpu, stream))?
             }
             Self::Future(_) => Err(Error::Misuse("a call of several steps cannot hold a stream")),
             Self::Over(_) => Ok(()),
@@ -171,7 +168,9 @@ impl Work {
     /// Cancels the work of a caller that was interrupted. A receive ends at once, and passes its message on.
     pub fn give_up(&mut self) {
         match self {
-            Self::Operation(Operation { receive: Some(_), holds_stream: false, .. }) => {
+            Self::Operation(it)
+                if it.link.worker().with(|core| it.is_returnable(core)) == Ok(true) =>
+            {
                 self.abandon(Error::Cancelled)
             }
             _ => self.cancel(),

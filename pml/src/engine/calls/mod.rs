@@ -146,6 +146,11 @@ impl<B: Btl> Core<'_, B> {
         Ok(())
     }
 
+    /// Whether a stream has been [held](Self::hold_stream) for an operation whose outcome has yet to be taken.
+    pub fn holds_a_stream(&mut self, id: OpId) -> bool {
+        self.exists(id) && self.0.ops()[id].holds_a_stream()
+    }
+
     /// Asks for an operation to end with [`Error::Cancelled`]. It does if it has not begun to move data,
     /// and otherwise runs on. Either way its outcome tells, and must still be taken.
     ///
