@@ -15,7 +15,7 @@ ECOSYSTEM = $(TARGET)/ecosystem
 # The virtual environment of the Python tests and lints.
 VENV = $(TARGET)/python
 # The Python that is not a test, and so has its types checked.
-TYPED_PYTHON = $(wildcard bindings/python/byway compare/*.py examples/*.py) tools/test-cuda
+TYPED_PYTHON = $(wildcard bindings/python/byway bindings/python/_byway_torch compare/*.py examples/*.py) tools/test-cuda
 # The Python package, with the extension that the dev profile builds.
 DEV_PACKAGE = $(TARGET)/debug/python
 # The interpreter provides the extension's symbols, so that needs no libpython.
@@ -180,6 +180,7 @@ compare: ofi
 	-compare/instructions
 	-compare/c
 	-compare/ping_pong
+	-compare/torch
 	-compare/pages
 	-compare/page-cost
 	-compare/card

@@ -1,7 +1,7 @@
-"""Tagged messages, one-sided access and paged transfers over RDMA, shared memory and TCP.
+"""Messages, collectives, one-sided access and paged transfers over RDMA, shared memory and TCP.
 
 Whatever takes time has three forms. `recv` blocks, `recv_async` is a coroutine, and `start_recv`
-gives a `Request`.
+gives a `Request`. A collective has a fourth, such as `prepare_allreduce`, which is persistent.
 """
 
 from . import _forms
@@ -27,6 +27,7 @@ from ._errors import (
 from ._job import join, join_async
 from ._native import (
     Address,
+    Collective,
     Endpoint,
     Event,
     Group,
@@ -47,6 +48,7 @@ __all__ = [
     "BacklogError",
     "CancelledError",
     "ClosedError",
+    "Collective",
     "DTypeError",
     "Endpoint",
     "Error",

@@ -19,8 +19,24 @@ NO_STREAM = -1
 our_stream = functools.cache(_new_stream)
 
 
+class Lent:
+    """A tensor's capsule, on `torch.distributed`'s terms: its caller leaves the storage alone.
+
+    So that is not `pinned`, and can be resized afterwards, as sharded training needs.
+    """
+
+    __slots__ = ("__weakref__", "capsule")
+    # It is a view of nothing. Saying so spares whoever asks an exception.
+    base = None
+
+    def __init__(self, capsule: object) -> None:
+        self.capsule = capsule
+
+
 def export(array: Any, refusal: BaseException | None) -> tuple[object, bool]:
     """Gives a capsule, and whether it may be written if it is of the kind that does not say."""
+    if type(array) is Lent:
+        return array.capsule, True
     if isinstance(refusal, Error) or not hasattr(array, "__dlpack__"):
         raise refusal or TypeError(
             f"expected bytes or an array, but a `{type(array).__name__}` has neither the buffer "

@@ -1,4 +1,4 @@
-"""The blocking and asyncio forms of each `start_` method, and the context managers.
+"""The other forms of each `start_` and `prepare_` method, and the context managers.
 
 `_native.pyi` gives their types. asyncio is slow to import, so that waits until a coroutine runs.
 """
@@ -15,6 +15,19 @@ Start = Callable[..., Request[Any]]
 
 # The seconds for which an exception that leaves a `with` block waits for stopped peers.
 PATIENCE = 1.0
+
+
+def starting(prepare: Callable[..., Any]) -> Start:
+    """What starts a collective. It runs no bytecode, in which a signal could drop the request."""
+    return functools.update_wrapper(functools.partial(Group._begin, prepare), prepare)
+
+
+def as_method(start: Start) -> Start:
+    @functools.wraps(start)
+    def call(*arguments: Any, **keywords: Any) -> Request[Any]:
+        return start(*arguments, **keywords)
+
+    return call
 
 
 def blocking(start: Start) -> Callable[..., Any]:
@@ -107,9 +120,16 @@ def complete_classes() -> None:
             setattr(cls, name, method)
 
     for cls in (Endpoint, Group, Pages, RemoteWindow, Window):
-        for name in [name for name in vars(cls) if name.startswith(("start_", "_start_"))]:
-            start, verb = getattr(cls, name), name.partition("start_")[2]
-            for form, method in [(verb, blocking(start)), (f"{verb}_async", asynchronous(start))]:
+        for name, start in list(vars(cls).items()):
+            prefix, _, verb = name.lstrip("_").partition("_")
+            if prefix not in ("start", "prepare") or not verb:
+                continue
+            forms = {}
+            if prefix == "prepare":
+                start = starting(start)
+                forms[f"start_{verb}"] = as_method(start)
+            forms |= {verb: blocking(start), f"{verb}_async": asynchronous(start)}
+            for form, method in forms.items():
                 if not hasattr(cls, form):
                     method.__name__, method.__qualname__ = form, f"{cls.__name__}.{form}"
                     method.__doc__ = getattr(cls, verb, start).__doc__

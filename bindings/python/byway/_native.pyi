@@ -4,10 +4,12 @@ from typing import Any, Generic, Literal, Protocol, Self, SupportsIndex, TypeAli
 
 from typing_extensions import Buffer, disjoint_base
 
+from ._dlpack import Lent
 from ._errors import Error
 
 __all__ = [
     "Address",
+    "Collective",
     "Endpoint",
     "Event",
     "Group",
@@ -19,6 +21,7 @@ __all__ = [
     "Request",
     "Status",
     "Window",
+    "_Combinations",
     "_Wakeups",
     "__version__",
     "_command",
@@ -42,11 +45,13 @@ class _CupyStream(Protocol):
     def ptr(self) -> int: ...
 
 _Stream: TypeAlias = SupportsIndex | _CudaStream | _TorchStream | _CupyStream
-_Array: TypeAlias = Buffer | _Tensor
+_Array: TypeAlias = Buffer | _Tensor | Lent
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType
 _Indices: TypeAlias = _Array | Iterable[SupportsIndex]
 _Shape: TypeAlias = int | Sequence[int]
 _Op: TypeAlias = Literal["sum", "product", "min", "max", "and", "or", "xor", "replace", "read"]
+_How: TypeAlias = _Op | Literal["minloc", "maxloc"] | Callable[[Any, Any], Any]
+_Counts: TypeAlias = Iterable[SupportsIndex | range]
 # A job takes a rank too.
 _To: TypeAlias = Peer | int
 _Start: TypeAlias = Callable[..., Request[Any]]
@@ -272,27 +277,406 @@ class Group:
     def barrier(self, *, timeout: float | None = None) -> None: ...
     async def barrier_async(self, *, timeout: float | None = None) -> None: ...
     def start_barrier(self, *, timeout: float | None = None) -> Request[None]: ...
-    def broadcast(self, data: _Array, root: int = 0, *, timeout: float | None = None) -> None: ...
+    def prepare_barrier(self, *, timeout: float | None = None) -> Collective: ...
+    def broadcast(
+        self,
+        data: _Array,
+        root: int = 0,
+        *,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
     async def broadcast_async(
-        self, data: _Array, root: int = 0, *, timeout: float | None = None
+        self,
+        data: _Array,
+        root: int = 0,
+        *,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
     ) -> None: ...
     def start_broadcast(
-        self, data: _Array, root: int = 0, *, timeout: float | None = None
+        self,
+        data: _Array,
+        root: int = 0,
+        *,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
     ) -> Request[None]: ...
-    def allgather(self, part: _Array, out: _Array, *, timeout: float | None = None) -> None: ...
+    def prepare_broadcast(
+        self,
+        data: _Array,
+        root: int = 0,
+        *,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def gather(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    async def gather_async(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_gather(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def prepare_gather(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def scatter(
+        self,
+        data: _Array | None,
+        out: _Array | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    async def scatter_async(
+        self,
+        data: _Array | None,
+        out: _Array | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_scatter(
+        self,
+        data: _Array | None,
+        out: _Array | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def prepare_scatter(
+        self,
+        data: _Array | None,
+        out: _Array | None = None,
+        root: int = 0,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def allgather(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
     async def allgather_async(
-        self, part: _Array, out: _Array, *, timeout: float | None = None
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
     ) -> None: ...
     def start_allgather(
-        self, part: _Array, out: _Array, *, timeout: float | None = None
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
     ) -> Request[None]: ...
-    def allreduce(self, data: _Array, op: _Op = "sum", *, timeout: float | None = None) -> None: ...
+    def prepare_allgather(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def alltoall(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        counts: _Counts | None = None,
+        out_counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    async def alltoall_async(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        counts: _Counts | None = None,
+        out_counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_alltoall(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        counts: _Counts | None = None,
+        out_counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def prepare_alltoall(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        *,
+        counts: _Counts | None = None,
+        out_counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def reduce(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        root: int = 0,
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    async def reduce_async(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        root: int = 0,
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_reduce(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        root: int = 0,
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def prepare_reduce(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        root: int = 0,
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def allreduce(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
     async def allreduce_async(
-        self, data: _Array, op: _Op = "sum", *, timeout: float | None = None
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
     ) -> None: ...
     def start_allreduce(
-        self, data: _Array, op: _Op = "sum", *, timeout: float | None = None
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
     ) -> Request[None]: ...
+    def prepare_allreduce(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def reduce_scatter(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    async def reduce_scatter_async(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_reduce_scatter(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def prepare_reduce_scatter(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        counts: _Counts | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def scan(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    async def scan_async(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_scan(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def prepare_scan(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def exclusive_scan(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    async def exclusive_scan_async(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def start_exclusive_scan(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Request[None]: ...
+    def prepare_exclusive_scan(
+        self,
+        data: _Array,
+        op: _How = "sum",
+        *,
+        out: _Array | None = None,
+        stream: _Stream | None = None,
+        timeout: float | None = None,
+    ) -> Collective: ...
+    def split(
+        self, colour: int | None, key: int = 0, *, timeout: float | None = None
+    ) -> Group | None: ...
+    async def split_async(
+        self, colour: int | None, key: int = 0, *, timeout: float | None = None
+    ) -> Group | None: ...
+    def split_by_host(self, *, timeout: float | None = None) -> Group: ...
+    async def split_by_host_async(self, *, timeout: float | None = None) -> Group: ...
+    def duplicate(self, *, timeout: float | None = None) -> Group: ...
+    async def duplicate_async(self, *, timeout: float | None = None) -> Group: ...
+    def shrink(self, *, timeout: float | None = None) -> Group: ...
+    async def shrink_async(self, *, timeout: float | None = None) -> Group: ...
+    def subgroup(self, ranks: Iterable[SupportsIndex]) -> Group: ...
+    def _refuse(self) -> None: ...
+    def _leave(self) -> None: ...
+    @staticmethod
+    def _begin(
+        prepare: Callable[..., Collective], /, *arguments: Any, **keywords: Any
+    ) -> Request[None]: ...
+
+@final
+class Collective:
+    def start(self) -> Request[None]: ...
 
 @final
 class Window:
@@ -525,6 +909,12 @@ class RemotePages:
     def __len__(self) -> int: ...
     @property
     def page_size(self) -> int: ...
+
+@final
+class _Combinations:
+    def next(self) -> list[bytearray] | None: ...
+    def finish(self, result: bytearray) -> None: ...
+    def fail(self, exception: BaseException) -> None: ...
 
 @final
 class _Wakeups:

@@ -289,7 +289,7 @@ impl Endpoint {
         let members =
             members.try_iter()?.map(|peer| self.0.peer_of(&peer?)).collect::<PyResult<_>>()?;
         let group = byway::Group::new(id, members, rank_of(rank)?).map_err(translate)?;
-        Ok(Group { group: group.into(), link: self.0.clone() })
+        Ok(Group { group, link: self.0.clone() })
     }
 
     /// What the endpoint has done so far, by protocol, rail and peer, as plain dictionaries and lists.

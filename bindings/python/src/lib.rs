@@ -9,6 +9,7 @@
 
 mod address;
 mod array;
+mod collective;
 mod command;
 mod dtype;
 mod endpoint;
@@ -34,6 +35,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         address::Address,
+        collective::{Collective, Combinations},
         command::_command,
         endpoint::{_join, Endpoint, Job},
         group::Group,

@@ -16,7 +16,7 @@ pub type Core<'a> = byway_pml::Core<'a, Transports>;
 pub struct Link {
     pub endpoint: SharedEndpoint,
     /// The ranks of its job, if it has joined one.
-    pub world: Option<Arc<byway::Group>>,
+    pub world: Option<byway::Group>,
     /// Read while a use of its windows starts, which closing one of them waits for.
     pub starting: RwLock<()>,
     /// No other endpoint of this process has the same.
@@ -30,7 +30,7 @@ impl Link {
         let (serial, origin) = (SERIALS.fetch_add(1, Ordering::Relaxed), Origin::here());
         Arc::new(Self {
             endpoint: endpoint.share(),
-            world: world.map(Arc::new),
+            world,
             starting: RwLock::new(()),
             serial,
             origin,

@@ -205,8 +205,7 @@ impl RemoteWindow {
         {
             return Err(wrong_dtype(format!("the array holds {ours}, and the window {theirs}")));
         }
-        let reduction =
-            with_number!(theirs, T => Reduction::of(op_named::<T>(op)?).map_err(translate))?;
+        let reduction = with_number!(with halves theirs, T => Reduction::of(op_named::<T>(op)?).map_err(translate))?;
         let (operands, old) = (data.convertor(), kept_old.as_ref().map(|old| old.convertor()));
         self.access(
             py,

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import small_cuda as cuda
-from rig import LONG, child, eventually
+from rig import LONG, child, eventually, members, together
 from small_cuda import Stream, Tensor
 
 import byway
@@ -340,10 +340,49 @@ def test_a_window_is_shared_by_dlpack_alone(alone):
             share(window)
 
 
+@pytest.mark.parametrize(("source", "target"), ENDS)
+def test_collectives_move_and_combine_gpu_memory(source, target):
+    def member(group):
+        own = np.arange(8.0) + 10 * group.rank
+        for call, expected in [
+            (group.allreduce, 2 * np.arange(8) + 10),
+            (
+                lambda data, out: group.scan(data, np.subtract, out=out),
+                [own, [-10] * 8][group.rank],
+            ),
+            (group.allgather, [*range(8), *range(10, 18)]),
+            (group.alltoall, np.add.outer([0, 10], range(4)).ravel() + 4 * group.rank),
+        ]:
+            out = PLACES[target](np.zeros(2 * len(expected)))[::2]
+            call(PLACES[source](own), out=out)
+            assert values(out).tolist() == list(expected)
+        group.allreduce((shifted := Tensor(own))[1:], out=shifted[:-1])
+        assert shifted.numpy()[:-1].tolist() == list(range(12, 26, 2))
+
+    with members(2, "sm") as team:
+        together(team, member)
+
+
+def test_a_collective_follows_one_stream_and_holds_another():
+    with members(2, "sm") as team:
+        together(team, byway.Group.barrier)
+        before, after, data, later = Stream(), Stream(), zeros(64), zeros(64)
+        with before.stalled():
+            before.fill(data, 3)
+            ours = team[0][1].start_allreduce(data, stream=before)
+            ours.hold_stream(after)
+            after.copy(later, data)
+            theirs = team[1][1].start_allreduce(np.ones(64, np.uint8))
+            assert stays_pending(ours, theirs)
+        ours.wait()
+        theirs.wait()
+        after.synchronize()
+        assert (later.numpy() == 4).all()
+
+
 def test_what_the_cpu_would_have_to_touch_is_refused_by_name(pair):
     tensor, array = Tensor(np.arange(4)), np.arange(4)
     on_gpu, on_host = pair.expose(tensor), pair.expose(array)
-    group = pair.here.group([pair.here.add_peer(pair.here.address)], 0)
     pages = pair.here.window(np.arange(4)).pages()
     for refused in [
         lambda: on_host.accumulate(tensor),
@@ -351,10 +390,6 @@ def test_what_the_cpu_would_have_to_touch_is_refused_by_name(pair):
         lambda: (on_gpu.accumulate(array), on_gpu.flush()),
         lambda: on_gpu[0].fetch_op(1),
         lambda: on_gpu[0].compare_swap(0, 1),
-        lambda: group.broadcast(tensor[::2]),
-        lambda: group.allgather(tensor, array),
-        lambda: group.allgather(array, tensor),
-        lambda: group.allreduce(tensor),
         lambda: pages.read(tensor, on_host.pages(), array),
         lambda: pages.read(array, on_host.pages(), tensor),
     ]:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from rig import members, together
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import byway
@@ -26,6 +27,17 @@ def test_pages_of_bfloat16_move_by_tensors_of_indices(pair):
     assert torch.equal(ours[:, :, here], theirs[:, :, there, :, 3:])
     with pytest.raises(byway.DTypeError, match=r"float16 .* bfloat16"):
         pair.here.window(ours.half()).pages(2).read(here, remote, there)
+
+
+def test_bfloat16_is_combined_by_name_and_by_a_function():
+    def member(group):
+        data = torch.full((3, 4), group.rank + 1.5, dtype=torch.bfloat16)
+        group.allreduce(data[:, 0])
+        group.allreduce(data[:, 1], torch.sub)
+        assert data[2, :3].tolist() == [4, -1, group.rank + 1.5]
+
+    with members(2, "sm") as team:
+        together(team, member)
 
 
 def test_a_tensor_cannot_be_resized_under_a_window(alone):

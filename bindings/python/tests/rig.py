@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import concurrent.futures
 import contextlib
 import os
 import signal
@@ -30,6 +31,29 @@ class Pair:
         """Makes a window there, and attaches it here."""
         self.windows.append(self.there.window(array))
         return self.here.attach(self.windows[-1].key(rights))
+
+
+@contextlib.contextmanager
+def members(size, btl):
+    """Gives that many endpoints, each with its end of one group."""
+    with contextlib.ExitStack() as stack:
+        ends = [stack.enter_context(byway.Endpoint(btl=btl, close_timeout=5)) for _ in range(size)]
+        yield [
+            (end, end.group([end.add_peer(other.address) for other in ends], rank))
+            for rank, end in enumerate(ends)
+        ]
+
+
+def together(team, member):
+    """Calls `member` with each group at once. If one fails, the rest are not left waiting."""
+    with concurrent.futures.ThreadPoolExecutor(len(team)) as pool:
+        futures = [pool.submit(member, group) for _, group in team]
+        done, waiting = concurrent.futures.wait(futures, 60, concurrent.futures.FIRST_EXCEPTION)
+        for endpoint, _ in team if waiting else ():
+            endpoint.start_close()
+        for future in done:
+            future.result()
+        return [future.result() for future in futures]
 
 
 def command(program, *arguments):

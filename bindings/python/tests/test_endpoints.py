@@ -119,31 +119,11 @@ def test_the_ranks_of_a_job_exchange_messages_and_make_collectives():
     assert sorted(output_of([*BYWAY, "run", "-n", "3", "--", *command(program)])) == list("012")
 
 
-def test_a_collective_refuses_bad_input_and_its_group_lives_on():
+def test_a_job_refuses_a_rank_that_it_lacks():
     with byway.join(btl="sm") as job:
-        world, floats = job.world, memoryview(bytearray(8)).cast("d")
-        for error, call in [
-            (IndexError, lambda: job.send(1, b"")),
-            (IndexError, lambda: job.send(-1, b"")),
-            (IndexError, lambda: world.broadcast(bytearray(1), root=1)),
-            (ValueError, lambda: world.allreduce(b"read-only")),
-            (ValueError, lambda: world.allreduce(floats, "xor")),
-            (ValueError, lambda: world.allreduce(floats, "mean")),
-            (TypeError, lambda: world.allreduce(memoryview(bytearray(1)).cast("?"))),
-            (ValueError, lambda: world.allgather(b"12", bytearray(3))),
-        ]:
-            with pytest.raises(error) as caught:
-                call()
-            assert isinstance(caught.value, byway.Error)
-        world.barrier()
-
-
-def test_a_collective_that_times_out_closes_its_group(pair):
-    group = pair.here.group([pair.here.add_peer(pair.here.address), pair.to_there], 0)
-    with pytest.raises(TimeoutError):
-        group.barrier(timeout=0.02)
-    with pytest.raises(byway.Error):
-        group.barrier()
+        for rank in (1, -1):
+            with pytest.raises(byway.RangeError):
+                job.send(rank, b"")
 
 
 def test_the_command_starts_copies_of_itself_and_gives_its_status():

@@ -49,6 +49,13 @@ def test_numbers_are_combined_in_their_own_type(pair, dtype):
     assert numbers.tolist() == [5, 64, 23, 7]
 
 
+def test_halves_are_accumulated(pair):
+    remote = pair.expose(numbers := np.array([1, 2.5], np.float16))
+    remote.accumulate(np.array([0.5, 4], np.float16))
+    remote.flush()
+    assert numbers.tolist() == [1.5, 6.5]
+
+
 def test_a_bad_access_changes_nothing(pair):
     remote = pair.expose(numbers := np.zeros((2, 4), np.float32))
     ones, unwritable = np.ones((2, 4), np.float32), pair.expose(numbers, "r")

@@ -116,14 +116,43 @@ impl Array {
     #[inline]
     pub fn target(object: &Bound<'_, PyAny>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
         let array = Self::source(object, stream)?;
-        if !array.is_writable() {
+        array.check_fillable(object).map(|()| array)
+    }
+
+    /// A source, or a target if it `is_filled`, of a call that has several. Only a GPU's takes the `stream`.
+    pub fn one_of(
+        object: &Bound<'_, PyAny>,
+        is_filled: bool,
+        stream: Option<Named>,
+    ) -> PyResult<Self> {
+        let mut array = Self::of(object)?;
+        let stream = stream.filter(|_| array.gpu().is_some());
+        if stream.is_some() || !array.layout().is_contiguous() {
+            array.arrange(stream)?;
+        }
+        is_filled.then(|| array.check_fillable(object)).transpose().map(|_| array)
+    }
+
+    #[inline]
+    fn check_fillable(&self, object: &Bound<'_, PyAny>) -> PyResult<()> {
+        if !self.is_writable() {
             let class = object.get_type().name()?;
             return Err(misuse(format!("this `{class}` is read-only, so it cannot be filled")));
         }
-        if array.blocks.is_some() {
-            array.layout().check_disjoint().map_err(translate)?;
+        if self.blocks.is_some() {
+            self.layout().check_disjoint().map_err(translate)?;
         }
-        Ok(array)
+        Ok(())
+    }
+
+    /// Whether the two have addresses in common, counting the gaps between their elements.
+    pub fn may_overlap(&self, other: &Self) -> bool {
+        let span = |it: &Self| {
+            let (below, len) = it.layout().reach()?;
+            let start = it.base().addr().wrapping_sub(below);
+            Some(start..start.saturating_add(len))
+        };
+        span(self).zip(span(other)).is_none_or(|(a, b)| a.start.max(b.start) < a.end.min(b.end))
     }
 
     fn list_blocks(&self) -> PyResult<Vec<libc::iovec>> {

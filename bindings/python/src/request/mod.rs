@@ -6,7 +6,7 @@
 mod work;
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 pub use self::work::{Finish, Receive, Value, keeping, nothing, receive};
 use self::work::{Look, Operation, Work};
 use crate::array::{Sweeper, sweep};
-use crate::error::misuse;
+use crate::error::{exception, misuse};
 use crate::link::{Core, Link};
 use crate::stream::{Named, gpu_numbered};
 use crate::wakeups::{Waiter, Waiters, Wakeups, lock};
@@ -75,6 +75,9 @@ struct State {
     is_private: bool,
 }
 
+/// The exception of a user's function for which an operation was cancelled, once there is one.
+pub type Cause = Arc<OnceLock<PyErr>>;
+
 /// What to wait for before looking at a request again.
 type Awaited = (Option<OpId>, Deadline);
 
@@ -89,13 +92,21 @@ pub struct Request {
     link: Arc<Link>,
     /// The GPU that has its memory.
     gpu: Option<GpuRef>,
+    cause: Option<Cause>,
     _sweeper: Sweeper,
 }
 
 impl Request {
     fn new(link: &Arc<Link>, work: Work, deadline: Deadline) -> Self {
         let state = Mutex::new(State { work, deadline, is_private: false });
-        Self { state, waiters: Arc::default(), link: link.clone(), gpu: None, _sweeper: Sweeper }
+        let (waiters, link) = (Arc::default(), link.clone());
+        Self { state, waiters, link, gpu: None, cause: None, _sweeper: Sweeper }
+    }
+
+    /// Says where to find the exception that may end it.
+    pub fn failing_by(mut self, cause: Cause) -> Self {
+        self.cause = Some(cause);
+        self
     }
 
     /// Says which GPU has its memory, if any does.
@@ -246,6 +257,12 @@ impl Request {
 
     fn report(&self, py: Python<'_>, outcome: Option<Result<Value>>) -> PyResult<Py<PyAny>> {
         sweep(py);
+        if let (Some(Err(_)), Some(cause)) = (&outcome, self.cause.as_ref().and_then(|it| it.get()))
+        {
+            let error = exception("Error", format!("the collective's function raised {cause}"));
+            error.set_cause(py, Some(cause.clone_ref(py)));
+            return Err(error);
+        }
         let value = outcome.unwrap_or(Err(Error::TimedOut)).map_err(|it| self.link.raise(it))?;
         value(py, &self.link)
     }

@@ -1,0 +1,1 @@
+"""The `torch.distributed` back end. `_byway_torch` registers it."""
