@@ -167,7 +167,9 @@ impl Transfer {
 
     /// Counts a transfer that has been planned to go by RDMA.
     pub(super) fn count_rdma<B: Btl>(&self, outlet: &mut Outlet<B>) {
-        if self.pieces.gpu().is_some() || segments::is_on_gpu(&self.segments) {
+        // A GPU's copy within one endpoint, such as of a collective's own part, takes no path to a peer.
+        let is_on_gpu = self.pieces.gpu().is_some() || segments::is_on_gpu(&self.segments);
+        if is_on_gpu && !outlet.channel.is_to_self() {
             *if outlet.channel.is_network() {
                 &mut outlet.counters.gpu_rdma
             } else {

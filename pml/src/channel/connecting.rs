@@ -150,7 +150,9 @@ impl Channels {
 
     fn add_channel(&mut self, peer: Peer, incarnation: Incarnation) -> &mut Channel {
         self.serials = self.serials.wrapping_add(1);
-        self.peers.put(Channel::new(peer, incarnation, self.serials, self.settings.credit))
+        let mut channel = Channel::new(peer, incarnation, self.serials, self.settings.credit);
+        channel.is_to_self = incarnation == self.address().incarnation();
+        self.peers.put(channel)
     }
 
     /// Deals with one event of the control channels, unless there is none. If a peer's has ended,

@@ -59,6 +59,7 @@ pub struct Channel {
     pub(super) meter: Meter,
     pub(super) peer: Peer,
     pub(super) incarnation: Incarnation,
+    pub(super) is_to_self: bool,
     pub(super) identity: Option<Identity>,
     pub(super) serial: u32,
     pub(super) phase: Phase,
@@ -104,6 +105,7 @@ impl Channel {
             meter: Meter::default(),
             peer,
             incarnation,
+            is_to_self: false,
             identity: None,
             serial,
             phase: Phase::Dialing,
@@ -169,6 +171,11 @@ impl Channel {
     /// The lane that carries eager traffic. The channel must be open.
     pub fn first_lane(&self) -> &Lane {
         &self.lanes[self.first]
+    }
+
+    /// Whether its peer is the endpoint itself.
+    pub fn is_to_self(&self) -> bool {
+        self.is_to_self
     }
 
     /// Whether its lanes are a network's. The channel must be open.

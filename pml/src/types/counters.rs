@@ -52,7 +52,7 @@ pub struct Protocols {
     pub window_emulated: u64,
     /// Parts of paged transfers that the owner's CPU was asked to copy, beside this one.
     pub window_delegated: u64,
-    /// Transfers, or parts of them, that this endpoint had a GPU copy to or from a GPU on this host.
+    /// Transfers, or parts of them, that this endpoint had a GPU copy to or from another endpoint on this host.
     pub gpu_ipc: u64,
     /// Transfers, or parts of them, that this endpoint had a card move, with a GPU's memory at either end.
     pub gpu_rdma: u64,
