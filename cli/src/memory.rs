@@ -3,7 +3,7 @@
 use std::fmt::{Display, Formatter};
 
 use anyhow::{Context, Result};
-use byway::{Atomics, Element, Endpoint, Gpu, Group, Job, Protocols, Window};
+use byway::{Atomics, Collective, Element, Endpoint, Gpu, Group, Job, Op, Protocols, Window};
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -25,13 +25,8 @@ impl Memory {
         if self == Self::Host {
             return Ok(None);
         }
-        let (gpus, mut own) = (gpus()?, [0_u8; 64]);
-        let system = rustix::system::uname();
-        own.iter_mut().zip(system.nodename().to_bytes()).for_each(|(to, &byte)| *to = byte);
-        let mut hosts = vec![own; world.members().len()];
-        endpoint.allgather(world, &[own], &mut hosts)?;
-        let earlier = hosts[..world.rank().0 as usize].iter().filter(|&&host| host == own).count();
-        let gpu = gpus[earlier % gpus.len()];
+        let gpus = gpus()?;
+        let gpu = gpus[endpoint.split_by_host(world)?.rank().0 as usize % gpus.len()];
         // The first use starts the driver's threads, which must not inherit a benchmark's single CPU.
         gpu.allocate(1).with_context(|| format!("cannot use GPU {}", gpu.index()))?;
         Ok(Some(gpu))
@@ -68,7 +63,7 @@ impl Paths {
             now.gpu_rdma - before.gpu_rdma,
             now.gpu_staged - before.gpu_staged,
         ];
-        job.allreduce(job.world(), &mut counts, u64::wrapping_add)?;
+        job.collective(job.world(), &Collective::allreduce(Op::Sum), &mut counts)?;
         let [ipc, rdma, staged] = counts;
         Ok(Self { ipc, rdma, staged })
     }

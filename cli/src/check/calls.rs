@@ -1,7 +1,7 @@
 //! Exercises of the calls beyond send and receive.
 
 use anyhow::{Context, Result, ensure};
-use byway::{Buffer, BufferMut, Error, Handlers, Rank, Tag};
+use byway::{Buffer, BufferMut, Error, Handlers, Tag};
 
 use super::round::{LONGEST, Round};
 
@@ -93,29 +93,4 @@ pub fn active(round: &mut Round) -> Result<()> {
         outcome?;
         round.verify(round.next_rank(), &incoming.contents()?, &round.outgoing(index, len))
     })
-}
-
-/// A broadcast, an allgather and an allreduce, none of which a wildcard receive may see.
-pub fn collectives(round: &mut Round) -> Result<()> {
-    let (endpoint, world, size) = (round.endpoint, round.world, round.size());
-    let (root, len) = (round.rng.usize(..size), round.length(LONGEST / 4 / size));
-    let mut eavesdropper = endpoint.start_recv(byway::Pattern::ANY, vec![0_u8; 8]);
-    let parts: Vec<_> = (0..size).map(|rank| round.bytes_of(rank, 0, len)).collect();
-    let own = &parts[round.rank()];
-
-    let mut data = own.clone();
-    endpoint.broadcast(world, Rank(root as u32), &mut data)?;
-    round.verify(root, &data, &parts[root])?;
-
-    let mut all = vec![0; size * len];
-    endpoint.allgather(world, own, &mut all)?;
-    (0..size).try_for_each(|rank| round.verify(rank, &all[rank * len..][..len], &parts[rank]))?;
-
-    let mut data = own.clone();
-    endpoint.allreduce(world, &mut data, u8::wrapping_add)?;
-    let sum = |at| parts.iter().fold(0, |sum: u8, part: &Vec<u8>| sum.wrapping_add(part[at]));
-    round.verify(round.rank(), &data, &Vec::from_iter((0..len).map(sum)))?;
-
-    ensure!(endpoint.test(&mut eavesdropper).is_none(), "a receive matched a collective's message");
-    Ok(())
 }

@@ -31,6 +31,20 @@ impl Layout {
         }
     }
 
+    /// Any kind of layout that holds just `len` bytes. Its blocks may end in the middle of an element.
+    pub fn exact(rng: &mut Rng, home: Home, len: usize) -> Self {
+        match rng.u8(..6) {
+            0 if len > 0 => {
+                // The model is slow with many blocks.
+                let least = rng.usize(1..=64).max(len >> 10);
+                let block = (least..len).find(|&block| len.is_multiple_of(block)).unwrap_or(len);
+                Self::Strided(block, vec![(len / block, block + rng.usize(1..=64))])
+            }
+            1 if home.is_none() => Self::iovec(rng, len),
+            _ => Self::Contiguous(len),
+        }
+    }
+
     /// A strided layout of at least `len` bytes, which must be some.
     pub fn strided(rng: &mut Rng, len: usize) -> Self {
         let blocks = [1, 4, 8, 16, 24, 64, rng.usize(1..5000)];

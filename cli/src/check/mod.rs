@@ -9,6 +9,7 @@
 mod bug_report;
 mod bytes;
 mod calls;
+mod collectives;
 mod layout;
 mod messages;
 mod orders;
@@ -54,6 +55,9 @@ const ON_ANY_MEMORY: &[Exercise] = &[
     ("persistent", calls::persistent),
     ("active", calls::active),
     ("futures", sharing::futures),
+    ("collectives", collectives::blocking),
+    ("groups", collectives::groups),
+    ("same-bits", collectives::same_bits),
     ("put-get", copies::put_get),
     ("strided", copies::strided),
     ("batches", copies::batches),
@@ -62,7 +66,6 @@ const ON_ANY_MEMORY: &[Exercise] = &[
 ];
 
 const ON_THE_HOST: &[Exercise] = &[
-    ("collectives", calls::collectives),
     ("service", sharing::service),
     ("registered", copies::registered),
     ("accumulate", reductions::accumulate),

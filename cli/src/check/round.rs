@@ -1,6 +1,7 @@
 //! One run of one exercise, and the bytes that it sends.
 
 use std::cell::Cell;
+use std::fmt::Arguments;
 
 use anyhow::{Result, bail};
 use byway::{Endpoint, Group, Peer};
@@ -114,6 +115,11 @@ impl<'a> Round<'a> {
 
     /// Checks bytes that came from `rank`.
     pub fn verify(&self, rank: usize, found: &[u8], expected: &[u8]) -> Result<()> {
+        self.compare(format_args!("from rank {rank}"), found, expected)
+    }
+
+    /// Checks bytes of any `origin`.
+    pub fn compare(&self, origin: Arguments, found: &[u8], expected: &[u8]) -> Result<()> {
         if found == expected {
             self.verified.set(self.verified.get() + found.len() as u64);
             return Ok(());
@@ -121,11 +127,11 @@ impl<'a> Round<'a> {
         let len = expected.len();
         match found.iter().zip(expected).position(|(found, expected)| found != expected) {
             Some(at) => bail!(
-                "wrong data from rank {rank}: byte {at} of {len} is {:#04x}, not {:#04x}",
+                "wrong data {origin}: byte {at} of {len} is {:#04x}, not {:#04x}",
                 found[at],
                 expected[at]
             ),
-            None => bail!("wrong data from rank {rank}: {} bytes, not {len}", found.len()),
+            None => bail!("wrong data {origin}: {} bytes, not {len}", found.len()),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use byway::{Config, Error, Group, Job, LockKind, Op, Peer, Rank, Tag};
+use byway::{Config, Error, Job, LockKind, Op, Peer, Rank, Tag};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::guests::in_guests;
@@ -112,8 +112,9 @@ fn one_is_killed() {
     }
     let mut survivors = world.members().to_vec();
     survivors.remove(victim);
-    let rank = Rank((own - usize::from(own > victim)) as u32);
-    job.barrier(&Group::new(1, survivors, rank).unwrap()).unwrap();
+    let shrunk = job.shrink(world).unwrap();
+    assert_eq!(shrunk.members(), survivors);
+    job.barrier(&shrunk).unwrap();
     println!("noticed after {}", noticed.unwrap().as_secs_f64());
 }
 

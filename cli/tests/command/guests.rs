@@ -73,6 +73,21 @@ fn check_passes_between_three_nodes_on_a_lossy_network() {
     assert_eq!((&report["ranks"], &report["transports"]), (&json!(3), &json!(["verbs:rxe0"])));
 }
 
+/// Collectives then go through shared memory within each guest, and over rxe between their leaders.
+#[test]
+#[ignore = "runs four ranks on two emulated CPUs"]
+fn check_passes_with_two_ranks_in_each_guest() {
+    let script = r#"set -e; export BYWAY_SIZE=4 BYWAY_BTL=sm,verbs:rxe0; first=$((2 * BYWAY_RANK))
+        BYWAY_RANK=$first "$@" & BYWAY_RANK=$((first + 1)) "$@"; wait $!"#;
+    let report =
+        in_guests("--net rxe", &[&["sh", "-c", script, "sh", BYWAY], &CHECK[..]].concat()).json();
+    assert_eq!(report["passed"], true);
+    assert_eq!(
+        (&report["ranks"], &report["transports"]),
+        (&json!(4), &json!(["sm", "verbs:rxe0"]))
+    );
+}
+
 #[test]
 fn programs_run_over_rxe_and_a_low_memlock_limit_and_a_missing_iommu_are_explained() {
     let script = format!(

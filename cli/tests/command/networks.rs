@@ -81,6 +81,15 @@ fn the_network_that_two_hosts_share_is_found_among_many() {
     assert_jobs_run(2, "tcp", script);
 }
 
+/// Collectives then go within each host, and across through a leader. An ordered one cannot if the ranks alternate.
+#[test]
+fn check_passes_with_several_ranks_on_each_host() {
+    let script = "cable 10.9.0.1/24 10.9.0.2/24; BYWAY_SIZE=4
+        rank 0 a; rank 1 b; rank 2 b; rank 3 b; finish
+        rank 0 a; rank 1 b; rank 2 a; rank 3 b; finish";
+    assert_jobs_run(2, "sm, tcp", script);
+}
+
 /// Runs a command that sees the same boot id and network namespace on every host.
 const AS_CLONE: &str = r#"touch same; mkdir real; cat > clone <<'END'
 mount --rbind /proc /run/real; mount -t tmpfs none /proc; mkdir -p /proc/thread-self/ns

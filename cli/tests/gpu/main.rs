@@ -44,7 +44,9 @@ fn check(rail: &str, variables: Variables, paths: &[&str]) -> Value {
     assert_eq!((&report["passed"], &report["transports"]), (&json!(true), &json!([rail])));
     let is_taken = |path: &&str| report["protocols"][format!("gpu_{path}")].as_u64().unwrap() > 0;
     assert_eq!(Vec::from_iter(["ipc", "rdma", "staged"].into_iter().filter(is_taken)), paths);
-    for exercise in ["sizes", "strided", "pages", "keys", "refusals", "threads"] {
+    for exercise in
+        ["sizes", "strided", "pages", "keys", "collectives", "groups", "refusals", "threads"]
+    {
         assert_eq!(report["exercises"][exercise], 3, "{exercise} runs once for each mix of ends");
     }
     assert!(report["bytes_verified"].as_u64().unwrap() > 100_000_000, "{report:#}");

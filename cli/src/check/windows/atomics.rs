@@ -1,7 +1,7 @@
 //! Ranks that all update one window at once, and must lose nothing.
 
 use anyhow::Result;
-use byway::{Atomics, Endpoint, Group, Op, Placement, Rank, RemoteWindow, Window};
+use byway::{Atomics, Collective, Endpoint, Group, Op, Placement, Rank, RemoteWindow, Window};
 
 use super::{adopted, allocated, bytes};
 use crate::check::round::Round;
@@ -46,7 +46,7 @@ pub fn nics_link_all(endpoint: &Endpoint, world: &Group) -> Result<bool> {
         links = links && endpoint.transports_to(peer)?.contains(&nic);
     }
     let mut votes = [u8::from(links)];
-    endpoint.allreduce(world, &mut votes, u8::min)?;
+    endpoint.collective(world, &Collective::allreduce(Op::And), &mut votes)?;
     Ok(votes == [1])
 }
 
@@ -94,7 +94,7 @@ fn contend(round: &mut Round, window: Window, atomics: Atomics) -> Result<()> {
     }
     endpoint.fence(&windows)?;
     endpoint.allgather(round.world, &[own], &mut all)?;
-    endpoint.allreduce(round.world, &mut is_cut_off, u8::max)?;
+    endpoint.collective(round.world, &Collective::allreduce(Op::Or), &mut is_cut_off)?;
 
     if round.rank() == owner && is_cut_off == [0] {
         let (mut found, mut baton) = (vec![0; windows.size()], [0_u32]);
