@@ -9,7 +9,7 @@ use byway::{
 use fastrand::Rng;
 
 use super::{LONG, sum};
-use crate::rig::model::{BLANK, Case, Share};
+use crate::rig::model::{BLANK, Case, Kind, Share};
 use crate::rig::{Network, config, loopback};
 
 on!([sm, tcp, udp]:
@@ -106,7 +106,7 @@ fn check_all(end: &Endpoint, group: &Group, unit: usize) {
 }
 
 fn each_is_right_when_short(network: Network) {
-    for size in [1, 2, 3, 4, 7] {
+    for size in [1, 2, 3, 4, 9] {
         network.job(size, |end, group| {
             [0, 1, 37, 2500].into_iter().for_each(|unit| check_all(end, group, unit))
         });
@@ -116,6 +116,14 @@ fn each_is_right_when_short(network: Network) {
 fn each_is_right_when_long(network: Network) {
     network.job(2, |end, group| check_all(end, group, LONG / 2));
     network.job(5, |end, group| check_all(end, group, LONG / 16));
+    // These have one part in all, so it takes more to make several segments of it.
+    network.job(3, |end, group| {
+        let is_whole =
+            |it: &Case| matches!(it.kind, Kind::Broadcast | Kind::Reduce | Kind::Allreduce);
+        for case in Case::all(group, LONG, 4).into_iter().filter(is_whole) {
+            run(end, group, &case.share(group), &mut Rng::with_seed(group.rank().0.into()));
+        }
+    });
 }
 
 #[test]

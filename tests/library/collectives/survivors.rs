@@ -27,7 +27,7 @@ fn all_but(group: &Group, rank: usize) -> Vec<Peer> {
     [&group.members()[..rank], &group.members()[rank + 1..]].concat()
 }
 
-/// Runs `work` on every member of a group but the one at `stranger`'s rank, and closes them in good order.
+/// Runs `work` on every member of a group but `absent`, whose address is `stranger`, and closes them in good order.
 fn around(
     network: &Network,
     (absent, stranger): (usize, Address),
@@ -215,4 +215,26 @@ fn of_two_members_that_have_lost_each_other_one_is_told_that_it_is_out() {
             turn.wait();
         });
     }
+}
+
+/// The member that is cut off never calls, and the one that cuts it off is not waiting for it.
+#[test]
+fn one_survivor_can_evict_a_member_and_the_calls_that_waited_for_it_end() {
+    let (network, all_done) = (Network::sm(), Barrier::new(4));
+    let ends = Vec::from_iter((0..4).map(|n| network.open(n)));
+    let addresses = Vec::from_iter(ends.iter().map(Endpoint::address));
+    in_threads(ends, |rank, end| {
+        let group = group_of(&end, &addresses, rank);
+        end.barrier(&group).unwrap();
+        all_done.wait();
+        if rank != 2 {
+            let call = Collective::allreduce(Op::<u32>::Sum);
+            let stuck = end.start_collective(&group, &call, vec![1_u32]);
+            (rank == 1).then(|| end.cut_off(group.members()[2]));
+            let rest = end.shrink(&group).unwrap();
+            assert_eq!(stuck.finish().0.unwrap_err().gone_peer(), Some(group.members()[2]));
+            assert_eq!((rest.members(), sum(&end, &rest, 1)), (&all_but(&group, 2)[..], Ok(3)));
+        }
+        all_done.wait();
+    });
 }
