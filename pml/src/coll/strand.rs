@@ -10,7 +10,7 @@ use super::{Buffers, Group};
 use crate::channel::{Base, Rails};
 use crate::mem::{Combination, Combiner};
 use crate::op::{Awaits, Lent, Loan, Notify, Started};
-use crate::tag::{Messages, Mode};
+use crate::tag::{Merge, Messages, Mode};
 use crate::types::{Context, Envelope, Error, OpId, Peer, Result, Status, Tag};
 
 /// The layers that a call works with.
@@ -54,8 +54,8 @@ pub struct Strand {
     scratch: Vec<Line>,
     /// Values that only the caller can combine, for which it waits.
     due: Option<Combination>,
-    /// The bytes of the next `Combine` that were combined as they arrived.
-    merged: usize,
+    /// The receive for which some of the next `Combine` may be done as its bytes arrive.
+    merging: Option<OpId>,
 }
 
 impl Strand {
@@ -77,7 +77,7 @@ impl Strand {
     #[inline]
     pub fn clear(&mut self) {
         self.steps.clear();
-        (self.next, self.merged, self.due) = (0, 0, None);
+        (self.next, self.due) = (0, None);
     }
 
     /// # Safety
@@ -133,9 +133,25 @@ impl Strand {
                         let data = Lent::new(self.convertor(buffers, span));
                         self.send(lower, terms, members[rank], data)?;
                     }
-                    Step::Receive(rank, span) | Step::Merge(rank, span) => {
+                    Step::Receive(rank, span) => {
                         let room = Lent::new(self.convertor(buffers, span));
                         self.receive(lower, terms, members[rank], room)?;
+                    }
+                    Step::Merge(rank, span) => {
+                        let room = Lent::new(self.convertor(buffers, span));
+                        let receive = self.receive(lower, terms, members[rank], room)?;
+                        if let Some(kernel) = terms.combiner.and_then(Combiner::kernel)
+                            && let Step::Combine { left, right, to } = self.steps[self.next + 2]
+                        {
+                            let values = self.combination(buffers, [left, right, to]);
+                            lower.messages.merges.add(Merge {
+                                receive,
+                                kernel,
+                                values,
+                                is_left: left == span,
+                            });
+                            self.merging = Some(receive);
+                        }
                     }
                     Step::Copy { from, to } => {
                         let (from, to) =
@@ -154,7 +170,8 @@ impl Strand {
                     }
                     Step::Wait => {}
                     Step::Combine { left, right, to } => {
-                        let merged = std::mem::take(&mut self.merged);
+                        let merged =
+                            self.merging.take().map_or(0, |it| lower.messages.merges.end(it));
                         let rest = [left, right, to].map(|it| it.slice(merged, usize::MAX));
                         let values = self.combination(buffers, rest);
                         let combiner = terms.combiner.expect("a reduction has one");
@@ -210,7 +227,7 @@ impl Strand {
         terms: &Terms,
         from: Peer,
         room: Lent,
-    ) -> Result<()> {
+    ) -> Result<OpId> {
         let pattern = Context::COLLECTIVE.pattern((from, terms.tag).into());
         let id = messages.receive(base, pattern, room, terms.loan)?;
         if room.convertor().is_on_gpu() && base.ops[id].awaits() == Awaits::Match {
@@ -218,7 +235,7 @@ impl Strand {
             base.ops[id].set_arrival(Context::COLLECTIVE, 0);
         }
         self.legs.push(Leg { id, expected: Some(room.convertor().remaining()) });
-        Ok(())
+        Ok(id)
     }
 
     /// Takes the outcomes of its messages, newest first, and has the first that has none rouse the call.
@@ -252,6 +269,7 @@ impl Strand {
     /// Takes no more steps, and cancels its messages.
     pub fn stop(&mut self, base: &mut Base, messages: &mut Messages) {
         self.clear();
+        self.merging.take().map(|receive| messages.merges.end(receive));
         // The newest go first, so that no message is sent in the place of an older one.
         for leg in self.legs.iter().rev() {
             base.ops.is_pending(leg.id).then(|| messages.cancel(base, leg.id));

@@ -8,7 +8,7 @@ use byway_btl::{Appetite, Batch, Convertor, Error, Link, PeerIndex, Sink, Token}
 
 use super::Layers;
 use crate::channel::{Arrival, Channel, Payload};
-use crate::op::Ops;
+use crate::op::{Layer, Ops};
 use crate::tag::Messages;
 use crate::types::{Peer, RailIndex, Status, Violation};
 use crate::wire::{Body, Eager, GARBLED};
@@ -46,8 +46,7 @@ unsafe impl Sink for Inbound<'_> {
             credit.run(channel);
             return appetite;
         }
-        self.layers.take_in((peer, self.rail), header, Payload::Here(payload));
-        Appetite::More
+        self.layers.take_in((peer, self.rail), header, Payload::Here(payload))
     }
 
     #[inline(always)]
@@ -113,8 +112,13 @@ impl Layers {
 
     /// Acts on a fragment and on those that waited for it, or keeps it for its turn.
     #[inline(never)]
-    fn take_in(&mut self, (index, rail): (PeerIndex, RailIndex), header: &[u8], payload: Payload) {
-        let Some(peer) = self.peer_at(index) else { return };
+    fn take_in(
+        &mut self,
+        (index, rail): (PeerIndex, RailIndex),
+        header: &[u8],
+        payload: Payload,
+    ) -> Appetite {
+        let Some(peer) = self.peer_at(index) else { return Appetite::More };
         let mut outcome = match self.base.arrive((peer, rail), header, payload) {
             Ok(Arrival::Usable) => self.route(peer, header, payload),
             other => other.map(drop),
@@ -125,6 +129,8 @@ impl Layers {
             outcome = self.route(peer, &header, Payload::Here(&payload));
         }
         self.base.channels.after_arrival(peer, outcome);
+        // A collective is about to post its next receives. A message that came before them would be copied twice.
+        if self.base.ops.is_newest_ready_in(Layer::Coll) { Appetite::Sated } else { Appetite::More }
     }
 
     /// Hands a fragment to the layer that it belongs to.

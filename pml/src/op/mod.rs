@@ -118,6 +118,11 @@ impl Ops {
         self.ready.len()
     }
 
+    /// Whether the last operation to have become ready is this layer's.
+    pub fn is_newest_ready_in(&self, layer: Layer) -> bool {
+        self.ready.back().is_some_and(|&id| self[id].index_in(layer).is_some())
+    }
+
     /// The operation whose continuation is due next.
     #[inline]
     pub fn next_ready(&mut self) -> Option<(OpId, Continuation)> {

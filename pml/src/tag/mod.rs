@@ -14,6 +14,7 @@ mod departed;
 mod dropped;
 mod line;
 mod matching;
+mod merges;
 mod receive;
 mod rendezvous;
 mod send;
@@ -31,6 +32,8 @@ use self::back_pressure::Hold;
 use self::calls::Line;
 use self::dropped::Returned;
 use self::matching::{Posted, Unexpected};
+pub use self::merges::Merge;
+use self::merges::Merges;
 pub use self::receive::UnexpectedMessage;
 use self::receive::{Content, Reassembly};
 use self::rendezvous::{Offer, Part, Receive};
@@ -84,6 +87,7 @@ pub struct Messages {
     tasks: Slab<Task>,
     returned: Slab<Returned>,
     calls: Vec<Line>,
+    pub merges: Merges,
     /// The cancelled sends that stop waiting for the peer's answer at these times, earliest first.
     cancelled: VecDeque<(Instant, OpId)>,
     /// At least the cost of the unexpected messages from peers that are forgotten.

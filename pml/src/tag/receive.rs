@@ -285,6 +285,7 @@ impl Messages {
                 let receive = &mut base.ops[receive.id()];
                 match receive.buffer().is_on_gpu() {
                     true => receive.keep(bytes.into()),
+                    false if self.merges.take(receive.id(), *past, bytes) => {}
                     // SAFETY: the receive is held, and what it gives ends within its buffer.
                     false => unsafe { receive.fill(*past, bytes.len()).unpack(bytes) },
                 }
