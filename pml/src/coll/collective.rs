@@ -54,6 +54,12 @@ impl CollectiveKind {
         matches!(self, Reduce | Allreduce | ReduceScatter | ReduceScatterv | Scan | ExclusiveScan)
     }
 
+    /// Whether it takes [`Parts`].
+    pub fn is_varying(self) -> bool {
+        use CollectiveKind::*;
+        matches!(self, Gatherv | Scatterv | Allgatherv | Alltoallv | ReduceScatterv)
+    }
+
     /// Whether it has a root.
     pub fn is_rooted(self) -> bool {
         use CollectiveKind::*;

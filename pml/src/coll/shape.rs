@@ -5,7 +5,8 @@ use byway_btl::Convertor;
 use super::CollectiveKind::*;
 use super::signature::Signature;
 use super::span::{Area, Cut, Span};
-use super::{Buffers, Collective, CollectiveKind, Group, Parts};
+use super::{Buffers, Collective, CollectiveKind, Group, Parts, Rank};
+use crate::mem::ElementType;
 use crate::types::{Error, Result};
 
 /// A call whose arguments fit together at this member. In place, both spans lie in the output.
@@ -24,6 +25,49 @@ pub struct Shape {
     /// A buffer is not one block of the host's memory, so its values are combined in a copy.
     pub is_staged: bool,
     pub signature: Signature,
+}
+
+impl Default for Shape {
+    /// That of no call.
+    fn default() -> Self {
+        let (input, output) = (Cut::single(Span::EMPTY), Cut::single(Span::EMPTY));
+        let (root, is_ordered, is_scaled, is_staged) = Default::default();
+        Self {
+            kind: Refused,
+            root,
+            element: 1,
+            input,
+            output,
+            is_ordered,
+            is_scaled,
+            is_staged,
+            signature: Signature(0),
+        }
+    }
+}
+
+/// All that a shape and its schedules depend on, unless the call has [`Parts`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Arguments {
+    group: u64,
+    kind: CollectiveKind,
+    root: Rank,
+    element: ElementType,
+    reduction: Option<(ElementType, u8, Option<u64>)>,
+    /// Each buffer's length, and whether it is one block of the host's memory.
+    input: Option<(usize, bool)>,
+    output: (usize, bool),
+}
+
+impl Arguments {
+    #[inline(always)]
+    pub fn of(group: u64, collective: &Collective, buffers: &Buffers) -> Self {
+        let Collective { kind, root, element, ref combiner, .. } = *collective;
+        let reduction = combiner.as_ref().map(|it| (it.element(), it.code(), it.factor()));
+        let outline = |buffer: &Convertor| (buffer.remaining(), buffer.address().is_some());
+        let (input, output) = (buffers.input.as_ref().map(outline), outline(&buffers.output));
+        Self { group, kind, root, element, reduction, input, output }
+    }
 }
 
 fn require(is_right: bool, complaint: &'static str) -> Result<()> {
@@ -54,7 +98,7 @@ fn cut(whole: Span, parts: Option<&Parts>, (size, element): (usize, usize)) -> R
 }
 
 impl Shape {
-    #[inline]
+    #[inline(never)]
     pub fn new(group: &Group, collective: &Collective, buffers: &Buffers) -> Result<Self> {
         let (kind, rank) = (collective.kind, group.rank().0 as usize);
         let combiner = match (kind.is_reduction(), &collective.combiner) {
@@ -70,8 +114,8 @@ impl Shape {
         let output = Span::whole(Area::Output, buffers.output.remaining());
         let input = buffers.input.map_or(output, |it| Span::whole(Area::Input, it.remaining()));
 
-        let cut = |whole, is_varying: bool, parts| {
-            cut(whole, is_varying.then_some(parts), (group.members().len(), element))
+        let cut = |whole, parts| {
+            cut(whole, kind.is_varying().then_some(parts), (group.members().len(), element))
         };
         // This member's own part, which in place lies in the whole.
         let own = |given: Span, whole: &Cut| {
@@ -96,20 +140,18 @@ impl Shape {
                 (single(input), single(output))
             }
             Gather | Gatherv | Allgather | Allgatherv => {
-                let whole =
-                    cut(output, matches!(kind, Gatherv | Allgatherv), &collective.received)?;
+                let whole = cut(output, &collective.received)?;
                 (own(input, &whole)?, whole)
             }
             Scatter | Scatterv | ReduceScatter | ReduceScatterv => {
-                let whole =
-                    cut(input, matches!(kind, Scatterv | ReduceScatterv), &collective.sent)?;
+                let whole = cut(input, &collective.sent)?;
                 let own = own(output, &whole)?;
                 (whole, own)
             }
             Alltoall | Alltoallv => {
                 let sent = if is_in_place { &collective.received } else { &collective.sent };
-                let input = cut(input, kind == Alltoallv, sent)?;
-                let output = cut(output, kind == Alltoallv, &collective.received)?;
+                let input = cut(input, sent)?;
+                let output = cut(output, &collective.received)?;
                 require(
                     input.part(rank).len == output.part(rank).len,
                     "an alltoall must have as much room for this member's own part as it gives",

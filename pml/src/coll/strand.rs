@@ -1,15 +1,19 @@
 //! Strands: each takes the steps of one schedule after another, with its own tag and scratch memory.
 
-use byway_btl::{Btl, Convertor};
+use std::ptr::NonNull;
 
+use byway_btl::{Btl, Convertor};
+use zerocopy::FromZeros;
+
+use super::Buffers;
+use super::membership::Membership;
 use super::notice::Fault;
 use super::schedule::{LINE, Step};
 use super::signature::Signature;
 use super::span::{Area, Span};
-use super::{Buffers, Group};
 use crate::channel::{Base, Rails};
 use crate::mem::{Combination, Combiner};
-use crate::op::{Awaits, Lent, Loan, Notify, Started};
+use crate::op::{Awaits, Lent, Loan, Notify, Ops, Started};
 use crate::tag::{Merge, Messages, Mode};
 use crate::types::{Context, Envelope, Error, OpId, Peer, Result, Status, Tag};
 
@@ -21,15 +25,38 @@ pub struct Lower<'a, B> {
 }
 
 /// What a strand needs of its call.
-pub struct Terms<'a> {
-    pub group: &'a Group,
-    pub buffers: &'a Buffers,
-    pub combiner: Option<&'a Combiner>,
-    pub signature: Signature,
-    pub tag: Tag,
+pub struct Terms {
+    pub buffers: Buffers,
+    /// Where the input and the output start, if each is one block of the host's memory.
+    starts: [Option<NonNull<u8>>; 2],
+    /// That of the first strand.
+    tag: u64,
+    signature: Signature,
     /// The call's operation, and the terms on which that has its buffers.
     pub id: OpId,
-    pub loan: Loan,
+    loan: Loan,
+}
+
+// SAFETY: the addresses only describe memory, as the buffers do.
+unsafe impl Send for Terms {}
+
+impl Terms {
+    #[inline(always)]
+    pub fn new(
+        buffers: &Buffers,
+        (tag, signature): (u64, Signature),
+        (id, loan): (OpId, Loan),
+    ) -> Self {
+        let start = |buffer: &Convertor| buffer.address().and_then(NonNull::new);
+        let starts = [buffers.input.as_ref().and_then(start), start(&buffers.output)];
+        Self { buffers: *buffers, starts, tag, signature, id, loan }
+    }
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self::new(&Buffers::NONE, (0, Signature(0)), (OpId::new_zeroed(), Loan::Firm))
+    }
 }
 
 /// A message that has been started.
@@ -74,124 +101,126 @@ impl Strand {
         })
     }
 
-    #[inline]
-    pub fn clear(&mut self) {
+    fn clear(&mut self) {
         self.steps.clear();
         (self.next, self.due) = (0, None);
     }
 
-    /// # Safety
-    /// The buffers' descriptions must be alive, and the span must be one of the loaded steps'.
+    /// Has it take the same steps again.
     #[inline]
-    unsafe fn convertor(&mut self, buffers: &Buffers, span: Span) -> Convertor {
-        let mut buffer = match (span.area, buffers.input) {
-            (Area::Scratch, _) => {
-                let start = self.scratch.as_mut_ptr().cast::<u8>();
-                return Convertor::contiguous(start.wrapping_add(span.offset), span.len);
-            }
-            _ if span.len == 0 => return Convertor::EMPTY,
-            (Area::Input, Some(input)) => input,
-            _ => buffers.output,
+    pub fn rewind(&mut self) {
+        self.next = 0;
+    }
+
+    /// Where a span starts, unless it lies in a buffer that is not one block of the host's memory.
+    #[inline(always)]
+    fn address(&mut self, terms: &Terms, span: Span) -> Option<*mut u8> {
+        let start = match span.area {
+            Area::Scratch => self.scratch.as_mut_ptr().cast(),
+            area => terms.starts[area as usize]?.as_ptr(),
         };
-        // SAFETY: passed on to the caller.
-        unsafe { buffer.slice(span.offset, span.len) }
+        Some(start.wrapping_add(span.offset))
     }
 
     /// # Safety
-    /// As for [`convertor`](Self::convertor).
-    #[inline]
-    unsafe fn combination(
-        &mut self,
-        buffers: &Buffers,
-        [left, right, to]: [Span; 3],
-    ) -> Combination {
-        // SAFETY: passed on to the caller.
-        let mut address =
-            |span| unsafe { self.convertor(buffers, span) }.address().expect("it is staged");
+    /// The buffers' descriptions must be alive.
+    #[inline(always)]
+    unsafe fn convertor(&mut self, terms: &Terms, span: Span) -> Convertor {
+        let Buffers { input, output } = &terms.buffers;
+        match self.address(terms, span) {
+            Some(start) => Convertor::contiguous(start, span.len),
+            None if span.len == 0 => Convertor::EMPTY,
+            // SAFETY: passed on to the caller.
+            None => unsafe {
+                input
+                    .filter(|_| span.area == Area::Input)
+                    .unwrap_or(*output)
+                    .slice(span.offset, span.len)
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn combination(&mut self, terms: &Terms, left: Span, right: Span, to: Span) -> Combination {
+        let mut address = |span| self.address(terms, span).expect("other buffers are staged");
         Combination { left: address(left), right: address(right), to: address(to), len: to.len }
     }
 
-    /// Takes steps until one must be waited for, and says whether it has taken all. `has_moved` is set if any
-    /// message has ended.
+    /// Takes steps until one must be waited for, and says whether it has taken all. It is the call's strand of
+    /// this number.
     ///
     /// # Safety
-    /// The buffers must be those of the shape that the steps were planned for, and be lent on the call's terms.
-    #[inline]
+    /// The buffers must have the shape that the steps were planned for, and be lent on the call's terms.
+    #[inline(never)]
     pub unsafe fn run<B: Btl>(
         &mut self,
         lower: &mut Lower<B>,
-        terms: &Terms,
-        has_moved: &mut bool,
+        Membership { group, doubt, .. }: &mut Membership,
+        (terms, number): (&Terms, usize),
+        combiner: Option<&Combiner>,
     ) -> Result<bool> {
-        let (members, buffers) = (terms.group.members(), terms.buffers);
-        while let Some(&step) = self.steps.get(self.next) {
+        let address = |rank: usize| (group.members()[rank], Tag(terms.tag + number as u64));
+        while let Some(step) = self.steps.get(self.next) {
             // SAFETY: the caller lends the buffers, and scratch memory is kept until every leg has ended. A
             // schedule reads only what it has written, and writes nothing that one of its messages is using.
             unsafe {
-                match step {
-                    Step::Send(rank, span) => {
-                        let data = Lent::new(self.convertor(buffers, span));
-                        self.send(lower, terms, members[rank], data)?;
-                    }
-                    Step::Receive(rank, span) => {
-                        let room = Lent::new(self.convertor(buffers, span));
-                        self.receive(lower, terms, members[rank], room)?;
-                    }
+                match *step {
+                    Step::Send(rank, span) => self.send(lower, terms, address(rank), span)?,
+                    Step::Receive(rank, span) => self.receive(lower, terms, address(rank), span)?,
                     Step::Merge(rank, span) => {
-                        let room = Lent::new(self.convertor(buffers, span));
-                        let receive = self.receive(lower, terms, members[rank], room)?;
-                        if let Some(kernel) = terms.combiner.and_then(Combiner::kernel)
-                            && let Step::Combine { left, right, to } = self.steps[self.next + 2]
-                        {
-                            let values = self.combination(buffers, [left, right, to]);
-                            lower.messages.merges.add(Merge {
-                                receive,
-                                kernel,
-                                values,
-                                is_left: left == span,
-                            });
-                            self.merging = Some(receive);
-                        }
+                        self.receive(lower, terms, address(rank), span)?;
+                        self.merge(lower.messages, terms, span, combiner);
                     }
                     Step::Copy { from, to } => {
-                        let (from, to) =
-                            (self.convertor(buffers, from), self.convertor(buffers, to));
-                        if from.is_on_gpu() || to.is_on_gpu() {
-                            // A message to itself is how an endpoint has a GPU copy without waiting for it.
-                            let own = members[terms.group.rank().0 as usize];
-                            self.receive(lower, terms, own, Lent::new(to))?;
-                            self.send(lower, terms, own, Lent::new(from))?;
+                        let (read, written) =
+                            (self.convertor(terms, from), self.convertor(terms, to));
+                        if read.is_on_gpu() || written.is_on_gpu() {
+                            self.copy_by_gpu(
+                                lower,
+                                terms,
+                                address(group.rank().0 as usize),
+                                [from, to],
+                            )?;
                         } else {
-                            to.copy_from(from);
+                            written.copy_from(read);
                         }
                     }
-                    Step::Wait if !self.have_legs_ended(lower, terms, has_moved)? => {
-                        return Ok(false);
-                    }
-                    Step::Wait => {}
-                    Step::Combine { left, right, to } => {
-                        let merged =
-                            self.merging.take().map_or(0, |it| lower.messages.merges.end(it));
-                        let rest = [left, right, to].map(|it| it.slice(merged, usize::MAX));
-                        let values = self.combination(buffers, rest);
-                        let combiner = terms.combiner.expect("a reduction has one");
-                        if combiner.is_by_caller() {
-                            if self.due.replace(values).is_none() {
-                                lower.base.ops.note_activity();
+                    Step::Wait => {
+                        while let Some(&leg) = self.legs.last() {
+                            let ops = &mut lower.base.ops;
+                            if ops.is_pending(leg.id) {
+                                ops.notify(leg.id, Notify::Rouse(terms.id));
+                                return Ok(false);
                             }
+                            self.legs.pop();
+                            *doubt = None;
+                            leg.take(ops, terms.signature)?;
+                        }
+                    }
+                    Step::Combine { left, right, to } => {
+                        let mut values = self.combination(terms, left, right, to);
+                        if let Some(receive) = self.merging.take() {
+                            values = lower.messages.merges.end(receive).unwrap_or(values);
+                        }
+                        let combiner = combiner.expect("a reduction has one");
+                        if combiner.is_by_caller() {
+                            self.due
+                                .replace(values)
+                                .is_none()
+                                .then(|| lower.base.ops.note_activity());
                             return Ok(false);
                         }
                         combiner.apply(values)?;
                     }
                     Step::Scale(span) => {
-                        let Combination { to, len, .. } = self.combination(buffers, [span; 3]);
-                        let values = std::ptr::slice_from_raw_parts_mut(to, len);
-                        terms.combiner.expect("a reduction has one").scale(values);
+                        let start = self.address(terms, span).expect("other buffers are staged");
+                        let values = std::ptr::slice_from_raw_parts_mut(start, span.len);
+                        combiner.expect("a reduction has one").scale(values);
                     }
                     Step::Balance(word) => self.scratch.as_mut_ptr().cast::<u64>().write(word),
                     Step::Verify if self.scratch.as_ptr().cast::<u64>().read() == 0 => {}
                     Step::Verify => return Err(Fault::Lengths.error()),
-                    Step::Settle => terms.group.settle()?,
+                    Step::Settle => group.settle()?,
                 }
             }
             self.next += 1;
@@ -199,20 +228,30 @@ impl Strand {
         Ok(true)
     }
 
-    #[inline]
-    fn send<B: Btl>(
+    /// # Safety
+    /// The span must be lent until the leg has ended.
+    #[inline(always)]
+    unsafe fn send<B: Btl>(
         &mut self,
-        Lower { base, rails, messages }: &mut Lower<B>,
+        lower: &mut Lower<B>,
         terms: &Terms,
-        to: Peer,
-        data: Lent,
+        to: (Peer, Tag),
+        span: Span,
     ) -> Result<()> {
-        let envelope = Envelope::new(to, terms.tag).with_data(terms.signature.0);
-        let (message, mode) =
-            ((Context::COLLECTIVE.envelope(envelope), data), (Mode::Blocking, terms.loan));
+        let Lower { base, rails, messages } = lower;
+        let envelope =
+            Context::COLLECTIVE.envelope(Envelope::from(to).with_data(terms.signature.0));
+        // SAFETY: passed on to the caller.
+        let data = unsafe { Lent::new(self.convertor(terms, span)) };
         let started = match data.convertor().is_on_gpu() {
-            true => Started::Pending(messages.queue_send(base, message, mode)?),
-            false => messages.send((base, rails), message, mode)?,
+            true => Started::Pending(messages.queue_send(
+                base,
+                (envelope, data),
+                (Mode::Blocking, terms.loan),
+            )?),
+            false => {
+                messages.send((base, rails), (&envelope, &data), (Mode::Blocking, &terms.loan))?
+            }
         };
         if let Started::Pending(id) = started {
             self.legs.push(Leg { id, expected: None });
@@ -220,50 +259,70 @@ impl Strand {
         Ok(())
     }
 
-    #[inline]
-    fn receive<B>(
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline(always)]
+    unsafe fn receive<B>(
         &mut self,
-        Lower { base, messages, .. }: &mut Lower<B>,
+        lower: &mut Lower<B>,
         terms: &Terms,
-        from: Peer,
-        room: Lent,
-    ) -> Result<OpId> {
-        let pattern = Context::COLLECTIVE.pattern((from, terms.tag).into());
-        let id = messages.receive(base, pattern, room, terms.loan)?;
+        from: (Peer, Tag),
+        span: Span,
+    ) -> Result<()> {
+        let Lower { base, messages, .. } = lower;
+        // SAFETY: passed on to the caller.
+        let room = unsafe { Lent::new(self.convertor(terms, span)) };
+        let id =
+            messages.receive(base, Context::COLLECTIVE.pattern(from.into()), room, terms.loan)?;
         if room.convertor().is_on_gpu() && base.ops[id].awaits() == Awaits::Match {
             // Even a whole message takes time to upload, and the receive may be abandoned meanwhile.
             base.ops[id].set_arrival(Context::COLLECTIVE, 0);
         }
-        self.legs.push(Leg { id, expected: Some(room.convertor().remaining()) });
-        Ok(id)
+        self.legs.push(Leg { id, expected: Some(span.len) });
+        Ok(())
     }
 
-    /// Takes the outcomes of its messages, newest first, and has the first that has none rouse the call.
-    #[inline]
-    fn have_legs_ended<B>(
+    /// A message to itself is how an endpoint has a GPU copy without waiting for it.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline(never)]
+    unsafe fn copy_by_gpu<B: Btl>(
         &mut self,
         lower: &mut Lower<B>,
         terms: &Terms,
-        has_moved: &mut bool,
-    ) -> Result<bool> {
-        let ops = &mut lower.base.ops;
-        while let Some(&leg) = self.legs.last() {
-            if ops.is_pending(leg.id) {
-                ops.notify(leg.id, Notify::Rouse(terms.id));
-                return Ok(false);
-            }
-            self.legs.pop();
-            *has_moved = true;
-            match ops.take_success(leg.id) {
-                Some(status)
-                    if leg.expected.is_none_or(|len| {
-                        (status.len, status.data) == (len, Some(terms.signature.0))
-                    }) => {}
-                Some(status) => leg.judge(Ok(status), terms.signature)?,
-                None => leg.judge(ops.take(leg.id).expect("it has ended"), terms.signature)?,
-            }
+        own: (Peer, Tag),
+        [from, to]: [Span; 2],
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            self.receive(lower, terms, own, to).and_then(|()| self.send(lower, terms, own, from))
         }
-        Ok(true)
+    }
+
+    /// Has the newest receive do the next `Combine` as its bytes arrive, if a kernel does that.
+    ///
+    /// # Safety
+    /// The values must be lent, and be left alone until that step or until the strand is stopped.
+    #[inline(never)]
+    unsafe fn merge(
+        &mut self,
+        messages: &mut Messages,
+        terms: &Terms,
+        room: Span,
+        combiner: Option<&Combiner>,
+    ) {
+        if let (Some(kernel), Some(&Leg { id: receive, .. })) =
+            (combiner.and_then(Combiner::kernel), self.legs.last())
+            && let Step::Combine { left, right, to } = self.steps[self.next + 2]
+        {
+            let values = self.combination(terms, left, right, to);
+            // SAFETY: passed on to the caller.
+            unsafe {
+                messages.merges.add(Merge { receive, kernel, values, is_left: left == room })
+            };
+            self.merging = Some(receive);
+        }
     }
 
     /// Takes no more steps, and cancels its messages.
@@ -301,6 +360,17 @@ impl Strand {
 }
 
 impl Leg {
+    /// Takes the outcome of a message that has ended, and fails unless it is as the call expects.
+    #[inline(always)]
+    fn take(&self, ops: &mut Ops, signature: Signature) -> Result<()> {
+        let is_right = |status: &Status, len| (status.len, status.data) == (len, Some(signature.0));
+        match ops.take_success(self.id) {
+            Some(status) if self.expected.is_none_or(|len| is_right(&status, len)) => Ok(()),
+            Some(status) => self.judge(Ok(status), signature),
+            None => self.judge(ops.take(self.id).expect("it has ended"), signature),
+        }
+    }
+
     #[cold]
     fn judge(&self, outcome: Result<Status>, ours: Signature) -> Result<()> {
         match (outcome, self.expected) {

@@ -29,10 +29,13 @@ impl Merges {
         self.0.push((merge, 0));
     }
 
-    /// Ends a receive's merge if it has one, and says how many bytes that has combined.
-    pub fn end(&mut self, receive: OpId) -> usize {
-        let place = self.0.iter().position(|(merge, _)| merge.receive == receive);
-        place.map_or(0, |place| self.0.swap_remove(place).1)
+    /// Ends a receive's merge if it has one, and gives the values that are left to combine.
+    pub fn end(&mut self, receive: OpId) -> Option<Combination> {
+        let place = self.0.iter().position(|(merge, _)| merge.receive == receive)?;
+        let (Merge { values: Combination { left, right, to, len }, .. }, done) =
+            self.0.swap_remove(place);
+        let (left, right) = (left.wrapping_add(done), right.wrapping_add(done));
+        Some(Combination { left, right, to: to.wrapping_add(done), len: len - done })
     }
 
     /// Combines the bytes that have come for `offset` of a receive, and says whether it has.

@@ -102,6 +102,7 @@ impl Messages {
     }
 
     /// Starts a receive.
+    #[inline(always)]
     pub fn receive(
         &mut self,
         base: &mut Base,
@@ -109,8 +110,10 @@ impl Messages {
         buffer: Lent,
         loan: Loan,
     ) -> Result<OpId> {
-        self.receive_unexpected(base, pattern, buffer, loan)
-            .map_or_else(|| self.post(base, pattern, buffer, loan), Ok)
+        match self.receive_unexpected(base, pattern, buffer, loan) {
+            Some(id) => Ok(id),
+            None => self.post(base, pattern, buffer, loan),
+        }
     }
 
     /// Only a channel reveals a peer's death, so whoever waits for a peer needs one.

@@ -130,18 +130,30 @@ impl Messages {
         id
     }
 
-    /// Sends a message at once if it can, and otherwise queues it. It is not the fast path.
+    /// Sends a message at once if it can, and otherwise queues it.
+    #[inline(always)]
     pub fn send<B: Btl>(
         &mut self,
         (base, rails): (&mut Base, &mut Rails<B>),
-        message: (Envelope, Lent),
-        (mode, loan): (Mode, Loan),
+        message: Outgoing,
+        terms: (Mode, &Loan),
     ) -> Result<Started> {
-        let (parts, terms) = ((&message.0, &message.1), (mode, &loan));
-        let sent = self.try_send::<B, false>((base, rails), parts, terms);
-        match sent.or_else(|| self.try_send::<B, true>((base, rails), parts, terms)) {
+        match self.try_send::<B, false>((base, rails), message, terms) {
             Some(started) => Ok(started),
-            None => self.queue_send(base, message, (mode, loan)).map(Started::Pending),
+            None => self.send_slowly((base, rails), &spill((*message.0, *message.1)), terms),
+        }
+    }
+
+    #[inline(never)]
+    fn send_slowly<B: Btl>(
+        &mut self,
+        (base, rails): (&mut Base, &mut Rails<B>),
+        message: &(Envelope, Lent),
+        (mode, loan): (Mode, &Loan),
+    ) -> Result<Started> {
+        match self.try_send::<B, true>((base, rails), (&message.0, &message.1), (mode, loan)) {
+            Some(started) => Ok(started),
+            None => self.queue_send(base, *message, (mode, *loan)).map(Started::Pending),
         }
     }
 

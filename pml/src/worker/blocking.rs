@@ -157,7 +157,11 @@ impl<B: Btl> Worker<B> {
         if collective.combiner.as_ref().is_some_and(Combiner::is_by_caller) {
             entered = self.combine_for(entered, id, &mut combine);
         }
-        self.finish(entered, id).map(drop)
+        let mut entered = self.wait_for(entered, id);
+        match entered.core().take_success(id) {
+            Some(_) => Ok(()),
+            None => self.finish(entered, id).map(drop),
+        }
     }
 
     /// Combines values for a collective, until it is over or the deadline passes.

@@ -9,19 +9,24 @@ use super::team::{Leaders, Team};
 use super::{Schedule, Step};
 use crate::coll::CollectiveKind::*;
 use crate::coll::hosts::Hosts;
+use crate::coll::membership::Membership;
 use crate::coll::shape::Shape;
 use crate::coll::span::Span;
 use crate::coll::tuning::*;
 
 /// One member's part in a call.
 pub struct Plan<'a> {
-    pub shape: &'a Shape,
-    pub hosts: &'a Hosts,
-    pub rank: usize,
-    pub size: usize,
+    shape: &'a Shape,
+    hosts: &'a Hosts,
+    rank: usize,
+    size: usize,
 }
 
-impl Plan<'_> {
+impl<'a> Plan<'a> {
+    pub fn new(shape: &'a Shape, Membership { group, hosts, .. }: &'a Membership) -> Self {
+        Self { shape, hosts, rank: group.rank().0 as usize, size: group.members().len() }
+    }
+
     #[inline]
     fn everyone(&self) -> Team<'static> {
         Team::everyone(self.size, self.rank)

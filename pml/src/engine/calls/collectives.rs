@@ -26,6 +26,7 @@ impl<B: Btl> Core<'_, B> {
     ///
     /// # Safety
     /// The buffers and their descriptions must stay valid until the call has an outcome, and the output unread.
+    #[inline(always)]
     pub unsafe fn collective(
         &mut self,
         group: &Group,
@@ -35,7 +36,7 @@ impl<B: Btl> Core<'_, B> {
     ) -> Result<OpId> {
         // SAFETY: passed on to the caller.
         self.with_collectives(|it, lower| unsafe {
-            it.start(lower, (group, collective), buffers, terms)
+            it.start(lower, (group, collective), &buffers, terms)
         })
     }
 
