@@ -58,11 +58,11 @@ impl Call {
         (collective, buffers): (&Collective, &Buffers),
         (mode, loan): (Mode, Loan),
     ) -> Result<OpId> {
-        let number = membership.next_call;
         let arguments = Arguments::of(membership.key, collective, buffers);
         if self.arguments != Some(arguments) {
             self.shape = Shape::new(&membership.group, collective, buffers)?;
-            self.arguments = (number > 0 && !collective.kind.is_varying()).then_some(arguments);
+            let may_recur = membership.next_call > 0 && !collective.kind.is_varying();
+            self.arguments = may_recur.then_some(arguments);
             self.width = 0;
         }
         let mut fences = Vec::new();
@@ -72,19 +72,60 @@ impl Call {
                 fences.extend(unsafe { Fence::before(buffer) }?);
             }
         }
-        let id = ops.start_with(
-            (Peer::ANY, Convertor::EMPTY, loan),
-            Some(Continuation(Layer::Coll, index)),
-        );
-        fences.into_iter().for_each(|fence| gpus.order(ops, id, Some(fence)));
-        (self.slot, self.number, self.is_blocking) = (slot, number, mode == Mode::Blocking);
-        let tag = membership.key | (number << STRAND_BITS & CALL_BITS);
-        self.terms = Terms::new(buffers, (tag, self.shape.signature), (id, loan));
+        self.terms.buffers = *buffers;
         self.combiner.clone_from(&collective.combiner);
-        self.strands[0].rewind();
-        (membership.next_call, membership.is_busy) = (number + 1, self.is_blocking);
-        membership.calls.push_back((number, id));
+        self.rewind((slot, membership), buffers, loan);
+        let id = self.list(ops, membership, index, mode);
+        for fence in fences {
+            gpus.order(ops, id, Some(fence));
+        }
         Ok(id)
+    }
+
+    /// Whether a call would take the steps that this one did, with one strand and nothing of the caller's to keep.
+    #[inline(always)]
+    pub fn is_repeated_by(&self, group: u64, collective: &Collective, buffers: &Buffers) -> bool {
+        self.arguments == Some(Arguments::of(group, collective, buffers))
+            && self.width == 1
+            && !self.shape.is_staged
+            && self.combiner.is_some() == collective.combiner.is_some()
+    }
+
+    /// Has it start again, as its group's next call.
+    #[inline(always)]
+    pub fn rewind(
+        &mut self,
+        (slot, membership): (usize, &Membership),
+        buffers: &Buffers,
+        loan: Loan,
+    ) {
+        (self.slot, self.number) = (slot, membership.next_call);
+        let tag = membership.key | (self.number << STRAND_BITS & CALL_BITS);
+        self.terms.renew(buffers, (tag, self.shape.signature), loan);
+        self.strands[0].rewind();
+    }
+
+    /// Has its group count it, and gives it an operation whose continuation has this index.
+    #[inline(always)]
+    pub fn list(
+        &mut self,
+        ops: &mut Ops,
+        membership: &mut Membership,
+        index: usize,
+        mode: Mode,
+    ) -> OpId {
+        let then = Some(Continuation(Layer::Coll, index));
+        let id = ops.start_with((Peer::ANY, Convertor::EMPTY, self.terms.loan), then);
+        (self.terms.id, self.is_blocking) = (Some(id), mode == Mode::Blocking);
+        (membership.next_call, membership.is_busy) = (self.number + 1, self.is_blocking);
+        membership.calls.push_back((self.number, id));
+        id
+    }
+
+    /// The message that its first strand waits for.
+    #[inline(always)]
+    pub fn awaited(&self) -> Option<OpId> {
+        self.strands[0].awaited()
     }
 
     /// Takes steps until all that are left must be waited for, and says whether none are.
@@ -179,10 +220,8 @@ impl Call {
     }
 
     /// Whether nothing is using its buffers any more, once it has been stopped.
-    pub fn has_drained(&mut self, base: &mut Base) -> bool {
-        self.strands
-            .iter_mut()
-            .fold(true, |so_far, strand| strand.has_drained(base, self.terms.id) & so_far)
+    pub fn has_drained(&mut self, base: &mut Base, id: OpId) -> bool {
+        self.strands.iter_mut().fold(true, |so_far, strand| strand.has_drained(base, id) & so_far)
     }
 
     /// Values that only the caller can combine. They are the same until it has [finished](Self::finish_combination).

@@ -46,6 +46,12 @@ impl Membership {
         self.closed.as_ref().filter(|(from, _)| *from <= self.next_call).map(|(_, error)| error)
     }
 
+    /// Whether it has no call under way, and nothing has happened that could fail the next.
+    #[inline(always)]
+    pub fn is_idle(&self, channels: &Channels) -> bool {
+        self.calls.is_empty() && self.closed.is_none() && self.losses_seen == channels.losses()
+    }
+
     /// Whether it is a call's turn. None goes before the introduction is over.
     #[inline]
     pub fn admits(&self, call: u64) -> bool {

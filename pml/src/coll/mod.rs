@@ -13,6 +13,7 @@ mod group;
 mod hosts;
 mod membership;
 mod notice;
+mod repeat;
 mod schedule;
 mod shape;
 mod signature;
@@ -31,6 +32,7 @@ pub use self::collective::{Buffers, Collective, CollectiveKind, Parts};
 pub use self::group::{Group, Rank, job_group};
 use self::hosts::{Hosts, Seat};
 pub use self::membership::Memberships;
+pub use self::repeat::Repeat;
 pub use self::strand::Lower;
 use self::tuning::CALLS;
 use crate::channel::Base;
@@ -166,7 +168,7 @@ impl Collectives {
         };
         let is_over = ran.unwrap_or_else(|error| {
             self.fail_call(lower.base, lower.messages, (id, index), error);
-            self.calls[index].has_drained(lower.base)
+            self.calls[index].has_drained(lower.base, id)
         });
         if is_over {
             self.end(lower.base, lower.messages, (id, index));

@@ -2,8 +2,7 @@
 
 use std::ptr::NonNull;
 
-use byway_btl::{Btl, Convertor};
-use zerocopy::FromZeros;
+use byway_btl::{Btl, Convertor, spill};
 
 use super::Buffers;
 use super::membership::Membership;
@@ -32,30 +31,28 @@ pub struct Terms {
     /// That of the first strand.
     tag: u64,
     signature: Signature,
-    /// The call's operation, and the terms on which that has its buffers.
-    pub id: OpId,
-    loan: Loan,
+    pub loan: Loan,
+    /// The call's operation, unless its caller is polling for it.
+    pub id: Option<OpId>,
 }
 
 // SAFETY: the addresses only describe memory, as the buffers do.
 unsafe impl Send for Terms {}
 
 impl Terms {
+    /// Sets all that differs between two calls with the same arguments, unless their buffers are staged.
     #[inline(always)]
-    pub fn new(
-        buffers: &Buffers,
-        (tag, signature): (u64, Signature),
-        (id, loan): (OpId, Loan),
-    ) -> Self {
+    pub fn renew(&mut self, buffers: &Buffers, (tag, signature): (u64, Signature), loan: Loan) {
         let start = |buffer: &Convertor| buffer.address().and_then(NonNull::new);
-        let starts = [buffers.input.as_ref().and_then(start), start(&buffers.output)];
-        Self { buffers: *buffers, starts, tag, signature, id, loan }
+        self.starts = [buffers.input.as_ref().and_then(start), start(&buffers.output)];
+        (self.tag, self.signature, self.loan, self.id) = (tag, signature, loan, None);
     }
 }
 
 impl Default for Terms {
     fn default() -> Self {
-        Self::new(&Buffers::NONE, (0, Signature(0)), (OpId::new_zeroed(), Loan::Firm))
+        let (starts, tag, id) = Default::default();
+        Self { buffers: Buffers::NONE, starts, tag, signature: Signature(0), loan: Loan::Firm, id }
     }
 }
 
@@ -112,6 +109,12 @@ impl Strand {
         self.next = 0;
     }
 
+    /// The message that it waits for.
+    #[inline(always)]
+    pub fn awaited(&self) -> Option<OpId> {
+        self.legs.last().map(|leg| leg.id)
+    }
+
     /// Where a span starts, unless it lies in a buffer that is not one block of the host's memory.
     #[inline(always)]
     fn address(&mut self, terms: &Terms, span: Span) -> Option<*mut u8> {
@@ -124,19 +127,14 @@ impl Strand {
 
     /// # Safety
     /// The buffers' descriptions must be alive.
-    #[inline(always)]
     unsafe fn convertor(&mut self, terms: &Terms, span: Span) -> Convertor {
-        let Buffers { input, output } = &terms.buffers;
+        let Buffers { input, output } = terms.buffers;
+        let mut buffer = input.filter(|_| span.area == Area::Input).unwrap_or(output);
         match self.address(terms, span) {
             Some(start) => Convertor::contiguous(start, span.len),
             None if span.len == 0 => Convertor::EMPTY,
             // SAFETY: passed on to the caller.
-            None => unsafe {
-                input
-                    .filter(|_| span.area == Area::Input)
-                    .unwrap_or(*output)
-                    .slice(span.offset, span.len)
-            },
+            None => unsafe { buffer.slice(span.offset, span.len) },
         }
     }
 
@@ -172,24 +170,13 @@ impl Strand {
                         self.merge(lower.messages, terms, span, combiner);
                     }
                     Step::Copy { from, to } => {
-                        let (read, written) =
-                            (self.convertor(terms, from), self.convertor(terms, to));
-                        if read.is_on_gpu() || written.is_on_gpu() {
-                            self.copy_by_gpu(
-                                lower,
-                                terms,
-                                address(group.rank().0 as usize),
-                                [from, to],
-                            )?;
-                        } else {
-                            written.copy_from(read);
-                        }
+                        self.copy(lower, terms, address(group.rank().0 as usize), from, to)?
                     }
                     Step::Wait => {
                         while let Some(&leg) = self.legs.last() {
                             let ops = &mut lower.base.ops;
                             if ops.is_pending(leg.id) {
-                                ops.notify(leg.id, Notify::Rouse(terms.id));
+                                terms.id.inspect(|&call| ops.notify(leg.id, Notify::Rouse(call)));
                                 return Ok(false);
                             }
                             self.legs.pop();
@@ -228,9 +215,14 @@ impl Strand {
         Ok(true)
     }
 
+    /// Starts a send.
+    ///
+    /// Here and in the next two, one block of the host's memory has a path of its own, on which its convertor stays
+    /// in registers. To copy that through the stack would stall until a message that was just sent has left the core.
+    ///
     /// # Safety
     /// The span must be lent until the leg has ended.
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn send<B: Btl>(
         &mut self,
         lower: &mut Lower<B>,
@@ -238,30 +230,32 @@ impl Strand {
         to: (Peer, Tag),
         span: Span,
     ) -> Result<()> {
-        let Lower { base, rails, messages } = lower;
+        let (Lower { base, rails, messages }, loan) = (lower, terms.loan);
         let envelope =
             Context::COLLECTIVE.envelope(Envelope::from(to).with_data(terms.signature.0));
         // SAFETY: passed on to the caller.
-        let data = unsafe { Lent::new(self.convertor(terms, span)) };
-        let started = match data.convertor().is_on_gpu() {
-            true => Started::Pending(messages.queue_send(
-                base,
-                (envelope, data),
-                (Mode::Blocking, terms.loan),
-            )?),
-            false => {
-                messages.send((base, rails), (&envelope, &data), (Mode::Blocking, &terms.loan))?
+        let lend = |convertor| unsafe { Lent::new(convertor) };
+        let id = match self.address(terms, span) {
+            Some(start) => {
+                let data = lend(Convertor::contiguous(start, span.len));
+                match messages.send((base, rails), (&envelope, &data), (Mode::Blocking, &loan))? {
+                    Started::Done => return Ok(()),
+                    Started::Pending(id) => id,
+                }
+            }
+            None => {
+                // SAFETY: as above.
+                let data = lend(unsafe { self.convertor(terms, span) });
+                messages.queue_send(base, spill((envelope, data)), (Mode::Blocking, loan))?
             }
         };
-        if let Started::Pending(id) = started {
-            self.legs.push(Leg { id, expected: None });
-        }
+        self.legs.push(Leg { id, expected: None });
         Ok(())
     }
 
     /// # Safety
     /// As for [`send`](Self::send).
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn receive<B>(
         &mut self,
         lower: &mut Lower<B>,
@@ -269,35 +263,62 @@ impl Strand {
         from: (Peer, Tag),
         span: Span,
     ) -> Result<()> {
-        let Lower { base, messages, .. } = lower;
+        let (Lower { base, messages, .. }, pattern) =
+            (lower, Context::COLLECTIVE.pattern(from.into()));
         // SAFETY: passed on to the caller.
-        let room = unsafe { Lent::new(self.convertor(terms, span)) };
-        let id =
-            messages.receive(base, Context::COLLECTIVE.pattern(from.into()), room, terms.loan)?;
-        if room.convertor().is_on_gpu() && base.ops[id].awaits() == Awaits::Match {
-            // Even a whole message takes time to upload, and the receive may be abandoned meanwhile.
-            base.ops[id].set_arrival(Context::COLLECTIVE, 0);
-        }
+        let lend = |convertor| unsafe { Lent::new(convertor) };
+        let id = match self.address(terms, span) {
+            Some(start) => messages.receive(
+                base,
+                pattern,
+                lend(Convertor::contiguous(start, span.len)),
+                terms.loan,
+            )?,
+            None => {
+                // SAFETY: as above.
+                let room = lend(unsafe { self.convertor(terms, span) });
+                let id = messages.receive(base, pattern, room, terms.loan)?;
+                if room.convertor().is_on_gpu() && base.ops[id].awaits() == Awaits::Match {
+                    // Even a whole message takes time to upload, and the receive may be abandoned meanwhile.
+                    base.ops[id].set_arrival(Context::COLLECTIVE, 0);
+                }
+                id
+            }
+        };
         self.legs.push(Leg { id, expected: Some(span.len) });
         Ok(())
     }
 
-    /// A message to itself is how an endpoint has a GPU copy without waiting for it.
+    /// A message to its `own` address is how an endpoint has a GPU copy without waiting for it.
     ///
     /// # Safety
     /// As for [`send`](Self::send).
     #[inline(never)]
-    unsafe fn copy_by_gpu<B: Btl>(
+    unsafe fn copy<B: Btl>(
         &mut self,
         lower: &mut Lower<B>,
         terms: &Terms,
         own: (Peer, Tag),
-        [from, to]: [Span; 2],
+        from: Span,
+        to: Span,
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe {
-            self.receive(lower, terms, own, to).and_then(|()| self.send(lower, terms, own, from))
+            if let (Some(read), Some(written)) =
+                (self.address(terms, from), self.address(terms, to))
+            {
+                Convertor::contiguous(written, to.len).fill(read);
+                return Ok(());
+            }
+            let (read, written) = (self.convertor(terms, from), self.convertor(terms, to));
+            if read.is_on_gpu() || written.is_on_gpu() {
+                return self
+                    .receive(lower, terms, own, to)
+                    .and_then(|()| self.send(lower, terms, own, from));
+            }
+            written.copy_from(read);
         }
+        Ok(())
     }
 
     /// Has the newest receive do the next `Combine` as its bytes arrive, if a kernel does that.

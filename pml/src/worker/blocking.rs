@@ -151,17 +151,15 @@ impl<B: Btl> Worker<B> {
     ) -> Result<()> {
         let mut entered = self.enter()?;
         // SAFETY: passed on to the caller, and every way out takes the outcome.
-        let id = unsafe {
-            entered.core().collective(group, collective, buffers, (Mode::Blocking, self.loan))?
+        let Started::Pending(id) =
+            (unsafe { entered.core().run_collective(group, collective, &buffers, self.loan)? })
+        else {
+            return Ok(());
         };
         if collective.combiner.as_ref().is_some_and(Combiner::is_by_caller) {
             entered = self.combine_for(entered, id, &mut combine);
         }
-        let mut entered = self.wait_for(entered, id);
-        match entered.core().take_success(id) {
-            Some(_) => Ok(()),
-            None => self.finish(entered, id).map(drop),
-        }
+        self.finish(entered, id).map(drop)
     }
 
     /// Combines values for a collective, until it is over or the deadline passes.

@@ -1,14 +1,15 @@
 //! Collectives, and making groups.
 
-use byway_btl::Btl;
+use byway_btl::{Btl, spill};
 
 use super::Core;
-use crate::coll::{Buffers, Collective, Collectives, Group, Lower, Memberships, Rank};
+use crate::coll::{Buffers, Collective, Collectives, Group, Lower, Memberships, Rank, Repeat};
 use crate::engine::Layers;
 use crate::mem::Combination;
-use crate::op::Loan;
+use crate::op::{Loan, Started};
 use crate::tag::Mode;
 use crate::types::{OpId, Result};
+use crate::unwind::without_unwinding;
 
 impl<B: Btl> Core<'_, B> {
     #[inline]
@@ -26,7 +27,6 @@ impl<B: Btl> Core<'_, B> {
     ///
     /// # Safety
     /// The buffers and their descriptions must stay valid until the call has an outcome, and the output unread.
-    #[inline(always)]
     pub unsafe fn collective(
         &mut self,
         group: &Group,
@@ -38,6 +38,65 @@ impl<B: Btl> Core<'_, B> {
         self.with_collectives(|it, lower| unsafe {
             it.start(lower, (group, collective), &buffers, terms)
         })
+    }
+
+    /// Starts a blocking collective. One that is short and repeats the last is polled for here, for a microsecond or
+    /// two, and needs no operation if that is enough.
+    ///
+    /// # Safety
+    /// As for [`collective`](Self::collective).
+    #[inline(always)]
+    pub unsafe fn run_collective(
+        &mut self,
+        group: &Group,
+        collective: &Collective,
+        buffers: &Buffers,
+        loan: Loan,
+    ) -> Result<Started> {
+        let Layers { base, collectives, .. } = &mut self.0.layers;
+        let Some(mut repeat) =
+            collectives.repeat(&mut base.channels, (group, collective), buffers, loan)
+        else {
+            // SAFETY: passed on to the caller.
+            return unsafe {
+                self.collective(group, collective, spill(*buffers), (Mode::Blocking, loan))
+            }
+            .map(Started::Pending);
+        };
+        // SAFETY: passed on to the caller, and the repeat is ended or listed before this returns.
+        match without_unwinding(|| unsafe { self.poll_for(&mut repeat) }) {
+            Ok(true) => {
+                self.0.layers.collectives.end_repeat(repeat);
+                self.0.catch_up();
+                Ok(Started::Done)
+            }
+            Ok(false) => self.with_collectives(|it, lower| Ok(it.list(lower, repeat, None))),
+            Err(error) => {
+                self.with_collectives(|it, lower| Ok(it.list(lower, repeat, Some(error))))
+            }
+        }
+    }
+
+    /// Runs a repeat for at least one round of polls, and says whether it has taken all its steps.
+    ///
+    /// # Safety
+    /// Its buffers must be lent.
+    #[inline(always)]
+    unsafe fn poll_for(&mut self, repeat: &mut Repeat) -> Result<bool> {
+        let mut rounds = 2_u8;
+        loop {
+            let (Layers { base, messages, collectives, .. }, rails) =
+                (&mut self.0.layers, &mut self.0.rails);
+            // SAFETY: passed on to the caller.
+            if unsafe { collectives.run_repeat(&mut Lower { base, rails, messages }, repeat)? } {
+                return Ok(true);
+            }
+            let Some(message) = repeat.awaited().filter(|_| rounds > 0) else { return Ok(false) };
+            self.end_burst();
+            while rounds > 0 && self.is_pending(message) {
+                rounds -= u8::from(self.0.spin());
+            }
+        }
     }
 
     /// The values for which a collective waits, if its combiner is the [caller's](crate::Combiner::by_caller). They
