@@ -12,6 +12,7 @@ mod waits;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use byway_btl::{Armed, Btl};
@@ -79,6 +80,8 @@ pub struct Engine<B> {
     lull: Lull,
     /// Set by each full poll. The progress thread clears it, to learn whether anyone polls.
     attended: Arc<AtomicBool>,
+    /// Has the progress thread poll at once.
+    summons: Waker,
 }
 
 impl<B> Drop for Engine<B> {
@@ -105,6 +108,7 @@ impl<B: Btl> Engine<B> {
             has_foreign_memory: false,
             lull: Lull::default(),
             attended: Arc::default(),
+            summons: Waker::noop().clone(),
         })
     }
 
@@ -117,6 +121,11 @@ impl<B: Btl> Engine<B> {
     /// The flag that each full poll sets.
     pub fn attended(&self) -> Arc<AtomicBool> {
         self.attended.clone()
+    }
+
+    /// Says how to have the progress thread poll at once.
+    pub fn summon_by(&mut self, waker: Waker) {
+        self.summons = waker;
     }
 
     /// The time of the last full poll.

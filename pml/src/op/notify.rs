@@ -133,6 +133,11 @@ impl Ops {
         }
     }
 
+    /// Has something woken once the engine has been left.
+    pub fn wake_later(&mut self, waker: Waker) {
+        self.deferred.push(Deferred::Wake(waker));
+    }
+
     #[inline(always)]
     pub fn deferred_count(&self) -> usize {
         self.deferred.len()

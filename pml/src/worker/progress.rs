@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use byway_btl::{Armed, Btl, sleep_on};
 
 use super::state::{Entered, Shared};
+use super::wait::{give_way, may_yield};
 
 /// The tick doubles while the owner keeps polling, to disturb it less.
 const FIRST_TICK: Duration = Duration::from_millis(1);
@@ -37,7 +38,7 @@ impl Duty {
 }
 
 pub fn run<B: Btl>(shared: &Shared<B>) {
-    let (bell, control) = (shared.thread_bell.as_fd(), shared.control.as_fd());
+    let (bell, control) = (shared.summons.bell.as_fd(), shared.control.as_fd());
     let mut duty = Duty::watch(FIRST_TICK);
     loop {
         let [rang, has_control] = match duty {
@@ -50,7 +51,7 @@ pub fn run<B: Btl>(shared: &Shared<B>) {
             }
         };
         if rang {
-            shared.thread_bell.clear();
+            shared.summons.bell.clear();
         }
 
         let is_unattended;
@@ -65,7 +66,7 @@ pub fn run<B: Btl>(shared: &Shared<B>) {
             }
             _ => (Duty::watch(FIRST_TICK), true),
         };
-        let must_poll = is_unattended || shared.is_summoned.load(Relaxed);
+        let must_poll = is_unattended || shared.summons.is_raised.load(Relaxed);
         if must_poll || has_control {
             duty = work(shared, has_control, must_poll).unwrap_or(duty);
         }
@@ -99,7 +100,7 @@ fn work<B: Btl>(shared: &Shared<B>, mut has_control: bool, must_poll: bool) -> O
             return Some(Duty::Rest);
         }
         if !state.has_watchers() {
-            shared.is_summoned.store(false, Relaxed);
+            shared.summons.is_raised.store(false, Relaxed);
         }
         // Parking at once is how a later turn learns that someone has been in meanwhile.
         state.thread_is_parked = must_poll && (is_first || was_parked);
@@ -117,7 +118,8 @@ fn work<B: Btl>(shared: &Shared<B>, mut has_control: bool, must_poll: bool) -> O
         }
         drop(entered);
         // A long run of traffic must not keep out new connections, or the threads that we serve.
-        [has_control] = sleep_on([shared.control.as_fd()], Some(Instant::now()));
-        std::thread::yield_now();
+        let now = Instant::now();
+        [has_control] = sleep_on([shared.control.as_fd()], Some(now));
+        may_yield(now).then(|| give_way(now));
     }
 }

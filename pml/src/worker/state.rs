@@ -68,6 +68,25 @@ impl Wake for Bell {
     }
 }
 
+/// The way to the progress thread. To wake it is to have that poll at once, and for as long as anyone watches.
+pub struct Summons {
+    pub bell: Signal,
+    /// Someone depends on the progress thread to poll, and will not do it themselves.
+    pub is_raised: AtomicBool,
+}
+
+impl Wake for Summons {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if !self.is_raised.swap(true, Ordering::Relaxed) {
+            self.bell.raise();
+        }
+    }
+}
+
 pub struct Shared<B> {
     pub lock: BiasedLock<WorkerState<B>>,
     /// The rails' signals together.
@@ -76,10 +95,8 @@ pub struct Shared<B> {
     pub everything: OwnedFd,
     pub control: OwnedFd,
     pub owner_bell: Arc<Bell>,
-    pub thread_bell: Signal,
+    pub summons: Arc<Summons>,
     pub attended: Arc<AtomicBool>,
-    /// Someone depends on the progress thread to poll, and will not do it themselves.
-    pub is_summoned: AtomicBool,
     /// What is dropped once the endpoint has closed.
     pub kept: parking_lot::Mutex<Option<Box<dyn Send>>>,
     pub origin: Origin,
@@ -100,14 +117,15 @@ fn epoll_of<'a>(fds: impl Iterator<Item = std::os::fd::BorrowedFd<'a>>) -> Resul
 impl<B: Btl> Shared<B> {
     pub fn new(mut engine: Engine<B>) -> Result<Self> {
         let owner_bell = Arc::new(Bell(Signal::new()?));
+        let summons = Arc::new(Summons { bell: Signal::new()?, is_raised: false.into() });
+        engine.summon_by(summons.clone().into());
         Ok(Self {
             rails: epoll_of(engine.signals())?,
             everything: epoll_of(engine.signals().chain([owner_bell.0.as_fd()]))?,
             control: epoll_of([engine.control_signal()].into_iter())?,
             owner_bell,
-            thread_bell: Signal::new()?,
+            summons,
             attended: engine.attended(),
-            is_summoned: false.into(),
             kept: None.into(),
             origin: Origin::here(),
             close_timeout: engine.core().settings().close_timeout,
@@ -135,7 +153,7 @@ impl<B: Btl> Shared<B> {
     /// Wraps a guard that came through the mutex, for any thread but the progress thread.
     pub fn arrive<'a>(&'a self, mut guard: Guard<'a, WorkerState<B>>) -> Entered<'a, B> {
         if std::mem::take(&mut guard.thread_is_parked) {
-            self.thread_bell.raise();
+            self.summons.bell.raise();
         }
         Entered::new(guard)
     }
@@ -151,9 +169,7 @@ impl<B: Btl> Shared<B> {
 
     /// Has the progress thread poll from now on, for as long as anyone watches.
     pub fn summon(&self) {
-        if !self.is_summoned.swap(true, Ordering::Relaxed) {
-            self.thread_bell.raise();
-        }
+        self.summons.wake_by_ref();
     }
 }
 

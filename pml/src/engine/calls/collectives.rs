@@ -11,6 +11,10 @@ use crate::tag::Mode;
 use crate::types::{OpId, Result};
 use crate::unwind::without_unwinding;
 
+/// The progress thread takes milliseconds to notice that a caller is computing. A call of this length takes so much
+/// longer than to wake that thread that it does so at once.
+const WORTH_A_SUMMONS: usize = 1 << 20;
+
 impl<B: Btl> Core<'_, B> {
     #[inline]
     fn with_collectives<T>(
@@ -34,6 +38,10 @@ impl<B: Btl> Core<'_, B> {
         buffers: Buffers,
         terms: (Mode, Loan),
     ) -> Result<OpId> {
+        let len = buffers.output.remaining().max(buffers.input.map_or(0, |it| it.remaining()));
+        if terms.0 != Mode::Blocking && len >= WORTH_A_SUMMONS {
+            self.0.layers.base.ops.wake_later(self.0.summons.clone());
+        }
         // SAFETY: passed on to the caller.
         self.with_collectives(|it, lower| unsafe {
             it.start(lower, (group, collective), &buffers, terms)
