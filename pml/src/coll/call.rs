@@ -198,6 +198,11 @@ impl Call {
         Ok(is_over)
     }
 
+    /// Whether its check is over.
+    pub fn is_checked(&self) -> bool {
+        self.width > 0 && self.strands[0].is_idle()
+    }
+
     /// Takes no more steps, and cancels its messages.
     pub fn stop(&mut self, base: &mut Base, messages: &mut Messages) {
         self.arguments = None;

@@ -170,9 +170,20 @@ impl Collectives {
             self.fail_call(lower.base, lower.messages, (id, index), error);
             self.calls[index].has_drained(lower.base, id)
         });
-        if is_over {
+        if is_over && self.may_end(&lower.base.ops, (id, index)) {
             self.end(lower.base, lower.messages, (id, index));
         }
+    }
+
+    /// Whether a call that has nothing left to do may have its outcome. Success waits until the members are known to
+    /// agree on every earlier call. If one of them had skipped a call, this would have met the wrong one.
+    #[inline]
+    fn may_end(&self, ops: &Ops, (id, index): (OpId, usize)) -> bool {
+        let calls = self.memberships[self.calls[index].slot].calls.iter();
+        let is_checked = |&(_, earlier): &(u64, OpId)| {
+            ops[earlier].index_in(Layer::Coll).is_some_and(|it| self.calls[it].is_checked())
+        };
+        calls.take_while(|it| it.1 != id).all(is_checked) || ops[id].error().is_some()
     }
 
     #[inline]

@@ -109,6 +109,11 @@ impl Strand {
         self.next = 0;
     }
 
+    /// Whether it has taken all its steps.
+    pub fn is_idle(&self) -> bool {
+        self.next == self.steps.len()
+    }
+
     /// The message that it waits for.
     #[inline(always)]
     pub fn awaited(&self) -> Option<OpId> {
