@@ -1,4 +1,4 @@
-//! The progress thread. It runs none of the user's code but wakers.
+//! The progress thread. It runs none of the user's code but wakers and reductions.
 //!
 //! The owner leaves the engine without a word, so the progress thread has to notice: it ticks, and takes
 //! over when nobody has polled since the last tick. Having taken over, it sleeps on the rails with
