@@ -40,6 +40,8 @@ mod op;
 mod rma;
 #[cfg(test)]
 mod simulation;
+#[cfg(any(test, feature = "testing"))]
+pub mod switchboard;
 mod sync;
 mod tag;
 mod types;

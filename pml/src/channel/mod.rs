@@ -65,7 +65,9 @@ pub use self::telemetry::start_timing;
 #[cfg(test)]
 pub use self::vitals::Vitals;
 #[cfg(test)]
-pub use self::wireup::{Choice, Message as ControlMessage};
+pub use self::wireup::Choice;
+#[cfg(any(test, feature = "testing"))]
+pub use self::wireup::Message as ControlMessage;
 use crate::op::{OpRef, Ops};
 use crate::types::{Error, Event, Peer, RailIndex, Result};
 use crate::wire::Body;

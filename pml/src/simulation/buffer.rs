@@ -1,6 +1,7 @@
 //! The memory that simulated operations borrow. It outlives the run, so that a use after an
 //! operation has ended shows as wrong bytes.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::sync::LazyLock;
 
@@ -15,6 +16,8 @@ use super::network::Network;
 pub const LONGEST: usize = 5 << 20;
 /// What memory holds when nothing may use it.
 pub const POISON: u8 = 0xEE;
+/// The bytes between two blocks of a strided buffer.
+const GAP: usize = 8;
 
 /// Some bytes that are unlike any others.
 pub fn noise(rng: &mut Rng, len: usize) -> &'static [u8] {
@@ -41,10 +44,14 @@ pub struct Buffer {
 impl Buffer {
     /// Room for `len` bytes, which now and then has a gap in the middle.
     pub fn new(rng: &mut Rng, len: usize) -> Self {
-        let has_gap = len > 0 && len.is_multiple_of(16) && rng.bool();
-        let layout =
-            has_gap.then(|| Strided::of::<u8>(len / 2, &[(2, len / 2 + 8)]).unwrap().into());
-        Self { bytes: poisoned(len + if has_gap { 8 } else { 0 }), layout, on_gpu: None }
+        Self::in_blocks(len, if len.is_multiple_of(16) && rng.bool() { 2 } else { 1 })
+    }
+
+    fn in_blocks(len: usize, blocks: usize) -> Self {
+        let layout = (len > 0 && blocks > 1)
+            .then(|| Strided::of::<u8>(len / blocks, &[(blocks, len / blocks + GAP)]).unwrap());
+        let bytes = poisoned(layout.map_or(len, |it| it.extent()));
+        Self { bytes, layout: layout.map(Box::new), on_gpu: None }
     }
 
     /// Now and then makes it a GPU's, on which a kernel may still be writing it.
@@ -61,10 +68,19 @@ impl Buffer {
     }
 
     pub fn holding(rng: &mut Rng, bytes: &[u8]) -> Self {
-        let mut buffer = Self::new(rng, bytes.len());
+        Self::new(rng, bytes.len()).filled(bytes)
+    }
+
+    /// As [`holding`](Self::holding), but it may have more gaps, and have them inside elements.
+    pub fn scattering(rng: &mut Rng, bytes: &[u8]) -> Self {
+        let blocks = (1..=rng.usize(1..6)).rfind(|&it| bytes.len().is_multiple_of(it));
+        Self::in_blocks(bytes.len(), blocks.filter(|_| rng.bool()).unwrap_or(1)).filled(bytes)
+    }
+
+    fn filled(mut self, bytes: &[u8]) -> Self {
         // SAFETY: the convertor describes the buffer's own bytes.
-        unsafe { buffer.convertor().unpack(bytes) };
-        buffer
+        unsafe { self.convertor().unpack(bytes) };
+        self
     }
 
     pub fn convertor(&mut self) -> Convertor {
@@ -76,9 +92,7 @@ impl Buffer {
     }
 
     pub fn contiguous(bytes: &[u8]) -> Self {
-        let mut buffer = Self { bytes: poisoned(bytes.len()), layout: None, on_gpu: None };
-        buffer.bytes.copy_from_slice(bytes);
-        buffer
+        Self::in_blocks(bytes.len(), 1).filled(bytes)
     }
 
     /// All of a buffer that is contiguous.
@@ -86,13 +100,32 @@ impl Buffer {
         &mut self.bytes
     }
 
-    /// Whether it starts with these bytes, and any gap is untouched.
+    /// Its packed bytes. This checks that the gaps are untouched.
+    pub fn contents(&self) -> Cow<'_, [u8]> {
+        let Some(block) = self.layout.as_ref().map(|it| it.block_len()) else {
+            return self.bytes[..].into();
+        };
+        let strides = self.bytes.chunks(block + GAP);
+        assert!(strides.clone().all(|it| is_poisoned(&it[block..])), "a gap was written");
+        Vec::from_iter(strides.map(|it| &it[..block])).concat().into()
+    }
+
+    /// Whether it starts with these bytes.
     pub fn holds(&self, expected: &[u8]) -> bool {
-        let block = self.layout.as_ref().map_or(self.bytes.len(), |it| it.block_len());
-        let (ours, rest) = self.bytes.split_at(block);
-        let (gap, rest) = rest.split_at(rest.len().min(8));
-        let (front, back) = expected.split_at(expected.len().min(block));
-        ours.starts_with(front) && is_poisoned(gap) && rest.starts_with(back)
+        self.contents().starts_with(expected)
+    }
+
+    pub fn is_strided(&self) -> bool {
+        self.layout.is_some()
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        self.on_gpu.is_some()
+    }
+
+    /// Whether it is a GPU's, and neither its kernel nor anything else has written it yet.
+    pub fn awaits_kernel(&self) -> bool {
+        self.is_on_gpu() && is_poisoned(&self.bytes)
     }
 }
 

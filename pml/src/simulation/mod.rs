@@ -10,7 +10,6 @@
 
 mod buffer;
 mod collectives;
-mod control;
 mod gpu;
 mod messages;
 mod network;
@@ -20,6 +19,7 @@ mod rail;
 mod run;
 mod windows;
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -38,11 +38,13 @@ thread_local! {
 
 /// How often each thing happened.
 #[derive(Debug, Default, PartialEq)]
-struct Tally(BTreeMap<&'static str, u64>);
+struct Tally(BTreeMap<Cow<'static, str>, u64>);
 
 impl Tally {
-    fn add(&mut self, what: &'static str, count: u64) {
-        *self.0.entry(what).or_default() += count;
+    fn add(&mut self, what: impl Into<Cow<'static, str>>, count: u64) {
+        if count > 0 {
+            *self.0.entry(what.into()).or_default() += count;
+        }
     }
 
     fn merge(mut self, other: Self) -> Self {
@@ -51,7 +53,8 @@ impl Tally {
     }
 }
 
-/// Every fault, protocol and way of recovering. A run of many seeds must reach each.
+/// Every fault, protocol and way of recovering. A run of many seeds must reach each, and all that
+/// [`collectives::expected`] lists.
 const EXPECTED: &[&str] = &[
     "fault: address did not resolve",
     "fault: busy link",
@@ -78,7 +81,6 @@ const EXPECTED: &[&str] = &[
     "interrupted: access to a paused peer abandoned",
     "interrupted: accumulate cut short",
     "interrupted: attach",
-    "interrupted: collective",
     "interrupted: flush",
     "interrupted: lock",
     "interrupted: message withdrawn from its receive",
@@ -112,7 +114,6 @@ const EXPECTED: &[&str] = &[
     "protocol: window in fragments",
     "recovery: atomic in doubt, and applied",
     "recovery: atomic in doubt, and not applied",
-    "recovery: collective failed with a member",
     "recovery: copies at their bound",
     "recovery: cut waited out",
     "recovery: duplicate dropped",
@@ -128,7 +129,6 @@ const EXPECTED: &[&str] = &[
     "recovery: woken by a timer",
     "verified: accumulate",
     "verified: atomic",
-    "verified: collective",
     "verified: credit",
     "verified: get",
     "verified: lock",
@@ -180,9 +180,9 @@ fn ten_thousand_seeds_agree_with_the_model_and_reach_every_fault_and_recovery() 
             Vec::from_iter((0..threads).map(share).map(|it| scope.spawn(|| simulate(it))));
         workers.into_iter().map(|it| it.join().unwrap()).fold(Tally::default(), Tally::merge)
     });
-    tally.0.iter().for_each(|(what, count)| println!("{what:<48}{count:>12}"));
-    let never = |what: &&&str| tally.0.get(**what).is_none_or(|&count| count == 0);
-    let missed = Vec::from_iter(EXPECTED.iter().filter(never));
+    tally.0.iter().for_each(|(what, count)| println!("{what:<64}{count:>12}"));
+    let expected = EXPECTED.iter().map(|&it| it.into()).chain(collectives::expected());
+    let missed = Vec::from_iter(expected.filter(|what: &String| !tally.0.contains_key(&**what)));
     assert!(missed.is_empty() || seeds.count() < 10_000, "these never happened: {missed:?}");
 }
 

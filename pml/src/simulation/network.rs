@@ -13,9 +13,7 @@ use byway_btl::{Access, Atomic, PeerIndex, Token};
 use fastrand::Rng;
 
 use super::Tally;
-use super::control::Desk;
 
-pub const MAX_RANKS: usize = 4;
 pub const MAX_RAILS: usize = 3;
 /// Longer than all of a run's pauses and passing cuts together.
 pub const SILENCE: Duration = Duration::from_millis(1200);
@@ -29,9 +27,10 @@ pub struct Shared(Rc<RefCell<Network>>);
 unsafe impl Send for Shared {}
 
 impl Shared {
-    pub fn new(rng: Rng) -> Self {
-        let (ends, regions, desks, cuts, tally) = Default::default();
-        Self(Rc::new(Network { rng, tick: 0, ends, regions, desks, cuts, tally }.into()))
+    pub fn new(rng: Rng, ranks: usize) -> Self {
+        let (ends, regions, tally) = Default::default();
+        let cuts = vec![vec![[0; MAX_RAILS]; ranks]; ranks];
+        Self(Rc::new(Network { rng, tick: 0, ends, regions, cuts, tally }.into()))
     }
 
     pub fn get(&self) -> RefMut<'_, Network> {
@@ -125,9 +124,8 @@ pub struct Network {
     /// Neither these nor the regions are ever reused, so a stale name is caught.
     pub ends: Vec<End>,
     pub regions: Vec<Option<(*mut [u8], Access)>>,
-    pub desks: [Desk; MAX_RANKS],
     /// By sender, receiver and rail: the tick until which nothing arrives.
-    pub cuts: [[[u64; MAX_RAILS]; MAX_RANKS]; MAX_RANKS],
+    pub cuts: Vec<Vec<[u64; MAX_RAILS]>>,
     pub tally: Tally,
 }
 
@@ -151,18 +149,6 @@ impl Network {
         let mut open = self.ends.iter().filter(|end| end.is_open);
         self.regions.iter().flatten().any(|(memory, _)| is_within(memory.cast_const().cast()))
             || open.any(|end| end.far.is_some_and(|far| end.loans(&self.ends[far]).any(is_within)))
-    }
-
-    /// Whether a rank that sleeps would be woken by one of its links.
-    pub fn has_news(&self, rank: usize) -> bool {
-        self.ends
-            .iter()
-            .filter(|end| end.rank == rank && end.is_open && end.quiet_at.is_none())
-            .any(|end| {
-                end.was_busy
-                    || !end.arrived.is_empty()
-                    || end.fails_at.is_some_and(|at| at <= self.tick)
-            })
     }
 
     /// Has a draining end finish one of the writes that it had begun, and report nothing.

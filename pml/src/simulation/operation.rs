@@ -85,6 +85,10 @@ impl Operation {
         }
     }
 
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupted.is_some()
+    }
+
     pub fn is_pending(&self, world: &mut World) -> bool {
         world.engine(self.rank).ops().is_pending(self.id)
     }

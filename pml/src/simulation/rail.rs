@@ -25,6 +25,8 @@ pub struct Design {
     gpu_distance: Option<u8>,
     /// Its addresses do not tell which of a peer's rails are on its network.
     pub is_vague: bool,
+    /// It reaches only its own endpoint.
+    is_own: bool,
 }
 
 impl Design {
@@ -61,7 +63,18 @@ impl Design {
             refuses_some_registrations,
             gpu_distance,
             is_vague,
+            is_own: false,
         }
+    }
+
+    /// An endpoint's link to itself, over which a collective has a GPU copy.
+    pub fn own(rng: &mut Rng) -> Self {
+        let mut design = Self { is_own: true, ..Self::random(rng, 0) };
+        let Attributes { kind, name, is_network, rdma, .. } = &mut design.attributes;
+        (*kind, *name, *is_network) = ("own", "own".into(), false);
+        *rdma = rdma.filter(|it| it.cpu_driven);
+        rdma.iter_mut().for_each(|it| it.atomics = false);
+        design
     }
 }
 
@@ -81,6 +94,16 @@ impl Rail {
     pub fn new((rank, index): (usize, usize), design: Design, network: Shared) -> Self {
         let (links, draining, staged, registered) = Default::default();
         Self { rank, index, design, network, links, draining, staged, registered }
+    }
+
+    /// Whether one of its links would wake a rank that sleeps.
+    pub fn has_news(&self) -> bool {
+        let network = self.network.get();
+        self.links.iter().map(|&link| &network.ends[link]).any(|end| {
+            end.was_busy
+                || !end.arrived.is_empty()
+                || end.fails_at.is_some_and(|at| at <= network.tick)
+        })
     }
 
     fn is_busy(&self, link: Link) -> bool {
@@ -228,8 +251,9 @@ unsafe impl Btl for Rail {
     }
 
     fn affinity(&self, path: Path, locator: &[u8]) -> Result<u8, Error> {
-        let may_reach = self.design.is_vague || locator == [self.index as u8];
-        (may_reach && path != Path::Own).then_some(0).ok_or(Error::Closed)
+        let Design { is_vague, is_own, .. } = self.design;
+        let may_reach = is_own || is_vague || locator == [self.index as u8];
+        (may_reach && is_own == (path == Path::Own)).then_some(0).ok_or(Error::Closed)
     }
 
     fn offer(&mut self, contact: Contact) -> Result<(Link, Card), Error> {
@@ -262,7 +286,7 @@ unsafe impl Btl for Rail {
         }
         self.network.get().ends[near].far = Some(far);
         // The initiator offers first.
-        if near > far {
+        if near >= far {
             return Ok(Linked::Up);
         }
         self.queue(link, Packet::Probe, None);

@@ -1,16 +1,15 @@
 //! One seed's run: its ranks, its faults, and who is to blame for an error.
 
+use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use byway_btl::Armed;
-use byway_btl::control::Secret;
 use fastrand::Rng;
 
 use super::buffer::{GRAVEYARD, Graveyard};
-use super::collectives::Team;
-use super::control::{Calls, address_of};
+use super::collectives::Teams;
 use super::messages::Stream;
-use super::network::{End, FOR_GOOD, MAX_RAILS, MAX_RANKS, SILENCE, Shared};
+use super::network::{End, FOR_GOOD, MAX_RAILS, SILENCE, Shared};
 use super::pages::Mover;
 use super::rail::{Design, Rail};
 use super::windows::{Client, Memories, Owner};
@@ -18,8 +17,14 @@ use super::{NOW, Tally};
 use crate::channel::{Bounds, Lane, Vitals};
 use crate::engine::Engine;
 use crate::op::Deferred;
-use crate::{Core, Error, OpId, Peer, Settings};
+use crate::switchboard::Switchboard;
+use crate::{Core, Error, OpId, Peer};
 
+pub const MAX_RANKS: usize = 33;
+/// The most ranks in a run in which every pair has traffic of every sort.
+pub const MAX_BUSY_RANKS: usize = 4;
+/// One seed in this many has collectives alone. Those seeds take each number of ranks in turn.
+const COLLECTIVES_ALONE: u64 = 16;
 /// Many times what the slowest run takes.
 const MAX_TICKS: u64 = 200_000;
 const TICK: Duration = Duration::from_millis(1);
@@ -32,17 +37,18 @@ const SLACK: usize = 136 << 10;
 pub struct World {
     pub rng: Rng,
     pub network: Shared,
+    switchboard: Switchboard,
     /// A dead rank has none.
     pub engines: Vec<Option<Engine<Rail>>>,
     /// The tick until which each rank does nothing.
-    paused_until: [u64; MAX_RANKS],
+    paused_until: Vec<u64>,
     /// The ranks that poll no more until there is news, or until this time if there is one.
-    asleep: [Option<Option<Instant>>; MAX_RANKS],
-    closings: [Option<OpId>; MAX_RANKS],
+    asleep: Vec<Option<Option<Instant>>>,
+    closings: Vec<Option<OpId>>,
     rails: usize,
     /// For each pair, the lower rank first, a bit for each rail that has been cut for good.
     /// There is nothing for a pair that has had no cut at all.
-    cuts: [[Option<u8>; MAX_RANKS]; MAX_RANKS],
+    cuts: Vec<Vec<Option<u8>>>,
 }
 
 /// Every engine adds the ranks in order.
@@ -50,8 +56,19 @@ pub fn peer(rank: usize) -> Peer {
     Peer::new(rank as u32, 0)
 }
 
+/// The host of each rank. Hosts are even or uneven, and their ranks are together or interleaved.
+fn random_hosts(rng: &mut Rng, ranks: usize) -> Vec<usize> {
+    let (count, is_even) = (rng.usize(1..=ranks).min(1 << rng.u8(1..6)), rng.u8(..3) == 0);
+    let host = |rank| if is_even { rank % count } else { rng.usize(..count) };
+    let mut hosts = Vec::from_iter((0..ranks).map(host));
+    if rng.bool() {
+        hosts.sort();
+    }
+    hosts
+}
+
 impl World {
-    pub fn count(&mut self, what: &'static str) {
+    pub fn count(&mut self, what: impl Into<Cow<'static, str>>) {
         self.network.get().tally.add(what, 1);
     }
 
@@ -137,7 +154,7 @@ impl World {
     /// The sender, receiver and rail of a packet that is on its way.
     fn busy_link(&mut self) -> Option<(usize, usize, usize)> {
         let network = self.network.get();
-        let open = network.ends.iter().filter(|end| end.is_open);
+        let open = network.ends.iter().filter(|end| end.is_open && end.peer.0 as usize != end.rank);
         let packets = Vec::from_iter(open.flat_map(|end| end.flying.iter().map(move |_| end)));
         self.rng.choice(packets).map(|end| (end.rank, end.peer.0 as usize, end.rail))
     }
@@ -184,7 +201,8 @@ impl World {
         for (a, b) in (0..ranks).flat_map(|a| (0..a).map(move |b| (a, b))) {
             let mut is_open = |rank, other| self.vitals(rank, other).is_some_and(|it| it.is_open);
             if is_open(a, b) && is_open(b, a) {
-                self.network.get().reroute(a, b);
+                let lost = self.switchboard.reroute(a, b);
+                self.network.get().tally.add("fault: control message lost", lost as u64);
             }
         }
     }
@@ -225,13 +243,13 @@ pub struct Run<'a> {
     owners: Vec<Owner<'a>>,
     clients: Vec<Client>,
     movers: Vec<Mover>,
-    team: Team,
+    teams: Teams,
     /// Whether the ranks sleep when they can, and so rely on their timers.
     is_sleepy: bool,
     /// Whether the odd ranks have their two rails the other way round.
     is_miswired: bool,
     /// The last that was seen of each rank's channel to each other.
-    vitals: [[Vitals; MAX_RANKS]; MAX_RANKS],
+    vitals: Vec<Vec<Vitals>>,
     /// The faults still to come, and the tick of the next.
     faults: (u8, u64),
     last_cut: (usize, usize),
@@ -242,60 +260,77 @@ impl<'a> Run<'a> {
         let mut rng = Rng::with_seed(seed);
         NOW.set(Some(Instant::now()));
         super::gpu::begin_run(&mut rng);
-        let (network, ranks) = (Shared::new(rng.fork()), [2, 2, 3, MAX_RANKS][rng.usize(..4)]);
+        let is_busy = !seed.is_multiple_of(COLLECTIVES_ALONE);
+        let ranks = match is_busy {
+            true => [2, 2, 3, MAX_BUSY_RANKS][rng.usize(..4)],
+            false => (seed / COLLECTIVES_ALONE) as usize % MAX_RANKS + 1,
+        };
+        let (network, mut delays) = (Shared::new(rng.fork(), ranks), rng.fork());
+        let mut hosts = random_hosts(&mut rng, ranks);
+        let switchboard = Switchboard::new(&hosts, move || delays.u64(..4));
         let rails = [1, 2, 2, 2, MAX_RAILS, MAX_RAILS][rng.usize(..6)];
         let mut designs = Vec::from_iter((0..rails).map(|rail| Design::random(&mut rng, rail)));
         let is_vague = rng.u8(..4) == 0;
         designs.iter_mut().for_each(|design| design.is_vague = is_vague);
+        // Such a rail still reaches every rank, so that any two can lose each other in the same ways.
+        designs[0].attributes.shares_memory = rng.u8(..4) > 0;
+        if !designs[0].attributes.shares_memory {
+            hosts = (0..ranks).collect();
+        }
         // With more rails, two that are cut during a wire-up could not be told apart.
         let is_miswired = is_vague && rails == 2 && rng.bool();
         let open = |rank| {
             let rail = |(index, design)| Rail::new((rank, index), design, network.clone());
-            let settings = Settings {
-                secret: Secret::from_phrase(b""),
-                incarnation: None,
-                credit: [0, 16 << 10, 1 << 20, 1 << 20][rng.usize(..4)],
-                departed_limit: 0,
-                connect_timeout: Duration::MAX,
-                silence_timeout: SILENCE,
-                close_timeout: Duration::MAX,
-            };
-            let calls = Box::new(Calls { rank, network: network.clone() });
+            let credit = [0, 16 << 10, 1 << 20, 1 << 20][rng.usize(..4)];
             let mut btls = Vec::from_iter(designs.iter().cloned().enumerate().map(rail));
             if is_miswired && rank % 2 == 1 {
                 btls.reverse();
             }
-            let mut engine = Engine::new(btls, settings, calls).unwrap();
+            btls.push(rail((0, Design::own(&mut rng))));
+            let mut engine = switchboard.open(rank, btls, credit, SILENCE).unwrap().0;
             engine.parts().0.channels.bound_copies(BOUNDS);
             if rng.u8(..4) == 0 {
                 engine.share();
             }
-            (0..ranks).for_each(|it| assert_eq!(engine.core().add_peer(&address_of(it)), peer(it)));
+            for other in 0..ranks {
+                assert_eq!(engine.core().add_peer(&switchboard.address(other)), peer(other));
+            }
             engine
         };
         let mut engines = Vec::from_iter((0..ranks).map(open));
-        let owners = engines.iter_mut().enumerate().map(|it| Owner::new(memories, it)).collect();
+        let busy = if is_busy { ranks } else { 0 };
+        let owners =
+            engines[..busy].iter_mut().enumerate().map(|it| Owner::new(memories, it)).collect();
 
-        let pairs =
-            (0..ranks).flat_map(|a| (0..ranks).map(move |b| (a, b))).filter(|(a, b)| a != b);
+        let pairs = (0..busy).flat_map(|a| (0..busy).map(move |b| (a, b))).filter(|(a, b)| a != b);
         let streams = pairs.clone().map(|pair| Stream::new(&mut rng, pair, ranks)).collect();
         let clients = pairs.clone().map(|pair| Client::new(&mut rng, pair, ranks)).collect();
         let movers = pairs.map(|pair| Mover::new(&mut rng, pair, ranks)).collect();
-        let faults = (rng.u8(..=2 * ranks as u8), rng.u64(..150));
-        let (team, is_sleepy) = (Team::new(&mut rng, ranks), rng.bool());
-        let engines = engines.into_iter().map(Some).collect();
-        let (paused_until, asleep, closings, cuts, vitals) = Default::default();
-        let world = World { rng, network, engines, paused_until, asleep, closings, rails, cuts };
+        let most_faults = if ranks > 1 { 2 * ranks.min(MAX_BUSY_RANKS) as u8 } else { 0 };
+        let faults = (rng.u8(..=most_faults), rng.u64(..if is_busy { 150 } else { 600 }));
+        let calls = if is_busy { rng.usize(..16).saturating_sub(10) } else { rng.usize(1..12) };
+        let (teams, is_sleepy) = (Teams::new(&mut rng, &mut engines, &hosts, calls), rng.bool());
+        let world = World {
+            rng,
+            network,
+            switchboard,
+            engines: engines.into_iter().map(Some).collect(),
+            paused_until: vec![0; ranks],
+            asleep: vec![None; ranks],
+            closings: vec![None; ranks],
+            rails,
+            cuts: vec![vec![None; ranks]; ranks],
+        };
         Self {
             world,
             streams,
             owners,
             clients,
             movers,
-            team,
+            teams,
             is_sleepy,
             is_miswired,
-            vitals,
+            vitals: vec![vec![Vitals::default(); ranks]; ranks],
             faults,
             last_cut: (0, 1),
         }
@@ -309,6 +344,7 @@ impl<'a> Run<'a> {
             assert!(tick < MAX_TICKS, "it stalled, with {}", self.world.describe());
             NOW.set(NOW.get().map(|now| now + TICK));
             self.world.network.get().step();
+            self.world.switchboard.tick();
             if self.faults.0 > 0 && self.faults.1 <= tick {
                 self.strike(tick);
             }
@@ -327,7 +363,7 @@ impl<'a> Run<'a> {
         self.check_credit();
         (0..self.world.engines.len()).for_each(|rank| self.check_closed(rank));
         (0..self.world.engines.len()).for_each(|rank| self.world.kill(rank));
-        drop((self.streams, self.clients, self.movers, self.team));
+        drop((self.streams, self.clients, self.movers, self.teams));
         GRAVEYARD.with_borrow_mut(Graveyard::clear);
         let mut network = self.world.network.get();
         network.tally.add("ticks", tick);
@@ -336,10 +372,10 @@ impl<'a> Run<'a> {
 
     /// Checks that each message took the credit at its receiver that its sender had spent on it.
     fn check_credit(&mut self) {
-        let ranks = self.world.engines.len();
+        // The notices of a failed collective may cross a goodbye.
+        let ranks = if self.teams.are_unbroken() { self.world.engines.len() } else { 0 };
         for (a, b) in (0..ranks).flat_map(|a| (0..ranks).map(move |b| (a, b))) {
-            // The notices of a failed collective may cross a goodbye.
-            if a != b && !self.team.is_broken && !self.world.may_be_parted(a, b) {
+            if a != b && !self.world.may_be_parted(a, b) {
                 assert_eq!(self.vitals[a][b].spent, self.vitals[b][a].taken, "credit was lost");
                 self.world.count("verified: credit");
             }
@@ -401,7 +437,8 @@ impl<'a> Run<'a> {
         for mover in &mut self.movers {
             is_done &= mover.advance(world, &mut self.owners[mover.target], rank);
         }
-        is_done &= self.team.advance(world, rank) & self.owners[rank].advance(world, rank);
+        is_done &= self.teams.advance(world, rank);
+        is_done &= self.owners.get_mut(rank).is_none_or(|it| it.advance(world, rank));
         self.watch_channels(rank);
         let world = &mut self.world;
         if is_done && !world.is_closing(rank) {
@@ -414,10 +451,10 @@ impl<'a> Run<'a> {
     /// Polls a rank's engine, unless it is asleep and nothing would wake it.
     fn poll(&mut self, rank: usize) {
         let world = &mut self.world;
-        if world.network.get().has_control_event(rank) {
+        if world.switchboard.has_event(rank) {
             world.engine(rank).serve_control();
-        } else if let Some(until) =
-            world.asleep[rank].filter(|_| !world.network.get().has_news(rank))
+        } else if let Some(until) = world.asleep[rank]
+            && !world.engine(rank).parts().1.btls().any(|(_, rail)| rail.has_news())
         {
             if until.is_none_or(|until| Some(until) > NOW.get()) {
                 return;

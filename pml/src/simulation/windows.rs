@@ -16,10 +16,9 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::buffer::{Buffer, POISON, is_poisoned, noise, poison};
 use super::gpu;
 use super::messages::{random_fickleness, random_len};
-use super::network::MAX_RANKS;
 use super::operation::{Interruption, Operation, Plan};
 use super::rail::Rail;
-use super::run::{World, peer};
+use super::run::{MAX_BUSY_RANKS, World, peer};
 use crate::engine::Engine;
 use crate::rma::ACCUMULATE_CREDIT;
 use crate::types::NOT_THROUGH_NIC;
@@ -37,12 +36,12 @@ const PLOT: usize = 8 * SUMS + MAX_PUTS * LONGEST + SHELF;
 
 /// Each rank's plain window, and one with a word for each origin whose atomics are the NIC's. They
 /// take long to make, so runs share them.
-pub struct Memories([[Arc<Memory>; 2]; MAX_RANKS]);
+pub struct Memories([[Arc<Memory>; 2]; MAX_BUSY_RANKS]);
 
 impl Memories {
     pub fn new() -> Self {
         let make = |(len, atomics)| Memory::allocate(len, Placement::default(), atomics).unwrap();
-        let kinds = [(MAX_RANKS * PLOT, Atomics::Lock), (MAX_RANKS * 8, Atomics::Nic)];
+        let kinds = [(MAX_BUSY_RANKS * PLOT, Atomics::Lock), (MAX_BUSY_RANKS * 8, Atomics::Nic)];
         Self(std::array::from_fn(|_| kinds.map(make).map(Arc::new)))
     }
 }
@@ -78,7 +77,7 @@ impl<'a> Owner<'a> {
         let keys = (0..).zip(&opened).map_while(open).collect();
         let (last_locked, is_revoking, revocation) = Default::default();
         let mut owner = Self { memories, keys, last_locked, is_on_gpu, is_revoking, revocation };
-        for origin in 0..MAX_RANKS {
+        for origin in 0..MAX_BUSY_RANKS {
             let Plot { sums, word, .. } = owner.plot(origin);
             sums.copy_from_slice(&[0; SUMS]);
             *word = 0;
