@@ -44,8 +44,8 @@ def time_batch(form: Any, tensor: Any, calls: int, group: Any) -> float:
     return float(took)
 
 
-def as_rank(rank: int, store: str, batches: int) -> None:
-    """Rank 0 prints the table, and exits with 1 if a target is missed."""
+def as_rank(rank: int, store: str, batches: int, verdict: Any) -> None:
+    """Rank 0 prints the table, and sets the event `verdict` if the targets are met."""
     dist.init_process_group("byway", store, rank=rank, world_size=2)
     groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
     lines, is_met = [f"{'µs a call':18}{'byway':>10}{'gloo':>10}{'ratio':>8}{'target':>8}"], True
@@ -65,7 +65,8 @@ def as_rank(rank: int, store: str, batches: int) -> None:
     dist.destroy_process_group()
     if rank == 0:
         print("\n".join(lines), flush=True)
-        sys.exit(not is_met)
+        if is_met:
+            verdict.set()
 
 
 def main() -> None:
@@ -74,11 +75,10 @@ def main() -> None:
     batches = parser.parse_args().batches
     if batches < 1:
         parser.error("--batches must be at least 1")
+    verdict = torch.multiprocessing.get_context("spawn").Event()
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            torch.multiprocessing.spawn(as_rank, (f"file://{folder}/store", batches), nprocs=2)
-        except torch.multiprocessing.ProcessExitedException as exited:
-            sys.exit(1 if exited.exit_code == 1 else str(exited))
+        torch.multiprocessing.spawn(as_rank, (f"file://{folder}/store", batches, verdict), nprocs=2)
+    sys.exit(not verdict.is_set())
 
 
 if __name__ == "__main__":

@@ -17,9 +17,9 @@ Start = Callable[..., Request[Any]]
 PATIENCE = 1.0
 
 
-def starting(prepare: Callable[..., Any]) -> Start:
+def starting(prepare: Callable[..., Any], is_blocking: bool) -> Start:
     """What starts a collective. It runs no bytecode, in which a signal could drop the request."""
-    return functools.update_wrapper(functools.partial(Group._begin, prepare), prepare)
+    return functools.update_wrapper(functools.partial(Group._begin, prepare, is_blocking), prepare)
 
 
 def as_method(start: Start) -> Start:
@@ -124,11 +124,11 @@ def complete_classes() -> None:
             prefix, _, verb = name.lstrip("_").partition("_")
             if prefix not in ("start", "prepare") or not verb:
                 continue
-            forms = {}
+            forms, awaited = {}, start
             if prefix == "prepare":
-                start = starting(start)
+                start, awaited = starting(start, False), starting(start, True)
                 forms[f"start_{verb}"] = as_method(start)
-            forms |= {verb: blocking(start), f"{verb}_async": asynchronous(start)}
+            forms |= {verb: blocking(awaited), f"{verb}_async": asynchronous(start)}
             for form, method in forms.items():
                 if not hasattr(cls, form):
                     method.__name__, method.__qualname__ = form, f"{cls.__name__}.{form}"

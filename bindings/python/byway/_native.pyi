@@ -671,12 +671,13 @@ class Group:
     def _leave(self) -> None: ...
     @staticmethod
     def _begin(
-        prepare: Callable[..., Collective], /, *arguments: Any, **keywords: Any
+        prepare: Callable[..., Collective], is_blocking: bool, /, *arguments: Any, **keywords: Any
     ) -> Request[None]: ...
 
 @final
 class Collective:
     def start(self) -> Request[None]: ...
+    def _start(self, is_blocking: bool) -> Request[None]: ...
 
 @final
 class Window:

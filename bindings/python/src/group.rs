@@ -296,15 +296,16 @@ impl Group {
 
     /// Calls a `prepare_` method, and starts what that gives.
     #[staticmethod]
-    #[pyo3(signature = (prepare, /, *arguments, **keywords))]
+    #[pyo3(signature = (prepare, is_blocking, /, *arguments, **keywords))]
     fn _begin(
         prepare: &Bound<'_, PyAny>,
+        is_blocking: bool,
         arguments: &Bound<'_, PyTuple>,
         keywords: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Request> {
         let group = arguments.get_item(0)?.cast_into::<Self>()?;
         let prepared = prepare.call(arguments, keywords).inspect_err(|_| group.get()._refuse())?;
-        prepared.cast::<Collective>()?.get().start(prepare.py())
+        prepared.cast::<Collective>()?.get()._start(prepare.py(), is_blocking)
     }
 
     fn __repr__(&self) -> String {

@@ -62,15 +62,17 @@ def collective(options: Callable[[], Any], plan: Plan) -> Callable[..., Work]:
             except Exception:
                 self.group._refuse()
                 raise
-            work.requests = [it.start() for it in prepared]
+            is_waited_for = not opts.asyncOp and self.batch is None
+            # No collective can be started beside a blocking one.
+            work.requests = [it._start(is_waited_for and it is prepared[-1]) for it in prepared]
         except _errors.Error as error:
             raise failure(error) from error
+        if is_waited_for:
+            work.wait()
+            return work
         if self.batch is not None:
             self.batch.append(work)
-        if opts.asyncOp or self.batch is not None:
-            self.finisher.watch(work)
-        else:
-            work.wait()
+        self.finisher.watch(work)
         return work
 
     return call

@@ -119,7 +119,12 @@ fn parts(counts: Argument<'_, '_>, scale: usize) -> PyResult<Parts> {
 #[pymethods]
 impl Collective {
     /// Starts a run, which counts as the group's next collective. The last one must have been waited for.
-    pub fn start(&self, py: Python<'_>) -> PyResult<Request> {
+    fn start(&self, py: Python<'_>) -> PyResult<Request> {
+        self._start(py, false)
+    }
+
+    /// The same. A run that `is_blocking` is waited for at once, so the progress thread is left asleep.
+    pub fn _start(&self, py: Python<'_>, is_blocking: bool) -> PyResult<Request> {
         let arrays = self.arrays.clone();
         if Arc::strong_count(&arrays) > 2 {
             return Err(misuse(
@@ -132,16 +137,17 @@ impl Collective {
             let _forked = link.worker().with(|core| core.refuse_collective(group));
         })?;
         let deadline = Deadline::after(self.timeout);
-        let id = enter(py, link, arrays.cost(), move |core| {
-            let terms = (Mode::NonBlocking, deadline.loan(Loan::Firm));
-            // SAFETY: the request keeps the arrays and the copy.
-            let id = unsafe { core.collective(group, plan, buffers, terms) };
-            core.end_burst();
-            id
+        let loan = deadline.loan(Loan::Firm);
+        // SAFETY: the request keeps the arrays and the copy.
+        let started = enter(py, link, arrays.cost(), move |core| unsafe {
+            if is_blocking {
+                return core.run_collective(group, plan, &buffers, loan);
+            }
+            core.collective(group, plan, buffers, (Mode::NonBlocking, loan)).map(Started::Pending)
         })?;
-        let (gpu, started) = (arrays.gpu(), (Started::Pending(id), None));
-        let mut request = Request::of(link, started, deadline, keeping((arrays, copy))).on(gpu);
-        if let Some(function) = &self.function {
+        let (gpu, finish) = (arrays.gpu(), keeping((arrays, copy)));
+        let mut request = Request::of(link, (started, None), deadline, finish).on(gpu);
+        if let (Some(function), Started::Pending(id)) = (&self.function, started) {
             request = request.failing_by(function.serve(py, link, id)?);
         }
         sweep(py);
