@@ -203,6 +203,11 @@ impl Call {
         self.width > 0 && self.strands[0].is_idle()
     }
 
+    /// The ranks that its strands exchange messages with. One that has yet to be given its steps may add others.
+    pub fn partners(&self) -> impl Iterator<Item = usize> {
+        self.strands[..self.width].iter().flat_map(Strand::partners)
+    }
+
     /// Takes no more steps, and cancels its messages.
     pub fn stop(&mut self, base: &mut Base, messages: &mut Messages) {
         self.arguments = None;

@@ -8,7 +8,7 @@ use super::group::CALL_BITS;
 use super::notice::{Fault, Notice};
 use super::{Collectives, Group, Lower};
 use crate::channel::Base;
-use crate::op::Layer;
+use crate::op::{Layer, Ops};
 use crate::tag::Messages;
 use crate::types::{Context, Error, OpId, Peer, Result, Violation};
 use crate::wire::{Body, GARBLED};
@@ -129,12 +129,16 @@ impl Collectives {
         (membership.closed, membership.doubt) = (Some((notice.call, lasting.clone())), None);
         // A group that is over is no twin of the one that replaces it.
         let _ = membership.group.settle();
-        notice.spread(&mut base.channels, &membership.group);
         let error = if *error == Error::Cancelled { lasting } else { error };
-        for &(_, id) in membership.calls.iter().filter(|it| (notice.call..until).contains(&it.0)) {
-            let index = base.ops[id].index_in(Layer::Coll).expect("a call is listed until it ends");
+        let stopped = membership.calls.iter().filter(|it| (notice.call..until).contains(&it.0));
+        let index_of =
+            |ops: &Ops, id| ops[id].index_in(Layer::Coll).expect("a call is listed until it ends");
+        let partners =
+            stopped.clone().flat_map(|it| self.calls[index_of(&base.ops, it.1)].partners());
+        notice.spread(&mut base.channels, &membership.group, partners);
+        for &(_, id) in stopped {
             base.ops[id].fail(error.clone());
-            self.calls[index].stop(base, messages);
+            self.calls[index_of(&base.ops, id)].stop(base, messages);
             base.ops.settle(id);
         }
         base.gpus.review_fences();

@@ -1,7 +1,10 @@
 //! Notices: how the failure of a call reaches every member.
 //!
 //! A member whose call fails closes the group from that call on, and tells its [neighbours]. Each closes the
-//! group and tells its own in turn, whether or not its program is in a call.
+//! group and tells its own in turn, whether or not its program is in a call. Those who have finished the call may
+//! have left, so each also tells the *partners* of the calls that it stops, who could be waiting for it.
+
+use std::collections::BTreeSet;
 
 use super::group::{Group, Rank, loss_of};
 use crate::channel::Channels;
@@ -88,13 +91,18 @@ impl Notice {
         }
     }
 
-    /// Tells this member's neighbours. One that cannot be told has lost us, and needs no telling.
-    pub fn spread(&self, channels: &mut Channels, group: &Group) {
+    /// Tells this member's neighbours, and these partners. One that cannot be told has lost us, and needs no telling.
+    pub fn spread(
+        &self,
+        channels: &mut Channels,
+        group: &Group,
+        partners: impl Iterator<Item = usize>,
+    ) {
         let Self { key, call, fault, rank: Rank(rank) } = *self;
         // The fault may be that the group has this member's rank wrong.
         let own = channels.own_peer().and_then(|own| group.rank_of(own)).unwrap_or(group.rank());
-        for neighbour in neighbours(own.0 as usize, group.members().len()) {
-            let peer = group.members()[neighbour];
+        let told = neighbours(own.0 as usize, group.members().len()).chain(partners);
+        for &peer in BTreeSet::from_iter(told).into_iter().flat_map(|it| group.members().get(it)) {
             // To meet a peer's failure here would count as telling the program of it.
             if channels.failure_of(peer) == Ok(None)
                 && channels.connect(peer).is_ok_and(|it| !it.is_closing())
@@ -106,11 +114,7 @@ impl Notice {
 }
 
 /// The ranks that lie a power of two away, either way round. A group's introduction has connected them.
-fn neighbours(rank: usize, size: usize) -> Vec<usize> {
-    let distances = super::schedule::doublings(size);
-    let around = distances.flat_map(|distance| [rank + distance, rank + size - distance]);
-    let mut all = Vec::from_iter(around.map(|other| other % size));
-    all.sort();
-    all.dedup();
-    all
+fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    let around = move |distance| [rank + distance, rank + size - distance].map(|it| it % size);
+    super::schedule::doublings(size).flat_map(around)
 }

@@ -7,6 +7,7 @@
 use byway_btl::Btl;
 
 use super::call::Call;
+use super::notice::Notice;
 use super::{Buffers, Collective, Collectives, Group, Lower};
 use crate::channel::Channels;
 use crate::op::{Loan, Started};
@@ -77,6 +78,8 @@ impl Collectives {
         let failure = failure.or_else(|| membership.refusal().cloned());
         let id = call.list(&mut lower.base.ops, membership, index, Mode::Blocking);
         if let Some(error) = failure {
+            let (notice, _) = Notice::of(&membership.group, (membership.key, call.number), &error);
+            notice.spread(&mut lower.base.channels, &membership.group, call.partners());
             call.stop(lower.base, lower.messages);
             lower.base.ops[id].fail(error);
         }

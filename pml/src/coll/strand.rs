@@ -114,6 +114,14 @@ impl Strand {
         self.next == self.steps.len()
     }
 
+    /// The rank that each of its messages goes to, or comes from.
+    pub fn partners(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().filter_map(|step| match *step {
+            Step::Send(rank, _) | Step::Receive(rank, _) | Step::Merge(rank, _) => Some(rank),
+            _ => None,
+        })
+    }
+
     /// The message that it waits for.
     #[inline(always)]
     pub fn awaited(&self) -> Option<OpId> {

@@ -1,9 +1,12 @@
 //! Members that disagree, and calls that are refused or given up.
 
-use byway::{Collective, Endpoint, Error, Group, Op, Parts, Rank, Result};
+use std::sync::Barrier;
+use std::thread::sleep;
+
+use byway::{Collective, Endpoint, Error, Group, Op, Parts, Rank, Reduction, Result};
 
 use super::{LONG, sum};
-use crate::rig::{MOMENT, Network, assert_fails};
+use crate::rig::{MOMENT, Network, assert_fails, in_threads};
 
 on!([sm, tcp, udp]: every_member_is_told_what_they_disagree_on);
 
@@ -132,6 +135,34 @@ fn counts_that_differ_for_one_pair_of_members_fail_at_all_of_them() {
                     call(if is_odd { uneven } else { [2; SIZE] }).make(end, group)
                 });
             }
+        }
+    });
+}
+
+/// Of eight members, rank 4 is no power of two from the root, and yet is its child.
+#[test]
+fn a_failure_reaches_a_member_that_waits_although_all_between_have_finished_and_left() {
+    let ends = [0, 1, 2, 3, 4, 5, 6, 7].map(|n| Network::sm().open(n));
+    let (addresses, both_have_failed) = (ends.each_ref().map(Endpoint::address), Barrier::new(2));
+    in_threads(ends, |rank, end| {
+        let members = addresses.iter().map(|address| end.add_peer(address)).collect();
+        let group = Group::new(0, members, Rank(rank as u32)).unwrap();
+        let reduce = |is_faulty| {
+            let how = Reduction::commutative(move |left: u32, right| {
+                if is_faulty {
+                    sleep(10 * MOMENT);
+                    panic!("as planned");
+                }
+                left + right
+            });
+            end.within(500 * MOMENT).collective(&group, &Collective::reduce(ROOT, how), &mut [1])
+        };
+        reduce(false).unwrap();
+        (rank == 4).then(|| sleep(5 * MOMENT));
+        let outcome = reduce(rank == 4);
+        if let 1 | 4 = rank {
+            both_have_failed.wait();
+            assert_fails(outcome, &[if rank == 4 { "panicked" } else { "out of step" }]);
         }
     });
 }
