@@ -4,6 +4,7 @@ use std::sync::Barrier;
 use std::thread::sleep;
 
 use byway::{Collective, Endpoint, Error, Group, Op, Parts, Rank, Reduction, Result};
+use byway::{Source, Strided};
 
 use super::{LONG, sum};
 use crate::rig::{MOMENT, Network, assert_fails, in_threads};
@@ -136,6 +137,17 @@ fn counts_that_differ_for_one_pair_of_members_fail_at_all_of_them() {
                 });
             }
         }
+    });
+}
+
+#[test]
+fn a_part_so_long_that_the_whole_would_overflow_is_only_a_wrong_length() {
+    Network::sm().job(4, |end, world| {
+        assert_all_fail((end, world), (2, "different lengths"), |group, is_odd| {
+            let layout = Strided::of::<u8>(1, &[(if is_odd { 1 << 62 } else { 2 }, 0)]).unwrap();
+            let part = Source::strided(&[7_u8], &layout).unwrap();
+            end.collective(group, &Collective::<u8>::gather(ROOT), (part, &mut [0_u8; 8]))
+        });
     });
 }
 

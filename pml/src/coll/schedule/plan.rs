@@ -256,7 +256,7 @@ impl<'a> Plan<'a> {
 
     /// Whether parts of one length go through a tree, rather than straight between the root and each member.
     fn suits_a_tree(&self, part: Span) -> bool {
-        matches!(self.shape.kind, Gather | Scatter) && part.len * self.size <= SHORT_MOVE
+        matches!(self.shape.kind, Gather | Scatter) && part.len <= SHORT_MOVE / self.size
     }
 
     fn gather(&self, it: &mut Schedule) {
