@@ -124,7 +124,8 @@ impl Collectives {
         let membership = &mut self.memberships[slot];
         let until = membership.closed.as_ref().map_or(u64::MAX, |it| it.0);
         if until <= notice.call {
-            return;
+            // A partner's notice follows the last messages that it sent before it heard.
+            return self.bury(base, messages, slot);
         }
         (membership.closed, membership.doubt) = (Some((notice.call, lasting.clone())), None);
         // A group that is over is no twin of the one that replaces it.
@@ -149,6 +150,7 @@ impl Collectives {
     pub(super) fn bury(&mut self, base: &mut Base, messages: &mut Messages, slot: usize) {
         let membership = &self.memberships[slot];
         if membership.calls.is_empty() && membership.refusal().is_some() {
+            self.failed.retain(|&key| key != membership.key);
             self.failed.push_front(membership.key);
             self.failed.truncate(MAX_FAILED);
             self.discard_leftovers(base, messages);

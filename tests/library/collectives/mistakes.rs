@@ -1,6 +1,8 @@
 //! Members that disagree, and calls that are refused or given up.
 
 use std::sync::Barrier;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
 
 use byway::{Collective, Endpoint, Error, Group, Op, Parts, Rank, Reduction, Result};
@@ -176,6 +178,28 @@ fn a_failure_reaches_a_member_that_waits_although_all_between_have_finished_and_
             both_have_failed.wait();
             assert_fails(outcome, &[if rank == 4 { "panicked" } else { "out of step" }]);
         }
+    });
+}
+
+#[test]
+fn what_a_member_sends_before_it_hears_of_a_failure_is_not_kept() {
+    static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+    let has_counted = Barrier::new(2);
+    Network::sm().job(2, |end, world| {
+        let (group, is_slow) = (end.duplicate(world).unwrap(), world.rank() == ROOT);
+        let call = Collective::allreduce(Reduction::commutative(move |left: u32, right| {
+            while is_slow && !HAS_GIVEN_UP.load(Relaxed) {
+                sleep(MOMENT);
+            }
+            left + right
+        }));
+        let patience = if is_slow { 500 } else { 5 } * MOMENT;
+        let _failed = end.within(patience).collective(&group, &call, &mut [1; 4096]);
+        HAS_GIVEN_UP.store(true, Relaxed);
+        (0..2).for_each(|_| end.barrier(world).unwrap());
+        let kept = end.telemetry().totals.queues.unexpected;
+        has_counted.wait();
+        assert_eq!(kept, 0);
     });
 }
 
