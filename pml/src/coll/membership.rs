@@ -101,6 +101,12 @@ fn identities(channels: &mut Channels, members: &[Peer]) -> Result<Vec<u64>> {
     members.iter().map(|&peer| Ok(zerocopy::transmute!(channels.incarnation_of(peer)?))).collect()
 }
 
+/// What the groups that have one id and the same members have in common.
+fn name_of(channels: &mut Channels, group: &Group) -> Result<u64> {
+    let id = group.id().map_or(u64::MAX, u64::from);
+    Ok(digest(identities(channels, group.members())?.into_iter().chain([id])))
+}
+
 impl Memberships {
     #[inline]
     pub fn find(&self, group: &Group) -> Option<usize> {
@@ -153,18 +159,20 @@ impl Memberships {
         if let Some(key) = group.key() {
             return Ok(key);
         }
-        let (identities, id) = (identities(channels, group.members())?, group.id());
-        Ok(group.key_or(|| {
-            self.next_key(identities.into_iter().chain([id.map_or(u64::MAX, u64::from)]))
-        }))
+        let name = name_of(channels, group)?;
+        Ok(group.key_or(|| self.take_key(name)))
     }
 
     /// The key of the next group that has this name.
-    fn next_key(&mut self, name: impl IntoIterator<Item = u64>) -> u64 {
-        let name = digest(name);
-        let generation = self.generations.entry(name).or_default();
-        *generation += 1;
-        digest([name, *generation])
+    fn next_key(&self, name: u64) -> u64 {
+        digest([name, self.generations.get(&name).map_or(1, |it| it + 1)])
+    }
+
+    /// The same, and the group after that gets another.
+    fn take_key(&mut self, name: u64) -> u64 {
+        let key = self.next_key(name);
+        *self.generations.entry(name).or_default() += 1;
+        key
     }
 
     /// Some members of a group, under a key that is made of the parent's and of their ranks.
@@ -174,9 +182,14 @@ impl Memberships {
         parent: &Group,
         ranks: &[Rank],
     ) -> Result<Group> {
-        let (selected, parent) = (parent.select(ranks)?, self.key_of(channels, parent)?);
+        let selected = parent.select(ranks)?;
+        let parent = match parent.key() {
+            Some(key) => key,
+            // This must not count as a use of the parent, since the members that are not listed know nothing of it.
+            None => self.next_key(name_of(channels, parent)?),
+        };
         let name = [parent].into_iter().chain(ranks.iter().map(|rank| rank.0.into()));
-        Group::keyed(selected, self.next_key(name), false)
+        Group::keyed(selected, self.take_key(digest(name)), false)
     }
 
     /// Some members of a group, under a key that is made of these words.

@@ -58,6 +58,25 @@ fn one_id_serves_groups_one_after_another_and_with_other_members(network: Networ
 }
 
 #[test]
+fn an_id_serves_again_after_only_some_members_have_made_a_subgroup() {
+    Network::sm().job(3, |end, world| {
+        let sum_of_pair = |parent: &Group| {
+            let pair = end.subgroup(parent, &[Rank(0), Rank(1)]);
+            pair.iter().for_each(|pair| assert_eq!(sum(end, pair, 1), Ok(2)));
+        };
+        (0..2).for_each(|_| sum_of_pair(&like(world, 7)));
+        // One makes its subgroup before the parent's first call, and the other after it.
+        let (parent, rank) = (like(world, 7), world.rank().0);
+        let early = (rank == 0).then(|| end.subgroup(&parent, &[Rank(0), Rank(1)]).unwrap());
+        assert_eq!(sum(&end.within(500 * MOMENT), &parent, 1), Ok(3));
+        match early {
+            Some(pair) => assert_eq!(sum(end, &pair, 1), Ok(2)),
+            None => sum_of_pair(&parent),
+        }
+    });
+}
+
+#[test]
 fn a_group_refuses_a_member_twice_a_rank_that_is_anothers_and_another_endpoints_peers() {
     Network::sm().job(2, |end, world| {
         let &[first, second]: &[Peer; 2] = world.members().try_into().unwrap();
