@@ -5,9 +5,9 @@
 //! only the others' `n`th, and what a failed one leaves behind matches nothing.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use zerocopy::IntoBytes;
 
 use crate::channel::Channels;
@@ -47,6 +47,25 @@ struct Shared {
     newcomer: Mutex<Option<Arc<Newcomer>>>,
     /// The place of its membership in its endpoint's engine.
     slot: OnceLock<usize>,
+    subgroups: Mutex<Generations>,
+}
+
+/// How many groups of each name there have been.
+#[derive(Debug, Default)]
+pub struct Generations(HashMap<u64, u64>);
+
+impl Generations {
+    /// The key of the next group that has this name.
+    pub fn next_key(&self, name: u64) -> u64 {
+        digest([name, self.0.get(&name).map_or(1, |it| it + 1)])
+    }
+
+    /// The same, and the group after that gets another.
+    pub fn take_key(&mut self, name: u64) -> u64 {
+        let key = self.next_key(name);
+        *self.0.entry(name).or_default() += 1;
+        key
+    }
 }
 
 /// A group whose members have yet to meet. If there are two alike, the members cannot tell which of
@@ -105,7 +124,8 @@ impl Group {
         u32::try_from(members.len()).map_err(|_| Error::Misuse("the group is too large"))?;
         let newcomer = id.map(|id| Newcomer::register(id, &members)).into();
         let (key, slot) = (key.map_or_else(OnceLock::new, OnceLock::from), OnceLock::new());
-        let group = Self(Shared { members, rank, id, key, newcomer, slot }.into());
+        let subgroups = Mutex::default();
+        let group = Self(Shared { members, rank, id, key, newcomer, slot, subgroups }.into());
         group.peer(rank).map(|_| group)
     }
 
@@ -159,6 +179,11 @@ impl Group {
             Some(peer.index().0 as usize).filter(|&at| self.members().get(at) == Some(&peer));
         let found = guess.or_else(|| self.members().iter().position(|&member| member == peer));
         found.map(|index| Rank(index as u32))
+    }
+
+    /// The count of the groups that have been made of its members by a list, which ends with it.
+    pub(super) fn subgroups(&self) -> MutexGuard<'_, Generations> {
+        self.0.subgroups.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn id(&self) -> Option<u32> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use slab::Slab;
 
-use super::group::{Group, Rank, digest, loss_of};
+use super::group::{Generations, Group, Rank, digest, loss_of};
 use super::hosts::{Hosts, Seat};
 use super::notice::Notice;
 use super::tuning::CALLS;
@@ -91,8 +91,7 @@ pub struct Memberships {
     by_key: HashMap<u64, usize>,
     /// How many were left when those of dropped groups were last removed.
     kept: usize,
-    /// How many groups of each name it has had.
-    generations: HashMap<u64, u64>,
+    generations: Generations,
     early: VecDeque<(Peer, Notice)>,
 }
 
@@ -160,19 +159,7 @@ impl Memberships {
             return Ok(key);
         }
         let name = name_of(channels, group)?;
-        Ok(group.key_or(|| self.take_key(name)))
-    }
-
-    /// The key of the next group that has this name.
-    fn next_key(&self, name: u64) -> u64 {
-        digest([name, self.generations.get(&name).map_or(1, |it| it + 1)])
-    }
-
-    /// The same, and the group after that gets another.
-    fn take_key(&mut self, name: u64) -> u64 {
-        let key = self.next_key(name);
-        *self.generations.entry(name).or_default() += 1;
-        key
+        Ok(group.key_or(|| self.generations.take_key(name)))
     }
 
     /// Some members of a group, under a key that is made of the parent's and of their ranks.
@@ -183,13 +170,18 @@ impl Memberships {
         ranks: &[Rank],
     ) -> Result<Group> {
         let selected = parent.select(ranks)?;
-        let parent = match parent.key() {
+        let key = match parent.key() {
             Some(key) => key,
             // This must not count as a use of the parent, since the members that are not listed know nothing of it.
-            None => self.next_key(name_of(channels, parent)?),
+            None => self.generations.next_key(name_of(channels, parent)?),
         };
-        let name = [parent].into_iter().chain(ranks.iter().map(|rank| rank.0.into()));
-        Group::keyed(selected, self.take_key(digest(name)), false)
+        let name = digest([key].into_iter().chain(ranks.iter().map(|rank| rank.0.into())));
+        // An unused group may stand for the same key as the next with its id, so their counts must outlive them.
+        let key = match parent.id() {
+            Some(_) => self.generations.take_key(name),
+            None => parent.subgroups().take_key(name),
+        };
+        Group::keyed(selected, key, false)
     }
 
     /// Some members of a group, under a key that is made of these words.

@@ -3,7 +3,8 @@
 use byway::{Collective, Endpoint, Group, Op, Rank, Result};
 
 use super::sum;
-use crate::rig::{Network, assert_fails};
+use crate::rig::isolation::alone;
+use crate::rig::{Network, assert_fails, heap};
 
 /// The ranks that a group's members have in `world`, by their own word and by the group's list.
 fn ranks_in(world: &Group, end: &Endpoint, group: &Group) -> Vec<u32> {
@@ -112,5 +113,22 @@ fn groups_are_made_by_tasks() {
             Result::<_>::Ok([sum(end, &half, 1)?, sum(end, &rest, 1)?])
         });
         assert_eq!(sizes, Ok([2 - u64::from(world.rank().0 % 2), 3]));
+    });
+}
+
+#[test]
+fn groups_that_come_and_go_leave_the_heap_flat() {
+    alone(|| {
+        Network::sm().job(1, |end, world| {
+            let churn = |rounds| {
+                for _ in 0..rounds {
+                    let inner = end.subgroup(&end.duplicate(world).unwrap(), &[Rank(0)]).unwrap();
+                    assert_eq!(sum(end, &inner, 1), Ok(1));
+                }
+            };
+            churn(100);
+            let growth = heap::growth(|| churn(5000));
+            assert!(growth.bytes < 10_000, "{growth:?}");
+        });
     });
 }
