@@ -314,3 +314,22 @@ impl std::ops::IndexMut<OpId> for Ops {
         &mut self.slots[id.slot()]
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_operation_that_ends_while_it_is_listed_is_not_taken_for_the_next_in_its_slot() {
+        let mut ops = Ops::default();
+        let first = ops.start_wait();
+        ops.settle(first);
+        ops.complete(first);
+        assert!(ops.take(first).is_some());
+        let second = ops.start_wait();
+        ops.settle(second);
+        assert_eq!(first.slot(), second.slot());
+        assert_eq!(ops.next_ready().map(|it| it.0), Some(second));
+        assert!(ops.next_ready().is_none());
+    }
+}

@@ -104,6 +104,12 @@ impl Arguments {
         Self::of(rng, kind, rule, members)
     }
 
+    /// Those of a call that is short enough for the fast path, when it is repeated.
+    pub fn short(rng: &mut Rng, members: usize) -> Self {
+        let (kind, count) = ([Barrier, Allreduce][rng.usize(..2)], rng.usize(..6));
+        Self { kind, root: 0, rule: rng.choice(RULES).unwrap(), counts: vec![vec![count; members]] }
+    }
+
     fn of(rng: &mut Rng, kind: CollectiveKind, rule: Rule, members: usize) -> Self {
         let parts = if has_parts(kind) { members } else { 1 };
         let usual = match rng.u8(..10) {

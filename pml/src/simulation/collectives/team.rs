@@ -40,7 +40,10 @@ impl Script {
         let (mut last, is_steady) = (None, rng.u8(..3) == 0);
         let call = |_| {
             let again = last.take().filter(|_| is_steady && rng.u8(..4) > 0);
-            let arguments = again.unwrap_or_else(|| Arguments::random(rng, members));
+            let arguments = again.unwrap_or_else(|| match is_steady && rng.bool() {
+                true => Arguments::short(rng, members),
+                false => Arguments::random(rng, members),
+            });
             last = Some(arguments.clone());
             (rng.u8(..40) > 0).then(|| Call::new(rng, arguments))
         };
