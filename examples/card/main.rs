@@ -2,6 +2,8 @@
 //! has the model.
 
 mod bare;
+mod cluster;
+mod collectives;
 mod hosts;
 mod pages;
 
@@ -111,6 +113,7 @@ fn main() -> Result<ExitCode> {
             "150 ns over a bare inline send",
         ),
         isolated_rails()?,
+        collectives::rows()?,
     ];
     Ok(if rows.contains(&false) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -85,6 +85,8 @@ impl State {
         if let Action::Send { .. } = work.action {
             self.nodes[self.qps[id].owner.node].counters.bytes_sent += u64::from(len);
         }
+        let source = if let Action::Read { .. } = work.action { peer } else { id };
+        self.nodes[self.qps[source].owner.node].counters.bytes_transmitted += u64::from(len);
         self.deliver(Flight { work, pd: self.qps[id].attached.pd, peer, len, scratch })
     }
 

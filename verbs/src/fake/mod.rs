@@ -71,7 +71,9 @@ pub struct Counters {
     pub doorbells: u64,
     /// The bytes of those that were sends.
     pub bytes_sent: u64,
-    /// Those that found no receive at the peer, and had to wait.
+    /// The bytes of sends and writes, and of its answers to the reads of others.
+    pub bytes_transmitted: u64,
+    /// Requests that found no receive at the peer, and had to wait.
     pub receiver_not_ready: u64,
     /// Those that found the peer not yet connected. On a real fabric each costs a retry interval.
     pub peer_not_connected: u64,
