@@ -112,6 +112,9 @@ impl State {
         }
         let mut count = batch.len().min(cq.entries.len());
         if let Some(timeline) = &mut self.timeline {
+            if timeline.driver != std::thread::current().id() {
+                return Ok(0);
+            }
             let now = *timeline.clock(cq.owner.node);
             count = count.min(cq.entries.partition_point(|(.., stamp)| stamp.ready <= now));
             timeline.poll(cq.owner.node, cq.entries.range(..count).map(|it| it.2.cost).sum());

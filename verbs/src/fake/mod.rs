@@ -121,7 +121,7 @@ impl Drop for Clocks {
 
 impl Fabric {
     /// Has calls and requests take the time that they would on cards of their ports' speeds. `hosts`
-    /// has the host of each device.
+    /// has the host of each device. Until the clocks are dropped, only this thread gets completions.
     pub fn start_clocks(&self, hosts: &[usize]) -> Clocks {
         self.with(|state| state.timeline = Some(Timeline::new(hosts.into())));
         Clocks(self.clone())

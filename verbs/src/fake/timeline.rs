@@ -7,6 +7,7 @@
 //! The costs are UCX's planning estimates for a ConnectX card on PCIe 5, but for the last three.
 
 use std::collections::VecDeque;
+use std::thread::ThreadId;
 
 use foldhash::HashMap;
 
@@ -48,6 +49,8 @@ pub(super) struct Timeline {
     /// The host of each device.
     hosts: Vec<usize>,
     pub(super) clocks: Vec<f64>,
+    /// The thread that drives the hosts. Any other runs in real time, so its polls find nothing and cost nothing.
+    pub(super) driver: ThreadId,
     /// When each device's wire is next free to transmit.
     wires: Vec<f64>,
     backlogs: HashMap<Id, Backlog>,
@@ -67,7 +70,8 @@ impl Timeline {
     pub(super) fn new(hosts: Vec<usize>) -> Self {
         let clocks = vec![0.0; hosts.iter().max().map_or(0, |last| last + 1)];
         let (wires, (backlogs, arrival, completion)) = (vec![0.0; hosts.len()], Default::default());
-        Self { hosts, clocks, wires, backlogs, arrival, completion }
+        let driver = std::thread::current().id();
+        Self { hosts, clocks, driver, wires, backlogs, arrival, completion }
     }
 
     pub(super) fn clock(&mut self, node: usize) -> &mut f64 {
