@@ -212,6 +212,11 @@ impl Collectives {
         }
     }
 
+    /// Whether any call is under way.
+    pub fn is_busy(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
     /// The call of an operation, until that has ended.
     pub fn call(&mut self, ops: &mut Ops, id: OpId) -> Option<&mut Call> {
         Some(&mut self.calls[ops.continuation_of(id, Layer::Coll)?])

@@ -128,6 +128,11 @@ impl<B: Btl> Engine<B> {
         self.summons = waker;
     }
 
+    /// Whether any collective is under way.
+    pub fn has_collectives(&self) -> bool {
+        self.layers.collectives.is_busy()
+    }
+
     /// The time of the last full poll.
     pub fn now(&self) -> Instant {
         self.now

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use byway_btl::{Armed, Btl, sleep_on};
 
 use super::state::{Entered, Shared};
-use super::wait::{give_way, may_yield};
 
 /// The tick doubles while the owner keeps polling, to disturb it less.
 const FIRST_TICK: Duration = Duration::from_millis(1);
@@ -116,10 +115,11 @@ fn work<B: Btl>(shared: &Shared<B>, mut has_control: bool, must_poll: bool) -> O
         if entered.engine().activity() != before {
             linger_until = entered.engine().now() + LINGER;
         }
+        // A collective's caller is likely to be computing, and to keep the CPU for a whole time slice.
+        let may_yield = !entered.engine().has_collectives();
         drop(entered);
         // A long run of traffic must not keep out new connections, or the threads that we serve.
-        let now = Instant::now();
-        [has_control] = sleep_on([shared.control.as_fd()], Some(now));
-        may_yield(now).then(|| give_way(now));
+        [has_control] = sleep_on([shared.control.as_fd()], Some(Instant::now()));
+        may_yield.then(std::thread::yield_now);
     }
 }

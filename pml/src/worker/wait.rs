@@ -102,29 +102,19 @@ fn pause<W: Workers>(
     }
     lull.take_if(|&mut (_, since)| since != activity);
     let quiet = now - lull.get_or_insert((now, activity)).0;
-    let may_yield = may_yield(now);
+    let may_yield = NO_YIELD_UNTIL.get().is_none_or(|until| until <= now);
     if quiet >= if may_yield { YIELD } else { SPIN } {
         return Some(workers.sleep(held, deadline));
     }
     Some(workers.unlocked(held, || {
         if may_yield && (quiet >= SPIN || IS_CROWDED.get() || workers.is_shared()) {
-            give_way(now);
+            std::thread::yield_now();
+            let away = now.elapsed();
+            if IS_CROWDED.replace(away > CROWDED) && away > YIELD {
+                NO_YIELD_UNTIL.set(Some(now + NO_YIELD));
+            }
         }
     }))
-}
-
-/// Whether this thread can yield without losing its CPU for a whole time slice, as far as it knows.
-pub(super) fn may_yield(now: Instant) -> bool {
-    NO_YIELD_UNTIL.get().is_none_or(|until| until <= now)
-}
-
-/// Yields, and learns from how long that takes.
-pub(super) fn give_way(now: Instant) {
-    std::thread::yield_now();
-    let away = now.elapsed();
-    if IS_CROWDED.replace(away > CROWDED) && away > YIELD {
-        NO_YIELD_UNTIL.set(Some(now + NO_YIELD));
-    }
 }
 
 impl<'a, B: Btl> Workers for &'a Worker<B> {
