@@ -39,8 +39,8 @@ impl Collectives {
         let slot = self.memberships.find(group)?;
         let membership = &self.memberships[slot];
         membership.is_idle(channels).then_some(())?;
-        let mut call =
-            self.spare.pop_if(|last| last.is_repeated_by(membership.key, collective, buffers))?;
+        self.spare.last()?.is_repeated_by(membership.key, collective, buffers).then_some(())?;
+        let mut call = self.spare.pop()?;
         call.rewind((slot, membership), buffers, loan);
         Some(Repeat(call))
     }

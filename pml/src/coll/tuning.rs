@@ -19,7 +19,7 @@ pub const BRUCK_MEMBERS: usize = 8;
 pub const BATCH: usize = length(16, 3);
 
 /// A segment on one host has this much for each member. It is sent unasked, and stays in a core's cache.
-pub const HOST_BLOCK: usize = length(64 << 10, 96);
+pub const HOST_BLOCK: usize = length(128 << 10, 96);
 /// A segment has this much for each host that it crosses to, which fills a fast link.
 pub const NETWORK_BLOCK: usize = length(512 << 10, 512);
 /// The longest segment, which bounds a call's scratch memory.

@@ -46,7 +46,12 @@ unsafe impl Sink for Inbound<'_> {
             credit.run(channel);
             return appetite;
         }
-        self.layers.take_in((peer, self.rail), header, Payload::Here(payload))
+        self.layers.take_in((peer, self.rail), header, Payload::Here(payload));
+        // A collective is about to post its next receives. A message that came before them would be copied twice.
+        match self.layers.base.ops.is_newest_ready_in(Layer::Coll) {
+            true => Appetite::Sated,
+            false => Appetite::More,
+        }
     }
 
     #[inline(always)]
@@ -112,13 +117,8 @@ impl Layers {
 
     /// Acts on a fragment and on those that waited for it, or keeps it for its turn.
     #[inline(never)]
-    fn take_in(
-        &mut self,
-        (index, rail): (PeerIndex, RailIndex),
-        header: &[u8],
-        payload: Payload,
-    ) -> Appetite {
-        let Some(peer) = self.peer_at(index) else { return Appetite::More };
+    fn take_in(&mut self, (index, rail): (PeerIndex, RailIndex), header: &[u8], payload: Payload) {
+        let Some(peer) = self.peer_at(index) else { return };
         let mut outcome = match self.base.arrive((peer, rail), header, payload) {
             Ok(Arrival::Usable) => self.route(peer, header, payload),
             other => other.map(drop),
@@ -129,8 +129,6 @@ impl Layers {
             outcome = self.route(peer, &header, Payload::Here(&payload));
         }
         self.base.channels.after_arrival(peer, outcome);
-        // A collective is about to post its next receives. A message that came before them would be copied twice.
-        if self.base.ops.is_newest_ready_in(Layer::Coll) { Appetite::Sated } else { Appetite::More }
     }
 
     /// Hands a fragment to the layer that it belongs to.

@@ -119,6 +119,7 @@ impl Ops {
     }
 
     /// Whether the last operation to have become ready is this layer's.
+    #[inline(never)]
     pub fn is_newest_ready_in(&self, layer: Layer) -> bool {
         self.ready.back().is_some_and(|&id| self[id].index_in(layer).is_some())
     }

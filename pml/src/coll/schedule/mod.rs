@@ -16,6 +16,7 @@ use super::span::{Area, Span};
 pub const LINE: usize = 64;
 
 #[derive(Clone, Copy, Debug)]
+#[repr(u8)]
 pub enum Step {
     /// Starts to send to a rank.
     Send(usize, Span),
