@@ -27,9 +27,6 @@ pub const LARGE_BULK: u32 = 2 << 20;
 /// Enough slots to cover the time that a line takes to cross between distant cores.
 const CLAIM_AHEAD: u32 = 16;
 
-/// A longer payload takes so long to write that a consumer which asked for its lines would get in the way.
-const LOOK_AHEAD: usize = 8 * LINE;
-
 /// Both ends' positions count up for ever, and wrap.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Position {
@@ -227,14 +224,11 @@ pub struct Consumer {
     tail: Position,
     /// The producer is told of our position once either part of it reaches this.
     report_at: Position,
-    /// The length of the last payload in the bulk area, if that was short.
-    expected: usize,
 }
 
 impl Consumer {
     pub fn new(ring: Ring) -> Self {
-        let mut consumer =
-            Self { ring, tail: Position::default(), report_at: Position::default(), expected: 0 };
+        let mut consumer = Self { ring, tail: Position::default(), report_at: Position::default() };
         consumer.plan_report();
         consumer
     }
@@ -256,37 +250,19 @@ impl Consumer {
         self.tail.slot
     }
 
-    /// Asks for the lines of a payload like the last. They then cross from the other core together with the slot
-    /// that announces them, and not after it.
-    #[inline(always)]
-    fn look_ahead(&self) {
-        if self.expected > 0 {
-            let start = self.ring.slots.wrapping_sub(
-                2 * LINE + (self.ring.bulk - (self.tail.bulk & (self.ring.bulk - 1))) as usize,
-            );
-            (0..self.expected)
-                .step_by(LINE)
-                .for_each(|at| prefetch::<false>(start.wrapping_add(at)));
-        }
-    }
-
     /// Gives `sink` the published fragments, until it is sated or some room is due. Says whether the
     /// producer was given room, for which it may be asleep.
     #[inline(always)]
     pub fn deliver(&mut self, peer: PeerIndex, sink: &mut impl Sink) -> Result<bool, Error> {
         loop {
             let (ring, at) = (self.ring, self.tail);
-            let Some((header_len, len)) = ring.published(at) else {
-                self.look_ahead();
-                return Ok(false);
-            };
+            let Some((header_len, len)) = ring.published(at) else { return Ok(false) };
             let place = ring.place(at, header_len, len);
             if header_len + len > INLINE {
                 if header_len > MAX_HEADER || len > MAX_PAYLOAD {
                     return Err(Error::Malformed("a fragment longer than a ring allows"));
                 }
                 self.tail.bulk = place.next.bulk;
-                self.expected = if len <= LOOK_AHEAD { len } else { 0 };
                 if place.next.bulk.wrapping_sub(self.report_at.bulk).cast_signed() >= 0 {
                     self.report_at.slot = place.next.slot;
                 }
