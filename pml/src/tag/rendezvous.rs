@@ -434,7 +434,10 @@ impl Messages {
             } else if can_get && !put_lanes.is_empty() {
                 let [theirs, ours] =
                     [reach, reach_of(&outlet, id)].map(|it| can_map && it == Reach::Mappable);
-                receive.is_sampled = !theirs && !ours;
+                // In a collective's exchange each CPU has a message of its own to move, so halves gain nothing.
+                let is_exchange = outlet.channel.operations() > 1
+                    && outlet.ops[id].arrival().is_some_and(|it| it.0 == Context::COLLECTIVE);
+                receive.is_sampled = !theirs && !ours && !is_exchange;
                 let tuner = &mut self.partners.of(peer).tuner;
                 let is_split = receive.is_sampled
                     && tuner.get_or_insert_default().enter(len, now()) == Way::Split;
