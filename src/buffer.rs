@@ -32,6 +32,12 @@ pub unsafe trait BufferMut: Buffer {
     fn target(&mut self) -> Target<'_>;
 }
 
+/// What a [`Request`](crate::Request) can own and give back: a [`Buffer`], or a collective's [`Pair`](crate::Pair).
+/// A scope's request has `()`, which is neither, so it cannot be awaited outside its scope.
+pub trait Ownable: Send + 'static {}
+
+impl<B: Buffer> Ownable for B {}
+
 /// Implements the traits for types that deref to a slice which lies outside them.
 macro_rules! slices {
     (read $([$($generics:tt)*] $type:ty),*) => {$(

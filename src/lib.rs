@@ -65,7 +65,7 @@ pub use byway_verbs::Subnets;
 /// The crate whose traits make a type an [`Element`].
 pub use zerocopy;
 
-pub use self::buffer::{Buffer, BufferMut, Section};
+pub use self::buffer::{Buffer, BufferMut, Ownable, Section};
 pub use self::collective::{Borrowed, Collective, Input, Output, Owned, Pair, Reduction};
 pub use self::config::{Config, External, Transport, read_secret, secret_from_text};
 pub use self::endpoint::{

@@ -4,7 +4,7 @@ use byway_btl::Convertor;
 use byway_pml::Buffers;
 
 use crate::buffer::{source_of, target_of};
-use crate::{Buffer, BufferMut, Element, GpuBuffer, Source, Target};
+use crate::{Buffer, BufferMut, Element, GpuBuffer, Ownable, Source, Target};
 
 /// What a collective can read elements of type `T` from: a slice, an array or a vector of them, or the bytes of a
 /// [`Source`] or a [`GpuBuffer`].
@@ -84,7 +84,7 @@ borrowed_in_place!([] &'a mut [T], [const N: usize] &'a mut [T; N], [] &'a mut V
 
 /// The buffers that a collective's request owns: a [`Pair`], or one [`BufferMut`] to work in place. Their bytes are
 /// taken as elements of the collective's type.
-pub trait Owned: sealed::Owned + Send + 'static {}
+pub trait Owned: sealed::Owned + Ownable {}
 
 /// Describes owned buffers, which must then be left alone until the call has an outcome.
 pub(crate) fn describe_owned<B: Owned>(buffers: &mut B) -> Buffers {
@@ -99,6 +99,8 @@ pub struct Pair<I, O> {
     /// Where its result goes.
     pub output: O,
 }
+
+impl<I: Buffer, O: BufferMut> Ownable for Pair<I, O> {}
 
 impl<B: BufferMut> sealed::Owned for B {
     fn buffers(&mut self) -> Buffers {

@@ -11,7 +11,7 @@ use byway_pml::OpId;
 use super::{Request, State};
 use crate::buffer::Lent;
 use crate::transport::WorkerRef;
-use crate::{Result, Status};
+use crate::{Ownable, Result, Status};
 
 /// A [`Request`] as a future, which yields the outcome and the buffer.
 ///
@@ -64,7 +64,7 @@ impl<B: Send + 'static> Completion<B> {
     }
 }
 
-impl<B: Send + 'static> IntoFuture for Request<'_, B> {
+impl<B: Ownable> IntoFuture for Request<'_, B> {
     type Output = (Result<Status>, B);
     type IntoFuture = Completion<B>;
 

@@ -19,7 +19,7 @@ pub(crate) use self::persistent::Recipe;
 pub use self::scope::{Landing, Scope};
 use crate::buffer::Lent;
 use crate::transport::{Core, Worker};
-use crate::{Envelope, Error, Peer, Result, Status, Tag};
+use crate::{Envelope, Error, Ownable, Peer, Result, Status, Tag};
 
 /// An operation that has been started. The endpoint's `wait` and `test` methods complete it, and
 /// one that owns its buffer can also be awaited.
@@ -106,7 +106,7 @@ fn status_of_access(peer: Peer, len: usize) -> Status {
     Envelope::new(peer, Tag(0)).status(len)
 }
 
-impl<'e, B: Send + 'static> Request<'e, B> {
+impl<'e, B: Ownable> Request<'e, B> {
     /// A request that has not been started.
     #[inline]
     pub(crate) fn new(worker: &'e Worker, buffer: B, recipe: Option<Recipe<B>>) -> Self {

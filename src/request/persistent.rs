@@ -4,7 +4,7 @@ use byway_btl::Convertor;
 use byway_pml::{Buffers, Collective, Loan, Mode};
 
 use super::{Owned, Request, State};
-use crate::{Envelope, Error, Group, Pattern, Result};
+use crate::{Envelope, Error, Group, Ownable, Pattern, Result};
 
 /// What starting a request does.
 pub enum Recipe<B> {
@@ -14,7 +14,7 @@ pub enum Recipe<B> {
     Collective(Box<(Group, Result<Collective>)>, fn(&mut B) -> Buffers),
 }
 
-impl<B: Send + 'static> Request<'_, B> {
+impl<B: Ownable> Request<'_, B> {
     /// Starts a prepared send, receive or collective, or starts one again once a wait or a test has found it
     /// over. Between two runs its [`buffer`](Self::buffer) may be read and changed.
     #[inline]
