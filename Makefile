@@ -146,7 +146,8 @@ test-gpu:
 	$(TARGET)/gpu-suite/run
 
 # Needs micromamba, and for Slurm, root.
-test-ecosystem:
+test-ecosystem: test-tools
+	cargo test --workspace --locked --test command -- --ignored guests::check_passes
 	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
 	tools/test-cuda $(ECOSYSTEM)/cuda
 	tools/install-ecosystem $(ECOSYSTEM)

@@ -67,6 +67,7 @@ fn check_passes_over_two_rails_that_share_the_load_and_again_while_one_is_cut() 
 }
 
 #[test]
+#[ignore = "runs three guests on two cores, so it is in `make test-ecosystem`"]
 fn check_passes_between_three_nodes_on_a_lossy_network() {
     let report = in_guests("--net rxe --nodes 3 --loss 2", &[&[BYWAY], &CHECK[..]].concat()).json();
     assert_eq!(report["passed"], true);
@@ -75,7 +76,7 @@ fn check_passes_between_three_nodes_on_a_lossy_network() {
 
 /// Collectives then go through shared memory within each guest, and over rxe between their leaders.
 #[test]
-#[ignore = "runs four ranks on two emulated CPUs"]
+#[ignore = "runs four ranks on two emulated CPUs, so it is in `make test-ecosystem`"]
 fn check_passes_with_two_ranks_in_each_guest() {
     let script = r#"set -e; export BYWAY_SIZE=4 BYWAY_BTL=sm,verbs:rxe0; first=$((2 * BYWAY_RANK))
         BYWAY_RANK=$first "$@" & BYWAY_RANK=$((first + 1)) "$@"; wait $!"#;
