@@ -53,7 +53,7 @@ pub use byway_btl::verbs::PortOptions;
 pub use byway_btl::{
     Element, Error as TransportError, LayoutError, Placement, Source, Strided, Target,
 };
-pub use byway_gpu::{After, Gpu, GpuBuffer, OwnedStream, RdmaSupport, Stream};
+pub use byway_gpu::{After, Detector, Gpu, GpuBuffer, OwnedStream, RdmaSupport, Stream};
 pub use byway_pml::{
     Atomics, Counters, Envelope, Error, Event, Group, LockKind, MAX_OUTSTANDING, Number, Op,
     PageIndex, Pages, Paging, Parts, Pattern, Peer, Place, Protocols, RailChoice, RailCounters,

@@ -11,9 +11,11 @@
 //! ```
 
 mod cuda;
+mod detector;
 mod gpu;
 #[cfg(feature = "testing")]
 pub mod testing;
 
 pub use byway_btl::gpu::{After, GpuBuffer, RdmaSupport, Stream};
+pub use detector::Detector;
 pub use gpu::{Gpu, OwnedStream};

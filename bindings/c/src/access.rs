@@ -11,7 +11,7 @@ use crate::arguments::{Layout, Options, Out, Timeout, array, extent, given};
 use crate::buffer::Buffer;
 use crate::constants::{ANY_PEER, NO_REQUEST};
 use crate::endpoint::{Child, Ending, Endpoint, worker_of};
-use crate::gpu::{Detector, Order};
+use crate::gpu::{Detector, Order, host_only};
 use crate::ledger::Core;
 use crate::numbers::{no_scalar, operation, read, with_type};
 use crate::requests::plain_status;
@@ -96,7 +96,7 @@ unsafe fn accumulation<T: Number>(
     let len = operands.convertor.remaining();
     let (count, name) = (len / size_of::<T>(), "options->old");
     let old = (!options.old.is_null())
-        .then(|| gpus.on_host(extent(options.old.cast::<T>(), count, name)?, name));
+        .then(|| host_only(gpus, extent(options.old.cast::<T>(), count, name)?, name));
     let old = old.transpose()?.map(|old| Convertor::contiguous(old.cast(), len));
     Ok((operands, Reduction::of(op)?, old))
 }
@@ -130,7 +130,7 @@ unsafe fn fetch_op<T: Number>(
     old: Out<c_void>,
     timeout: Timeout,
 ) -> Result {
-    remote.endpoint().gpus.on_host(old.start(), "old")?;
+    host_only(&remote.endpoint().gpus, old.start(), "old")?;
     let found =
         remote.endpoint().timed(timeout, |timed| timed.fetch_op(remote, offset, op, operand))?;
     // SAFETY: passed on to the caller.

@@ -7,7 +7,7 @@ use byway::{GpuBuffer, Strided};
 use byway_btl::Convertor;
 
 use crate::arguments::{Layout, extent};
-use crate::gpu::{Detector, Order, adopt};
+use crate::gpu::{Detector, Order, adopt, host_only};
 use crate::result::{Code, Result};
 
 /// Its convertor points to its description, so an operation keeps that.
@@ -61,7 +61,7 @@ impl Buffer {
             return Err(byway::Error::Misaligned { element }.into());
         }
         let name = "operands";
-        let start = gpus.on_host(extent(start.cast::<T>(), len / element, name)?, name)?;
+        let start = host_only(gpus, extent(start.cast::<T>(), len / element, name)?, name)?;
         let memory = std::ptr::slice_from_raw_parts_mut(start.cast(), len);
         let buffer = Self::on_host(memory, layout, name)?;
         match &buffer.description {

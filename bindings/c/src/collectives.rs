@@ -13,7 +13,7 @@ use crate::arguments::{Layout, Options, Out, Timeout, array, given};
 use crate::buffer::{Buffer, Description};
 use crate::constants::*;
 use crate::endpoint::{Child, worker_of};
-use crate::gpu::{Detector, Order};
+use crate::gpu::{Detector, Order, host_only};
 use crate::groups::or_refuse;
 use crate::ledger::{Core, Ledger};
 use crate::reductions::{Combine, combiner, element_type};
@@ -106,7 +106,8 @@ unsafe fn parts(
     let read = |entries, name| {
         // SAFETY: passed on to the caller. Nothing is read unless it is the host's.
         let entries = unsafe { array(entries, group.size() as usize, name) }?;
-        group.endpoint().gpus.on_host(std::ptr::from_ref(entries).cast_mut(), name).map(|_| entries)
+        host_only(&group.endpoint().gpus, std::ptr::from_ref(entries).cast_mut(), name)
+            .map(|_| entries)
     };
     let counts = read(counts, names[0])?;
     if displacements.is_null() {

@@ -123,8 +123,11 @@ impl Endpoint {
         let view =
             unsafe { &*std::ptr::from_ref::<byway::Endpoint>(&**owner) }.within(Duration::MAX);
         // This comes last, since opening an endpoint may load libraries.
-        let gpus =
-            if options.flags & HOST_BUFFERS == 0 { Detector::new() } else { Detector::NEVER };
+        let gpus = if options.flags & HOST_BUFFERS == 0 {
+            Detector::watching()
+        } else {
+            Detector::never()
+        };
         Ok(Box::leak(Box::new(Self { view, _owner: owner, state: state.into(), gpus })).into())
     }
 

@@ -15,7 +15,6 @@ mod endpoint;
 mod gpu;
 mod groups;
 mod ledger;
-mod loader;
 mod messages;
 mod numbers;
 mod peers;

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use byway::{Number, Op};
 
 use crate::constants::*;
-use crate::gpu::Detector;
+use crate::gpu::{Detector, host_only};
 use crate::result::{Code, Result};
 
 /// Evaluates a result with `$T` as the type that a `byway_type` names.
@@ -34,7 +34,7 @@ pub fn unknown_type(kind: c_int, names: &[&str]) -> Code {
 /// # Safety
 /// Unless it is null, `number` must lead to a `T`.
 pub unsafe fn read<T: Number>(number: *const c_void, gpus: &Detector, name: &str) -> Result<T> {
-    gpus.on_host(std::ptr::slice_from_raw_parts_mut(number.cast_mut(), 1), name)?;
+    host_only(gpus, std::ptr::slice_from_raw_parts_mut(number.cast_mut(), 1), name)?;
     // SAFETY: passed on to the caller.
     (!number.is_null())
         .then(|| unsafe { number.cast::<T>().read_unaligned() })

@@ -10,7 +10,7 @@ use crate::access::Remote;
 use crate::arguments::{Layout, Out, Timeout, array, extent, given};
 use crate::constants::{NO_REQUEST, READ, WRITE};
 use crate::endpoint::{Child, Ending, Endpoint};
-use crate::gpu::{Detector, Order};
+use crate::gpu::{Detector, Order, host_only};
 use crate::numbers::with_type;
 use crate::requests::plain_status;
 use crate::result::{Code, Result, guarded};
@@ -63,7 +63,7 @@ pub struct Notification {
 /// As for [`array`].
 unsafe fn on_host<'a, T>(gpus: &Detector, list: (*const T, usize), name: &str) -> Result<&'a [T]> {
     // SAFETY: passed on to the caller.
-    gpus.on_host(extent(list.0, list.1, name)?, name).map(|list| unsafe { &*list })
+    host_only(gpus, extent(list.0, list.1, name)?, name).map(|list| unsafe { &*list })
 }
 
 /// A transfer, the endpoint that is to run it, and the owner of its remote windows.
@@ -119,7 +119,7 @@ unsafe extern "C" fn byway_pages_by_index(
     guarded(|| {
         let pages = given!(pages).preset(null_mut());
         let (local, remote) = (given!(local).translate()?, given!(remote).translate()?);
-        let gpus = &Detector::ALWAYS;
+        let gpus = &Detector::always();
         // SAFETY: the caller has that many indices of that type in each array.
         let list = unsafe {
             with_type!(index_type, T => {
@@ -141,7 +141,7 @@ unsafe extern "C" fn byway_pages_by_range(
     guarded(|| {
         let pages = given!(pages).preset(null_mut());
         // SAFETY: the caller has that many ranges.
-        let ranges = unsafe { on_host(&Detector::ALWAYS, (ranges, count), "ranges") }?;
+        let ranges = unsafe { on_host(&Detector::always(), (ranges, count), "ranges") }?;
         let list =
             Pages::by_range(ranges.iter().map(|it| (it.local_offset, it.remote_offset, it.len)))?;
         pages.set(Box::into_raw(list.into()));

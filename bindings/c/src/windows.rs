@@ -100,7 +100,7 @@ unsafe extern "C" fn byway_window_over(
         check_flags(options.flags, NIC_ATOMICS | ON_GPU)?;
         endpoint.check_origin()?;
         let is_on_gpu =
-            options.flags & ON_GPU != 0 && len > 0 || Detector::ALWAYS.is_on_gpu(memory);
+            options.flags & ON_GPU != 0 && len > 0 || Detector::always().is_on_gpu(memory);
         if is_on_gpu && options.flags & NIC_ATOMICS != 0 {
             return Err(Code::invalid("BYWAY_NIC_ATOMICS does not apply to GPU memory"));
         }

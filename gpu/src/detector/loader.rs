@@ -18,15 +18,32 @@ struct LinkMap {
     next: AtomicPtr<c_void>,
 }
 
-/// The library that was last in the list. It stays loaded until this is dropped.
-pub struct LastLibrary {
+/// A library in the list. It stays loaded until this is dropped.
+pub struct Library {
     handle: NonNull<c_void>,
     entry: *const LinkMap,
 }
 
-impl LastLibrary {
-    /// There is none if another thread unloads it meanwhile.
-    pub fn find() -> Option<Self> {
+// SAFETY: the loader's calls may be made on any thread, and of the entry only an atomic word is read.
+unsafe impl Send for Library {}
+// SAFETY: as above.
+unsafe impl Sync for Library {}
+
+impl Library {
+    /// # Safety
+    /// Unless `flags` forbids loading, its initialisers must be safe to run.
+    pub unsafe fn open(name: &CStr, flags: c_int) -> Option<Self> {
+        // SAFETY: each call gets what it is documented to take, and the caller answers for the rest.
+        unsafe {
+            let handle = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags);
+            let mut it = Self { handle: NonNull::new(handle)?, entry: null_mut() };
+            let result = libc::dlinfo(handle, libc::RTLD_DI_LINKMAP, (&raw mut it.entry).cast());
+            (result == 0).then_some(it)
+        }
+    }
+
+    /// The last in the list. There is none if another thread unloads it meanwhile.
+    pub fn last() -> Option<Self> {
         unsafe extern "C" fn note(it: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
             // SAFETY: the loader describes a library, and `to` is the name below.
             unsafe { *to.cast::<CString>() = CStr::from_ptr((*it).dlpi_name).into() };
@@ -36,21 +53,18 @@ impl LastLibrary {
         // SAFETY: each call gets what it is documented to take, and none loads anything.
         unsafe {
             without_fork(|| libc::dl_iterate_phdr(Some(note), (&raw mut name).cast()));
-            let handle = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            let mut last = Self { handle: NonNull::new(handle)?, entry: null_mut() };
-            let result = libc::dlinfo(handle, libc::RTLD_DI_LINKMAP, (&raw mut last.entry).cast());
-            (result == 0).then_some(last)
+            Self::open(&name, libc::RTLD_NOLOAD)
         }
     }
 
-    /// A word that is null while no later library is loaded. It lasts as long as this does.
-    pub fn successor(&self) -> NonNull<AtomicPtr<c_void>> {
+    /// A word that is null while no later library is loaded.
+    pub fn successor(&self) -> &AtomicPtr<c_void> {
         // SAFETY: the handle keeps the entry.
-        NonNull::from(unsafe { &(*self.entry).next })
+        unsafe { &(*self.entry).next }
     }
 }
 
-impl Drop for LastLibrary {
+impl Drop for Library {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and no symbol was taken from it.
         unsafe { libc::dlclose(self.handle.as_ptr()) };
