@@ -5,6 +5,7 @@
 mod bench;
 mod check;
 mod info;
+mod libmpi;
 mod memory;
 mod nic;
 mod output;

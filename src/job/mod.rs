@@ -70,6 +70,17 @@ impl Job {
         by_hand::is_present() || pmi::is_present() || pmix::is_present() || is_one_of_many_tasks()
     }
 
+    /// Ends this process's job at once, on any thread, and whatever has become of the `Job`. No destructor
+    /// or exit handler runs, so flush what must be seen.
+    ///
+    /// The launcher kills every rank, and exits with `status`, except that `srun` reports the kill instead.
+    /// With no launcher, or after [`close`](Self::close), only this process exits, and its peers find it dead.
+    pub fn abort(status: u8) -> ! {
+        store::abort(status);
+        // SAFETY: it only ends the process.
+        unsafe { libc::_exit(status.into()) }
+    }
+
     /// All the ranks, for collectives.
     pub fn world(&self) -> &Group {
         &self.world

@@ -139,10 +139,15 @@ impl Pmi {
         Ok(reply)
     }
 
-    fn ask(&mut self, request: &str, by: Deadline) -> std::io::Result<Reply> {
-        let socket = self.socket.get_ref();
+    fn tell(&self, request: &str) -> std::io::Result<()> {
+        let line = format!("cmd={request}\n");
         // Requests are short and go one at a time, so the socket takes each whole.
-        rustix::net::send(socket, format!("cmd={request}\n").as_bytes(), SendFlags::NOSIGNAL)?;
+        rustix::net::send(self.socket.get_ref(), line.as_bytes(), SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    fn ask(&mut self, request: &str, by: Deadline) -> std::io::Result<Reply> {
+        self.tell(request)?;
         let mut line = Vec::new();
         while !line.ends_with(b"\n") && line.len() < MAX_LINE {
             // A timeout on the socket would start again at each signal, and a profiler's never stop.
@@ -194,6 +199,12 @@ impl Store for Pmi {
 
     fn commit(&mut self) {
         self.has_joined = true;
+    }
+
+    /// It has no answer.
+    fn abort(&mut self, status: u8, _: Deadline) -> Result<(), StartError> {
+        self.tell(&format!("abort exitcode={status}"))
+            .map_err(|it| failure(format!("is gone: {it}")))
     }
 }
 

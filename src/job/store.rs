@@ -10,12 +10,15 @@
 //! | `address` | Its address | Nothing |
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use byway_btl::control::{HostMarker, Incarnation};
 use byway_btl::ip;
 use byway_pml::job_group;
+use rustix::fs::{FileType, fstat};
+use rustix::io::ioctl_fionread;
 use serde::{Deserialize, Serialize};
 
 use super::Job;
@@ -42,6 +45,35 @@ pub trait Store: Send + 'static {
 
     /// Has dropping it tell the launcher that all is well. Otherwise this rank has failed.
     fn commit(&mut self);
+
+    /// Asks the launcher to end every rank, and to exit with `status`.
+    fn abort(&mut self, status: u8, by: Deadline) -> Result<(), StartError>;
+}
+
+/// The launcher of the job that this process has joined, which it can do only once.
+static LAUNCHER: OnceLock<Weak<Mutex<dyn Store>>> = OnceLock::new();
+
+/// Has the launcher end the job, if there still is one, and gives it time to end this process.
+pub fn abort(status: u8) {
+    let Some(store) = LAUNCHER.get().and_then(Weak::upgrade) else { return };
+    await_forwarded_output();
+    let by = Deadline::farewell();
+    match store.lock().unwrap_or_else(PoisonError::into_inner).abort(status, by) {
+        // To exit first would have the other ranks report this one's death.
+        Ok(()) => std::thread::sleep(by.left()),
+        Err(error) => tracing::warn!(%error, "cannot ask the launcher to end the job"),
+    }
+}
+
+/// Waits briefly for the launcher to read what this rank has printed, which it drops as it ends a job.
+fn await_forwarded_output() {
+    let by = Deadline::farewell().or_within(Duration::from_millis(200));
+    for stream in [std::io::stdout().as_fd(), std::io::stderr().as_fd()] {
+        let is_pipe = fstat(stream).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_fifo());
+        while is_pipe && ioctl_fionread(stream).is_ok_and(|len| len > 0) && !by.left().is_zero() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 /// Twice this many must fit one of a launcher's values.
@@ -73,6 +105,7 @@ pub fn join(mut store: impl Store, config: &Config, by: Deadline) -> Result<Job,
     let store = Arc::new(Mutex::new(store));
     // The engine may outlive the endpoint, and must not keep the launcher waiting.
     let (launcher, patience) = (Arc::downgrade(&store), config.connect_timeout);
+    LAUNCHER.get_or_init(|| launcher.clone() as _);
     let directory = move |rank| {
         let store = launcher.upgrade().ok_or("the job is over")?;
         fetch_address(&mut *store.lock().unwrap_or_else(PoisonError::into_inner), rank, patience)

@@ -5,7 +5,7 @@
 
 mod gpu;
 mod host;
-mod mpi;
+mod provider;
 #[cfg_attr(not(feature = "ibv"), allow(dead_code))]
 mod rdma;
 mod text;
@@ -24,7 +24,10 @@ pub struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Print the shell commands that put Open MPI and MPICH on Byway
+    /// Print the shell command that puts the ranks of srun or mpiexec on Byway's MPI library
+    #[arg(long, conflicts_with_all = ["json", "mpi"])]
+    libmpi: bool,
+    /// Print the shell commands that put Open MPI and MPICH on Byway's libfabric provider
     #[arg(long, conflicts_with = "json")]
     mpi: bool,
 }
@@ -33,7 +36,8 @@ pub struct Options {
 pub fn main(options: Options) -> anyhow::Result<ExitCode> {
     let config = Config::from_env()?;
     let output = match options {
-        Options { mpi: true, .. } => mpi::settings()?,
+        Options { mpi: true, .. } => provider::settings()?,
+        Options { libmpi: true, .. } => crate::libmpi::shell_line()?,
         Options { json: true, .. } => {
             serde_json::to_string_pretty(&Report::survey(&config))? + "\n"
         }

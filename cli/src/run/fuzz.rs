@@ -7,13 +7,14 @@ use byway_btl::testing::fuzz::{Result, Unstructured, one_in, sometimes_mangle};
 
 use super::pmi::Server;
 
-const REQUESTS: [&str; 7] = [
+const REQUESTS: [&str; 8] = [
     "init pmi_version=1 pmi_subversion=1",
     "get_maxes",
     "get_my_kvsname",
     "put kvsname=byway key=k value=",
     "get kvsname=byway key=k",
     "barrier_in",
+    "abort exitcode=",
     "finalize",
 ];
 
@@ -30,7 +31,7 @@ pub fn pmi_server(input: &mut Unstructured) -> Result<usize> {
     let lines = requests.split_inclusive(|&byte| byte == b'\n').take_while(is_sound);
     let expected = lines.map_while(|line| str::from_utf8(line).ok()).count();
 
-    let mut socket = Server::new(1).serve(0).expect("a thread");
+    let mut socket = Server::new(1, |_, _| ()).serve(0).expect("a thread");
     // The server may have hung up.
     let _ = socket.write_all(&requests).and(socket.shutdown(std::net::Shutdown::Write));
     let answers: Vec<String> = BufReader::new(socket).lines().map_while(|it| it.ok()).collect();

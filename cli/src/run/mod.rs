@@ -11,7 +11,7 @@ mod process;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::process::ExitCode;
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -21,6 +21,8 @@ use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
 
 use self::process::Family;
+use crate::libmpi::Libraries;
+use crate::output::complain;
 
 pub const MAX_RANKS: i64 = 4096;
 /// Lets the others report a rank's failure in their own words.
@@ -36,6 +38,9 @@ pub struct Options {
     /// How long the other ranks may go on after one has failed [default: 2]
     #[arg(long, value_name = "SECONDS", value_parser = crate::quantity::seconds)]
     grace: Option<Duration>,
+    /// Run a program that was built for MPICH, or for the standard ABI, on Byway's MPI library
+    #[arg(long)]
+    mpi: bool,
     /// The program and its arguments. Rank 0 gets the standard input
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -43,45 +48,54 @@ pub struct Options {
 
 pub fn main(options: Options) -> Result<ExitCode> {
     let launch = Launch::new(options.ranks as u32, options.command);
-    Launch { grace: options.grace.unwrap_or(launch.grace), ..launch }.run()
+    let libraries = options.mpi.then(Libraries::find).transpose()?;
+    let variables = libraries.iter().flat_map(Libraries::variables).collect();
+    Launch { grace: options.grace.unwrap_or(launch.grace), variables, ..launch }.run()
 }
 
 /// A job to start.
 pub struct Launch {
     size: u32,
     command: Vec<OsString>,
+    /// What the ranks get beside our own environment.
+    variables: Vec<(&'static str, OsString)>,
     grace: Duration,
 }
 
 impl Launch {
     pub fn new(size: u32, command: Vec<OsString>) -> Self {
-        Self { size, command, grace: DEFAULT_GRACE }
+        Self { size, command, variables: Vec::new(), grace: DEFAULT_GRACE }
     }
 
     /// Runs the job to its end. It succeeds if every rank does.
     pub fn run(self) -> Result<ExitCode> {
-        let signals = catch_signals().context("cannot catch signals")?;
+        let (sender, events) = channel();
+        catch_signals(sender.clone()).context("cannot catch signals")?;
         let family = Family::found()?;
-        let server = pmi::Server::new(self.size);
+        let server = pmi::Server::new(self.size, move |rank, status| {
+            _ = sender.send(Event::Abort { rank, status })
+        });
         let mut ranks = HashMap::new();
         for rank in 0..self.size {
             let socket = server
                 .serve(rank)
                 .context("cannot serve another rank; see `ulimit -n` and `ulimit -u`")?;
-            ranks.insert(family.start(&self.command, rank, self.size, socket)?, rank);
+            ranks.insert(
+                family.start(&self.command, &self.variables, rank, self.size, socket)?,
+                rank,
+            );
         }
-        let succeeded = self.supervise(&family, &signals, ranks, &server);
-        Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(self.supervise(&family, &events, ranks, &server).into())
     }
 
-    /// Waits for the ranks, and says whether all succeeded. Dropping the family kills the rest.
+    /// Waits for the ranks, and gives the job's exit status. Dropping the family kills the rest.
     fn supervise(
         &self,
         family: &Family,
-        signals: &Receiver<i32>,
+        events: &Receiver<Event>,
         mut ranks: HashMap<Pid, u32>,
         server: &pmi::Server,
-    ) -> bool {
+    ) -> u8 {
         let mut stage = Stage::Running;
         while !ranks.is_empty() {
             let patience = match stage {
@@ -89,11 +103,17 @@ impl Launch {
                 Stage::Failed(since) => self.grace.saturating_sub(since.elapsed()),
                 Stage::Ending(since) => LAST_WORDS.saturating_sub(since.elapsed()),
             };
-            match (signals.recv_timeout(patience), stage) {
-                (Ok(SIGCHLD), _) => {}
+            match (events.recv_timeout(patience), stage) {
+                (Ok(Event::Signal(SIGCHLD)), _) => {}
+                (Ok(Event::Abort { rank, status }), Stage::Running) => {
+                    return abort(family, &ranks, rank, status);
+                }
+                (Ok(Event::Abort { .. }), _) => break,
                 (cause, Stage::Running | Stage::Failed(_)) => {
-                    if let Some(name) = cause.ok().and_then(signal_name) {
-                        crate::output::complain(format_args!("ending the job on {name}"));
+                    if let Ok(Event::Signal(signal)) = cause
+                        && let Some(name) = signal_name(signal)
+                    {
+                        complain(format_args!("ending the job on {name}"));
                     }
                     ranks.keys().for_each(|&pid| family.signal(pid, Signal::TERM));
                     stage = Stage::Ending(Instant::now());
@@ -104,13 +124,40 @@ impl Launch {
                 let Some(rank) = ranks.remove(&pid) else { continue };
                 server.mourn(rank);
                 if let (Some(failure), Stage::Running) = (failure, stage) {
-                    crate::output::complain(format_args!("rank {rank} {failure}"));
+                    complain(format_args!("rank {rank} {failure}"));
                     stage = Stage::Failed(Instant::now());
                 }
             }
         }
-        matches!(stage, Stage::Running)
+        if matches!(stage, Stage::Running) { 0 } else { 1 }
     }
+}
+
+/// Kills the ranks because one has asked, and gives the job's exit status.
+fn abort(family: &Family, ranks: &HashMap<Pid, u32>, asker: u32, status: u8) -> u8 {
+    // Stopped first, no rank can report another's death.
+    for signal in [Signal::STOP, Signal::KILL] {
+        ranks.keys().for_each(|&pid| family.signal(pid, signal));
+    }
+    // A rank may hear of a death sooner than we do, and then that is the cause.
+    let mut others = ranks.iter().filter(|(_, rank)| **rank != asker);
+    if let Some((rank, failure)) =
+        others.find_map(|(&pid, rank)| Some((rank, family.failure_before_kill(pid)?)))
+    {
+        complain(format_args!("rank {rank} {failure}"));
+        return 1;
+    }
+    complain(format_args!("rank {asker} aborted the job with status {status}"));
+    status
+}
+
+enum Event {
+    Signal(i32),
+    /// A rank has asked to end the job.
+    Abort {
+        rank: u32,
+        status: u8,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -132,14 +179,14 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
-fn catch_signals() -> std::io::Result<Receiver<i32>> {
+fn catch_signals(events: Sender<Event>) -> std::io::Result<()> {
     let fatal = [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|&it| !is_ignored(it));
     let caught = Vec::from_iter(fatal.chain([SIGCHLD]));
-    let (mut signals, (sender, receiver)) = (Signals::new(&caught)?, channel());
+    let mut signals = Signals::new(&caught)?;
     // Only this thread's mask changes, so the ranks inherit the one that we were given.
     byway_process::spawn("signals", move || {
         byway_process::unblock(caught);
-        signals.forever().try_for_each(|n| sender.send(n))
+        signals.forever().try_for_each(|it| events.send(Event::Signal(it)))
     })?;
-    Ok(receiver)
+    Ok(())
 }

@@ -18,6 +18,8 @@ struct Shared {
     size: u32,
     state: Mutex<State>,
     barrier_changed: Condvar,
+    /// Is told of each rank that asks to end the job, and of the exit status that it gives.
+    on_abort: Box<dyn Fn(u32, u8) + Send + Sync>,
 }
 
 #[derive(Default)]
@@ -31,8 +33,9 @@ struct State {
 }
 
 impl Server {
-    pub fn new(size: u32) -> Self {
-        Self(Arc::new(Shared { size, state: Mutex::default(), barrier_changed: Condvar::new() }))
+    pub fn new(size: u32, on_abort: impl Fn(u32, u8) + Send + Sync + 'static) -> Self {
+        let (state, on_abort) = (Mutex::default(), Box::new(on_abort));
+        Self(Arc::new(Shared { size, state, barrier_changed: Condvar::new(), on_abort }))
     }
 
     /// Starts to serve a rank, and returns its end of the connection.
@@ -40,7 +43,7 @@ impl Server {
         let ((ours, theirs), server) = (UnixStream::pair()?, self.clone());
         let thread = std::thread::Builder::new().name(format!("pmi-{rank}")).stack_size(128 << 10);
         // However the conversation ends, the rank sees its socket close.
-        thread.spawn(move || server.converse(&ours))?;
+        thread.spawn(move || server.converse(rank, &ours))?;
         Ok(theirs)
     }
 
@@ -54,16 +57,16 @@ impl Server {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn converse(&self, mut socket: &UnixStream) -> io::Result<()> {
+    fn converse(&self, rank: u32, mut socket: &UnixStream) -> io::Result<()> {
         let (mut reader, mut line) = (BufReader::new(socket), String::new());
         while reader.by_ref().take(MAX_LINE).read_line(&mut line)? > 0 && line.ends_with('\n') {
-            socket.write_all(format!("cmd={}\n", self.answer(&line)).as_bytes())?;
+            socket.write_all(format!("cmd={}\n", self.answer(rank, &line)).as_bytes())?;
             line.clear();
         }
         Ok(())
     }
 
-    fn answer(&self, request: &str) -> String {
+    fn answer(&self, rank: u32, request: &str) -> String {
         let words: HashMap<_, _> =
             request.split_whitespace().filter_map(|word| word.split_once('=')).collect();
         let [command, key, value] = ["cmd", "key", "value"].map(|it| *words.get(it).unwrap_or(&""));
@@ -84,6 +87,11 @@ impl Server {
                 Ok(()) => "barrier_out rc=0".into(),
                 Err(rank) => format!("barrier_out rc=-1 msg=rank_{rank}_ended_without_joining"),
             },
+            "abort" => {
+                let code = words.get("exitcode").and_then(|it| it.parse::<i64>().ok());
+                (self.0.on_abort)(rank, code.map_or(1, |code| code as u8));
+                "abort_ack rc=0".into()
+            }
             "finalize" => "finalize_ack rc=0".into(),
             _ => "error rc=-1 msg=unknown_command".into(),
         }

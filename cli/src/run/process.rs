@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{self as sys, Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{self as sys, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
 
 /// Variables that would make a rank join the job that we were started in.
 const OUTER_JOB: [&str; 5] =
@@ -43,6 +43,7 @@ impl Family {
     pub fn start(
         &self,
         words: &[OsString],
+        variables: &[(&str, OsString)],
         rank: u32,
         size: u32,
         socket: UnixStream,
@@ -50,6 +51,7 @@ impl Family {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         OUTER_JOB.iter().for_each(|name| _ = command.env_remove(name));
+        command.envs(variables.iter().cloned());
         command.env("PMI_FD", socket.as_raw_fd().to_string());
         command.env("PMI_RANK", rank.to_string()).env("PMI_SIZE", size.to_string());
         command.env("MPI_LOCALRANKID", rank.to_string()).env("MPI_LOCALNRANKS", size.to_string());
@@ -76,15 +78,13 @@ impl Family {
     /// A child that has ended, and how if it failed.
     pub fn reap(&self) -> Option<(Pid, Option<String>)> {
         let (pid, status) = sys::wait(WaitOptions::NOHANG).ok()??;
-        let failure = match (status.exit_status(), status.terminating_signal()) {
-            (Some(0), _) => None,
-            (Some(code), _) => Some(format!("exited with status {code}")),
-            (_, signal) => {
-                let name = signal.and_then(signal_hook::low_level::signal_name);
-                Some(format!("was killed by {}", name.unwrap_or("a signal")))
-            }
-        };
-        Some((pid, failure))
+        Some((pid, failure(status)))
+    }
+
+    /// Waits for a child that has been sent SIGKILL, and says how it failed if it did so by itself.
+    pub fn failure_before_kill(&self, child: Pid) -> Option<String> {
+        let (_, status) = sys::waitpid(Some(child), WaitOptions::empty()).ok()??;
+        failure(status).filter(|_| status.terminating_signal() != Some(Signal::KILL.as_raw()))
     }
 
     fn children(&self) -> Vec<Pid> {
@@ -97,6 +97,17 @@ impl Family {
         let pids = entries.filter_map(|it| Pid::from_raw(it.file_name().to_str()?.parse().ok()?));
         pids.filter(|&pid| parent_of(pid) == Some(self.head) && !self.lodgers.contains(&pid))
             .collect()
+    }
+}
+
+fn failure(status: WaitStatus) -> Option<String> {
+    match (status.exit_status(), status.terminating_signal()) {
+        (Some(0), _) => None,
+        (Some(code), _) => Some(format!("exited with status {code}")),
+        (_, signal) => {
+            let name = signal.and_then(signal_hook::low_level::signal_name);
+            Some(format!("was killed by {}", name.unwrap_or("a signal")))
+        }
     }
 }
 

@@ -88,6 +88,7 @@ pub struct Library {
         usize,
         *mut *mut Value,
     ) -> c_int,
+    abort: unsafe extern "C" fn(c_int, *const c_char, *mut Process, usize) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
     _loaded: libloading::os::unix::Library,
@@ -112,6 +113,7 @@ impl Library {
                 commit: *library.get(b"PMIx_Commit")?,
                 fence: *library.get(b"PMIx_Fence")?,
                 get: *library.get(b"PMIx_Get")?,
+                abort: *library.get(b"PMIx_Abort")?,
                 finalize: *library.get(b"PMIx_Finalize")?,
                 error_string: *library.get(b"PMIx_Error_string")?,
                 _loaded: library,
@@ -175,6 +177,12 @@ impl Library {
             libc::free(found.cast());
             Ok(entry)
         }
+    }
+
+    pub fn abort(&self, status: u8) -> Result<(), String> {
+        let message = c"a rank aborted the job".as_ptr();
+        // SAFETY: it copies the message, and no list of processes means all of them.
+        self.check(unsafe { (self.abort)(status.into(), message, ptr::null_mut(), 0) })
     }
 
     pub fn finalize(&self) -> Result<(), String> {

@@ -109,6 +109,11 @@ impl Store for Pmix {
     fn commit(&mut self) {
         self.has_joined = true;
     }
+
+    fn abort(&mut self, status: u8, by: Deadline) -> Result<(), StartError> {
+        let library = self.library;
+        call("PMIx_Abort", (by, NO_ANSWER), move || library.abort(status))
+    }
 }
 
 impl Drop for Pmix {
