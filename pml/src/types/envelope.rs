@@ -42,6 +42,11 @@ impl Context {
     /// Where a receiver keeps the messages of a peer that it is slowing down. No header can name it.
     pub(crate) const HELD: Self = Self(1 << 24);
 
+    /// One of the 2²³ contexts that a binding may share out among its communicators, by the low bits of `number`.
+    pub fn of_communicator(number: u32) -> Self {
+        Self(1 << 23 | number & ((1 << 23) - 1))
+    }
+
     /// Moves an envelope to this context.
     pub fn envelope(self, envelope: Envelope) -> Envelope {
         Envelope { context: self, ..envelope }

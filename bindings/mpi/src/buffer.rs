@@ -1,0 +1,68 @@
+//! A buffer of the program's: an address, a count and a datatype, as the core's convertor.
+
+use std::sync::Arc;
+
+use byway_btl::Convertor;
+
+use crate::abi::*;
+use crate::arguments::{Address, Count};
+use crate::datatype::Datatype;
+use crate::error::{Result, fail, require};
+use crate::handle::Ref;
+
+/// Whatever must last as long as an operation does.
+pub type Keep = Option<Arc<dyn Send + Sync>>;
+
+/// Its convertor may point into `description`, so an operation keeps that.
+#[derive(Clone)]
+pub struct Buffer {
+    pub convertor: Convertor,
+    pub description: Keep,
+}
+
+// SAFETY: a convertor is only a description, which nothing changes through a shared reference.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// The convertor of a buffer that is one block of the host's memory. If this gives none, [`new`](Self::new) knows more.
+    #[inline(always)]
+    pub fn plain(address: Address, Count(count): Count, datatype: &Datatype) -> Option<Convertor> {
+        let (start, len) = (address.get::<u8>(), datatype.dense_len(count)?);
+        // This rules out null, and the addresses that have a meaning of their own.
+        (start.addr() as isize > 2 || len == 0).then(|| Convertor::contiguous(start, len))
+    }
+
+    pub fn new(address: Address, count: Count, datatype: Ref<Datatype>) -> Result<Self> {
+        if let Some(convertor) = Self::plain(address, count, &datatype) {
+            return Ok(Self { convertor, description: None });
+        }
+        require!(!address.is_in_place(), MPI_ERR_BUFFER, "MPI_IN_PLACE is not allowed here");
+        fail!(MPI_ERR_BUFFER, "a buffer is null")
+    }
+
+    /// Memory of the library's own, which lasts as long as the result.
+    pub fn scratch(len: usize) -> Result<Self> {
+        let mut bytes = Vec::<u8>::new();
+        let has_room = bytes.try_reserve_exact(len).is_ok();
+        require!(has_room, MPI_ERR_NO_MEM, "there is no memory for a copy of {len} bytes");
+        let convertor = Convertor::contiguous(bytes.as_mut_ptr(), len);
+        Ok(Self { convertor, description: Some(Arc::new(bytes)) })
+    }
+
+    /// Its bytes of data.
+    pub fn len(&self) -> usize {
+        self.convertor.remaining()
+    }
+
+    /// Fills as many of its bytes as `from` has.
+    pub fn fill(&self, from: &Self) -> Result {
+        // SAFETY: each is scratch, or the program has lent it.
+        Ok(unsafe { self.convertor.copy_in_order(from.convertor) }.map_err(byway::Error::from)?)
+    }
+
+    /// A copy of its data, side by side in the host's memory.
+    pub fn packed(&self) -> Result<Self> {
+        let copy = Self::scratch(self.len())?;
+        copy.fill(self).map(|()| copy)
+    }
+}

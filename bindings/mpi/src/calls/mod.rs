@@ -1,0 +1,30 @@
+//! MPI's functions, by subject. Each has the name of its line in the table, in lower case and without `MPI_`.
+
+#![allow(clippy::too_many_arguments, reason = "the standard has chosen them")]
+
+mod buffered;
+pub use self::buffered::*;
+
+mod communicators;
+pub use self::communicators::*;
+
+mod environment;
+pub use self::environment::*;
+
+mod exchanges;
+pub use self::exchanges::*;
+
+mod generalized;
+pub use self::generalized::*;
+
+mod receives;
+pub use self::receives::*;
+
+mod requests;
+pub use self::requests::*;
+
+mod sends;
+pub use self::sends::*;
+
+mod statuses;
+pub use self::statuses::*;

@@ -1,0 +1,25 @@
+//! Byway as an MPI library.
+//!
+//! This source is compiled twice: for MPICH's binary interface, and with `cfg(standard_abi)` for that of the MPI 5
+//! standard. The header's tables of constants and functions give both `abi` and the entry points in `exports`. An
+//! entry point checks its `arguments`, runs the function of its name in `calls`, and raises any error at the `boundary`.
+//!
+//! Matching, collectives, windows and waiting are the core's. The other modules hold MPI's objects.
+
+#![allow(dead_code, reason = "the calls that use the rest are being written")]
+
+mod abi;
+mod arguments;
+mod boundary;
+mod buffer;
+mod buffered;
+mod calls;
+mod comm;
+mod datatype;
+mod error;
+mod exports;
+mod handle;
+mod library;
+mod request;
+mod status;
+mod task;
