@@ -1,25 +1,40 @@
 //! Communicators, and the envelopes of their messages.
 //!
 //! Every member knows a group by the same key, which is a hash. That fills a message's context and the top of its tag,
-//! so a new communicator needs no agreement on a number, and never meets the messages of an old one.
+//! so a new communicator needs no agreement on a number, and never meets the messages of an old one. The hash is of its
+//! members and of a [`Seed`], and nothing is remembered of it once it has been freed.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, OnceLock};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use byway::{Envelope, Group, Pattern, Peer, Tag};
 use byway_pml::Context;
-use foldhash::HashMap;
 
 use crate::abi::*;
 use crate::buffered::Allowance;
 use crate::error::{Result, fail, require};
 use crate::handle::{Object, table};
 use crate::library::Library;
+use crate::processes::Processes;
+use crate::topology::{Neighbours, Topology};
 
 /// Keeps the library's own messages on a communicator from the program's, and from each other.
 #[derive(Clone, Copy)]
 pub enum Traffic {
     Program,
+}
+
+/// Words that the members of a new communicator agree on, and that no other of the same members has had.
+pub type Seed = [u64; 2];
+
+/// What an intercommunicator has besides its local group.
+pub struct Intercomm {
+    pub remote: Processes,
+    /// The low side's ranks, and then the high side's.
+    pub both: Group,
+    /// Whether the local side is the low one.
+    pub is_low: bool,
 }
 
 pub struct Comm {
@@ -28,10 +43,15 @@ pub struct Comm {
     context: Context,
     /// The top 24 bits of every tag. The next 8 are the [`Traffic`], and the rest MPI's tag.
     prefix: u64,
-    /// The inverse of `peers`, made when a wildcard first needs it.
-    ranks: OnceLock<HashMap<Peer, c_int>>,
+    key: u64,
+    /// How many collective calls on it have made communicators.
+    births: AtomicU64,
+    processes: Processes,
     pub library: Library,
+    /// The local group.
     pub group: Group,
+    pub inter: Option<Intercomm>,
+    pub topology: Option<Arc<Topology>>,
     pub allowance: Mutex<Option<Allowance>>,
 }
 
@@ -43,16 +63,83 @@ impl Object for Comm {
 impl Comm {
     /// A communicator of a group that has no other.
     pub fn new(library: Library, group: Group) -> Result<Self> {
-        let key = library.with(|core| core.group_key(&group))?;
+        Self::assemble(library, Processes::of(library, &group), group, None)
+    }
+
+    fn assemble(
+        library: Library,
+        processes: Processes,
+        group: Group,
+        inter: Option<Intercomm>,
+    ) -> Result<Self> {
+        let whole = inter.as_ref().map_or(&group, |it| &it.both);
+        let key = library.with(|core| core.group_key(whole))?;
+        let peers = match &inter {
+            Some(Intercomm { is_low: true, .. }) => &whole.members()[processes.len()..],
+            Some(Intercomm { remote, .. }) => &whole.members()[..remote.len()],
+            None => whole.members(),
+        };
         Ok(Self {
-            peers: group.members().into(),
+            peers: peers.into(),
             context: Context::of_communicator((key >> 17) as u32),
             prefix: key >> 40 << 40,
-            ranks: OnceLock::new(),
+            key,
+            births: AtomicU64::new(0),
+            processes,
             library,
             group,
+            inter,
+            topology: None,
             allowance: Mutex::default(),
         })
+    }
+
+    /// The seed of the communicators that a collective call on this one makes. Every member takes it, even one that
+    /// gets no communicator, and before anything that might fail at only some of them.
+    pub fn next_seed(&self) -> Seed {
+        [self.key, self.births.fetch_add(1, Ordering::Relaxed)]
+    }
+
+    /// A new communicator of processes that include this one. With a `remote` group, which has none of them, it is an
+    /// intercommunicator. It takes no communication.
+    pub fn child(&self, seed: Seed, local: Processes, remote: Option<Processes>) -> Result<Self> {
+        let library = self.library;
+        let inter = remote.map(|remote| -> Result<_> {
+            let is_low = local.first() < remote.first();
+            let both = if is_low { local.followed_by(&remote) } else { remote.followed_by(&local) };
+            Ok(Intercomm { both: both.group(library, &seed)?, remote, is_low })
+        });
+        let group = local.group(library, &seed)?;
+        Self::assemble(library, local, group, inter.transpose()?)
+    }
+
+    /// A communicator of the same processes, with no attributes or topology. It is collective, but does not wait.
+    pub fn private_duplicate(&self) -> Result<Self> {
+        let remote = self.inter.as_ref().map(|it| it.remote.clone());
+        self.child(self.next_seed(), self.processes.clone(), remote)
+    }
+
+    /// The local group.
+    pub fn processes(&self) -> &Processes {
+        &self.processes
+    }
+
+    /// Those that ranks name in sends and receives: the remote group if there is one, or else the local group.
+    pub fn remote_processes(&self) -> &Processes {
+        self.inter.as_ref().map_or(&self.processes, |it| &it.remote)
+    }
+
+    /// Fails if it is an intercommunicator.
+    pub fn check_intra(&self) -> Result {
+        require!(self.inter.is_none(), MPI_ERR_COMM, "an intercommunicator is not allowed here");
+        Ok(())
+    }
+
+    pub fn neighbours(&self) -> Result<&Neighbours> {
+        match &self.topology {
+            Some(topology) => Ok(&topology.neighbours),
+            None => fail!(MPI_ERR_TOPOLOGY, "the communicator has no topology"),
+        }
     }
 
     pub fn rank(&self) -> c_int {
@@ -71,8 +158,9 @@ impl Comm {
 
     /// The rank of a message's sender.
     pub fn rank_of(&self, peer: Peer) -> c_int {
-        let ranks = self.ranks.get_or_init(|| self.peers.iter().copied().zip(0..).collect());
-        ranks.get(&peer).copied().unwrap_or(MPI_UNDEFINED)
+        let process = self.library.world().rank_of(peer);
+        let rank = process.and_then(|it| self.remote_processes().rank_of(it.0));
+        rank.map_or(MPI_UNDEFINED, |it| it as c_int)
     }
 
     #[inline(always)]

@@ -20,6 +20,8 @@ mod error;
 mod exports;
 mod handle;
 mod library;
+mod processes;
 mod request;
 mod status;
 mod task;
+mod topology;

@@ -17,6 +17,9 @@ pub use self::exchanges::*;
 mod generalized;
 pub use self::generalized::*;
 
+mod groups;
+pub use self::groups::*;
+
 mod receives;
 pub use self::receives::*;
 
