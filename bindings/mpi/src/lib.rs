@@ -14,6 +14,7 @@ mod boundary;
 mod buffer;
 mod buffered;
 mod calls;
+mod collective;
 mod comm;
 mod datatype;
 mod error;

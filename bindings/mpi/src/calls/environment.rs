@@ -2,15 +2,13 @@
 
 use std::ffi::{CStr, c_int};
 
-use byway_pml::{Buffers, Collective, CollectiveKind, Loan, Mode};
-
 use crate::abi::*;
 use crate::arguments::{Out, TextOut, Unused};
 use crate::comm::Comm;
 use crate::error::{Error, Result, require};
 use crate::handle::Object;
 use crate::library::{self, Library};
-use crate::task;
+use crate::{collective, task};
 
 fn start(thread_level: c_int) -> Result {
     let library = Library::start(thread_level)?;
@@ -36,11 +34,7 @@ pub fn init_thread(_argc: Unused, _argv: Unused, required: c_int, provided: Out<
 pub fn finalize() -> Result {
     let library = Library::get()?;
     // Until every rank is here, another may still need this one's windows, tasks and buffered messages.
-    let (barrier, terms) = (Collective::new(CollectiveKind::Barrier), (Mode::Blocking, Loan::Firm));
-    // SAFETY: it has no buffers.
-    let id = library
-        .with(|core| unsafe { core.collective(library.world(), &barrier, Buffers::NONE, terms) });
-    let met = id.and_then(|id| Ok(task::finish(library, id)??));
+    let met = task::block_on(library, collective::barrier(library, library.world()));
     Comm::table().abolish();
     // SAFETY: no object that holds a copy can be found any more, and MPI forbids other threads to be in a call.
     let closed = unsafe { library.finalize() };

@@ -5,6 +5,9 @@
 mod buffered;
 pub use self::buffered::*;
 
+mod collectives;
+pub use self::collectives::*;
+
 mod communicators;
 pub use self::communicators::*;
 
