@@ -63,6 +63,9 @@ macro_rules! handles {
     )*};
 }
 
+/// The program has attribute keys as plain `int`s.
+const KEYVAL_NULL: KeyvalHandle = KeyvalHandle::new(MPI_KEYVAL_INVALID as u32);
+
 handles! {
     MPI_Comm(Bits): MPI_COMM_NULL, 1, MPI_ERR_COMM, "communicator";
     MPI_Group(Bits): MPI_GROUP_NULL, 2, MPI_ERR_GROUP, "group";
@@ -72,6 +75,7 @@ handles! {
     MPI_Op(Bits): MPI_OP_NULL, 6, MPI_ERR_OP, "reduction";
     MPI_Info(Bits): MPI_INFO_NULL, 7, MPI_ERR_INFO, "info object";
     MPI_Win(Bits): MPI_WIN_NULL, 8, MPI_ERR_WIN, "window";
+    KeyvalHandle(u32): KEYVAL_NULL, 9, MPI_ERR_KEYVAL, "attribute key";
     MPI_Request(Bits): MPI_REQUEST_NULL, 11, MPI_ERR_REQUEST, "request";
     MPI_Message(Bits): MPI_MESSAGE_NULL, 12, MPI_ERR_REQUEST, "message";
     MPI_Session(Bits): MPI_SESSION_NULL, 14, MPI_ERR_SESSION, "session";

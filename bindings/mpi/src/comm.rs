@@ -12,7 +12,9 @@ use byway::{Envelope, Group, Pattern, Peer, Tag};
 use byway_pml::Context;
 
 use crate::abi::*;
+use crate::attributes::Attributes;
 use crate::buffered::Allowance;
+use crate::errhandler::ErrhandlerSlot;
 use crate::error::{Result, fail, require};
 use crate::handle::{Object, table};
 use crate::library::Library;
@@ -53,6 +55,8 @@ pub struct Comm {
     pub inter: Option<Intercomm>,
     pub topology: Option<Arc<Topology>>,
     pub allowance: Mutex<Option<Allowance>>,
+    pub attributes: Attributes<MPI_Comm>,
+    pub errhandler: ErrhandlerSlot,
 }
 
 impl Object for Comm {
@@ -91,6 +95,8 @@ impl Comm {
             inter,
             topology: None,
             allowance: Mutex::default(),
+            attributes: Attributes::default(),
+            errhandler: ErrhandlerSlot::default(),
         })
     }
 

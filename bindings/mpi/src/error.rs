@@ -15,6 +15,8 @@ pub struct Error(Box<Failure>);
 #[derive(Clone)]
 struct Failure {
     class: c_int,
+    /// The class is a code of the program's own, which it expects back as it is.
+    is_bare: bool,
     cause: String,
     subject: Option<Subject>,
     /// The subject itself, if nothing else may keep it.
@@ -50,10 +52,17 @@ macro_rules! require {
 pub(crate) use {fail, require};
 
 impl Error {
-    /// The class may also be a code that the program has made, or that a function of its own has returned.
     #[cold]
     pub fn new(class: c_int, cause: impl Display) -> Self {
-        Self(Failure { class, cause: cause.to_string(), subject: None, kept: None }.into())
+        let cause = cause.to_string();
+        Self(Failure { class, is_bare: false, cause, subject: None, kept: None }.into())
+    }
+
+    /// One whose code comes from the program.
+    pub fn bare(code: c_int, cause: impl Display) -> Self {
+        let mut error = Self::new(code, cause);
+        error.0.is_bare = true;
+        error
     }
 
     /// Keeps the formatting out of the caller's code.
@@ -65,8 +74,12 @@ impl Error {
 
     /// The outcome of a function of the program's.
     pub fn check_callback(code: c_int, name: &str) -> Result {
-        require!(code == MPI_SUCCESS, code, "the program's {name} function returned {code}");
-        Ok(())
+        match code {
+            MPI_SUCCESS => Ok(()),
+            _ => {
+                Err(Self::bare(code, format_args!("the program's {name} function returned {code}")))
+            }
+        }
     }
 
     /// Has it raised on this object, in place of the one that the call names.
@@ -84,12 +97,17 @@ impl Error {
 
     /// The error of a call that finishes several requests, of which this is the first to have failed.
     pub fn in_status(mut self) -> Self {
-        self.0.class = MPI_ERR_IN_STATUS;
+        (self.0.class, self.0.is_bare) = (MPI_ERR_IN_STATUS, true);
         self
     }
 
     pub fn class(&self) -> c_int {
         self.0.class
+    }
+
+    /// Whether its code must be just its class.
+    pub fn is_bare(&self) -> bool {
+        self.0.is_bare
     }
 
     pub fn subject(&self) -> Option<Subject> {

@@ -10,16 +10,21 @@
 
 mod abi;
 mod arguments;
+mod attributes;
 mod boundary;
 mod buffer;
 mod buffered;
 mod calls;
+mod codes;
 mod collective;
 mod comm;
 mod datatype;
+mod errhandler;
 mod error;
 mod exports;
 mod handle;
+mod info;
+mod label;
 mod library;
 mod processes;
 mod request;

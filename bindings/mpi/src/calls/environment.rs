@@ -4,9 +4,10 @@ use std::ffi::{CStr, c_int};
 
 use crate::abi::*;
 use crate::arguments::{Out, TextOut, Unused};
+use crate::boundary;
 use crate::comm::Comm;
 use crate::error::{Error, Result, require};
-use crate::handle::Object;
+use crate::handle::{Object, Ref};
 use crate::library::{self, Library};
 use crate::{collective, task};
 
@@ -33,12 +34,16 @@ pub fn init_thread(_argc: Unused, _argv: Unused, required: c_int, provided: Out<
 
 pub fn finalize() -> Result {
     let library = Library::get()?;
+    // The delete functions are how a library hears of the end, and they may still call MPI.
+    let deleted = [MPI_COMM_SELF, MPI_COMM_WORLD]
+        .map(|handle| Ref::<Comm>::named(handle, &"comm")?.attributes.delete_all(handle));
+    boundary::prepare_to_finalize();
     // Until every rank is here, another may still need this one's windows, tasks and buffered messages.
     let met = task::block_on(library, collective::barrier(library, library.world()));
     Comm::table().abolish();
     // SAFETY: no object that holds a copy can be found any more, and MPI forbids other threads to be in a call.
     let closed = unsafe { library.finalize() };
-    met.and(closed)
+    deleted.into_iter().collect::<Result>().and(met).and(closed)
 }
 
 pub fn initialized(flag: Out<c_int>) -> Result {

@@ -2,6 +2,9 @@
 
 #![allow(clippy::too_many_arguments, reason = "the standard has chosen them")]
 
+mod attributes;
+pub use self::attributes::*;
+
 mod buffered;
 pub use self::buffered::*;
 
@@ -14,6 +17,9 @@ pub use self::communicators::*;
 mod environment;
 pub use self::environment::*;
 
+mod errors;
+pub use self::errors::*;
+
 mod exchanges;
 pub use self::exchanges::*;
 
@@ -22,6 +28,9 @@ pub use self::generalized::*;
 
 mod groups;
 pub use self::groups::*;
+
+mod info;
+pub use self::info::*;
 
 mod receives;
 pub use self::receives::*;

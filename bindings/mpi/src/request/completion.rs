@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::table::{COMPLETE, Table, in_table, with_table};
 use super::{Active, Work};
 use crate::abi::*;
+use crate::codes;
 use crate::error::{Error, Result};
 use crate::library::{Core, Library};
 use crate::status::{Status, StatusOut};
@@ -168,7 +169,7 @@ fn finish_each<'a>(
             if first.is_none() {
                 (0..count).for_each(|at| to.at(at).set_error(MPI_SUCCESS));
             }
-            to.at(at).set_error(error.class());
+            to.at(at).set_error(codes::of(&error, "A request"));
             first.get_or_insert(error);
         }
     }
