@@ -31,8 +31,8 @@ pub mod verbs;
 pub use attributes::*;
 pub use contract::*;
 pub use convertor::{
-    Blocks, Convertor, Description, Element, LayoutError, MAX_LEVELS, Source, Stretch, Strided,
-    Target, gpu,
+    Blocks, Convertor, Description, Element, LayoutError, MAX_LEVELS, Nested, Source, Stretch,
+    Strided, Target, gpu,
 };
 pub use error::Error;
 pub use memory::{Placement, SharedMemory};

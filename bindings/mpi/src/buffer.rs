@@ -6,9 +6,13 @@ use byway_btl::Convertor;
 
 use crate::abi::*;
 use crate::arguments::{Address, Count};
-use crate::datatype::Datatype;
-use crate::error::{Result, fail, require};
+use crate::datatype::{Datatype, Layout};
+use crate::error::{Result, require};
 use crate::handle::Ref;
+
+/// From this length, a regular buffer is worth a strided layout of its own, which a device can read in place. A shorter
+/// one shares its datatype's nested layout, and allocates nothing.
+const LONG: usize = 8 << 10;
 
 /// Whatever must last as long as an operation does.
 pub type Keep = Option<Arc<dyn Send + Sync>>;
@@ -37,7 +41,21 @@ impl Buffer {
             return Ok(Self { convertor, description: None });
         }
         require!(!address.is_in_place(), MPI_ERR_BUFFER, "MPI_IN_PLACE is not allowed here");
-        fail!(MPI_ERR_BUFFER, "a buffer is null")
+        let (base, len) = (address.get::<u8>(), datatype.len(count.0)?);
+        // With MPI_BOTTOM the offsets are addresses, and none of those lies in the first page.
+        let is_null = base.addr() <= 2 && datatype.reach(count.0)?.0 < 4096;
+        require!(!is_null, MPI_ERR_BUFFER, "a buffer is null");
+        let series = datatype.series();
+        if len >= LONG
+            && let Layout::Strided(offset, layout) = datatype.layout(count.0)?
+        {
+            let layout = Arc::new(layout);
+            let convertor = Convertor::strided(address.offset(offset).get(), &layout);
+            return Ok(Self { convertor, description: Some(layout) });
+        }
+        let convertor = Convertor::nested(base, series, len);
+        let description = convertor.address().is_none().then(|| series.clone() as _);
+        Ok(Self { convertor, description })
     }
 
     /// Memory of the library's own, which lasts as long as the result.

@@ -7,16 +7,19 @@ mod buffer;
 pub mod gpu;
 mod kernels;
 mod long;
+mod nested;
 mod strided;
 mod zip;
 
 pub use buffer::{Element, Source, Target};
 pub(crate) use kernels::{copy, prefetch};
+pub use nested::Nested;
 pub use strided::{Description, LayoutError, MAX_LEVELS, Strided};
 pub use zip::{Blocks, Stretch};
 
 use gpu::{After, CopyKind, GpuRef, Placed};
 use kernels::Row;
+use nested::Cycle;
 
 use crate::{Error, spill};
 
@@ -32,6 +35,7 @@ enum Shape {
     },
     /// The bytes are a GPU's, and the base means nothing.
     Gpu(*const Placed),
+    Nested(*const Cycle),
 }
 
 /// A position in described memory, with no claim that the memory is still there.
@@ -65,6 +69,14 @@ impl Convertor {
     pub fn strided(base: *mut u8, layout: &Strided) -> Self {
         let shape = if layout.is_contiguous() { Shape::Contiguous } else { Shape::Strided(layout) };
         Self { base, position: 0, end: layout.len(), shape }
+    }
+
+    /// Describes `len` bytes of `layout` at `base`, as [`Nested::continued`] has them. Any clone of the layout serves
+    /// as its description.
+    #[inline]
+    pub fn nested(base: *mut u8, layout: &Nested, len: usize) -> Self {
+        let shape = layout.cycle.as_deref().map_or(Shape::Contiguous, |it| Shape::Nested(it));
+        Self { base: base.wrapping_offset(layout.offset), position: 0, end: len, shape }
     }
 
     /// Describes the entries of `list`, one after another. The list is its description. Entries
@@ -170,7 +182,7 @@ impl Convertor {
     }
 
     /// One range of memory that holds all the remaining bytes, and the length of its blocks. A list
-    /// of slices has none, nor has a GPU buffer.
+    /// of slices has none, nor has a nested layout or a GPU buffer.
     ///
     /// # Safety
     /// The description must still be alive.
@@ -179,7 +191,7 @@ impl Convertor {
             Shape::Contiguous => (self.address()?, self.remaining(), self.remaining()),
             // SAFETY: the caller keeps the layout alive.
             Shape::Strided(layout) => unsafe { (self.base, (*layout).extent(), (*layout).block) },
-            Shape::Iovec { .. } | Shape::Gpu(_) => return None,
+            Shape::Iovec { .. } | Shape::Gpu(_) | Shape::Nested(_) => return None,
         };
         Some((std::ptr::slice_from_raw_parts_mut(start, len), block))
     }
@@ -319,6 +331,11 @@ impl Convertor {
                     Row { spread, packed, stride, block, count }.copy::<PACK>();
                 });
             }
+            return self.shape;
+        }
+        if let Shape::Nested(cycle) = self.shape {
+            // SAFETY: the layout outlives the convertor's use, and the caller vouches for the memory.
+            unsafe { (*cycle).copy::<PACK>(self.base, self.position, packed, len) };
             return self.shape;
         }
         if self.is_on_gpu() {

@@ -50,7 +50,7 @@ impl Blocks {
         }
     }
 
-    unsafe fn copy(self) {
+    pub(super) unsafe fn copy(self) {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
             // SAFETY: the CPU has AVX2, and the caller vouches for the memory.
@@ -129,6 +129,12 @@ impl Convertor {
             let Stretch { start, len, stride, count } = unsafe { (*layout).stretch(self.position) };
             let (start, len) = (self.base.wrapping_add(start), len.min(left));
             return Stretch { start, len, stride, count: count.min(left / len) };
+        }
+        if let Shape::Nested(cycle) = self.shape {
+            // SAFETY: the caller keeps the layout alive.
+            let Stretch { start, len, stride, count } =
+                unsafe { (*cycle).stretch(self.position, left) };
+            return Stretch { start: self.base.wrapping_offset(start), len, stride, count };
         }
         // SAFETY: the caller keeps the list alive, and the position is before the end.
         let entry = unsafe { self.find_entry(self.position) };
