@@ -15,7 +15,7 @@ ECOSYSTEM = $(TARGET)/ecosystem
 # The virtual environment of the Python tests and lints.
 VENV = $(TARGET)/python
 # The Python that is not a test, and so has its types checked.
-TYPED_PYTHON = $(wildcard bindings/python/byway bindings/python/_byway_torch compare/*.py examples/*.py) tools/test-cuda
+TYPED_PYTHON = $(wildcard bindings/python/backend bindings/python/byway bindings/python/_byway_torch compare/*.py examples/*.py) tools/test-cuda
 # The Python package, with the extension that the dev profile builds.
 DEV_PACKAGE = $(TARGET)/debug/python
 # The interpreter provides the extension's symbols, so that needs no libpython.
@@ -56,6 +56,13 @@ c:
 	cargo rustc --release --locked --package byway-c --crate-type cdylib,staticlib
 	bindings/c/install $(TARGET)/release $(TARGET)/release/c
 
+.PHONY: mpi
+
+mpi: build
+	cargo rustc --release --locked --package byway-mpi --crate-type cdylib
+	cargo rustc --release --locked --package byway-mpi-abi --crate-type cdylib
+	bindings/mpi/install $(TARGET)/release $(TARGET)/release/mpi
+
 .PHONY: cxx nixl test-nixl test-nixl-releases
 
 # Comes first, so that a system without apt learns of this before the long build.
@@ -69,8 +76,9 @@ nixl: cxx c
 
 # The shell gets the folder from its environment, so any name will do. It does not expand a `~` there.
 install: export INSTALL_ROOT = $(DESTDIR)$(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
-install: cxx ofi c nixl
+install: cxx ofi c mpi nixl
 	bindings/c/install $(TARGET)/release "$$INSTALL_ROOT"
+	bindings/mpi/install $(TARGET)/release "$$INSTALL_ROOT/lib/byway/mpi"
 	install -D $(BYWAY) "$$INSTALL_ROOT/bin/byway"
 	install -D -m 644 $(PROVIDER) "$$INSTALL_ROOT/lib/byway/libbyway-fi.so"
 	install -D -m 644 $(NIXL_PLUGIN) "$$INSTALL_ROOT/lib/byway/libplugin_BYWAY.so"
@@ -84,7 +92,8 @@ wheel:
 	@tools/install-packages $(BUILD_PACKAGES) python3
 	@tools/install-python $(TARGET)/maturin maturin==1.17.3
 	rm -f $(TARGET)/wheels/byway-*.whl
-	$(TARGET)/maturin/bin/maturin build --release --out $(TARGET)/wheels
+	$(TARGET)/maturin/bin/python bindings/python/backend/byway_build.py \
+		$(TARGET)/maturin/bin/maturin build --release --out $(TARGET)/wheels
 
 demo: build
 	$(BYWAY) bench --btl sm

@@ -26,6 +26,7 @@ mod handle;
 mod info;
 mod label;
 mod library;
+mod loader;
 mod processes;
 mod request;
 mod status;

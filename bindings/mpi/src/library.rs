@@ -49,6 +49,7 @@ impl Library {
         let is_first =
             PHASE.compare_exchange(UNBORN, JOINING, Ordering::Acquire, Ordering::Relaxed).is_ok();
         require!(is_first, MPI_ERR_OTHER, "MPI can be initialized only once");
+        crate::loader::check_interface()?;
         let (endpoint, world) =
             Job::join().map_err(|why| Error::new(MPI_ERR_OTHER, why))?.into_parts();
         let endpoint: Box<dyn Deref<Target = Endpoint>> = match thread_level {
@@ -134,11 +135,13 @@ impl Library {
     }
 }
 
-/// Ends the job.
+/// Ends the job, and never with the status of success.
 pub fn abort(code: c_int) -> ! {
-    // SAFETY: it flushes the program's streams and ends the process.
-    unsafe {
-        libc::fflush(std::ptr::null_mut());
-        libc::_exit(if code as u8 == 0 { 1 } else { code })
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
     }
+    // To flush every stream would wait for a thread that is reading one.
+    // SAFETY: it is the C library's own stream.
+    unsafe { libc::fflush(stdout) };
+    Job::abort((code as u8).max(1))
 }

@@ -1,4 +1,8 @@
-//! Runs the C cases on both libraries.
+//! Runs the C cases on both libraries, and uses an installation as a user does.
+
+mod compiling;
+mod launching;
+mod site;
 
 use std::process::{Command, Stdio};
 
