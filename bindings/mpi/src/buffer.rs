@@ -1,5 +1,6 @@
 //! A buffer of the program's: an address, a count and a datatype, as the core's convertor.
 
+use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 
 use byway_btl::Convertor;
@@ -8,6 +9,7 @@ use crate::abi::*;
 use crate::arguments::{Address, Count};
 use crate::datatype::{Datatype, Layout};
 use crate::error::{Result, require};
+use crate::gpu;
 use crate::handle::Ref;
 
 /// From this length, a regular buffer is worth a strided layout of its own, which a device can read in place. A shorter
@@ -30,14 +32,47 @@ unsafe impl Sync for Buffer {}
 impl Buffer {
     /// The convertor of a buffer that is one block of the host's memory. If this gives none, [`new`](Self::new) knows more.
     #[inline(always)]
-    pub fn plain(address: Address, Count(count): Count, datatype: &Datatype) -> Option<Convertor> {
+    pub fn plain(address: Address, count: Count, datatype: &Datatype) -> Option<Convertor> {
+        Self::dense(address, count, datatype).filter(|_| gpu::is_ruled_out())
+    }
+
+    #[inline(always)]
+    fn dense(address: Address, Count(count): Count, datatype: &Datatype) -> Option<Convertor> {
         let (start, len) = (address.get::<u8>(), datatype.dense_len(count)?);
         // This rules out null, and the addresses that have a meaning of their own.
         (start.addr() as isize > 2 || len == 0).then(|| Convertor::contiguous(start, len))
     }
 
     pub fn new(address: Address, count: Count, datatype: Ref<Datatype>) -> Result<Self> {
-        if let Some(convertor) = Self::plain(address, count, &datatype) {
+        let on_host = Self::on_host(address, count, datatype)?;
+        if gpu::is_ruled_out() {
+            return Ok(on_host);
+        }
+        Ok(Self::on_gpu(address, count, &datatype)?.unwrap_or(on_host))
+    }
+
+    /// There is none if the buffer is the host's.
+    #[cold]
+    fn on_gpu(address: Address, Count(count): Count, datatype: &Datatype) -> Result<Option<Self>> {
+        let (low, high) = datatype.reach(count)?;
+        let memory = slice_from_raw_parts_mut(address.offset(low).get(), high.abs_diff(low) as _);
+        // SAFETY: whoever starts an operation with the convertor answers for the memory.
+        let Some(whole) = (unsafe { gpu::adopt(memory) })? else { return Ok(None) };
+        let strided = match datatype.layout(count)? {
+            Layout::Strided(first, layout) => whole.strided(first.abs_diff(low) as _, &layout).ok(),
+            Layout::Irregular => None,
+        };
+        let buffer = strided.unwrap_or_else(|| {
+            let block =
+                |(offset, iov_len)| libc::iovec { iov_base: address.offset(offset).get(), iov_len };
+            // SAFETY: every block lies within the datatype's reach.
+            unsafe { whole.listed(&Vec::from_iter(datatype.blocks(count).map(block))) }
+        });
+        Ok(Some(Self { convertor: buffer.convertor(), description: Some(Arc::new(buffer)) }))
+    }
+
+    fn on_host(address: Address, count: Count, datatype: Ref<Datatype>) -> Result<Self> {
+        if let Some(convertor) = Self::dense(address, count, &datatype) {
             return Ok(Self { convertor, description: None });
         }
         require!(!address.is_in_place(), MPI_ERR_BUFFER, "MPI_IN_PLACE is not allowed here");

@@ -22,6 +22,7 @@ mod datatype;
 mod errhandler;
 mod error;
 mod exports;
+mod gpu;
 mod handle;
 mod info;
 mod label;

@@ -66,6 +66,8 @@ impl Library {
         unsafe {
             (*STATE.0.get()).write(State { worker, endpoint, world, thread_level, main_thread })
         };
+        // SAFETY: no call with a buffer may be made yet. Joining has loaded what libraries it needs.
+        unsafe { crate::gpu::watch() };
         PHASE.store(RUNNING, Ordering::Release);
         Ok(Self(()))
     }

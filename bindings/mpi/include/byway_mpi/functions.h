@@ -23,6 +23,14 @@ BYWAY_CALL(int, MPI_Query_thread, int *provided)
 BYWAY_CALL(double, MPI_Wtick, void)
 BYWAY_CALL(double, MPI_Wtime, void)
 
+/* MPICH's questions about GPUs. */
+#ifndef MPI_ABI
+BYWAY_CALL(int, MPIX_GPU_query_support, int gpu_type, int *is_supported)
+BYWAY_CALL(int, MPIX_Query_cuda_support, void)
+BYWAY_CALL(int, MPIX_Query_hip_support, void)
+BYWAY_CALL(int, MPIX_Query_ze_support, void)
+#endif
+
 /* Info objects. */
 BYWAY_CALL(int, MPI_Info_create, MPI_Info *info)
 BYWAY_CALL(int, MPI_Info_create_env, int argc, char *argv[], MPI_Info *info)
@@ -775,7 +783,6 @@ BYWAY_EXTENSION(MPIX_Comm_revoke)
 BYWAY_EXTENSION(MPIX_Comm_shrink)
 BYWAY_EXTENSION(MPIX_Comm_test_threadcomm)
 BYWAY_EXTENSION(MPIX_File_create_errhandler_x)
-BYWAY_EXTENSION(MPIX_GPU_query_support)
 BYWAY_EXTENSION(MPIX_Grequest_class_allocate)
 BYWAY_EXTENSION(MPIX_Grequest_class_create)
 BYWAY_EXTENSION(MPIX_Grequest_start)
@@ -785,9 +792,6 @@ BYWAY_EXTENSION(MPIX_Irecv_enqueue_c)
 BYWAY_EXTENSION(MPIX_Isend_enqueue)
 BYWAY_EXTENSION(MPIX_Isend_enqueue_c)
 BYWAY_EXTENSION(MPIX_Op_create_x)
-BYWAY_EXTENSION(MPIX_Query_cuda_support)
-BYWAY_EXTENSION(MPIX_Query_hip_support)
-BYWAY_EXTENSION(MPIX_Query_ze_support)
 BYWAY_EXTENSION(MPIX_Recv_enqueue)
 BYWAY_EXTENSION(MPIX_Recv_enqueue_c)
 BYWAY_EXTENSION(MPIX_Request_is_complete)

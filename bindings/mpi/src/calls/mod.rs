@@ -26,6 +26,11 @@ pub use self::exchanges::*;
 mod generalized;
 pub use self::generalized::*;
 
+#[cfg(not(standard_abi))]
+mod gpus;
+#[cfg(not(standard_abi))]
+pub use self::gpus::*;
+
 mod groups;
 pub use self::groups::*;
 
