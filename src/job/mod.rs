@@ -73,7 +73,7 @@ impl Job {
     /// Ends this process's job at once, on any thread, and whatever has become of the `Job`. No destructor
     /// or exit handler runs, so flush what must be seen.
     ///
-    /// The launcher kills every rank, and exits with `status`, except that `srun` reports the kill instead.
+    /// The launcher kills every rank, and exits with `status`, except that `srun --mpi=pmi2` reports the kill.
     /// With no launcher, or after [`close`](Self::close), only this process exits, and its peers find it dead.
     pub fn abort(status: u8) -> ! {
         store::abort(status);

@@ -1,4 +1,4 @@
-//! Byway as a libfabric provider. `docs/mpi.md` is the manual.
+//! Byway as a libfabric provider. `docs/libfabric.md` is the manual.
 //!
 //! An endpoint here is one of Byway's, and each call starts one of its core's operations. A domain owns
 //! all of its objects, and the `fid` that the application holds only names one. `calls` has
