@@ -118,6 +118,8 @@ pub fn entry_points<'a>(table: impl Iterator<Item = &'a str>) -> String {
         let name = function.name;
         let plain = name.strip_suffix("_c").or(name.strip_suffix("_x"));
         let plain = plain.filter(|it| arities.get(it) == Some(&function.parameters.len()));
+        // This one's types do not tell its function which form was called, and the datatype must remember that.
+        let plain = plain.filter(|&it| it != "MPI_Type_create_resized");
         let implementation = plain.unwrap_or(name).trim_start_matches("MPI_").to_lowercase();
         let (signature, body) = (function.signature(), function.body(&implementation));
         for prefix in ["", "P"] {

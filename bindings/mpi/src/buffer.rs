@@ -3,7 +3,7 @@
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 
-use byway_btl::Convertor;
+use byway_btl::{Convertor, Source};
 
 use crate::abi::*;
 use crate::arguments::{Address, Count};
@@ -95,9 +95,7 @@ impl Buffer {
 
     /// Memory of the library's own, which lasts as long as the result.
     pub fn scratch(len: usize) -> Result<Self> {
-        let mut bytes = Vec::<u8>::new();
-        let has_room = bytes.try_reserve_exact(len).is_ok();
-        require!(has_room, MPI_ERR_NO_MEM, "there is no memory for a copy of {len} bytes");
+        let mut bytes = room(len)?;
         let convertor = Convertor::contiguous(bytes.as_mut_ptr(), len);
         Ok(Self { convertor, description: Some(Arc::new(bytes)) })
     }
@@ -113,9 +111,34 @@ impl Buffer {
         Ok(unsafe { self.convertor.copy_in_order(from.convertor) }.map_err(byway::Error::from)?)
     }
 
+    /// Copies out as many of its bytes as fit in `to`.
+    pub fn read(&self, to: &mut [u8]) -> Result {
+        let convertor = Convertor::contiguous(to.as_mut_ptr(), to.len());
+        Self { convertor, description: None }.fill(self)
+    }
+
+    /// Fills as many of its bytes as `from` has.
+    pub fn write(&self, from: &[u8]) -> Result {
+        self.fill(&Self { convertor: Source::from(from).convertor(), description: None })
+    }
+
     /// A copy of its data, side by side in the host's memory.
     pub fn packed(&self) -> Result<Self> {
         let copy = Self::scratch(self.len())?;
         copy.fill(self).map(|()| copy)
     }
+}
+
+fn room(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let has_room = bytes.try_reserve_exact(len).is_ok();
+    require!(has_room, MPI_ERR_NO_MEM, "there is no memory for a copy of {len} bytes");
+    Ok(bytes)
+}
+
+/// So many zeros, if there is memory for them.
+pub fn zeroed(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = room(len)?;
+    bytes.resize(len, 0);
+    Ok(bytes)
 }

@@ -195,10 +195,15 @@ impl<'a, T: Object> Ref<'a, T> {
         self.handle()
     }
 
+    /// How many times the program may still free it.
+    pub fn loans(self) -> usize {
+        self.entry().lent.load(Ordering::Relaxed)
+    }
+
     /// Fails unless the program has a reference that it may free.
     pub fn check_lent(self) -> Result {
         let (class, noun) = (T::Handle::CLASS, T::Handle::NOUN);
-        match self.entry().lent.load(Ordering::Relaxed) {
+        match self.loans() {
             0 if is_predefined(self.handle()) => {
                 fail!(class, "a predefined {noun} cannot be freed")
             }

@@ -22,6 +22,7 @@ mod datatype;
 mod errhandler;
 mod error;
 mod exports;
+mod external32;
 mod gpu;
 mod handle;
 mod info;

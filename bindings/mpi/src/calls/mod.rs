@@ -14,6 +14,12 @@ pub use self::collectives::*;
 mod communicators;
 pub use self::communicators::*;
 
+mod constructors;
+pub use self::constructors::*;
+
+mod datatypes;
+pub use self::datatypes::*;
+
 mod environment;
 pub use self::environment::*;
 
@@ -37,6 +43,12 @@ pub use self::groups::*;
 mod info;
 pub use self::info::*;
 
+mod numbers;
+pub use self::numbers::*;
+
+mod packing;
+pub use self::packing::*;
+
 mod receives;
 pub use self::receives::*;
 
@@ -48,3 +60,6 @@ pub use self::sends::*;
 
 mod statuses;
 pub use self::statuses::*;
+
+mod subarrays;
+pub use self::subarrays::*;

@@ -160,7 +160,7 @@ named! {
     MPI_REAL16: Float(F128),
     #[cfg(not(standard_abi))] MPIX_C_FLOAT16: Float(F16),
     #[cfg(not(standard_abi))] MPIX_BFLOAT16: Float(BF16),
-    MPI_C_FLOAT_COMPLEX: Complex(F32),
+    MPI_C_COMPLEX: Complex(F32),
     MPI_C_DOUBLE_COMPLEX: Complex(F64),
     MPI_C_LONG_DOUBLE_COMPLEX: Complex(LONG_DOUBLE),
     MPI_CXX_FLOAT_COMPLEX: Complex(F32),

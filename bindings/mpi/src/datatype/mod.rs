@@ -3,6 +3,7 @@
 //! A datatype's `map` is compiled as it is made, to one of the core's nested layouts. That takes memory in proportion
 //! to the constructors' arguments, serves any count, and gives a strided layout whenever the blocks are regular.
 
+mod contents;
 mod element;
 mod map;
 mod signature;
@@ -13,12 +14,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use byway::Strided;
 use byway_btl::Nested;
 
-#[allow(unused_imports)]
+pub use self::contents::Contents;
 pub use self::element::{Element, Kind, Number, PAIRS};
 pub use self::map::{TypeMap, fitting, total};
+use self::signature::Signature;
 use crate::abi::*;
+use crate::attributes::Attributes;
 use crate::error::{Result, require};
-use crate::handle::{Object, table};
+use crate::handle::{Kept, Object, table};
+use crate::label::Label;
 
 pub struct Datatype {
     /// The bytes of data in one.
@@ -28,6 +32,9 @@ pub struct Datatype {
     map: TypeMap,
     /// The layout of two, which can be continued for any count.
     series: Arc<Nested>,
+    pub contents: Contents,
+    pub label: Label,
+    pub attributes: Attributes<MPI_Datatype>,
 }
 
 /// Where the bytes of some number of a datatype lie.
@@ -43,25 +50,51 @@ impl Object for Datatype {
     table!(Datatype);
 
     fn predefined(handle: MPI_Datatype) -> Option<Self> {
-        let (map, _name) = match handle {
+        let (map, name) = match handle {
             #[cfg(not(standard_abi))]
             MPI_LB => (TypeMap::marker(true), "MPI_LB"),
             #[cfg(not(standard_abi))]
             MPI_UB => (TypeMap::marker(false), "MPI_UB"),
             _ => Element::named(handle).and_then(|(it, name)| Some((TypeMap::of(it)?, name)))?,
         };
-        let datatype = Self::new(map);
+        let datatype = Self::new(map, Contents::new(MPI_COMBINER_NAMED, false, &[]), name);
         datatype.commit();
         Some(datatype)
     }
 }
 
 impl Datatype {
-    fn new(map: TypeMap) -> Self {
+    fn new(map: TypeMap, contents: Contents, name: &str) -> Self {
         // If two would overflow, then no count above 1 gets as far as the layout.
         let two = map.layout.repeated(2, map.bounds.extent() as isize);
         let series = two.unwrap_or_else(|_| map.layout.clone()).into();
-        Self { size: map.size, dense_below: 0.into(), map, series }
+        let (label, attributes) = (Label::new(name), Attributes::default());
+        Self { size: map.size, dense_below: 0.into(), map, series, contents, label, attributes }
+    }
+
+    /// A new one, which the program has not been lent.
+    pub fn kept(map: TypeMap, contents: Contents) -> Result<Kept<Self>> {
+        Kept::new(Self::new(map, contents, ""))
+    }
+
+    /// Gives the program a new one. Its map is missing if that has overflowed.
+    pub fn derive(map: Option<TypeMap>, contents: Contents) -> Result<MPI_Datatype> {
+        Ok(Self::kept(fitting(map)?, contents)?.lend())
+    }
+
+    pub fn map(&self) -> &TypeMap {
+        &self.map
+    }
+
+    /// The map of `count` of these, unless that overflows. It allocates nothing.
+    pub fn copies(&self, count: usize) -> Option<TypeMap> {
+        let layout = if count == 1 { &self.map.layout } else { &self.series };
+        self.map.repeated_as(count, self.extent(), layout.continued(self.size.checked_mul(count)?))
+    }
+
+    /// It has none if it holds no data.
+    pub fn signature(&self) -> Option<&Signature> {
+        self.map.signature.as_ref().filter(|_| self.size > 0)
     }
 
     pub fn commit(&self) {
