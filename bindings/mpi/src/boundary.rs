@@ -9,6 +9,7 @@ use crate::codes;
 use crate::comm::Comm;
 use crate::errhandler::{Errhandler, ErrhandlerSlot};
 use crate::error::{Error, Result, Subject};
+use crate::file::{self, File};
 use crate::handle::{Kept, Ref, lock};
 use crate::library::{self, Library};
 
@@ -41,7 +42,11 @@ static FINAL: Mutex<Option<Recipient>> = Mutex::new(None);
 fn slot(subject: Subject) -> Option<ErrhandlerSlot> {
     match subject {
         Subject::Comm(handle) => Some(Ref::<Comm>::find(handle)?.errhandler.clone()),
-        Subject::None | Subject::Win(_) | Subject::File(_) => None,
+        Subject::File(handle) => {
+            let own = Ref::<File>::find(handle).map(|it| it.errhandler.clone());
+            own.or_else(|| Library::get().ok().map(|_| file::DEFAULT_ERRHANDLER.clone()))
+        }
+        Subject::None | Subject::Win(_) => None,
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock};
 use crate::abi::*;
 use crate::arguments::Out;
 use crate::error::{Result, Subject, require};
-use crate::handle::{Kept, Object, Ref, is_predefined, lock, table};
+use crate::handle::{Kept, Object, Ref, lock, table};
 
 /// With this, MPICH's C++ library has calls return their codes, which it then throws.
 #[cfg(not(standard_abi))]
@@ -83,6 +83,11 @@ impl Clone for ErrhandlerSlot {
 }
 
 impl ErrhandlerSlot {
+    /// One that has `MPI_ERRORS_RETURN`.
+    pub fn returning() -> Self {
+        Self(Ref::find(MPI_ERRORS_RETURN).map(Ref::keep).into())
+    }
+
     pub fn was_set(&self) -> bool {
         lock(&self.0).is_some()
     }
@@ -95,8 +100,7 @@ impl ErrhandlerSlot {
 
     /// Gives the program a reference to the handler.
     pub fn get(&self, to: Out<MPI_Errhandler>) -> Result {
-        let handler = self.handler();
-        to.give(if is_predefined(handler.handle()) { handler.handle() } else { handler.lend() })
+        to.give(self.handler().share())
     }
 
     /// Sets the handler of an object whose handles are `H`.

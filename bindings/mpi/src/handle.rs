@@ -270,6 +270,11 @@ impl<T: Object> Kept<T> {
     pub fn lend(&self) -> T::Handle {
         self.as_ref().lend()
     }
+
+    /// The same, but that a predefined object is not the program's to free.
+    pub fn share(&self) -> T::Handle {
+        if is_predefined(self.handle()) { self.handle() } else { self.lend() }
+    }
 }
 
 impl<T: Object> Clone for Kept<T> {

@@ -23,6 +23,7 @@ mod errhandler;
 mod error;
 mod exports;
 mod external32;
+mod file;
 mod gpu;
 mod handle;
 mod info;

@@ -7,6 +7,7 @@ use crate::arguments::{Out, TextOut, Unused};
 use crate::boundary;
 use crate::comm::Comm;
 use crate::error::{Error, Result, require};
+use crate::file::File;
 use crate::handle::{Object, Ref};
 use crate::library::{self, Library};
 use crate::{collective, task};
@@ -41,6 +42,7 @@ pub fn finalize() -> Result {
     // Until every rank is here, another may still need this one's windows, tasks and buffered messages.
     let met = task::block_on(library, collective::barrier(library, library.world()));
     Comm::table().abolish();
+    File::table().abolish();
     // SAFETY: no object that holds a copy can be found any more, and MPI forbids other threads to be in a call.
     let closed = unsafe { library.finalize() };
     deleted.into_iter().collect::<Result>().and(met).and(closed)

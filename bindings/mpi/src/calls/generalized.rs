@@ -1,5 +1,7 @@
 //! Generalized requests, whose work the program does itself.
 
+use std::ffi::{c_int, c_void};
+use std::mem::transmute_copy;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -16,6 +18,41 @@ struct Generalized {
     cancel: Option<Callback<MPI_Grequest_cancel_function>>,
     state: Address,
     is_complete: AtomicBool,
+    is_fortran: AtomicBool,
+}
+
+/// Fortran's functions are passed only pointers, and leave their code behind the last.
+type Subroutine = unsafe extern "C" fn(*mut c_void, *mut c_int);
+type SubroutineWithArgument = unsafe extern "C" fn(*mut c_void, *mut c_void, *mut c_int);
+
+impl Generalized {
+    /// Runs one of the program's functions, if it has given it. Fortran's is passed the state and any `argument`.
+    ///
+    /// # Safety
+    /// `in_c` must be sound if the function is C's, and `argument` must be what Fortran's expects.
+    unsafe fn call<F: Copy>(
+        &self,
+        (function, name): (Option<Callback<F>>, &str),
+        argument: Option<*mut c_void>,
+        in_c: impl FnOnce(F) -> c_int,
+    ) -> Result {
+        let Some(Callback(function)) = function else { return Ok(()) };
+        if !self.is_fortran.load(Ordering::Relaxed) {
+            return Error::check_callback(in_c(function), name);
+        }
+        let mut code = MPI_SUCCESS;
+        let (state, last) = (self.state.get(), &raw mut code);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match argument {
+                Some(argument) => {
+                    transmute_copy::<F, SubroutineWithArgument>(&function)(state, argument, last)
+                }
+                None => transmute_copy::<F, Subroutine>(&function)(state, last),
+            }
+        }
+        Error::check_callback(code, name)
+    }
 }
 
 impl Custom for Generalized {
@@ -26,26 +63,32 @@ impl Custom for Generalized {
     fn outcome(&self) -> Outcome {
         let mut status = MPI_Status::default();
         Status::EMPTY.store(&mut status);
-        // SAFETY: the program has given the function for this, with this state.
-        let code =
-            self.query.map_or(MPI_SUCCESS, |it| unsafe { it.0(self.state.get(), &mut status) });
-        Outcome { status: Status::load(&status), result: Error::check_callback(code, "query") }
+        let (state, to) = (self.state.get(), &raw mut status);
+        // SAFETY: the program has given the function for this, with this state. Fortran's status is laid out as C's.
+        let result =
+            unsafe { self.call((self.query, "query"), Some(to.cast()), |it| it(state, to)) };
+        Outcome { status: Status::load(&status), result }
     }
 
     fn cancel(&self) -> Result {
-        let is_complete = self.is_complete.load(Ordering::Acquire).into();
+        let (state, mut flag) =
+            (self.state.get(), c_int::from(self.is_complete.load(Ordering::Acquire)));
         // SAFETY: as above.
-        let code =
-            self.cancel.map_or(MPI_SUCCESS, |it| unsafe { it.0(self.state.get(), is_complete) });
-        Error::check_callback(code, "cancel")
+        unsafe {
+            self.call((self.cancel, "cancel"), Some((&raw mut flag).cast()), move |it| {
+                it(state, flag)
+            })
+        }
     }
 
     fn release(&self) -> Result {
         // SAFETY: as above.
-        Error::check_callback(
-            self.free.map_or(MPI_SUCCESS, |it| unsafe { it.0(self.state.get()) }),
-            "free",
-        )
+        unsafe { self.call((self.free, "free"), None, |it| it(self.state.get())) }
+    }
+
+    #[cfg(not(standard_abi))]
+    fn declare_fortran(&self) {
+        self.is_fortran.store(true, Ordering::Relaxed);
     }
 
     fn declare_complete(&self) -> bool {
@@ -60,7 +103,14 @@ pub fn grequest_start(
     state: Address,
     request: Out<MPI_Request>,
 ) -> Result {
-    let work = Generalized { query, free, cancel, state, is_complete: false.into() };
+    let work = Generalized {
+        query,
+        free,
+        cancel,
+        state,
+        is_complete: false.into(),
+        is_fortran: false.into(),
+    };
     request.give(Active::custom(Arc::new(work)).request(Library::get()?, Subject::None)?)
 }
 

@@ -29,6 +29,15 @@ pub use self::errors::*;
 mod exchanges;
 pub use self::exchanges::*;
 
+mod file_access;
+pub use self::file_access::*;
+
+mod files;
+pub use self::files::*;
+
+mod fortran;
+pub use self::fortran::*;
+
 mod generalized;
 pub use self::generalized::*;
 
@@ -48,6 +57,11 @@ pub use self::numbers::*;
 
 mod packing;
 pub use self::packing::*;
+
+#[cfg(not(standard_abi))]
+mod mpich;
+#[cfg(not(standard_abi))]
+pub use self::mpich::*;
 
 mod receives;
 pub use self::receives::*;

@@ -55,6 +55,10 @@ pub trait Custom: Send + Sync {
     fn declare_complete(&self) -> bool {
         false
     }
+
+    /// Tells a generalized request that its functions are Fortran's.
+    #[cfg(not(standard_abi))]
+    fn declare_fortran(&self) {}
 }
 
 impl Custom for Outcome {
@@ -239,6 +243,12 @@ pub fn declare_complete(library: Library, handle: MPI_Request) -> Result {
     require!(was_pending, MPI_ERR_REQUEST, "the request is not a generalized one that is pending");
     library.worker().with(|core| core.note_activity())?;
     task::test(library, |_| Some(())).map(drop)
+}
+
+#[cfg(not(standard_abi))]
+pub fn declare_fortran(library: Library, handle: MPI_Request) -> Result {
+    inspect(library, handle)?.1.custom.inspect(|it| it.declare_fortran());
+    Ok(())
 }
 
 /// Gives up a request. Its work runs on.
