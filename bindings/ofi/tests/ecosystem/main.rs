@@ -4,15 +4,8 @@
 #[path = "../rig/mod.rs"]
 mod rig;
 
-use std::path::{Path, PathBuf};
-
-use rig::Bench;
-
-fn installed(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("ecosystem").join(name);
-    assert!(path.exists(), "run `make test-ecosystem`");
-    path
-}
+use rig::ON_THE_PROVIDER;
+use rig::bench::{Bench, installed};
 
 struct Mpi {
     name: &'static str,
@@ -25,7 +18,7 @@ const MPICH: Mpi = Mpi { name: "mpich", launcher: "mpiexec -launcher fork -hosts
 
 impl Mpi {
     fn bench(&self) -> Bench {
-        Bench::new(installed("byway"), installed(self.name))
+        Bench::new(installed("byway"), installed(self.name), ON_THE_PROVIDER)
     }
 
     fn runs_a_program(&self) {
@@ -42,19 +35,12 @@ impl Mpi {
         let (mpi4py, launcher) = (installed("mpi4py"), self.launcher);
         let script = format!(
             r#"cd '{}/test'; export LD_LIBRARY_PATH="$MPI/lib"
-            {launcher} 2 ../bin/python main.py --quiet $(ls {files} | sed 's/\.py$//')"#,
+            {launcher} 2 ../bin/python main.py --quiet --no-numpy $(ls {files} | sed 's/\.py$//')"#,
             mpi4py.display()
         );
         let output = self.bench().run("sm", &script);
-        let counts =
-            output.0.split("Ran ").skip(1).filter_map(|rest| rest.split(' ').next()?.parse().ok());
-        assert_eq!(counts.filter(|&count: &usize| count >= at_least).count(), 2, "{}", output.0);
+        output.assert_mpi4py_ran(2, at_least);
         output.assert_carried("sm", 2, 1000);
-        output
-            .0
-            .lines()
-            .filter(|line| line.starts_with(['R', 'O']))
-            .for_each(|it| println!("{it}"));
     }
 }
 

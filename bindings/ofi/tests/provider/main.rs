@@ -4,16 +4,16 @@
 mod rig;
 
 use std::fs;
-use std::process::Command;
-use std::sync::{Mutex, PoisonError};
 
-use rig::{Bench, Output};
+use rig::ON_THE_PROVIDER;
+use rig::bench::{Bench, Output};
 
 const MPIRUN: &str = "mpirun --oversubscribe --bind-to none -n";
 
 /// A bench that has this build of Byway installed.
 fn bench() -> Bench {
-    let (bench, test) = (Bench::new("byway", "/usr"), std::env::current_exe().unwrap());
+    let bench = Bench::new("byway", "/usr", ON_THE_PROVIDER);
+    let test = std::env::current_exe().unwrap();
     let built = [
         (test.with_file_name("../byway"), "byway/bin/byway"),
         (test.with_file_name("libbyway_provider.so"), "byway/lib/byway/libbyway-fi.so"),
@@ -57,11 +57,7 @@ fn an_mpi_program_runs_on_the_transport_that_is_chosen() {
 #[test]
 fn netpipe_finds_every_size_intact() {
     let output = bench().run("sm", &format!("{MPIRUN} 2 NPopenmpi -i -n 20 -u 2000000 -o sizes"));
-    let Output(text) = &output;
-    assert!(
-        text.matches("Integrity check passed").count() > 30 && !text.contains("failed"),
-        "{text}"
-    );
+    output.assert_netpipe_passed(31);
     output.assert_carried("sm", 2, 100 << 20);
 }
 
@@ -88,7 +84,6 @@ fn hpc_challenge_succeeds_on_two_and_four_ranks() {
 
 /// Guests have no ssh, so `mpirun` leaves its command for the other in their shared folder.
 const IN_GUESTS: &str = r#"
-    cd "$TESTBED_OUT"
     if [ "$BYWAY_RANK" = 0 ]; then
         trap 'touch over' EXIT
         mpirun --host node0,node1 --mca plm_rsh_agent "$PWD/agent" --mca oob_tcp_if_include eth0 \
@@ -100,16 +95,11 @@ const IN_GUESTS: &str = r#"
     fi"#;
 
 fn between_guests(network: &str) -> Output {
-    // Each guest wants a core.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let bench = bench();
     bench.build_traffic();
     let agent = r#"#!/bin/sh\nshift; echo "$@" > draft; mv draft command\n"#;
     bench.run("", &format!("printf '{agent}' > agent; chmod +x agent"));
-    let mut testbed = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../testbed/run"));
-    testbed.args(["--net", network, "--timeout", "400", "--out"]).arg(bench.folder.path());
-    Output::of(testbed.args(["--", "sh", "-c", &bench.script(IN_GUESTS)]))
+    bench.run_in_guests(network, IN_GUESTS)
 }
 
 #[test]
