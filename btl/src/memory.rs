@@ -3,8 +3,10 @@
 //! The file is sealed against shrinking, so no peer can make an access to it fault.
 
 use std::ffi::c_void;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::ptr::{self, NonNull};
 
 use byway_process::descriptor;
@@ -107,6 +109,23 @@ impl SharedMemory {
         }
         // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
         Self::mapped(unsafe { mmap(ptr::null_mut(), len, ACCESS, MapFlags::SHARED, file, 0) }, len)
+    }
+
+    /// Opens and maps the whole of a file that a process has open, if it has this device and inode.
+    pub fn open(process: u32, fd: u32, identity: [u64; 2]) -> Result<(Self, OwnedFd), Error> {
+        let check = |found: io::Result<fs::Metadata>| {
+            let found = found.during("find a peer's shared memory")?;
+            if [found.dev(), found.ino()] != identity {
+                return Err(Error::Unreachable("the peer's shared memory is gone".into()));
+            }
+            Ok(found.len() as usize)
+        };
+        // Checked before opening as well, since to open some other file could have effects.
+        let path = format!("/proc/{process}/fd/{fd}");
+        check(fs::metadata(&path))?;
+        let file = descriptor(|| File::options().read(true).write(true).open(path));
+        let file = file.during("open a peer's shared memory")?;
+        Ok((Self::map(&file, check(file.metadata())?)?, file.into()))
     }
 
     fn mapped(base: rustix::io::Result<*mut c_void>, len: usize) -> Result<Self, Error> {

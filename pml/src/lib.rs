@@ -53,11 +53,13 @@ pub use channel::{CREDIT_RANGE, Settings};
 pub use coll::{Buffers, Collective, CollectiveKind, Group, Parts, Rank, job_group};
 pub use engine::Core;
 pub use half::{bf16, f16};
-pub use mem::{Combination, Combiner, ElementType, Locatable, Located, Number, Op, Reduction};
+pub use mem::{
+    Combination, Combiner, CustomReductions, ElementType, Locatable, Located, Number, Op, Reduction,
+};
 pub use op::{BySlot, Loan, Started};
 pub use rma::{
-    Access, Action, Atomics, AttachmentId, Direction, LockKind, Memory, PageIndex, PagedAccess,
-    Pages, Paging, Signal,
+    Access, Action, Arena, ArenaName, Atomics, AttachmentId, Direction, LockKind, Memory,
+    PageIndex, PagedAccess, Pages, Paging, Signal,
 };
 pub use tag::{Mode, UnexpectedMessage};
 pub use types::{

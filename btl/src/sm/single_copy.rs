@@ -4,9 +4,7 @@
 //! The kernel checks no key, so a copy is made under the target's [`CopyGuard`], which lets the
 //! target revoke a peer's access before it frees memory.
 
-use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
@@ -202,22 +200,10 @@ impl PeerProcess {
     /// Maps the file behind one of the peer's segments.
     pub fn map(&self, segment: SmSegment) -> Result<SharedMemory, Error> {
         let key = segment.key();
-        let Some(pid) = self.pid.filter(|_| key.inode != 0) else {
+        let Some((pid, (identity, _))) = self.id().zip(key.place()) else {
             return Err(Error::Unsupported("mapping"));
         };
-        let check = |found: io::Result<fs::Metadata>| {
-            let found = found.during("find a peer's shared memory")?;
-            if (found.dev(), found.ino()) != (key.device.get(), key.inode.get()) {
-                return Err(Error::Unreachable("the peer's shared memory is gone".into()));
-            }
-            Ok(found.len() as usize)
-        };
-        // Checked before opening as well, since to open some other file could have effects.
-        let path = format!("/proc/{}/fd/{}", pid.as_raw_pid(), key.fd);
-        check(fs::metadata(&path))?;
-        let file = byway_process::descriptor(|| File::options().read(true).write(true).open(path));
-        let file = file.during("open a peer's shared memory")?;
-        SharedMemory::map(&file, check(file.metadata())?)
+        SharedMemory::open(pid, key.fd.get(), identity).map(|(mapping, _)| mapping)
     }
 }
 

@@ -188,6 +188,7 @@ impl Layers {
                 origin.hear_answer((base, transfers), (peer, op), body)?
             }
             Body::Attach { .. }
+            | Body::AttachCovering { .. }
             | Body::Detach { .. }
             | Body::Put { .. }
             | Body::Get { .. }

@@ -154,6 +154,7 @@ impl Side {
             Body::Withdrawn { send: op },
             Body::Applied { cost: len },
             Body::Attach { op: ours, key },
+            Body::AttachCovering { op: ours, key, offset: len },
             Body::Attached { op },
             Body::Reply { op },
             Body::Room { op, sink: ours },

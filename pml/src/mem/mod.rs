@@ -18,5 +18,5 @@ pub use handle::MemoryHandle;
 pub use kernels::Combination;
 pub use number::{Number, Op};
 pub use pool::Pool;
-pub use reduce::Reduction;
+pub use reduce::{CustomReductions, Reduction};
 pub use registry::{CHUNK, Registry, warn_of_staging};

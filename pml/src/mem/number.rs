@@ -234,6 +234,7 @@ macro_rules! define {
             pub(super) const ALL: &[Self] = &[$(Self::$kind),*];
 
             /// The bytes in a number.
+            #[inline]
             pub(super) fn size(self) -> usize {
                 match self { $(Self::$kind => size_of::<$type>()),* }
             }

@@ -10,12 +10,34 @@ use super::number::{Kind, Number, Op, numbers};
 use crate::types::{Result, Rights};
 use crate::wire::ReductionWords;
 
+/// On the wire, this is added to the code of a reduction that is [unaligned](Reduction::unaligned).
+const UNALIGNED: u8 = 0x80;
+/// The code on the wire of a custom reduction, whose own code is the scalar.
+const CUSTOM: u8 = 0xff;
+/// The bytes of elements that are gathered at a time.
+const GATHERED: usize = 2048;
+
+/// A front end's own operations and types for accumulates, each of which it names by a code. A window's
+/// [owner](crate::Memory::with_reductions) and its origins must have the same.
+#[derive(Debug)]
+pub struct CustomReductions {
+    /// The bytes in an element, which are at most 255, if there is such a code. The code may be a peer's.
+    pub element: fn(code: u64) -> Option<usize>,
+    /// Combines packed operands into as many packed values, none of which need be aligned. It runs under the window's
+    /// mutex, on any thread, and must not panic.
+    pub combine: fn(code: u64, values: &mut [u8], operands: &[u8]),
+}
+
 /// An operation and the type that it works on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub struct Reduction {
     kind: Kind,
     code: u8,
+    element: u8,
+    /// Its elements may lie anywhere, and span blocks, since they are gathered before they are combined.
+    is_unaligned: bool,
     scalar: u64,
+    custom: Option<&'static CustomReductions>,
 }
 
 impl Reduction {
@@ -26,14 +48,83 @@ impl Reduction {
 
     /// The bytes in an element.
     pub fn element(self) -> usize {
-        self.kind.size()
+        self.element.into()
+    }
+
+    /// What the offset and the length of each of its blocks must be a multiple of.
+    pub(crate) fn alignment(self) -> usize {
+        if self.is_unaligned { 1 } else { self.element() }
+    }
+
+    /// The most bytes of whole elements that fit in `len`.
+    #[inline(always)]
+    pub(crate) fn whole(self, len: usize) -> usize {
+        if self.is_unaligned { len - len % self.element() } else { len & !(self.element() - 1) }
+    }
+
+    /// The same, for elements at any offset of a window. It is slower, and a NIC's atomics cannot do it.
+    pub fn unaligned(self) -> Self {
+        Self { is_unaligned: true, ..self }
+    }
+
+    pub(crate) fn is_unaligned(self) -> bool {
+        self.is_unaligned
+    }
+
+    /// The one of a set that has this code, if there is one. It is [unaligned](Self::unaligned).
+    pub fn custom(set: &'static CustomReductions, code: u64) -> Option<Self> {
+        let element = (set.element)(code)?.try_into().ok().filter(|&it| it > 0)?;
+        Some(Self { element, custom: Some(set), ..Self::new(Kind::U8, 0, code).unaligned() })
+    }
+
+    #[inline]
+    fn new(kind: Kind, code: u8, scalar: u64) -> Self {
+        Self { kind, code, element: kind.size() as u8, is_unaligned: false, scalar, custom: None }
     }
 
     /// Combines each element of `to` with its match in `from`.
     ///
     /// # Safety
-    /// `to` must be writable and `from` readable, and their blocks whole elements.
+    /// `to` must be writable and `from` readable. Each must be whole elements, in blocks that are
+    /// [aligned](Self::alignment).
+    #[inline]
     pub(crate) unsafe fn apply(self, to: Convertor, from: Convertor) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if self.is_unaligned {
+                self.apply_gathered(to, from)
+            } else {
+                self.apply_in_place(to, from)
+            }
+        }
+    }
+
+    /// It stores nothing where nothing changes, as in a read.
+    #[cold]
+    unsafe fn apply_gathered(self, mut to: Convertor, mut from: Convertor) {
+        let [mut old, mut new, mut operands] = [[0_u8; GATHERED]; 3];
+        let run = |bytes: &mut [u8]| Convertor::contiguous(bytes.as_mut_ptr(), bytes.len());
+        while to.remaining() > 0 {
+            let len = to.remaining().min(self.whole(GATHERED));
+            let (old, new, operands) = (&mut old[..len], &mut new[..len], &mut operands[..len]);
+            // SAFETY: the caller vouches for `len` more bytes on each side, which are whole elements.
+            unsafe {
+                let mut place = to.slice(0, len);
+                to.pack(old.as_mut_ptr(), len);
+                from.pack(operands.as_mut_ptr(), len);
+                new.copy_from_slice(old);
+                match self.custom {
+                    Some(set) => (set.combine)(self.scalar, new, operands),
+                    None => self.apply_in_place(run(new), run(operands)),
+                }
+                if new != old {
+                    place.unpack(new);
+                }
+            }
+        }
+    }
+
+    unsafe fn apply_in_place(self, to: Convertor, from: Convertor) {
         macro_rules! by_kind {
             ($($kind:ident: $type:ty, $bits:ty, $family:ident $(($($details:tt)*))?;)*) => {
                 match self.kind {
@@ -50,7 +141,7 @@ impl Reduction {
         op.check()?;
         let scalar =
             if let Op::ScaledSum(it) | Op::ReplaceIf(it) = op { it } else { T::new_zeroed() };
-        Ok(Self { kind: T::KIND, code: op.code(), scalar: scalar.to_word() })
+        Ok(Self::new(T::KIND, op.code(), scalar.to_word()))
     }
 
     fn op<T: Number>(self) -> Op<T> {
@@ -58,16 +149,24 @@ impl Reduction {
     }
 
     pub(crate) fn describe(self) -> ReductionWords {
-        ReductionWords { kind: self.kind as u8, code: self.code, scalar: self.scalar.to_le_bytes() }
+        let code = match self.custom {
+            Some(_) => CUSTOM,
+            None => self.code | if self.is_unaligned { UNALIGNED } else { 0 },
+        };
+        ReductionWords { kind: self.kind as u8, code, scalar: self.scalar.to_le_bytes() }
     }
 
-    pub(crate) fn read(ReductionWords { kind, code, scalar }: ReductionWords) -> Option<Self> {
+    pub(crate) fn read(
+        ReductionWords { kind, code, scalar }: ReductionWords,
+        custom: Option<&'static CustomReductions>,
+    ) -> Option<Self> {
+        let scalar = u64::from_le_bytes(scalar);
+        if code == CUSTOM {
+            return Self::custom(custom?, scalar);
+        }
+        let (code, is_unaligned) = (code & !UNALIGNED, code >= UNALIGNED);
         Op::all(()).get(usize::from(code))?;
-        Some(Self {
-            kind: *Kind::ALL.get(usize::from(kind))?,
-            code,
-            scalar: u64::from_le_bytes(scalar),
-        })
+        Some(Self { is_unaligned, ..Self::new(*Kind::ALL.get(usize::from(kind))?, code, scalar) })
     }
 
     /// The one atomic by which a NIC does this to a 64-bit word, if there is one.
@@ -186,10 +285,31 @@ mod tests {
         check(|it| half::bf16::from_f32(f32::from(it) / 3.0));
     }
 
+    #[test]
+    fn a_custom_reduction_gets_whole_elements_from_any_blocks_and_needs_its_set_at_the_owner() {
+        static REVERSING: CustomReductions = CustomReductions {
+            element: |code| (code == 7).then_some(3),
+            combine: |_, values, operands| {
+                values.copy_from_slice(operands);
+                values.chunks_mut(3).for_each(<[u8]>::reverse);
+            },
+        };
+        assert!(Reduction::custom(&REVERSING, 8).is_none());
+        let words = Reduction::custom(&REVERSING, 7).unwrap().describe();
+        assert!(Reduction::read(words, None).is_none());
+        let (mut window, mut operands) = (vec![0_u8; 6000], [1_u8, 2, 3].repeat(1000));
+        let every_other = byway_btl::Strided::of::<u8>(1, &[(3000, 2)]).unwrap();
+        let to = Convertor::strided(window.as_mut_ptr(), &every_other);
+        let from = Convertor::contiguous(operands.as_mut_ptr(), 3000);
+        // SAFETY: each side is 1,000 elements within its vector.
+        unsafe { Reduction::read(words, Some(&REVERSING)).unwrap().apply(to, from) };
+        assert_eq!(window, [3, 0, 2, 0, 1, 0].repeat(1000));
+    }
+
     fn check<T: Number + std::fmt::Debug>(number: fn(i16) -> T) {
         for op in Op::all(number(-3)).into_iter().filter(|op| op.check().is_ok()) {
             assert_eq!(
-                Reduction::read(Reduction::of(op).unwrap().describe()).unwrap().op::<T>(),
+                Reduction::read(Reduction::of(op).unwrap().describe(), None).unwrap().op::<T>(),
                 op
             );
             let operands: Vec<T> = (0..70).map(|i| number(i * 7 - 200)).collect();

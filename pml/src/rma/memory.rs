@@ -3,16 +3,17 @@
 //! Peers may write it at any time, so it is reached only through raw pointers and racy accesses.
 
 use std::any::Any;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use byway_btl::gpu::{GpuBuffer, GpuRef};
 use byway_btl::{Convertor, Placement, SharedMemory, Source, Target};
 use byway_process::racy::{load, store};
 
-use super::NOT_ON_GPU;
 use super::mutex::{Control, Process, insist};
-use crate::mem::{Number, Op, Reduction};
+use super::{Arena, NOT_ON_GPU};
+use crate::mem::{CustomReductions, Number, Op, Reduction};
 use crate::sync::barrier;
 use crate::types::{Error, KeyId, Result, Rights};
 use crate::wire::pages::Blocks;
@@ -81,7 +82,7 @@ impl View {
     ///
     /// # Safety
     /// The view must be alive, and `to` a checked place in it. All three must be equally long, and
-    /// their blocks whole elements.
+    /// laid out as the reduction needs.
     pub unsafe fn try_accumulate(
         self,
         to: Convertor,
@@ -120,8 +121,7 @@ impl View {
 }
 
 enum Backing {
-    /// The bytes and then the control block, and the file by which local peers may map them.
-    Shared(#[expect(dead_code, reason = "it is only dropped")] SharedMemory, Option<OwnedFd>),
+    Shared(Arc<Arena>),
     /// Someone's bytes, with what owns them, and a control block apart.
     Private(Box<dyn Any + Send + Sync>, #[expect(dead_code, reason = "only dropped")] SharedMemory),
 }
@@ -136,20 +136,36 @@ pub struct Memory {
     backing: Backing,
     /// If there is one, the view's base is a GPU's address.
     gpu_buffer: Option<GpuBuffer>,
+    pub(super) reductions: Option<&'static CustomReductions>,
+    pub(super) may_be_unregistered: bool,
+    pub(super) is_searchable: bool,
 }
 
 impl Memory {
     /// Makes `len` zeroed bytes that local peers can map.
     pub fn allocate(len: usize, placement: Placement, atomics: Atomics) -> Result<Self> {
-        let control = len.checked_next_multiple_of(align_of::<Control>()).unwrap_or(usize::MAX);
-        let size = control.saturating_add(size_of::<Control>());
-        let (mapping, file) = SharedMemory::allocate("byway-window", size, placement)?;
-        let base = mapping.as_ptr().cast::<u8>();
-        let (control, backing) = (base.wrapping_add(control), Backing::Shared(mapping, file));
-        // SAFETY: the fresh mapping holds both parts.
-        unsafe {
-            Self::new(std::ptr::slice_from_raw_parts_mut(base, len), control, backing, atomics)
-        }
+        Self::within(Arena::allocate(len, 1, placement)?.into(), 0, atomics)
+    }
+
+    /// A window over all of an arena, whose atomics take the mutex of this index. Its locks are its own.
+    pub fn within(arena: Arc<Arena>, mutex: usize, atomics: Atomics) -> Result<Self> {
+        // SAFETY: the arena holds both parts.
+        unsafe { Self::new(arena.bytes(), arena.mutex(mutex)?, Backing::Shared(arena), atomics) }
+    }
+
+    /// Lets accumulates on it use these reductions too.
+    pub fn with_reductions(self, reductions: &'static CustomReductions) -> Self {
+        Self { reductions: Some(reductions), ..self }
+    }
+
+    /// Has a key that cannot be registered go without RDMA, and warn, where it would fail.
+    pub fn registered_if_possible(self) -> Self {
+        Self { may_be_unregistered: true, ..self }
+    }
+
+    /// Lets whoever has attached one of its keys [attach](crate::Core::attach_covering) any other, by an offset.
+    pub fn searchable(self) -> Self {
+        Self { is_searchable: true, ..self }
     }
 
     /// Takes over bytes that exist already, and `owner`, which [`take_owner`](Self::take_owner)
@@ -221,8 +237,17 @@ impl Memory {
         let view = View { base: bytes.cast(), control: control.cast(), process };
         // SAFETY: the caller gives aligned memory that `backing` keeps, and zeros are a `Control`.
         unsafe { (*view.control).namespace.store(namespace, Ordering::Release) };
-        let (has_stray_mapping, gpu_buffer) = Default::default();
-        Ok(Self { view, atomics, has_stray_mapping, len: bytes.len(), backing, gpu_buffer })
+        Ok(Self {
+            view,
+            atomics,
+            has_stray_mapping: false.into(),
+            len: bytes.len(),
+            backing,
+            gpu_buffer: None,
+            reductions: None,
+            may_be_unregistered: false,
+            is_searchable: false,
+        })
     }
 
     /// Gives up what was [adopted](Self::adopt) with the bytes, and leaves the window empty.
@@ -263,8 +288,8 @@ impl Memory {
 
     /// The file that local peers may map, and the control block's offset in it.
     pub(super) fn file(&self) -> Option<(BorrowedFd<'_>, usize)> {
-        let Backing::Shared(_, Some(file)) = &self.backing else { return None };
-        Some((file.as_fd(), self.view.control.addr() - self.view.base.addr()))
+        let Backing::Shared(arena) = &self.backing else { return None };
+        Some((arena.file()?, self.view.control.addr() - self.view.base.addr()))
     }
 
     pub(super) fn scope(&self) -> Scope {

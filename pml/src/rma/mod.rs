@@ -8,6 +8,7 @@
 //! An operation goes in one of three ways: by the origin's CPU if it has the memory mapped, by RDMA
 //! if the blocks are long, and otherwise in fragments that the owner's engine applies.
 
+mod arena;
 mod memory;
 mod mutex;
 mod origin;
@@ -15,6 +16,7 @@ mod owner;
 mod pages;
 
 pub use crate::bulk::Direction;
+pub use arena::{Arena, ArenaName};
 pub use memory::{Atomics, Memory};
 pub use origin::{Access, Action, AttachmentId, Origin, PagedAccess, Signal};
 pub use owner::{LockKind, Owner};

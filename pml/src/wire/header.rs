@@ -265,7 +265,7 @@ bodies! {
     /// Asks for a `Reply` once every earlier `Put` and `Accumulate` is applied.
     26 => Flush { op: OpId }
     /// Asks for a `Reply` once the origin holds a window's lock.
-    27 => Lock { key: KeyId, op: OpId, is_exclusive: u8 }
+    27 => Lock { key: KeyId, op: OpId, kind: u8 }
     /// Gives up the lock that `op` asked for, whether or not it has been granted.
     28 => Unlock { key: KeyId, op: OpId }
     /// Answers a `Flush` or a `Lock`, or says that a `PutPages` or a `CopyPages` is done.
@@ -284,6 +284,8 @@ bodies! {
     35 => Declined { op: OpId }
     /// Says that the group with this key is closed from a call on. The fault may name the member of a rank.
     36 => Notice { group: u64, call: u64, rank: u32, fault: u8 }
+    /// As `Attach`, for whichever key to the same window as `key` covers this offset.
+    37 => AttachCovering { op: OpId, key: KeyId, offset: usize }
     /// For telemetry, the bytes since the last report: of the sender's accesses to the receiver's
     /// windows, and those that it has `moved` on the lane to this `rail` of the receiver's.
     40 => Report { read: u64, written: u64, accumulated: u64, moved: Moved, rail: u8 }

@@ -143,6 +143,21 @@ impl<B: Btl> Core<'_, B> {
         self.start(|it, _| it.origin.attach_by_id(&mut it.base, (owner, key), &[]))
     }
 
+    /// As [`attach`](Self::attach), for whichever key covers an offset of a [searchable](Memory::searchable) window,
+    /// to which `known` is attached.
+    pub fn attach_covering(
+        &mut self,
+        known: AttachmentId,
+        offset: usize,
+    ) -> Result<(AttachmentId, OpId)> {
+        self.start(|it, _| it.origin.attach_covering(&mut it.base, (known, offset)))
+    }
+
+    /// The part of its window that an attachment reaches, once it is attached.
+    pub fn attached_range(&mut self, id: AttachmentId) -> Range<usize> {
+        self.0.layers.origin.range_of(id)
+    }
+
     /// An attachment's owner, and its length once it is attached.
     pub fn describe_attachment(&mut self, id: AttachmentId) -> (Peer, usize) {
         self.0.layers.origin.describe(id)
@@ -267,7 +282,11 @@ impl<B: Btl> Core<'_, B> {
     }
 
     /// Starts to wait until the earlier accesses to one peer, or to all, are done with their buffers.
+    #[inline]
     pub fn flush_local(&mut self, peer: Option<Peer>) -> Result<Started> {
+        if peer.is_some_and(|peer| self.0.layers.origin.is_flushed_locally(peer)) {
+            return Ok(Started::Done);
+        }
         self.start(|it, _| Ok(Started::Pending(it.origin.flush_local(&mut it.base.ops, peer))))
     }
 

@@ -32,7 +32,7 @@ pub enum Action {
     Accumulate {
         /// How, and of what type.
         reduction: Reduction,
-        /// The numbers. Their blocks are whole elements.
+        /// The numbers. Their blocks are whole elements, unless the reduction is unaligned.
         operands: Convertor,
         /// Where the old values go, if they are wanted.
         old: Option<Convertor>,
@@ -114,8 +114,9 @@ impl Action {
                     local.slice(range.start, len).copy_from(window.slice(range.start, len))
                 }
                 Self::Accumulate { reduction, mut old, .. } => {
-                    for done in range.clone().step_by(TURN) {
-                        let len = TURN.min(range.end - done);
+                    let mut done = range.start;
+                    while done < range.end {
+                        let len = reduction.whole(TURN).min(range.end - done);
                         let old = old.as_mut().map(|old| old.slice(done, len));
                         if view
                             .try_accumulate(
@@ -128,6 +129,7 @@ impl Action {
                         {
                             return done;
                         }
+                        done += len;
                     }
                 }
             }
@@ -169,7 +171,7 @@ impl Origin {
         let (right, element) = match action {
             Action::Put(_) => (Rights::WRITE, 1),
             Action::Get(_) => (Rights::READ, 1),
-            Action::Accumulate { reduction, .. } => (reduction.right(), reduction.element()),
+            Action::Accumulate { reduction, .. } => (reduction.right(), reduction.alignment()),
         };
         // A window that was refused has no range to check against.
         let checked = attachment.scope.check(at, len, right, element);
@@ -177,7 +179,11 @@ impl Origin {
             (Some(why), true) => return Err(why.clone()),
             (ended, _) => checked.and(ended.clone().map_or(Ok(()), Err))?,
         }
-        let Action::Accumulate { old, .. } = action else { return Ok(()) };
+        let Action::Accumulate { reduction, old, .. } = action else { return Ok(()) };
+        let needs_alignment = attachment.nic.is_some() && reduction.is_unaligned();
+        if needs_alignment || reduction.whole(len) != len {
+            return Err(Error::Misaligned { element: reduction.element() });
+        }
         if attachment.is_on_gpu
             || action.local().is_on_gpu()
             || old.is_some_and(|it| it.is_on_gpu())

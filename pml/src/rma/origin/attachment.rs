@@ -1,5 +1,6 @@
 //! Attachments: a peer's key as an origin holds it, from the owner's consent to the detach.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use byway_btl::{Btl, Convertor, SharedMemory};
@@ -44,6 +45,8 @@ pub(super) struct Attachment {
     pub scope: Scope,
     pub owner: Peer,
     pub key: KeyId,
+    /// The owner is to choose the key, by an offset that it covers.
+    is_sought: bool,
     /// The owner's rail whose NIC does the atomics.
     pub nic: Option<RailIndex>,
     control: usize,
@@ -118,6 +121,30 @@ impl Origin {
         (owner, key): (Peer, KeyId),
         digest: &[u8],
     ) -> Result<(AttachmentId, OpId)> {
+        let (attachment, op) = self.start_attaching(base, (owner, key), false)?;
+        base.post_copy(owner, Body::Attach { op, key }, digest);
+        Ok((attachment, op))
+    }
+
+    /// Asks the owner of an attached window for whichever of its keys covers an offset.
+    pub fn attach_covering(
+        &mut self,
+        base: &mut Base,
+        (known, offset): (AttachmentId, usize),
+    ) -> Result<(AttachmentId, OpId)> {
+        self.check_attached(known)?;
+        let &mut Attachment { owner, key, .. } = self.attachment(known);
+        let (attachment, op) = self.start_attaching(base, (owner, key), true)?;
+        base.channels.post(owner, Body::AttachCovering { op, key, offset });
+        Ok((attachment, op))
+    }
+
+    fn start_attaching(
+        &mut self,
+        base: &mut Base,
+        (owner, key): (Peer, KeyId),
+        is_sought: bool,
+    ) -> Result<(AttachmentId, OpId)> {
         base.channels.admit(owner)?;
         let attachment = AttachmentId(self.attachments.insert(Attachment {
             view: None,
@@ -127,6 +154,7 @@ impl Origin {
             scope: Scope { start: 0, len: 0, rights: Rights::empty() },
             owner,
             key,
+            is_sought,
             nic: None,
             control: NO_CONTROL,
             is_on_gpu: false,
@@ -142,7 +170,6 @@ impl Origin {
             self.add_task(Task::Attach(attachment)),
         );
         base.ops[op].expect(Awaits::Reply);
-        base.post_copy(owner, Body::Attach { op, key }, digest);
         Ok((attachment, op))
     }
 
@@ -167,15 +194,15 @@ impl Origin {
                     || !it.rights.contains(Rights::ATOMIC)
                     || it.start.is_multiple_of(8)
             };
-            let parts = key::parse(packed)
-                .ok()
-                .filter(|(head, _)| head.id == attachment.key && is_aligned(head));
-            let (Head { start, len, rights, nic, control, is_on_gpu, .. }, segments) =
+            let parts = key::parse(packed).ok().filter(|(head, _)| {
+                (attachment.is_sought || head.id == attachment.key) && is_aligned(head)
+            });
+            let (Head { id, start, len, rights, nic, control, is_on_gpu, .. }, segments) =
                 parts.ok_or(Violation("a key that was not asked for"))?;
             (attachment.scope, attachment.control) = (Scope { start, len, rights }, control);
             (attachment.nic, attachment.is_counted) =
                 ((nic != NO_RAIL).then_some(RailIndex(nic)), true);
-            attachment.is_on_gpu = is_on_gpu != 0;
+            (attachment.key, attachment.is_on_gpu) = (id, is_on_gpu != 0);
             if attachment.segments.is_empty() {
                 attachment.segments = segments.into();
             }
@@ -300,6 +327,12 @@ impl Origin {
     pub fn describe(&mut self, id: AttachmentId) -> (Peer, usize) {
         let attachment = self.attachment(id);
         (attachment.owner, attachment.scope.len)
+    }
+
+    /// The part of its window that an attachment's key covers, once the owner has answered.
+    pub fn range_of(&mut self, id: AttachmentId) -> Range<usize> {
+        let Scope { start, len, .. } = self.attachment(id).scope;
+        start..start.saturating_add(len)
     }
 
     /// Gives up an attachment. The operations on it that have been checked run on.

@@ -82,14 +82,11 @@ impl Origin {
     #[inline(always)]
     pub fn is_flushed(&mut self, transfers: &mut Transfers, peer: Peer) -> bool {
         self.fence_stores();
-        self.lost_puts.is_empty()
-            && self.targets.get(peer).is_none_or(|it| it.generations.is_empty())
-            && transfers.is_flushed(peer)
+        self.lost_puts.is_empty() && self.is_flushed_locally(peer) && transfers.is_flushed(peer)
     }
 
     fn has_unflushed(&mut self, transfers: &mut Transfers, peer: Peer) -> bool {
-        self.targets.get(peer).is_some_and(|it| !it.generations.is_empty())
-            || !transfers.is_flushed(peer)
+        !self.is_flushed_locally(peer) || !transfers.is_flushed(peer)
     }
 
     /// Starts a flush of a peer that has a channel.
@@ -197,6 +194,12 @@ impl Origin {
         base.ops.complete(id);
     }
 
+    /// Whether the earlier accesses to a peer are all done with their buffers.
+    #[inline(always)]
+    pub fn is_flushed_locally(&mut self, peer: Peer) -> bool {
+        self.targets.get(peer).is_none_or(|it| it.generations.is_empty())
+    }
+
     /// Starts to wait until the earlier accesses to one peer, or to all, are done with their buffers.
     pub fn flush_local(&mut self, ops: &mut Ops, peer: Option<Peer>) -> OpId {
         let id = ops.start_wait();
@@ -220,10 +223,7 @@ impl Origin {
         let op =
             base.start((owner, Convertor::EMPTY, Loan::Recallable), self.add_task(Task::Lock(id)));
         base.ops[op].expect(Awaits::Reply);
-        base.channels.post(
-            owner,
-            Body::Lock { key, op, is_exclusive: (kind == LockKind::Exclusive).into() },
-        );
+        base.channels.post(owner, Body::Lock { key, op, kind: kind as u8 });
         Ok(op)
     }
 

@@ -11,7 +11,7 @@ use byway_btl::{Atomic, Convertor};
 use zerocopy::IntoBytes;
 
 use super::{Access, Action, AttachmentId, Origin, Signal, Task};
-use crate::bulk::{Opcode, RemoteBuffer, Transfers};
+use crate::bulk::{ACCUMULATE_UNIT, Opcode, RemoteBuffer, Transfers};
 use crate::channel::{Base, start_timing};
 use crate::clock::now;
 use crate::gpu::Fence;
@@ -256,7 +256,11 @@ impl Origin {
             }
             _ if done == len => Next::Advance,
             (_, _, Some(view)) => {
-                let end = len.min(done.saturating_add(*longest_step));
+                let step = match action {
+                    Action::Accumulate { reduction, .. } => reduction.whole(*longest_step),
+                    _ => *longest_step,
+                };
+                let end = len.min(done.saturating_add(step));
                 // SAFETY: the access is checked and not recalled, and the attachment keeps its mapping.
                 underway.done = unsafe { action.apply(view, site.place(), done..end) };
                 *has_unfenced_stores = true;
@@ -271,8 +275,12 @@ impl Origin {
             }
             (Action::Accumulate { reduction, operands, old }, ..) => {
                 let unapplied = &mut targets.of(attachment.owner).unapplied;
-                let end = len.min(done + ACCUMULATE_CREDIT - *unapplied);
-                if end > done {
+                // Fragments and credit end at multiples of a unit. Elements that do not divide it go a unit at a time.
+                let part = reduction.whole(ACCUMULATE_UNIT);
+                let part = if part == ACCUMULATE_UNIT { ACCUMULATE_CREDIT } else { part };
+                while underway.done < len && *unapplied < ACCUMULATE_CREDIT {
+                    let done = underway.done;
+                    let end = len.min(done + part.min(ACCUMULATE_CREDIT - *unapplied));
                     (*unapplied, underway.done) = (*unapplied + accumulate_cost(end - done), end);
                     base.ops[id].advance(0);
                     base.ops[id].expect_bytes(old.map_or(0, |_| end - done));
@@ -280,7 +288,7 @@ impl Origin {
                         Opcode::Accumulate { reduction, operands, is_fetching: old.is_some() };
                     transfers.start(base, (id, opcode, done..end), (remote.0, &[]));
                 }
-                if end == len { Next::Advance } else { Next::Park(None) }
+                if underway.done == len { Next::Advance } else { Next::Park(None) }
             }
             (Action::Get(_), ..) => {
                 base.ops[id].expect_bytes(len - done);

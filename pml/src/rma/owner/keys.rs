@@ -94,11 +94,12 @@ impl Owner {
         (region.gpu, head.is_on_gpu) = (memory.gpu(), memory.gpu().is_some().into());
         // SAFETY: the key keeps the memory until its handle is revoked.
         let handle = match unsafe { base.registry.register_everywhere(rails.btls_mut(), region) } {
-            Err(error) if is_private => {
+            Err(error) if is_private || memory.may_be_unregistered => {
+                let what = if is_private { "pages" } else { "puts and gets" };
                 let warning = || {
-                    format!("pages go by copying, as their window cannot be registered: {error}")
+                    format!("{what} go by copying, as their window cannot be registered: {error}")
                 };
-                byway_process::warn_once("unregistered pages", warning);
+                byway_process::warn_once(&format!("unregistered {what}"), warning);
                 MemoryHandle::default()
             }
             registered => registered?,
@@ -166,14 +167,13 @@ impl Owner {
         &mut self,
         base: &mut Base,
         (peer, op): (Peer, OpId),
-        id: KeyId,
+        id: Option<KeyId>,
         digest: &[u8],
     ) {
         let is_right =
             |it: &&mut ExportedKey| digest.is_empty() || digest == key::digest(&it.packed);
-        let key = self
-            .keys
-            .get_mut(&id)
+        let key = id
+            .and_then(|id| self.keys.get_mut(&id))
             .filter(|it| it.in_force.is_some() && !it.is_private)
             .filter(is_right);
         let answer = key.zip(base.channels.get(peer)).map(|(key, channel)| {
@@ -183,6 +183,20 @@ impl Owner {
             [head, &segments::filter(list, is_linked)].concat()
         });
         base.post_copy(peer, Body::Attached { op }, &answer.unwrap_or_default());
+    }
+
+    /// A key in force that covers an offset of a window. That must be searchable, and the peer must have attached
+    /// the `known` key to it.
+    pub(super) fn key_covering(&self, peer: Peer, known: KeyId, offset: usize) -> Option<KeyId> {
+        let known = self
+            .keys
+            .get(&known)
+            .filter(|it| it.origins.contains_key(&peer) && it.memory.is_searchable)?;
+        let covers = |it: &ExportedKey| {
+            let Scope { start, len, .. } = it.scope;
+            it.in_force.is_some() && !it.is_private && offset.wrapping_sub(start) < len
+        };
+        self.keys_of(&known.memory).find_map(|(id, key)| covers(key).then_some(id))
     }
 
     /// A key that a peer names, and must have attached.

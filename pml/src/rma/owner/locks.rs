@@ -17,6 +17,9 @@ pub enum LockKind {
     Shared,
     /// All other holders.
     Exclusive,
+    /// Exclusive holders, as `Shared` does, but it goes ahead of those that only wait. Those who hold shared locks on
+    /// other windows can thus take more in any order, and never wait for each other.
+    SharedAhead,
 }
 
 pub struct Claim {
@@ -46,7 +49,12 @@ impl Owner {
                 return Err(Violation("too many requests for a lock"));
             }
             Some(claims) if !is_revoked => {
-                claims.push_back(Claim { peer, key, op, kind, is_granted: false });
+                let is_exclusive = claims.front().is_some_and(|it| it.kind == LockKind::Exclusive);
+                let (at, kind) = match kind {
+                    LockKind::SharedAhead => (is_exclusive.into(), LockKind::Shared),
+                    _ => (claims.len(), kind),
+                };
+                claims.insert(at, Claim { peer, key, op, kind, is_granted: false });
             }
             // The peer has been told of the revocation or the refusal, and will know what this answer means.
             _ => base.channels.post(peer, Body::Reply { op }),

@@ -65,7 +65,12 @@ impl Owner {
     ) -> Result<(), Violation> {
         match body {
             Body::Attach { op, key } => {
-                self.admit(base, (peer, op), key, bytes);
+                self.admit(base, (peer, op), Some(key), bytes);
+                Ok(())
+            }
+            Body::AttachCovering { op, key, offset } => {
+                let key = self.key_covering(peer, key, offset);
+                self.admit(base, (peer, op), key, &[]);
                 Ok(())
             }
             Body::Detach { key } => self.hear_detach(base, peer, key),
@@ -83,8 +88,9 @@ impl Owner {
             Body::Skip { sink } => self.hear_skip(base, peer, sink),
             Body::Flush { op } if base.gpus.has_uploads() => self.flush_uploads(base, peer, op),
             Body::Flush { op } => self.hear_flush(base, peer, op),
-            Body::Lock { key, op, is_exclusive } => {
-                let kind = if is_exclusive != 0 { LockKind::Exclusive } else { LockKind::Shared };
+            Body::Lock { key, op, kind } => {
+                let kinds = [LockKind::Shared, LockKind::Exclusive, LockKind::SharedAhead];
+                let kind = kinds.into_iter().find(|&it| it as u8 == kind).ok_or(GARBLED)?;
                 self.hear_lock(base, (peer, op), key, kind)
             }
             Body::Unlock { key, op } => {

@@ -89,16 +89,15 @@ impl Owner {
         (site, position, reduction): (SiteWords, usize, ReductionWords),
         bytes: &[u8],
     ) -> Result<(), Violation> {
-        let (site, reduction) = site
-            .read()
-            .zip(Reduction::read(reduction))
-            .filter(|_| !bytes.is_empty())
-            .ok_or(FORBIDDEN)?;
+        let site = site.read().ok_or(FORBIDDEN)?;
+        let custom = self.attached_by(peer, site.key)?.memory.reductions;
+        let is_whole = |it: &Reduction| !bytes.is_empty() && it.whole(bytes.len()) == bytes.len();
+        let reduction = Reduction::read(reduction, custom).filter(is_whole).ok_or(FORBIDDEN)?;
         let (key, _) = self.resolve(
             peer,
             &site,
             (position, bytes.len()),
-            (reduction.right(), reduction.element()),
+            (reduction.right(), reduction.alignment()),
         )?;
         key.memory.check_on_host().map_err(|_| FORBIDDEN)?;
         self.accumulate_or_postpone(
