@@ -26,8 +26,6 @@ typedef struct {
     int MPI_internal[5];
 } MPI_Status;
 
-#define MPI_UNWEIGHTED ((int *)10)
-#define MPI_WEIGHTS_EMPTY ((int *)11)
 #define BYWAY_DUPLICATE 1
 #else
 #define BYWAY_ABI(mpich, standard) (mpich)

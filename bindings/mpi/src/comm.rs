@@ -17,14 +17,21 @@ use crate::buffered::Allowance;
 use crate::errhandler::ErrhandlerSlot;
 use crate::error::{Result, fail, require};
 use crate::handle::{Object, table};
+use crate::label::Label;
 use crate::library::Library;
 use crate::processes::Processes;
-use crate::topology::{Neighbours, Topology};
+use crate::topology::{Neighbours, Shape, Topology};
 
 /// Keeps the library's own messages on a communicator from the program's, and from each other.
 #[derive(Clone, Copy)]
 pub enum Traffic {
     Program,
+    /// The seed of `MPI_Comm_create_group`, under the program's tag.
+    GroupSeed,
+    /// What the leaders of `MPI_Intercomm_create` tell each other, likewise.
+    Leaders,
+    /// The edges of `MPI_Dist_graph_create`.
+    Edges,
 }
 
 /// Words that the members of a new communicator agree on, and that no other of the same members has had.
@@ -53,10 +60,17 @@ pub struct Comm {
     /// The local group.
     pub group: Group,
     pub inter: Option<Intercomm>,
+    pub name: Label,
     pub topology: Option<Arc<Topology>>,
     pub allowance: Mutex<Option<Allowance>>,
     pub attributes: Attributes<MPI_Comm>,
     pub errhandler: ErrhandlerSlot,
+}
+
+/// A tag of the program's that is no wildcard.
+pub fn check_tag(tag: c_int) -> Result<u32> {
+    require!(tag >= 0, MPI_ERR_TAG, "the tag is {tag}, which is negative");
+    Ok(tag as u32)
 }
 
 impl Object for Comm {
@@ -65,9 +79,10 @@ impl Object for Comm {
 }
 
 impl Comm {
-    /// A communicator of a group that has no other.
-    pub fn new(library: Library, group: Group) -> Result<Self> {
-        Self::assemble(library, Processes::of(library, &group), group, None)
+    /// A predefined communicator, of a group that has no other.
+    pub fn new(library: Library, group: Group, name: &str) -> Result<Self> {
+        let comm = Self::assemble(library, Processes::of(library, &group), group, None)?;
+        Ok(Self { name: Label::new(name), ..comm })
     }
 
     fn assemble(
@@ -93,6 +108,7 @@ impl Comm {
             library,
             group,
             inter,
+            name: Label::default(),
             topology: None,
             allowance: Mutex::default(),
             attributes: Attributes::default(),
@@ -107,7 +123,7 @@ impl Comm {
     }
 
     /// A new communicator of processes that include this one. With a `remote` group, which has none of them, it is an
-    /// intercommunicator. It takes no communication.
+    /// intercommunicator. It has this one's error handler, and takes no communication.
     pub fn child(&self, seed: Seed, local: Processes, remote: Option<Processes>) -> Result<Self> {
         let library = self.library;
         let inter = remote.map(|remote| -> Result<_> {
@@ -116,7 +132,8 @@ impl Comm {
             Ok(Intercomm { both: both.group(library, &seed)?, remote, is_low })
         });
         let group = local.group(library, &seed)?;
-        Self::assemble(library, local, group, inter.transpose()?)
+        let child = Self::assemble(library, local, group, inter.transpose()?)?;
+        Ok(Self { errhandler: self.errhandler.clone(), ..child })
     }
 
     /// A communicator of the same processes, with no attributes or topology. It is collective, but does not wait.
@@ -133,6 +150,15 @@ impl Comm {
     /// Those that ranks name in sends and receives: the remote group if there is one, or else the local group.
     pub fn remote_processes(&self) -> &Processes {
         self.inter.as_ref().map_or(&self.processes, |it| &it.remote)
+    }
+
+    /// The core's group of all its processes, on both sides if it has two.
+    pub fn whole(&self) -> &Group {
+        self.inter.as_ref().map_or(&self.group, |it| &it.both)
+    }
+
+    pub fn shape(&self) -> Option<&Shape> {
+        self.topology.as_ref().map(|it| &it.shape)
     }
 
     /// Fails if it is an intercommunicator.
@@ -198,9 +224,9 @@ impl Comm {
 
     /// The envelope of any message of the program's, unless it is to `MPI_PROC_NULL`.
     pub fn to(&self, dest: c_int, tag: c_int) -> Result<Option<Envelope>> {
-        require!(tag >= 0, MPI_ERR_TAG, "the tag is {tag}, which is negative");
+        let tag = check_tag(tag)?;
         match self.peer(dest) {
-            Some(peer) => Ok(Some(self.envelope(peer, Traffic::Program, tag as u32))),
+            Some(peer) => Ok(Some(self.envelope(peer, Traffic::Program, tag))),
             None => self.check_nobody(dest).map(|()| None),
         }
     }

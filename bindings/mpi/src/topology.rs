@@ -40,7 +40,7 @@ impl Dimension {
     }
 }
 
-/// Its ranks are in row-major order, and their number fits in an `int`.
+/// Its ranks are in row-major order. Only its [size](Self::size) may be asked until that is known to fit a communicator.
 pub struct Grid(pub Vec<Dimension>);
 
 impl Grid {
@@ -50,7 +50,7 @@ impl Grid {
     }
 
     pub fn size(&self) -> usize {
-        self.0.iter().map(|it| it.len as usize).product()
+        self.0.iter().fold(1, |size, it| size.saturating_mul(it.len as usize))
     }
 
     pub fn coordinates(&self, mut rank: c_int) -> Vec<c_int> {
@@ -59,6 +59,19 @@ impl Grid {
             (*coordinate, rank) = (rank % dimension.len, rank / dimension.len);
         }
         coordinates
+    }
+
+    /// The grid through a rank that has only the dimensions that remain, and the ranks here of its nodes.
+    pub fn part(&self, rank: c_int, remains: &[bool]) -> (Self, Vec<c_int>) {
+        let (mut kept, mut ranks) = (Vec::new(), vec![0]);
+        for ((&dimension, own), &remains) in self.0.iter().zip(self.coordinates(rank)).zip(remains)
+        {
+            let span = if remains { 0..dimension.len } else { own..own + 1 };
+            let along = |outer: c_int| span.clone().map(move |it| outer * dimension.len + it);
+            ranks = ranks.into_iter().flat_map(along).collect();
+            kept.extend(remains.then_some(dimension));
+        }
+        (Self(kept), ranks)
     }
 
     /// The ranks that lie so many steps below and above one along a dimension, or `MPI_PROC_NULL`.

@@ -41,6 +41,10 @@
 #define MPI_COMM_TYPE_HW_UNGUIDED BYWAY_ABI(3, 222)
 #define MPI_COMM_TYPE_HW_GUIDED BYWAY_ABI(2, 223)
 #define MPI_COMM_TYPE_RESOURCE_GUIDED BYWAY_ABI(4, 224)
+#ifdef MPI_ABI
+#define MPI_UNWEIGHTED ((int *)10)
+#define MPI_WEIGHTS_EMPTY ((int *)11)
+#endif
 
 /* Windows and files. */
 #define MPI_DISPLACEMENT_CURRENT ((MPI_Offset)BYWAY_ABI(-54278278, -1))

@@ -87,7 +87,10 @@ fn attach(to: &Attached, buffer: Address, size: i64) -> Result {
     Ok(())
 }
 
-fn flush(library: Library, attached: &Attached) -> impl Future<Output = Result<Status>> + use<> {
+pub(super) fn flush(
+    library: Library,
+    attached: &Attached,
+) -> impl Future<Output = Result<Status>> + use<> {
     let allowance = lock(attached).clone();
     async move {
         if let Some(allowance) = allowance {

@@ -16,8 +16,8 @@ fn start(thread_level: c_int) -> Result {
     let library = Library::start(thread_level)?;
     let world = library.world();
     let alone = library.with(|core| core.subgroup(world, &[world.rank()]))?;
-    Comm::table().define(MPI_COMM_WORLD, Comm::new(library, world.clone())?);
-    Comm::table().define(MPI_COMM_SELF, Comm::new(library, alone)?);
+    Comm::table().define(MPI_COMM_WORLD, Comm::new(library, world.clone(), "MPI_COMM_WORLD")?);
+    Comm::table().define(MPI_COMM_SELF, Comm::new(library, alone, "MPI_COMM_SELF")?);
     Ok(())
 }
 

@@ -46,11 +46,20 @@ mod gpus;
 #[cfg(not(standard_abi))]
 pub use self::gpus::*;
 
+mod graphs;
+pub use self::graphs::*;
+
+mod grids;
+pub use self::grids::*;
+
 mod groups;
 pub use self::groups::*;
 
 mod info;
 pub use self::info::*;
+
+mod intercommunicators;
+pub use self::intercommunicators::*;
 
 mod numbers;
 pub use self::numbers::*;
@@ -71,6 +80,9 @@ pub use self::requests::*;
 
 mod sends;
 pub use self::sends::*;
+
+mod splits;
+pub use self::splits::*;
 
 mod statuses;
 pub use self::statuses::*;

@@ -46,3 +46,8 @@ pub async fn allgather<T: Element>(library: Library, group: &Group, own: &[T]) -
     let collective = Collective::new(CollectiveKind::Allgather);
     in_place(library, group, collective, all.as_mut_slice().into()).await.map(|()| all)
 }
+
+/// Swaps each member's share of the values for the share that it has for this one.
+pub async fn alltoall<T: Element>(library: Library, group: &Group, values: &mut [T]) -> Result {
+    in_place(library, group, Collective::new(CollectiveKind::Alltoall), values.into()).await
+}
