@@ -84,7 +84,9 @@ impl OwnedMessage {
 
 impl Drop for OwnedMessage {
     fn drop(&mut self) {
-        self.message.take().map(|message| self.worker.with(|core| core.discard(message)));
+        if let Some(message) = self.message.take() {
+            self.worker.clean_up(|core| core.discard(message));
+        }
     }
 }
 

@@ -40,7 +40,7 @@ struct Arena<T> {
     idle: Mutex<Vec<*mut T>>,
     /// The elements in a buffer.
     len: usize,
-    _owner: Box<dyn Any + Send + Sync>,
+    owner: Box<dyn Any + Send + Sync>,
 }
 
 // SAFETY: the pointers lead into memory that the arena owns, and each buffer has one holder.
@@ -56,18 +56,24 @@ impl<T> Arena<T> {
         (bytes, file): (*mut [u8], Option<OwnedFd>),
         idle: Vec<*mut T>,
         len: usize,
-        _owner: Box<dyn Any + Send + Sync>,
+        owner: Box<dyn Any + Send + Sync>,
     ) -> Result<Arc<Arena<T>>> {
         // SAFETY: the arena unregisters the bytes before it lets go of them.
         unsafe { worker.enter()?.core().register(bytes, file)? };
-        Ok(Arc::new(Arena { worker: worker.reference(), bytes, idle: idle.into(), len, _owner }))
+        Ok(Arc::new(Arena { worker: worker.reference(), bytes, idle: idle.into(), len, owner }))
     }
 }
 
 impl<T> Drop for Arena<T> {
     fn drop(&mut self) {
-        // SAFETY: an operation borrows or owns its buffer, and every buffer keeps the arena.
-        let _forked = self.worker.with(|core| unsafe { core.unregister(self.bytes) });
+        let (start, len) = (self.bytes.cast::<u8>().expose_provenance(), self.bytes.len());
+        let owner = std::mem::replace(&mut self.owner, Box::new(()));
+        self.worker.clean_up(move |core| {
+            let start = std::ptr::with_exposed_provenance_mut(start);
+            // SAFETY: an operation borrows or owns its buffer, and every buffer keeps the arena.
+            unsafe { core.unregister(std::ptr::slice_from_raw_parts_mut(start, len)) };
+            core.drop_later(owner);
+        });
     }
 }
 
@@ -106,7 +112,7 @@ impl<T: Element> Registered<T> {
         // SAFETY: the elements stay put when the vector moves, and the arena is about to own it.
         match unsafe { Arena::new(worker, (bytes, None), Vec::new(), len, Box::new(())) } {
             Ok(mut arena) => {
-                Arc::get_mut(&mut arena).expect("it was just made")._owner = Box::new(vector);
+                Arc::get_mut(&mut arena).expect("it was just made").owner = Box::new(vector);
                 Ok(Registered { arena, start })
             }
             Err(error) => Err((error, vector)),

@@ -35,8 +35,8 @@ impl<T: Locatable> Reduction<Located<T>> {
 impl<T: Element> Reduction<T> {
     /// Your own, which must be associative, and may take its operands in any order.
     ///
-    /// It runs inside the endpoint, on whichever thread is moving the call on, so it must not use that endpoint.
-    /// If it panics, the call fails.
+    /// It runs inside the endpoint, on whichever thread is moving the call on, so a call that it makes on that
+    /// endpoint fails with [`Error::Misuse`](crate::Error::Misuse). If it panics, the call fails.
     pub fn commutative(function: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
         Self::custom(true, function)
     }

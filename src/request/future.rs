@@ -99,7 +99,7 @@ impl<B: Send + 'static> Drop for Completion<B> {
         if let State::Pending(id) = self.state {
             // Entering can panic, which must not free the buffer.
             let keep = ManuallyDrop::new(Box::new(self.buffer.take()) as Box<dyn Send>);
-            let _forked = self.worker.with(|core| core.orphan(id, ManuallyDrop::into_inner(keep)));
+            self.worker.clean_up(move |core| core.orphan(id, ManuallyDrop::into_inner(keep)));
         }
     }
 }

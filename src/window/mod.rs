@@ -189,7 +189,10 @@ impl<T: Element> Window<Vec<T>> {
     /// The vector, or the window again if a key to it has not been [revoked](crate::Endpoint::revoke_all),
     /// or a paged transfer is using it.
     pub fn into_vec(mut self) -> Result<Vec<T>, Self> {
-        let _forked = self.worker.with(|core| core.unregister_window(&self.memory));
+        if let Err(Error::Misuse(_)) = self.worker.with(|core| core.unregister_window(&self.memory))
+        {
+            return Err(self);
+        }
         let owner = Arc::get_mut(&mut self.memory).and_then(Memory::take_owner);
         owner.and_then(|owner| owner.downcast().ok()).map(|vector| *vector).ok_or(self)
     }
@@ -197,8 +200,9 @@ impl<T: Element> Window<Vec<T>> {
 
 impl<B> Drop for Window<B> {
     fn drop(&mut self) {
-        let _forked = self.worker.with(|core| {
-            let started = core.revoke(&core.keys_to(&self.memory));
+        let memory = self.memory.clone();
+        self.worker.clean_up(move |core| {
+            let started = core.revoke(&core.keys_to(&memory));
             core.forget(started);
         });
     }

@@ -58,7 +58,8 @@ impl RemoteWindow {
 
 impl Drop for RemoteWindow {
     fn drop(&mut self) {
-        let _forked = self.worker.with(|core| core.release(self.id));
+        let id = self.id;
+        self.worker.clean_up(move |core| core.release(id));
     }
 }
 

@@ -630,8 +630,8 @@ typedef struct byway_collective {
      * `right` with the result of combining left[n] and right[n], and must be associative. The arrays
      * are the host's, do not overlap, and are aligned for any type of up to 16 bytes' alignment.
      *
-     * It runs inside Byway, on any thread, until the outcome has been taken. So it must be quick,
-     * must return, and must not call Byway. */
+     * It runs inside Byway, on any thread, until the outcome has been taken. So it must be quick and
+     * must return, and a call that it makes on the same endpoint fails with BYWAY_ERR_INVALID. */
     void (*combine)(const void *left, void *right, size_t count, void *context);
     void *context;
 

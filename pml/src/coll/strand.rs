@@ -210,7 +210,10 @@ impl Strand {
                                 .then(|| lower.base.ops.note_activity());
                             return Ok(false);
                         }
-                        combiner.apply(values)?;
+                        match combiner.kernel() {
+                            Some(kernel) => kernel(values),
+                            None => lower.base.ops.call_out(|| combiner.apply(values))?,
+                        }
                     }
                     Step::Scale(span) => {
                         let start = self.address(terms, span).expect("other buffers are staged");

@@ -8,16 +8,19 @@
 //! A slot is left clean when it is freed, so starting an operation writes little.
 
 mod by_slot;
+mod callout;
 mod loan;
 mod notify;
 mod operation;
 mod slots;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use byway_btl::Convertor;
 
 pub use self::by_slot::BySlot;
+pub use self::callout::Callout;
 pub use self::loan::{Lent, Loan};
 pub use self::notify::{Deferred, Notify};
 use self::operation::Ending;
@@ -58,6 +61,7 @@ pub struct Ops {
     /// How many pending operations have a waker.
     wakers: usize,
     activity: u64,
+    callout: Arc<Callout>,
 }
 
 impl Ops {

@@ -1,8 +1,9 @@
 //! Who hears that an operation is complete.
 
+use std::sync::Arc;
 use std::task::Waker;
 
-use super::{OpRef, Ops};
+use super::{Callout, OpRef, Ops};
 use crate::types::OpId;
 
 /// Who hears that an operation is complete.
@@ -131,6 +132,18 @@ impl Ops {
         if size_of_val(&*kept) > 0 {
             self.deferred.push(Deferred::Drop(kept));
         }
+    }
+
+    /// Runs code of the user's inside the engine. It must not unwind.
+    #[inline(never)]
+    pub fn call_out<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let (result, postponed) = self.callout.run(work);
+        self.deferred.extend(postponed.into_iter().map(Deferred::Drop));
+        result
+    }
+
+    pub fn callout(&self) -> Arc<Callout> {
+        self.callout.clone()
     }
 
     /// Has something woken once the engine has been left.

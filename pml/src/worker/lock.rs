@@ -53,13 +53,16 @@ impl<T> BiasedLock<T> {
         Guard { lock: self, is_locked, stays_on_its_thread: PhantomData }
     }
 
-    /// Enters by the bias, if the owner has it.
+    /// Enters by the bias, if the owner has it and is not inside already.
     ///
     /// # Safety
     /// Only one thread at a time may act as the owner.
     #[inline(always)]
     pub unsafe fn try_enter(&self) -> Option<Guard<'_, T>> {
-        assert!(!self.is_inside.load(Ordering::Relaxed), "an endpoint was used from inside itself");
+        if self.is_inside.load(Ordering::Relaxed) {
+            std::hint::cold_path();
+            return None;
+        }
         self.is_inside.store(true, Ordering::Relaxed);
         compiler_fence(Ordering::SeqCst);
         // Dropping the guard clears the flag again.
@@ -72,6 +75,7 @@ impl<T> BiasedLock<T> {
     /// # Safety
     /// As for [`try_enter`](Self::try_enter).
     pub unsafe fn enter(&self) -> Guard<'_, T> {
+        assert!(!self.is_inside.load(Ordering::Relaxed), "an endpoint was used from inside itself");
         let locked = self.lock();
         if !self.may_bias.load(Ordering::Relaxed) {
             return locked;

@@ -13,7 +13,7 @@ mod wait;
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, transmute};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -153,14 +153,13 @@ impl<B: Btl> Worker<B> {
         Arc::ptr_eq(&self.shared, &other.shared)
     }
 
-    /// Enters the engine, which fails only in a forked child.
+    /// Enters the engine, which fails only in a forked child, and in a reduction that the engine is running.
     #[inline(always)]
     pub fn enter(&self) -> Result<Entered<'_, B>> {
-        // A child has no bias, so only the slow way has to check.
+        // Neither can enter by the bias, so only the slow way has to check.
         match self.enter_by_bias() {
             Some(entered) => Ok(entered),
-            None if self.shared.origin.is_here() => Ok(self.enter_slowly()),
-            None => Err(Error::Forked),
+            None => self.shared.check_entry().map(|()| self.enter_slowly()),
         }
     }
 
@@ -222,6 +221,13 @@ impl<B: Btl> Worker<B> {
 impl<B: Btl> Drop for Worker<B> {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
+        if self.shared.callout.is_here() {
+            let mut heir = Self::guest(self.shared.clone());
+            (heir.thread, heir.is_exclusive) = (Some(thread), self.is_exclusive);
+            // SAFETY: only `open` makes a worker with a thread, and there `B` is `'static`.
+            let heir = unsafe { transmute::<Box<dyn Send + '_>, Box<dyn Send>>(Box::new(heir)) };
+            return self.shared.callout.postpone(|| drop(heir));
+        }
         // A task may be dropping a shared worker, and its runtime must not be blocked.
         let may_block =
             self.is_exclusive || self.with(|core| core.has_foreign_memory()) == Ok(true);

@@ -20,7 +20,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::lock::{BiasedLock, Guard};
 use crate::engine::{Core, Engine};
-use crate::op::{Deferred, Notify};
+use crate::op::{Callout, Deferred, Notify};
 use crate::types::{Error, OpId, Result, Status};
 use crate::unwind::without_unwinding;
 
@@ -97,6 +97,7 @@ pub struct Shared<B> {
     pub owner_bell: Arc<Bell>,
     pub summons: Arc<Summons>,
     pub attended: Arc<AtomicBool>,
+    pub callout: Arc<Callout>,
     /// What is dropped once the endpoint has closed.
     pub kept: parking_lot::Mutex<Option<Box<dyn Send>>>,
     pub origin: Origin,
@@ -126,6 +127,7 @@ impl<B: Btl> Shared<B> {
             owner_bell,
             summons,
             attended: engine.attended(),
+            callout: engine.ops().callout(),
             kept: None.into(),
             origin: Origin::here(),
             close_timeout: engine.core().settings().close_timeout,
@@ -148,6 +150,18 @@ impl<B: Btl> Shared<B> {
     /// Fails in a forked child, which must not touch its copy of the engine.
     pub fn check_origin(&self) -> Result<()> {
         if self.origin.is_here() { Ok(()) } else { Err(Error::Forked) }
+    }
+
+    /// Fails unless this thread may wait for the lock.
+    #[inline(always)]
+    pub fn check_entry(&self) -> Result<()> {
+        match self.origin.is_here() {
+            false => Err(Error::Forked),
+            true if self.callout.is_here() => {
+                Err(Error::Misuse("a collective's reduction must not use its own endpoint"))
+            }
+            true => Ok(()),
+        }
     }
 
     /// Wraps a guard that came through the mutex, for any thread but the progress thread.
@@ -237,12 +251,25 @@ impl<B: Btl> WorkerRef<B> {
 
     /// Enters the engine. This takes a lock, and interrupts an owner that has the bias.
     pub fn enter(&self) -> Result<Entered<'_, B>> {
-        self.check_origin().map(|()| self.0.visit())
+        self.0.check_entry().map(|()| self.0.visit())
     }
 
     /// Enters the engine for some calls.
     pub fn with<T>(&self, work: impl FnOnce(&mut Core<B>) -> T) -> Result<T> {
         Ok(work(&mut self.enter()?.core()))
+    }
+
+    /// Enters the engine for what a drop has to do. In a reduction that is done later, and in a forked child never.
+    pub fn clean_up(&self, work: impl FnOnce(&mut Core<B>) + Send + 'static)
+    where
+        B: 'static,
+    {
+        if self.0.callout.is_here() {
+            let worker = self.clone();
+            self.0.callout.postpone(move || _ = worker.with(work));
+        } else {
+            let _forked = self.with(work);
+        }
     }
 
     /// Polls an operation for a future. Its completion wakes the task.

@@ -1,11 +1,13 @@
 //! The ways of combining, and the bits that they give.
 
-use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 
+use byway::{Atomics, Rank, Rights, SharedEndpoint};
 use byway::{Collective, Element, Endpoint, Group, Located, Number, Op, Reduction, bf16, f16};
 
 use super::{LONG, sum};
-use crate::rig::{Network, assert_fails};
+use crate::rig::{Network, assert_fails, eventually};
 
 on!([sm, tcp, udp]: a_sum_of_floats_has_the_same_bits_everywhere_and_on_a_rerun);
 
@@ -89,6 +91,54 @@ fn a_reduction_that_panics_fails_its_call_and_harms_no_other_group() {
             assert_fails(end.barrier(&group), &[]);
         }
     });
+}
+
+#[test]
+fn a_reduction_is_refused_its_own_endpoint_and_may_still_drop_what_is_that_ones() {
+    Network::sm().job(2, |end, world| {
+        let (kept, memory) = (end.window(8).unwrap(), Arc::new(AtomicU64::new(0)));
+        let bytes = std::ptr::slice_from_raw_parts_mut(memory.as_ptr().cast(), 8);
+        // SAFETY: the window keeps the word, which nothing else uses.
+        let dropped =
+            unsafe { end.window_keeping(bytes, memory.clone(), Atomics::default()) }.unwrap();
+        let _key = dropped.key(.., Rights::READ).unwrap();
+        let (kept, dropped) = (Arc::new(kept), Mutex::new(Some(dropped)));
+        let (own, other) = (kept.clone(), Network::sm().open(9));
+        let foreign = other.window(8).unwrap();
+        let how = Reduction::commutative(move |left: u32, right| {
+            assert_fails(own.users(), &["must not use its own endpoint"]);
+            foreign.users().unwrap();
+            dropped.lock().unwrap().take();
+            left + right
+        });
+        let (call, mut values) = (Collective::allreduce(how), [1]);
+        end.collective(world, &call, &mut values).unwrap();
+        // Its key would keep the memory, if that had not been revoked.
+        eventually(|| Arc::strong_count(&memory) == 1);
+        assert_eq!((values, kept.users().unwrap()), ([2], vec![]));
+    });
+}
+
+#[test]
+fn a_reduction_may_drop_the_last_of_a_shared_endpoint() {
+    static OWN: Mutex<Option<SharedEndpoint>> = Mutex::new(None);
+    let [first, second] = [0, 1].map(|n| Network::sm().open(n));
+    let addresses = [first.address(), second.address()];
+    let group = |end: &Endpoint, rank| {
+        Group::new(0, addresses.iter().map(|it| end.add_peer(it)).collect(), Rank(rank)).unwrap()
+    };
+    let (ours, theirs, first) = (group(&first, 0), group(&second, 1), first.share());
+    let call = Collective::allreduce(Reduction::commutative(|left: u32, right| {
+        assert_fails(OWN.lock().unwrap().take().unwrap().close(), &["its own endpoint"]);
+        left + right
+    }));
+    std::mem::forget(first.start_collective(&ours, &call, vec![1]));
+    *OWN.lock().unwrap() = Some(first);
+    let add = Collective::allreduce(Reduction::commutative(u32::wrapping_add));
+    let mut values = [1];
+    second.collective(&theirs, &add, &mut values).unwrap();
+    assert_eq!(values, [2]);
+    eventually(|| second.barrier(&theirs).is_err_and(|it| it.gone_peer().is_some()));
 }
 
 fn a_sum_of_floats_has_the_same_bits_everywhere_and_on_a_rerun(network: Network) {

@@ -71,6 +71,11 @@ impl<B: Btl> Core<'_, B> {
         self.0.ops().note_activity();
     }
 
+    /// Has something of the user's dropped once the engine has been left.
+    pub fn drop_later(&mut self, kept: Box<dyn Send>) {
+        self.0.ops().drop_later(kept);
+    }
+
     /// Whether the operation's outcome has yet to be taken.
     #[inline(always)]
     pub fn exists(&mut self, id: OpId) -> bool {
