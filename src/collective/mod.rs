@@ -10,7 +10,6 @@ use byway_pml::{Buffers, CollectiveKind as Kind, ElementType, Mode, OpId};
 pub use self::buffers::{Borrowed, Input, Output, Owned, Pair};
 pub(crate) use self::buffers::{describe, describe_owned};
 pub use self::reduction::Reduction;
-pub(crate) use self::reduction::combine;
 use crate::transport::Worker;
 use crate::{Element, Group, Parts, Rank, Result};
 

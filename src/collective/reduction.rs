@@ -48,28 +48,12 @@ impl<T: Element> Reduction<T> {
 
     fn custom(is_commutative: bool, function: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
         // SAFETY: the engine gives whole elements of the combiner's type, which nothing else is using.
-        let apply = move |values| unsafe { combine(values, &function) };
+        let apply = move |values: Combination| unsafe { values.apply(&function) };
         Self(Ok(Combiner::custom(ElementType::of::<T>(), is_commutative, apply)), PhantomData)
     }
 
     #[inline]
     pub(super) fn into_combiner(self) -> Result<Combiner> {
         self.0
-    }
-}
-
-/// # Safety
-/// The combination must be valid, and of whole elements of type `T`.
-pub(crate) unsafe fn combine<T: Element>(values: Combination, function: impl Fn(T, T) -> T) {
-    let Combination { left, right, to, len } = values;
-    let (left, right, to) = (left.cast::<T>(), right.cast::<T>(), to.cast::<T>());
-    for at in 0..len.checked_div(size_of::<T>()).unwrap_or(0) {
-        // SAFETY: each access lies within the combination, and any bits are a `T`.
-        unsafe {
-            to.add(at).write_unaligned(function(
-                left.add(at).read_unaligned(),
-                right.add(at).read_unaligned(),
-            ));
-        }
     }
 }

@@ -3,7 +3,7 @@
 use byway_pml::{CollectiveKind, Combiner, ElementType, Mode};
 
 use super::waiter::Waiter;
-use crate::collective::{checked, combine, describe, describe_owned, start};
+use crate::collective::{checked, describe, describe_owned, start};
 use crate::request::Recipe;
 use crate::{Borrowed, Collective, Element, Endpoint, Group, Owned, Rank, Request, Result};
 
@@ -74,8 +74,7 @@ impl Endpoint {
         call.combiner = Some(Combiner::by_caller(ElementType::of::<T>()));
         // SAFETY: the data is borrowed until the call is over, and the engine gives whole elements of it to combine.
         unsafe {
-            self.worker
-                .collective(group, &call, describe(data), |values| combine(values, &function))
+            self.worker.collective(group, &call, describe(data), |values| values.apply(&function))
         }
     }
 }

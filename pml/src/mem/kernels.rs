@@ -23,6 +23,24 @@ pub struct Combination {
 // SAFETY: it only holds addresses. Whoever follows them vouches for them.
 unsafe impl Send for Combination {}
 
+impl Combination {
+    /// Combines each element with a function.
+    ///
+    /// # Safety
+    /// It must be valid, and of whole elements of type `T`, of which any bits must be one.
+    pub unsafe fn apply<T: Copy>(self, function: impl Fn(T, T) -> T) {
+        let (left, right, to) =
+            (self.left.cast::<T>(), self.right.cast::<T>(), self.to.cast::<T>());
+        for at in 0..self.len.checked_div(size_of::<T>()).unwrap_or(0) {
+            // SAFETY: each access lies within the combination.
+            unsafe {
+                let (left, right) = (left.add(at).read_unaligned(), right.add(at).read_unaligned());
+                to.add(at).write_unaligned(function(left, right));
+            }
+        }
+    }
+}
+
 /// A loop, whose caller vouches for the [`Combination`] and that it holds whole elements.
 pub type Kernel = unsafe fn(Combination);
 
