@@ -77,6 +77,12 @@ pub struct Deferred<T>(T, Name);
 from_c! { [T] Deferred<T>, from T: |it, name| Ok(Self(it, name)); }
 
 impl<T> Deferred<T> {
+    /// The argument as the program gave it.
+    #[inline(always)]
+    pub fn unchecked(self) -> T {
+        self.0
+    }
+
     #[inline(always)]
     pub fn get<U: FromC<T>>(self) -> Result<U> {
         // SAFETY: it is an entry point's argument.

@@ -30,6 +30,8 @@ pub struct Buffer {
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
+    pub const EMPTY: Self = Self { convertor: Convertor::EMPTY, description: None };
+
     /// The convertor of a buffer that is one block of the host's memory. If this gives none, [`new`](Self::new) knows more.
     #[inline(always)]
     pub fn plain(address: Address, count: Count, datatype: &Datatype) -> Option<Convertor> {

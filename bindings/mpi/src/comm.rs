@@ -32,6 +32,8 @@ pub enum Traffic {
     Leaders,
     /// The edges of `MPI_Dist_graph_create`.
     Edges,
+    /// The messages of a collective that is not the core's.
+    Collective,
 }
 
 /// Words that the members of a new communicator agree on, and that no other of the same members has had.

@@ -33,6 +33,7 @@ mod library;
 mod loader;
 mod notes;
 mod processes;
+mod reduction;
 mod request;
 mod status;
 mod task;

@@ -3,20 +3,15 @@
 use std::ffi::c_int;
 
 use byway_pml::CollectiveKind::*;
-use byway_pml::{Buffers, Collective};
 
 use crate::abi::*;
-use crate::arguments::{Address, Array, Count, Deferred, Out, WideArray};
-use crate::buffer::Buffer;
+use crate::arguments::{Address, Array, Deferred, Out, WideArray};
 use crate::collective::Side::{Even, Typed, Varying};
 use crate::collective::{DeferredCount, DeferredType, Operands, Shares, moves, plan, reductions};
 use crate::comm::Comm;
-use crate::datatype::Datatype;
 use crate::error::Result;
 use crate::handle::Ref;
 use crate::info::Info;
-use crate::reduction::Operator;
-use crate::task;
 
 type Types<'a> = Array<'a, MPI_Datatype>;
 type Op = Deferred<MPI_Op>;

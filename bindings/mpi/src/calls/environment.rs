@@ -10,6 +10,7 @@ use crate::error::{Error, Result, require};
 use crate::file::File;
 use crate::handle::{Object, Ref};
 use crate::library::{self, Library};
+use crate::processes::Processes;
 use crate::{collective, task};
 
 fn start(thread_level: c_int) -> Result {
@@ -40,7 +41,9 @@ pub fn finalize() -> Result {
         .map(|handle| Ref::<Comm>::named(handle, &"comm")?.attributes.delete_all(handle));
     boundary::prepare_to_finalize();
     // Until every rank is here, another may still need this one's windows, tasks and buffered messages.
-    let met = task::block_on(library, collective::barrier(library, library.world()));
+    // A collective that failed may have closed the world's own group.
+    let everyone = Processes::of(library, library.world()).group(library, &[]);
+    let met = everyone.and_then(|it| task::block_on(library, collective::barrier(library, &it)));
     Comm::table().abolish();
     File::table().abolish();
     // SAFETY: no object that holds a copy can be found any more, and MPI forbids other threads to be in a call.

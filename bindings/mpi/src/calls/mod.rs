@@ -72,8 +72,14 @@ mod mpich;
 #[cfg(not(standard_abi))]
 pub use self::mpich::*;
 
+mod quick_collectives;
+pub use self::quick_collectives::*;
+
 mod receives;
 pub use self::receives::*;
+
+mod reductions;
+pub use self::reductions::*;
 
 mod requests;
 pub use self::requests::*;

@@ -1,11 +1,20 @@
 //! Collectives.
 //!
+//! The arguments of a call of the program's become its [`plan`], by [`moves`] or [`reductions`].
+//!
 //! The functions here are for the library's own use, on plain values. Each takes its place among its group's calls
 //! when it is first polled, so only the first step of a task may use a group that the program's calls use too.
+
+pub mod moves;
+pub mod plan;
+pub mod reductions;
+mod side;
 
 use byway::{Element, Group, Rank, Target};
 use byway_pml::{Buffers, Collective, CollectiveKind, Loan, Mode};
 
+pub use self::reductions::{Operands, Shares};
+pub use self::side::{DeferredCount, DeferredType, Side, buffer};
 use crate::error::Result;
 use crate::library::Library;
 use crate::task;
