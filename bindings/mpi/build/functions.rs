@@ -8,6 +8,9 @@ use std::collections::HashMap;
 /// The kinds of object that have error handlers. A call raises its errors on the first that it is given.
 const SUBJECTS: [&str; 3] = ["MPI_Comm", "MPI_Win", "MPI_File"];
 
+/// These try their function in `shortcuts` first.
+const SHORTCUTS: [&str; 4] = ["MPI_Send", "MPI_Isend", "MPI_Recv", "MPI_Irecv"];
+
 struct Parameter<'a> {
     name: &'a str,
     /// The type, less its qualifier, stars and brackets.
@@ -38,7 +41,7 @@ impl<'a> Parameter<'a> {
     fn subject(&self, is_first: bool) -> Option<String> {
         let (name, is_subject) = (self.name, SUBJECTS.contains(&self.base));
         match self.rust == self.base {
-            true => is_subject.then(|| format!("Subject::from(r#{name})")),
+            true => is_subject.then(|| format!("r#{name}")),
             false => (is_subject && is_first).then(|| format!("Subject::behind(r#{name})")),
         }
     }
@@ -70,9 +73,7 @@ impl<'a> Function<'a> {
     fn subject(&self) -> String {
         let first = self.parameters.iter().enumerate().find_map(|(at, it)| it.subject(at == 0));
         match first {
-            _ if matches!(self.name, "MPI_File_open" | "MPI_File_delete") => {
-                "Subject::from(MPI_FILE_NULL)".into()
-            }
+            _ if matches!(self.name, "MPI_File_open" | "MPI_File_delete") => "MPI_FILE_NULL".into(),
             Some(subject) => subject,
             None => "Subject::None".into(),
         }
@@ -88,13 +89,21 @@ impl<'a> Function<'a> {
         let is_plain =
             self.result != "c_int" || name.ends_with("_toint") || name.starts_with("MPIX_Query_");
         if self.is_left_out {
-            format!("left_out({name:?}, {subject})")
+            format!("left_out({name:?}, Subject::from({subject}))")
         } else if is_plain {
             format!("calls::{implementation}({})", each(|it| format!("r#{it}")))
         } else {
             let arguments = each(|it| format!("FromC::from_c(r#{it}, &{it:?})?"));
             let call = format!("calls::{implementation}({arguments})");
-            format!("run({name:?}, {subject}, #[inline(always)] || {call})")
+            let in_full = format!("run({name:?}, {subject}, #[inline(always)] || {call})");
+            if !SHORTCUTS.contains(&name) {
+                return in_full;
+            }
+            let (signature, raw) = (self.signature(), each(|it| format!("r#{it}")));
+            format!(
+                "#[inline(never)] unsafe extern \"C\" fn in_full{signature} {{ unsafe {{ {in_full} }} }}
+                match shortcuts::{implementation}({raw}) {{ Some(code) => code, None => in_full({raw}) }}"
+            )
         }
     }
 

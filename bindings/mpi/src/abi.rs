@@ -81,6 +81,13 @@ handles! {
     MPI_Session(Bits): MPI_SESSION_NULL, 14, MPI_ERR_SESSION, "session";
 }
 
+impl MPI_Datatype {
+    #[inline(always)]
+    pub const fn last_byte(self) -> usize {
+        self.0 as u8 as usize
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct MPI_Status {

@@ -15,10 +15,14 @@ use crate::library::{self, Library};
 
 /// Runs a call, and gives the code that it returns.
 #[inline(always)]
-pub fn run(name: &'static str, subject: Subject, call: impl FnOnce() -> Result) -> c_int {
+pub fn run(
+    name: &'static str,
+    subject: impl Into<Subject>,
+    call: impl FnOnce() -> Result,
+) -> c_int {
     match call() {
         Ok(()) => MPI_SUCCESS,
-        Err(error) => raise(name, subject, error),
+        Err(error) => raise(name, subject.into(), error),
     }
 }
 

@@ -212,18 +212,6 @@ impl Comm {
         self.context.pattern((peer, self.tag(traffic, tag)).into())
     }
 
-    /// The envelope of a message of the program's, if its rank and tag are ordinary.
-    #[inline(always)]
-    pub fn plainly_to(&self, dest: c_int, tag: c_int) -> Option<Envelope> {
-        Some(self.envelope(self.peer(dest)?, Traffic::Program, tag.try_into().ok()?))
-    }
-
-    /// Likewise, the pattern of a receive.
-    #[inline(always)]
-    pub fn plainly_from(&self, source: c_int, tag: c_int) -> Option<Pattern> {
-        Some(self.pattern(self.peer(source)?, Traffic::Program, tag.try_into().ok()?))
-    }
-
     /// The envelope of any message of the program's, unless it is to `MPI_PROC_NULL`.
     pub fn to(&self, dest: c_int, tag: c_int) -> Result<Option<Envelope>> {
         let tag = check_tag(tag)?;

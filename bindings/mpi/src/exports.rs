@@ -3,7 +3,12 @@
 //! Each has one `unsafe` block, in which it converts its arguments. That is sound because MPI's rules make the program
 //! answer for its pointers.
 
-#![allow(clippy::undocumented_unsafe_blocks, clippy::unused_unit, clippy::redundant_closure)]
+#![allow(
+    clippy::undocumented_unsafe_blocks,
+    clippy::unused_unit,
+    clippy::redundant_closure,
+    clippy::useless_conversion
+)]
 #![allow(unused_unsafe, unused_variables, reason = "some functions are plain, or left out")]
 
 use std::ffi::{c_char, c_int, c_void};
@@ -11,7 +16,7 @@ use std::ffi::{c_char, c_int, c_void};
 use crate::abi::*;
 use crate::arguments::FromC;
 use crate::boundary::{left_out, run};
-use crate::calls;
 use crate::error::Subject;
+use crate::{calls, shortcuts};
 
 include!(concat!(env!("OUT_DIR"), "/exports.rs"));

@@ -35,6 +35,7 @@ mod notes;
 mod processes;
 mod reduction;
 mod request;
+mod shortcuts;
 mod status;
 mod task;
 mod topology;

@@ -82,6 +82,13 @@ impl From<Result<Status>> for Outcome {
 pub struct StatusOut(*mut MPI_Status);
 
 impl StatusOut {
+    /// # Safety
+    /// It must be a status argument of the program's.
+    #[inline(always)]
+    pub unsafe fn new(place: *mut MPI_Status) -> Self {
+        Self(place)
+    }
+
     #[inline(always)]
     pub fn is_wanted(self) -> bool {
         // In one interface this is 1, and null is then taken to mean the same.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use byway::{Pattern, Target};
+use byway::Pattern;
 use byway_pml::{Loan, UnexpectedMessage};
 
 use crate::abi::*;
@@ -14,9 +14,8 @@ use crate::datatype::Datatype;
 use crate::error::{Result, Subject};
 use crate::handle::{Kept, Object, Ref, invalid, lock, publish, table};
 use crate::library::{Core, Library};
-use crate::request::{self, Active, Patience, Work};
-use crate::status::{Outcome, Status, StatusOut};
-use crate::task;
+use crate::request::{self, Active, Patience};
+use crate::status::{Status, StatusOut};
 
 /// A receive whose arguments have been checked.
 pub(super) struct Incoming {
@@ -46,42 +45,7 @@ impl Incoming {
     }
 }
 
-#[inline(always)]
 pub fn recv(
-    buf: Address,
-    count: Count,
-    datatype: Ref<Datatype>,
-    source: c_int,
-    tag: c_int,
-    comm: Ref<Comm>,
-    status: StatusOut,
-) -> Result {
-    if let Some(pattern) = comm.plainly_from(source, tag)
-        && let Some(buffer) = Buffer::plain(buf, count, &datatype)
-        && task::are_none()
-    {
-        // SAFETY: the program lends its buffer until this returns.
-        let buffer = unsafe { Target::from_convertor(buffer) };
-        return match comm.library.worker().receive_inline(pattern, buffer) {
-            Ok(message) => {
-                status.set(Status::of_message(source, &message));
-                Ok(())
-            }
-            Err(error) => report_failure(error, source, status),
-        };
-    }
-    recv_slowly(buf, count, datatype, source, tag, comm, status)
-}
-
-#[cold]
-#[inline(never)]
-fn report_failure(error: byway::Error, source: c_int, status: StatusOut) -> Result {
-    status.report(Outcome::of(Err(error), |_| source))
-}
-
-#[cold]
-#[inline(never)]
-fn recv_slowly(
     buf: Address,
     count: Count,
     datatype: Ref<Datatype>,
@@ -94,7 +58,6 @@ fn recv_slowly(
     status.report(receive.start()?.finish(comm.library, Some(comm))?)
 }
 
-#[inline(always)]
 pub fn irecv(
     buf: Address,
     count: Count,
@@ -104,30 +67,8 @@ pub fn irecv(
     comm: Ref<Comm>,
     request: Out<MPI_Request>,
 ) -> Result {
-    if let Some(pattern) = comm.plainly_from(source, tag)
-        && let Some(buffer) = Buffer::plain(buf, count, &datatype)
-    {
-        let mut entered = comm.library.worker().enter()?;
-        let core = &mut entered.core();
-        // SAFETY: the program lends its buffer until the request is complete.
-        let id = unsafe { core.receive(pattern, buffer, Loan::Firm) }?;
-        return request.give(request::add_in(core, Work::Receive(id, source), comm.handle())?);
-    }
-    request.give(irecv_slowly(buf, count, datatype, source, tag, comm)?)
-}
-
-#[cold]
-#[inline(never)]
-fn irecv_slowly(
-    buf: Address,
-    count: Count,
-    datatype: Ref<Datatype>,
-    source: c_int,
-    tag: c_int,
-    comm: Ref<Comm>,
-) -> Result<MPI_Request> {
     let receive = Incoming::new((buf, count, datatype), (source, tag, comm))?;
-    receive.start()?.request(comm.library, comm.handle())
+    request.give(receive.start()?.request(comm.library, comm.handle())?)
 }
 
 pub fn recv_init(

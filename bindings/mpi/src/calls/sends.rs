@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use byway::{Envelope, Source};
+use byway::Envelope;
 use byway_pml::{Loan, Mode, Started};
 
 pub use self::{isend as irsend, send as rsend, send_init as rsend_init};
@@ -14,7 +14,7 @@ use crate::datatype::Datatype;
 use crate::error::Result;
 use crate::handle::Ref;
 use crate::library::Library;
-use crate::request::{self, Active, Work};
+use crate::request::{self, Active};
 use crate::status::Status;
 use crate::task;
 
@@ -64,31 +64,7 @@ impl Outgoing {
     }
 }
 
-#[inline(always)]
 pub fn send(
-    buf: Address,
-    count: Count,
-    datatype: Ref<Datatype>,
-    dest: c_int,
-    tag: c_int,
-    comm: Ref<Comm>,
-) -> Result {
-    if let Some(envelope) = comm.plainly_to(dest, tag)
-        && let Some(data) = Buffer::plain(buf, count, &datatype)
-        && task::are_none()
-    {
-        // SAFETY: the program lends its data until this returns.
-        return Ok(comm
-            .library
-            .worker()
-            .send(envelope, unsafe { Source::from_convertor(data) })?);
-    }
-    send_slowly(buf, count, datatype, dest, tag, comm)
-}
-
-#[cold]
-#[inline(never)]
-fn send_slowly(
     buf: Address,
     count: Count,
     datatype: Ref<Datatype>,
@@ -99,7 +75,6 @@ fn send_slowly(
     Outgoing::new((buf, count, datatype), (dest, tag, comm))?.run()
 }
 
-#[inline(always)]
 pub fn isend(
     buf: Address,
     count: Count,
@@ -109,34 +84,8 @@ pub fn isend(
     comm: Ref<Comm>,
     request: Out<MPI_Request>,
 ) -> Result {
-    if let Some(envelope) = comm.plainly_to(dest, tag)
-        && let Some(data) = Buffer::plain(buf, count, &datatype)
-    {
-        let mut entered = comm.library.worker().enter()?;
-        let core = &mut entered.core();
-        // SAFETY: the program lends its data until the request is complete.
-        return request.give(
-            match unsafe { core.send(envelope, data, Mode::NonBlocking, Loan::Firm) }? {
-                Started::Done => request::COMPLETE,
-                Started::Pending(id) => request::add_in(core, Work::Operation(id), comm.handle())?,
-            },
-        );
-    }
-    request.give(isend_slowly(buf, count, datatype, dest, tag, comm)?)
-}
-
-#[cold]
-#[inline(never)]
-fn isend_slowly(
-    buf: Address,
-    count: Count,
-    datatype: Ref<Datatype>,
-    dest: c_int,
-    tag: c_int,
-    comm: Ref<Comm>,
-) -> Result<MPI_Request> {
     let send = Outgoing::new((buf, count, datatype), (dest, tag, comm))?;
-    send.start()?.request(comm.library, comm.handle())
+    request.give(send.start()?.request(comm.library, comm.handle())?)
 }
 
 pub fn send_init(

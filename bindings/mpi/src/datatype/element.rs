@@ -32,7 +32,7 @@ const CHAR: Number = if c_char::MIN == 0 { U8 } else { I8 };
 
 impl Number {
     /// Its bytes, which are its alignment too.
-    pub fn size(self) -> usize {
+    pub const fn size(self) -> usize {
         match self {
             I8 | U8 => 1,
             I16 | U16 | F16 | BF16 => 2,
@@ -65,8 +65,17 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Its bytes, when packed.
+    const fn size(self) -> usize {
+        match self {
+            Complex(part) => 2 * part.size(),
+            Pair(value, index) => value.size() + index.size(),
+            _ => self.number().size(),
+        }
+    }
+
     /// The number that it starts with.
-    pub fn number(self) -> Number {
+    pub const fn number(self) -> Number {
         match self {
             CInteger(it) | FortranInteger(it) | MultiLanguage(it) | Float(it) | Complex(it) => it,
             Logical(it) | Char(it) | Pair(it, _) => it,
@@ -88,12 +97,28 @@ impl Element {
     /// It comes with its name.
     pub fn named(handle: MPI_Datatype) -> Option<(Self, &'static str)> {
         let &(_, name, kind) = NAMED.iter().find(|it| it.0 == handle)?;
-        let size = match kind {
-            Complex(part) => 2 * part.size(),
-            Pair(value, index) => value.size() + index.size(),
-            _ => kind.number().size(),
+        Some((Self { handle, kind, size: kind.size() }, name))
+    }
+
+    /// The size of a predefined datatype that is not a pair, with no look at its object.
+    #[inline(always)]
+    pub fn dense_size(handle: MPI_Datatype) -> Option<usize> {
+        /// In either interface, no two such handles end in the same byte.
+        static BY_LAST_BYTE: [(MPI_Datatype, u32); 256] = {
+            // An unused place has a handle that belongs in another.
+            let (mut table, mut at) = ([(MPI_Datatype::new(0), 0); 256], 0);
+            table[0].0 = MPI_Datatype::new(1);
+            while at < NAMED.len() {
+                let (handle, _, kind) = NAMED[at];
+                if !matches!(kind, Pair(..)) {
+                    table[handle.last_byte()] = (handle, kind.size() as u32);
+                }
+                at += 1;
+            }
+            table
         };
-        Some((Self { handle, kind, size }, name))
+        let (known, size) = BY_LAST_BYTE[handle.last_byte()];
+        (known == handle).then_some(size as usize)
     }
 }
 
