@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 
-use byway_btl::{Convertor, LayoutError, Source, Strided, Target};
+use byway_btl::{Convertor, LayoutError, Nested, Source, Strided, Target};
 use proptest::prelude::*;
 
 fn offsets(block: usize, levels: &[(usize, usize)]) -> Vec<usize> {
@@ -22,6 +22,26 @@ fn layouts() -> impl Strategy<Value = (usize, Vec<(usize, usize)>)> {
             (count, stride)
         });
         (block, levels.collect())
+    })
+}
+
+/// A nested layout, and the offset of each of its bytes.
+fn nests() -> impl Strategy<Value = (Nested, Vec<isize>)> {
+    let blocks =
+        (0..20_isize).prop_map(|len| (Nested::block(len as usize), Vec::from_iter(0..len)));
+    blocks.prop_recursive(4, 12, 3, |inner| {
+        let repeated = (inner.clone(), 0..7_isize, -20..40_isize);
+        let repeated = repeated.prop_map(|((layout, model), count, stride)| {
+            let model = (0..count).flat_map(|i| model.iter().map(move |at| at + i * stride));
+            (layout.repeated(count as usize, stride).unwrap(), model.collect())
+        });
+        let joined = prop::collection::vec((inner, -20..20_isize), 0..4).prop_map(|parts| {
+            let model =
+                parts.iter().flat_map(|((_, model), by)| model.iter().map(move |at| at + by));
+            let layouts = parts.iter().map(|((layout, _), by)| layout.clone().shifted(*by));
+            (Nested::joined(layouts).unwrap(), model.collect())
+        });
+        prop_oneof![repeated, joined]
     })
 }
 
@@ -63,6 +83,41 @@ proptest! {
         copy_backwards(Source::from(&packed).convertor(), target.into_convertor(), piece);
         model.iter().for_each(|&at| expected[at] = spread[at]);
         prop_assert_eq!(unpacked, expected);
+    }
+
+    #[test]
+    fn nested_layouts_pack_zip_and_list_their_blocks((layout, model) in nests(), piece in 1..300_usize) {
+        let (mut spread, mut packed) = (bytes(4000), vec![0_u8; model.len()]);
+        let expected = Vec::from_iter(model.iter().map(|at| spread[(2000 + at) as usize]));
+        let source = Convertor::nested(spread.as_mut_ptr().wrapping_add(2000), &layout, model.len());
+        copy_backwards(source, Target::from(&mut packed).into_convertor(), piece);
+        prop_assert_eq!(&packed, &expected);
+
+        packed.fill(0);
+        let mut scatter: Vec<_> = packed.chunks_mut(piece).map(IoSliceMut::new).collect();
+        // SAFETY: both sides and their descriptions are alive, and as long as each other.
+        unsafe { Target::scatter(&mut scatter).unwrap().into_convertor().copy_from(source) };
+        prop_assert_eq!(packed, expected);
+
+        let runs = model.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run.len()));
+        prop_assert!(layout.clone().into_blocks().eq(runs));
+        if let Some((first, strided)) = layout.strided(model.len()) {
+            let [block, a, a_stride, b, b_stride, c, c_stride] = strided.describe();
+            let found = offsets(block, &[(a, a_stride), (b, b_stride), (c, c_stride)]);
+            prop_assert!(found.into_iter().map(|at| first + at as isize).eq(model));
+        }
+    }
+
+    #[test]
+    fn regular_blocks_are_found_to_be_strided_however_they_were_given((block, levels) in layouts()) {
+        prop_assume!(block > 0 && levels.iter().all(|level| level.0 > 0));
+        let expected = Strided::of::<u8>(block, &levels).unwrap();
+        let repeat = |inner: Nested, &(count, stride)| inner.repeated(count, stride as isize).unwrap();
+        let starts = offsets(1, &levels).into_iter();
+        let listed = Nested::joined(starts.map(|at| Nested::block(block).shifted(at as isize)));
+        for layout in [levels.iter().fold(Nested::block(block), repeat), listed.unwrap()] {
+            prop_assert_eq!(layout.strided(expected.len()), Some((0, expected)));
+        }
     }
 
     #[test]
