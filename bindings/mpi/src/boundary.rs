@@ -89,6 +89,7 @@ pub fn prepare_to_finalize() {
 fn raise(name: &str, subject: Subject, mut error: Error) -> c_int {
     // No such object can exist then, which is the real cause.
     if let MPI_ERR_COMM | MPI_ERR_GROUP | MPI_ERR_WIN | MPI_ERR_FILE = error.class()
+        && !error.is_bare()
         && let Err(not_running) = Library::get()
     {
         error = not_running;

@@ -19,7 +19,11 @@ impl Object for Info {
     table!(Info);
 
     fn predefined(handle: MPI_Info) -> Option<Self> {
-        (handle == MPI_INFO_ENV).then(Self::environment)
+        let info = (handle == MPI_INFO_ENV).then(Self::environment)?;
+        if let Ok(library) = Library::get() {
+            info.set("maxprocs", library.world().size().to_string());
+        }
+        Some(info)
     }
 }
 
@@ -30,7 +34,7 @@ impl Clone for Info {
 }
 
 impl Info {
-    /// How the process was started.
+    /// How the process was started, as far as is known without a running library.
     pub fn environment() -> Self {
         let info = Self::default();
         let set = |key, value: &OsStr| {
@@ -43,9 +47,6 @@ impl Info {
         set("argv", &Vec::from_iter(words).join(" ".as_ref()));
         set("arch", std::env::consts::ARCH.as_ref());
         set("wdir", std::env::current_dir().unwrap_or_default().as_ref());
-        if let Ok(library) = Library::get() {
-            info.set("maxprocs", library.world().size().to_string());
-        }
         info
     }
 

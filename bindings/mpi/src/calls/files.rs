@@ -39,8 +39,9 @@ pub fn file_delete(name: &CStr, _: Hints) -> Result {
     File::delete(name)
 }
 
+/// It waits for no other rank.
 pub fn file_sync(file: Ref<File>) -> Result {
-    file.sync()
+    file.storage.sync()
 }
 
 pub fn file_get_size(file: Ref<File>, size: Out<i64>) -> Result {

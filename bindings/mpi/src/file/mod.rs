@@ -102,7 +102,7 @@ impl File {
 
     pub fn close(&self) -> Result {
         if !self.mode.has(MPI_MODE_DELETE_ON_CLOSE) {
-            return self.sync();
+            return agree(&self.comm, self.storage.sync());
         }
         agree(&self.comm, Ok(()))?;
         at_first(&self.comm, || storage::delete(&self.storage.path).map(|()| 0)).map(drop)
@@ -110,10 +110,6 @@ impl File {
 
     pub fn delete(name: &CStr) -> Result {
         storage::delete(&storage::path_of(name)?)
-    }
-
-    pub fn sync(&self) -> Result {
-        agree(&self.comm, self.storage.sync())
     }
 
     /// Has `change` give the file a size, between the ranks' earlier accesses and their later ones.
