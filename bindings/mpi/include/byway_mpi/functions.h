@@ -765,6 +765,7 @@ BYWAY_CALL(int, MPII_Comm_set_attr, MPI_Comm comm, int keyval, void *attribute_v
 BYWAY_CALL(void, MPII_Errhandler_set_cxx, MPI_Errhandler errhandler, void *proxy)
 BYWAY_CALL(void, MPII_Grequest_set_lang_f77, MPI_Request request)
 BYWAY_CALL(void, MPII_Keyval_set_proxy, int keyval, void *copy_proxy, void *delete_proxy)
+BYWAY_CALL(void, MPII_Op_set_cxx, MPI_Op op, void *proxy)
 BYWAY_CALL(int, MPII_Type_get_attr, MPI_Datatype datatype, int keyval, void *attribute_val, int *flag, int form)
 BYWAY_CALL(int, MPII_Type_set_attr, MPI_Datatype datatype, int keyval, void *attribute_val, int form)
 BYWAY_EXTENSION(MPII_Win_get_attr)

@@ -9,13 +9,14 @@ use std::sync::atomic::{AtomicI32, AtomicPtr};
 use super::attributes::predefined;
 use crate::abi::*;
 use crate::arguments::{Address, Out, from_c, null};
-use crate::attributes::{self, CopyProxy, DeleteProxy, Form, Keyval};
+use crate::attributes::{self, Form, Keyval};
 use crate::comm::Comm;
 use crate::datatype::Datatype;
-use crate::errhandler::{Errhandler, Proxy};
+use crate::errhandler::Errhandler;
 use crate::error::Result;
 use crate::handle::Ref;
 use crate::library::Library;
+use crate::reduction::Reduction;
 use crate::request;
 
 pub use super::{
@@ -119,24 +120,37 @@ pub fn mpii_grequest_set_lang_f77(handle: MPI_Request) {
     let _no_request = Library::get().and_then(|library| request::declare_fortran(library, handle));
 }
 
+/// The function at an address that is not null.
+///
+/// # Safety
+/// `F` must be its type.
+unsafe fn function<F>(address: *mut c_void) -> Option<F> {
+    // SAFETY: passed on to the caller.
+    (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
+}
+
 pub fn mpii_keyval_set_proxy(keyval: c_int, copy: *mut c_void, delete: *mut c_void) {
-    // SAFETY: MPICH's libraries give functions of these types.
-    let proxies = unsafe { std::mem::transmute::<[*mut c_void; 2], Proxies>([copy, delete]) };
-    if let (Some(keyval), Proxies(Some(copy), Some(delete))) =
-        (Ref::<Keyval>::find(Handle::from_bits(keyval.cast_unsigned())), proxies)
+    if let Some(keyval) = Ref::<Keyval>::find(Handle::from_bits(keyval.cast_unsigned()))
+        // SAFETY: MPICH's libraries give functions of the proxies' types.
+        && let Some(proxies) = unsafe { function(copy).zip(function(delete)) }
     {
-        keyval.proxies.get_or_init(|| (copy, delete));
+        keyval.proxies.get_or_init(|| proxies);
     }
 }
 
-#[repr(C)]
-struct Proxies(Option<CopyProxy>, Option<DeleteProxy>);
-
 pub fn mpii_errhandler_set_cxx(handler: MPI_Errhandler, call: *mut c_void) {
-    // SAFETY: MPICH's C++ library gives a function of this type.
-    let call = unsafe { std::mem::transmute::<*mut c_void, Option<Proxy>>(call) };
-    if let (Some(Errhandler::Function { proxy, .. }), Some(call)) =
-        (Ref::find(handler).map(Ref::get), call)
+    if let Some(Errhandler::Function { proxy, .. }) = Ref::find(handler).map(Ref::get)
+        // SAFETY: as above.
+        && let Some(call) = unsafe { function(call) }
+    {
+        proxy.get_or_init(|| call);
+    }
+}
+
+pub fn mpii_op_set_cxx(op: MPI_Op, call: *mut c_void) {
+    if let Some(Reduction::User { proxy, .. }) = Ref::find(op).map(Ref::get)
+        // SAFETY: as above.
+        && let Some(call) = unsafe { function(call) }
     {
         proxy.get_or_init(|| call);
     }

@@ -4,10 +4,12 @@ mod numbers;
 mod predefined;
 mod user;
 
+use std::sync::OnceLock;
+
 use byway_pml::Combiner;
 
 pub use self::predefined::Operator;
-pub use self::user::{UserFunction, UserReduction};
+pub use self::user::{Proxy, UserFunction, UserReduction};
 use crate::abi::*;
 use crate::datatype::Datatype;
 use crate::error::{Result, fail};
@@ -15,7 +17,7 @@ use crate::handle::{Object, Ref, table};
 
 pub enum Reduction {
     Predefined(Operator),
-    User { function: UserFunction, is_commutative: bool },
+    User { function: UserFunction, is_commutative: bool, proxy: OnceLock<Proxy> },
 }
 
 impl Object for Reduction {
@@ -36,8 +38,8 @@ impl Reduction {
                 let name = operator.name();
                 fail!(MPI_ERR_OP, "{name} needs a datatype that is made of one predefined type")
             }
-            (&Self::User { function, .. }, _) => {
-                let user = UserReduction::new(function, datatype);
+            (Self::User { function, proxy, .. }, _) => {
+                let user = UserReduction::new(*function, proxy.get().copied(), datatype);
                 Ok((user.combiner(), Some(user)))
             }
         }

@@ -165,7 +165,7 @@ CASE(handles_survive_being_integers_and_the_interface_describes_itself, 1) {
 }
 
 #ifndef MPI_ABI
-/* These do what MPICH's Fortran library does. */
+/* These do what MPICH's Fortran and C++ libraries do. */
 enum { AS_INTEGER = 1 };
 
 static int copy_proxy(void *function, int comm, int keyval, void *state, int form, void *value, void **copy, int *flag) {
@@ -192,6 +192,30 @@ CASE(an_attribute_from_fortran_is_an_integer_whose_address_c_gets, 1) {
     CHECK(!MPI_Comm_get_attr(copy, keyval, &address, &flag) && flag && *address == 42);
     CHECK(!MPII_Comm_get_attr(copy, MPI_HOST + 1, &integer, &flag, AS_INTEGER) && flag && integer == MPI_PROC_NULL);
     CHECK(!MPI_Comm_free(&copy) && heard_code == 42);
+}
+
+static void combine_proxy(int *in, int *inout, int len, MPI_Datatype datatype, void *function) {
+    CHECK(len == 1 && datatype == MPI_INT && function == hear);
+    *inout *= *in;
+}
+
+static void errhandler_proxy(int kind, MPI_Comm *comm, int *code, void *function) {
+    CHECK(kind == 0 && *comm == WORLD && function == hear);
+    heard_code = -*code;
+}
+
+CASE(reductions_and_error_handlers_from_cxx_are_called_through_its_library, 1) {
+    int product = 6;
+    MPI_Op op;
+    MPI_Errhandler handler;
+    MPI_Op_create((void *)hear, 1, &op);
+    MPII_Op_set_cxx(op, combine_proxy);
+    MPI_Reduce_local(&(int){7}, &product, 1, MPI_INT, op);
+    MPI_Comm_create_errhandler(hear, &handler);
+    MPII_Errhandler_set_cxx(handler, errhandler_proxy);
+    MPI_Comm_set_errhandler(WORLD, handler);
+    MPI_Comm_call_errhandler(WORLD, MPI_ERR_TAG);
+    CHECK(product == 42 && heard_code == -MPI_ERR_TAG && heard_count == 0);
 }
 
 static void query(int *calls, MPI_Fint *status, int *code) { *calls += 1, status[MPI_F_TAG] = 9, *code = 0; }
