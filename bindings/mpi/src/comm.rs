@@ -17,6 +17,7 @@ use crate::buffered::Allowance;
 use crate::errhandler::ErrhandlerSlot;
 use crate::error::{Result, fail, require};
 use crate::handle::{Object, table};
+use crate::keys::Key;
 use crate::label::Label;
 use crate::library::Library;
 use crate::processes::Processes;
@@ -32,6 +33,10 @@ pub enum Traffic {
     Leaders,
     /// The edges of `MPI_Dist_graph_create`.
     Edges,
+    /// The channel that a partitioned send offers, under the program's tag.
+    Offer,
+    /// A partitioned message, under its channel.
+    Partitions,
     /// The messages of a collective that is not the core's.
     Collective,
 }
@@ -46,6 +51,8 @@ pub struct Intercomm {
     pub both: Group,
     /// Whether the local side is the low one.
     pub is_low: bool,
+    /// That of the local group. The communicator's own is that of `both`.
+    _local_key: Key,
 }
 
 pub struct Comm {
@@ -54,7 +61,7 @@ pub struct Comm {
     context: Context,
     /// The top 24 bits of every tag. The next 8 are the [`Traffic`], and the rest MPI's tag.
     prefix: u64,
-    key: u64,
+    key: Key,
     /// How many collective calls on it have made communicators.
     births: AtomicU64,
     processes: Processes,
@@ -94,7 +101,7 @@ impl Comm {
         inter: Option<Intercomm>,
     ) -> Result<Self> {
         let whole = inter.as_ref().map_or(&group, |it| &it.both);
-        let key = library.with(|core| core.group_key(whole))?;
+        let key = Key::claim(library, whole)?;
         let peers = match &inter {
             Some(Intercomm { is_low: true, .. }) => &whole.members()[processes.len()..],
             Some(Intercomm { remote, .. }) => &whole.members()[..remote.len()],
@@ -102,8 +109,8 @@ impl Comm {
         };
         Ok(Self {
             peers: peers.into(),
-            context: Context::of_communicator((key >> 17) as u32),
-            prefix: key >> 40 << 40,
+            context: Context::of_communicator((key.get() >> 17) as u32),
+            prefix: key.get() >> 40 << 40,
             key,
             births: AtomicU64::new(0),
             processes,
@@ -121,20 +128,21 @@ impl Comm {
     /// The seed of the communicators that a collective call on this one makes. Every member takes it, even one that
     /// gets no communicator, and before anything that might fail at only some of them.
     pub fn next_seed(&self) -> Seed {
-        [self.key, self.births.fetch_add(1, Ordering::Relaxed)]
+        [self.key.get(), self.births.fetch_add(1, Ordering::Relaxed)]
     }
 
     /// A new communicator of processes that include this one. With a `remote` group, which has none of them, it is an
     /// intercommunicator. It has this one's error handler, and takes no communication.
     pub fn child(&self, seed: Seed, local: Processes, remote: Option<Processes>) -> Result<Self> {
-        let library = self.library;
+        let (library, group) = (self.library, local.group(self.library, &seed)?);
         let inter = remote.map(|remote| -> Result<_> {
             let is_low = local.first() < remote.first();
             let both = if is_low { local.followed_by(&remote) } else { remote.followed_by(&local) };
-            Ok(Intercomm { both: both.group(library, &seed)?, remote, is_low })
+            let _local_key = Key::claim(library, &group)?;
+            Ok(Intercomm { both: both.group(library, &seed)?, remote, is_low, _local_key })
         });
-        let group = local.group(library, &seed)?;
-        let child = Self::assemble(library, local, group, inter.transpose()?)?;
+        let inter = inter.transpose()?;
+        let child = Self::assemble(library, local, group, inter)?;
         Ok(Self { errhandler: self.errhandler.clone(), ..child })
     }
 

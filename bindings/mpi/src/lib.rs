@@ -28,6 +28,7 @@ mod file;
 mod gpu;
 mod handle;
 mod info;
+mod keys;
 mod label;
 mod library;
 mod loader;

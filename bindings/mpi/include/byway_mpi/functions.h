@@ -234,12 +234,12 @@ BYWAY_CALL(int, MPI_Type_ub, MPI_Datatype datatype, MPI_Aint *displacement)
 #endif
 
 /* Partitioned messages. */
-BYWAY_LEFT_OUT(int, MPI_Parrived, MPI_Request request, int partition, int *flag)
-BYWAY_LEFT_OUT(int, MPI_Pready, int partition, MPI_Request request)
-BYWAY_LEFT_OUT(int, MPI_Pready_list, int length, const int array_of_partitions[], MPI_Request request)
-BYWAY_LEFT_OUT(int, MPI_Pready_range, int partition_low, int partition_high, MPI_Request request)
-BYWAY_LEFT_OUT(int, MPI_Precv_init, void *buf, int partitions, MPI_Count count, MPI_Datatype datatype, int dest, int tag, MPI_Comm comm, MPI_Info info, MPI_Request *request)
-BYWAY_LEFT_OUT(int, MPI_Psend_init, const void *buf, int partitions, MPI_Count count, MPI_Datatype datatype, int dest, int tag, MPI_Comm comm, MPI_Info info, MPI_Request *request)
+BYWAY_CALL(int, MPI_Parrived, MPI_Request request, int partition, int *flag)
+BYWAY_CALL(int, MPI_Pready, int partition, MPI_Request request)
+BYWAY_CALL(int, MPI_Pready_list, int length, const int array_of_partitions[], MPI_Request request)
+BYWAY_CALL(int, MPI_Pready_range, int partition_low, int partition_high, MPI_Request request)
+BYWAY_CALL(int, MPI_Precv_init, void *buf, int partitions, MPI_Count count, MPI_Datatype datatype, int dest, int tag, MPI_Comm comm, MPI_Info info, MPI_Request *request)
+BYWAY_CALL(int, MPI_Psend_init, const void *buf, int partitions, MPI_Count count, MPI_Datatype datatype, int dest, int tag, MPI_Comm comm, MPI_Info info, MPI_Request *request)
 
 /* Buffered sends. */
 BYWAY_CALL(int, MPI_Bsend, const void *buf, int count, MPI_Datatype datatype, int dest, int tag, MPI_Comm comm)

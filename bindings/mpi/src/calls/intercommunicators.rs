@@ -94,7 +94,7 @@ pub fn intercomm_create(
 
 pub fn intercomm_merge(comm: Ref<Comm>, is_high: bool, new: NewComm) -> Result {
     let (library, comm) = (comm.library, comm.keep());
-    let (Intercomm { remote, both, is_low }, local, seed) =
+    let (Intercomm { remote, both, is_low, .. }, local, seed) =
         (sides(&comm)?, comm.processes(), comm.next_seed());
     let wishes =
         task::block_on(library, collective::allgather(library, both, &[u8::from(is_high)]))?;

@@ -75,6 +75,9 @@ pub use self::mpich::*;
 mod quick_collectives;
 pub use self::quick_collectives::*;
 
+mod partitioned;
+pub use self::partitioned::*;
+
 mod receives;
 pub use self::receives::*;
 

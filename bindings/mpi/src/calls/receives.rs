@@ -18,11 +18,12 @@ use crate::request::{self, Active, Patience};
 use crate::status::{Status, StatusOut};
 
 /// A receive whose arguments have been checked.
+#[derive(Clone)]
 pub(super) struct Incoming {
     library: Library,
     source: c_int,
     /// There is none for `MPI_PROC_NULL`.
-    pattern: Option<Pattern>,
+    pub pattern: Option<Pattern>,
     buffer: Buffer,
 }
 

@@ -3,6 +3,7 @@
 mod completion;
 mod table;
 
+use std::any::Any;
 use std::ffi::c_int;
 use std::sync::Arc;
 
@@ -35,7 +36,7 @@ pub enum Work {
 }
 
 /// Work that is more, or less, than one operation of the core's.
-pub trait Custom: Send + Sync {
+pub trait Custom: Any + Send + Sync {
     /// It runs inside the engine. The answer may change only with the engine's activity.
     fn is_complete(&self, core: &mut Core) -> bool;
 
@@ -226,6 +227,22 @@ fn inspect(library: Library, handle: MPI_Request) -> Result<(Subject, Active)> {
         let custom = extra.as_ref().and_then(|it| it.custom.clone());
         Ok((*subject, Active { work: *work, keep: None, custom }))
     })
+}
+
+/// Runs a call on a request's work, which must be a `T`. The call is given nothing if the request is inactive.
+pub fn with_custom<T: Custom, U>(
+    library: Library,
+    handle: MPI_Request,
+    call: impl FnOnce(Option<&T>) -> Result<U>,
+) -> Result<U> {
+    let (subject, Active { work, custom, .. }) = inspect(library, handle)?;
+    let result = match custom.as_deref().and_then(|it| (it as &dyn Any).downcast_ref()) {
+        None if !matches!(work, Work::Inactive) => {
+            Err(Error::new(MPI_ERR_REQUEST, "the request is of another kind"))
+        }
+        custom => call(custom),
+    };
+    result.map_err(|error| error.on(subject))
 }
 
 pub fn cancel(library: Library, handle: MPI_Request) -> Result {
