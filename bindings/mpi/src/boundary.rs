@@ -12,6 +12,7 @@ use crate::error::{Error, Result, Subject};
 use crate::file::{self, File};
 use crate::handle::{Kept, Ref, lock};
 use crate::library::{self, Library};
+use crate::window::Win;
 
 /// Runs a call, and gives the code that it returns.
 #[inline(always)]
@@ -50,7 +51,8 @@ fn slot(subject: Subject) -> Option<ErrhandlerSlot> {
             let own = Ref::<File>::find(handle).map(|it| it.errhandler.clone());
             own.or_else(|| Library::get().ok().map(|_| file::DEFAULT_ERRHANDLER.clone()))
         }
-        Subject::None | Subject::Win(_) => None,
+        Subject::Win(handle) => Some(Ref::<Win>::find(handle)?.errhandler.clone()),
+        Subject::None => None,
     }
 }
 

@@ -40,3 +40,4 @@ mod shortcuts;
 mod status;
 mod task;
 mod topology;
+mod window;

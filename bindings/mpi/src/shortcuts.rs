@@ -9,12 +9,15 @@
 
 #![allow(improper_ctypes_definitions, reason = "C never calls these")]
 
+mod windows;
+
 use std::ffi::{c_int, c_void};
 
 use byway::{Envelope, Pattern, Peer, Target};
 use byway_btl::Convertor;
 use byway_pml::{Loan, Mode, OpId, Started};
 
+pub use self::windows::{get, put};
 use crate::abi::*;
 use crate::boundary::run;
 use crate::comm::{Comm, Traffic};

@@ -11,6 +11,7 @@ use crate::file::File;
 use crate::handle::{Object, Ref};
 use crate::library::{self, Library};
 use crate::processes::Processes;
+use crate::window::Win;
 use crate::{collective, task};
 
 fn start(thread_level: c_int) -> Result {
@@ -46,6 +47,7 @@ pub fn finalize() -> Result {
     let met = everyone.and_then(|it| task::block_on(library, collective::barrier(library, &it)));
     Comm::table().abolish();
     File::table().abolish();
+    Win::table().abolish();
     // SAFETY: no object that holds a copy can be found any more, and MPI forbids other threads to be in a call.
     let closed = unsafe { library.finalize() };
     deleted.into_iter().collect::<Result>().and(met).and(closed)

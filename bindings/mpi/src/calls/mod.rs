@@ -2,6 +2,12 @@
 
 #![allow(clippy::too_many_arguments, reason = "the standard has chosen them")]
 
+mod accesses;
+pub use self::accesses::*;
+
+mod accumulates;
+pub use self::accumulates::*;
+
 mod attributes;
 pub use self::attributes::*;
 
@@ -22,6 +28,9 @@ pub use self::datatypes::*;
 
 mod environment;
 pub use self::environment::*;
+
+mod epochs;
+pub use self::epochs::*;
 
 mod errors;
 pub use self::errors::*;
@@ -98,3 +107,6 @@ pub use self::statuses::*;
 
 mod subarrays;
 pub use self::subarrays::*;
+
+mod windows;
+pub use self::windows::*;

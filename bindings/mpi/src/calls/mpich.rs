@@ -18,6 +18,7 @@ use crate::handle::Ref;
 use crate::library::Library;
 use crate::reduction::Reduction;
 use crate::request;
+use crate::window::Win;
 
 pub use super::{
     remove_error_class as mpix_delete_error_class, remove_error_code as mpix_delete_error_code,
@@ -113,6 +114,25 @@ pub fn mpii_type_set_attr(
     form: Form,
 ) -> Result {
     datatype.attributes.set_as(datatype.handle(), keyval, value, form)
+}
+
+pub fn mpii_win_get_attr(
+    win: Ref<Win>,
+    keyval: c_int,
+    value: Out<*mut c_void>,
+    flag: Out<c_int>,
+    form: Form,
+) -> Result {
+    let found = match win.predefined_attribute(as_in_c(keyval)) {
+        Some((in_c, _)) if form == Form::POINTER => Some(in_c),
+        Some((_, in_fortran)) => Some(integer(in_fortran)),
+        None => win.attributes.value(keyval, form)?,
+    };
+    attributes::give(found, value, flag)
+}
+
+pub fn mpii_win_set_attr(win: Ref<Win>, keyval: c_int, value: Address, form: Form) -> Result {
+    win.attributes.set_as(win.handle(), keyval, value, form)
 }
 
 pub fn mpii_grequest_set_lang_f77(handle: MPI_Request) {

@@ -111,17 +111,24 @@ impl Operator {
 
     #[inline]
     fn on<T: byway::Number>(self) -> Option<Combiner> {
-        let op = match self {
-            Max => Op::<T>::Max,
+        Combiner::of(self.in_core::<T>()?).ok()
+    }
+
+    /// The core's name for it, if the core has it.
+    #[inline]
+    pub fn in_core<T>(self) -> Option<Op<T>> {
+        Some(match self {
+            Max => Op::Max,
             Min => Op::Min,
             Sum => Op::Sum,
             Product => Op::Product,
             And => Op::And,
             Or => Op::Or,
             Xor => Op::Xor,
+            Replace => Op::Replace,
+            NoOp => Op::Read,
             _ => return None,
-        };
-        Combiner::of(op).ok()
+        })
     }
 
     fn own_loop(self, element: Element) -> Option<Combiner> {
