@@ -1,7 +1,7 @@
 //! Error handlers.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 
 use crate::abi::*;
 use crate::arguments::Out;
@@ -12,18 +12,26 @@ use crate::handle::{Kept, Object, Ref, lock, table};
 #[cfg(not(standard_abi))]
 const THROW_EXCEPTIONS: MPI_Errhandler = MPI_Errhandler::new(0x5400_0002);
 
-/// How MPICH's C++ library has a handler called. It is told whether the handle is a communicator, a file or a window.
-pub type Proxy = unsafe extern "C" fn(c_int, *mut c_void, *mut c_int, ErrhandlerFunction<c_void>);
+/// A function of the program's. It is given the addresses of a handle and of a code.
+#[derive(Clone)]
+pub enum Function {
+    Plain(ErrhandlerFunction<c_void>),
+    /// It is called as one of MPICH's libraries for other languages asks.
+    #[cfg(not(standard_abi))]
+    Foreign(std::sync::Arc<Closure>),
+}
+
+#[cfg(not(standard_abi))]
+type Closure = dyn Fn(*mut c_void, &mut c_int) + Send + Sync;
 
 pub enum Errhandler {
     /// It ends the job.
     Fatal,
     Return,
     Function {
-        function: ErrhandlerFunction<c_void>,
+        function: Mutex<Function>,
         /// That of the handles that it is for.
         noun: &'static str,
-        proxy: OnceLock<Proxy>,
     },
 }
 
@@ -48,25 +56,25 @@ impl Errhandler {
         let function = unsafe {
             std::mem::transmute::<ErrhandlerFunction<H>, ErrhandlerFunction<c_void>>(function)
         };
-        Self::Function { function, noun: H::NOUN, proxy: OnceLock::new() }
+        Self::Function { function: Function::Plain(function).into(), noun: H::NOUN }
     }
 
     /// Runs its function, if it has one, and gives the code as that has left it.
     pub fn call(&self, mut subject: Subject, mut code: c_int) -> c_int {
-        let Self::Function { function, proxy, .. } = self else { return code };
-        let (kind, handle): (_, *mut c_void) = match &mut subject {
+        let Self::Function { function, .. } = self else { return code };
+        let handle: *mut c_void = match &mut subject {
             Subject::None => return code,
-            Subject::Comm(handle) => (0, (&raw mut *handle).cast()),
-            Subject::File(handle) => (1, (&raw mut *handle).cast()),
-            Subject::Win(handle) => (2, (&raw mut *handle).cast()),
+            Subject::Comm(handle) => (&raw mut *handle).cast(),
+            Subject::File(handle) => (&raw mut *handle).cast(),
+            Subject::Win(handle) => (&raw mut *handle).cast(),
         };
-        // SAFETY: the program has given the function for this, and a slot takes only one for its kind of handle. A
-        // Fortran function reads the handle's first four bytes, which are its integer.
-        unsafe {
-            match proxy.get() {
-                Some(proxy) => proxy(kind, handle, &mut code, *function),
-                None => function(handle, &mut code, std::ptr::null::<c_void>()),
-            }
+        let function = lock(function).clone();
+        match function {
+            // SAFETY: the program has given the function for this, and a slot takes only one for its kind of handle.
+            // Fortran's reads the handle's first four bytes, which are its integer.
+            Function::Plain(it) => unsafe { it(handle, &mut code, std::ptr::null::<c_void>()) },
+            #[cfg(not(standard_abi))]
+            Function::Foreign(it) => it(handle, &mut code),
         }
         code
     }
@@ -109,7 +117,8 @@ impl ErrhandlerSlot {
             let own = H::NOUN;
             require!(noun == own, MPI_ERR_ARG, "the error handler is for a {noun}, not a {own}");
         }
-        *lock(&self.0) = Some(handler.keep());
+        // Dropping the old one may run a function of the program's, so the lock is released first.
+        let _old = lock(&self.0).replace(handler.keep());
         Ok(())
     }
 }

@@ -29,7 +29,8 @@ macro_rules! keyvals {
         }
 
         pub fn $free(keyval: InOut<c_int>) -> Result {
-            Keyval::find(keyval.get(), <$handle>::NOUN)?.take_back()?;
+            // Delete functions often free their own key, which is harmless for as long as some attribute has it.
+            let _freed_before = Keyval::find(keyval.get(), <$handle>::NOUN)?.take_back();
             keyval.set(MPI_KEYVAL_INVALID);
             Ok(())
         }

@@ -81,6 +81,11 @@ mod mpich;
 #[cfg(not(standard_abi))]
 pub use self::mpich::*;
 
+#[cfg(not(standard_abi))]
+mod mpich_callbacks;
+#[cfg(not(standard_abi))]
+pub use self::mpich_callbacks::*;
+
 mod quick_collectives;
 pub use self::quick_collectives::*;
 

@@ -1,4 +1,4 @@
-//! What MPICH's Fortran and C++ libraries need from the C library beneath them, beyond the standard's calls.
+//! The variables, statuses and attributes that MPICH's Fortran library needs from the C library beneath it.
 
 #![allow(non_upper_case_globals, reason = "they are MPICH's names")]
 
@@ -9,15 +9,11 @@ use std::sync::atomic::{AtomicI32, AtomicPtr};
 use super::attributes::predefined;
 use crate::abi::*;
 use crate::arguments::{Address, Out, from_c, null};
-use crate::attributes::{self, Form, Keyval};
+use crate::attributes::{self, Form};
 use crate::comm::Comm;
 use crate::datatype::Datatype;
-use crate::errhandler::Errhandler;
 use crate::error::Result;
 use crate::handle::Ref;
-use crate::library::Library;
-use crate::reduction::Reduction;
-use crate::request;
 use crate::window::Win;
 
 pub use super::{
@@ -133,45 +129,4 @@ pub fn mpii_win_get_attr(
 
 pub fn mpii_win_set_attr(win: Ref<Win>, keyval: c_int, value: Address, form: Form) -> Result {
     win.attributes.set_as(win.handle(), keyval, value, form)
-}
-
-pub fn mpii_grequest_set_lang_f77(handle: MPI_Request) {
-    // The Fortran library calls this even if the request could not be started.
-    let _no_request = Library::get().and_then(|library| request::declare_fortran(library, handle));
-}
-
-/// The function at an address that is not null.
-///
-/// # Safety
-/// `F` must be its type.
-unsafe fn function<F>(address: *mut c_void) -> Option<F> {
-    // SAFETY: passed on to the caller.
-    (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
-}
-
-pub fn mpii_keyval_set_proxy(keyval: c_int, copy: *mut c_void, delete: *mut c_void) {
-    if let Some(keyval) = Ref::<Keyval>::find(Handle::from_bits(keyval.cast_unsigned()))
-        // SAFETY: MPICH's libraries give functions of the proxies' types.
-        && let Some(proxies) = unsafe { function(copy).zip(function(delete)) }
-    {
-        keyval.proxies.get_or_init(|| proxies);
-    }
-}
-
-pub fn mpii_errhandler_set_cxx(handler: MPI_Errhandler, call: *mut c_void) {
-    if let Some(Errhandler::Function { proxy, .. }) = Ref::find(handler).map(Ref::get)
-        // SAFETY: as above.
-        && let Some(call) = unsafe { function(call) }
-    {
-        proxy.get_or_init(|| call);
-    }
-}
-
-pub fn mpii_op_set_cxx(op: MPI_Op, call: *mut c_void) {
-    if let Some(Reduction::User { proxy, .. }) = Ref::find(op).map(Ref::get)
-        // SAFETY: as above.
-        && let Some(call) = unsafe { function(call) }
-    {
-        proxy.get_or_init(|| call);
-    }
 }

@@ -13,7 +13,7 @@ use crate::handle::{Ref, publish};
 use crate::reduction::{Operator, Reduction, UserFunction};
 
 pub fn op_create(function: UserFunction, is_commutative: bool, op: Out<MPI_Op>) -> Result {
-    op.give(publish(Reduction::User { function, is_commutative, proxy: Default::default() })?)
+    op.give(publish(Reduction::User { function: function.into(), is_commutative })?)
 }
 
 pub fn op_free(op: InOut<MPI_Op>) -> Result {

@@ -4,20 +4,20 @@ mod numbers;
 mod predefined;
 mod user;
 
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
 use byway_pml::Combiner;
 
 pub use self::predefined::Operator;
-pub use self::user::{Proxy, UserFunction, UserReduction};
+pub use self::user::{UserFunction, UserReduction};
 use crate::abi::*;
 use crate::datatype::Datatype;
 use crate::error::{Result, fail};
-use crate::handle::{Object, Ref, table};
+use crate::handle::{Object, Ref, lock, table};
 
 pub enum Reduction {
     Predefined(Operator),
-    User { function: UserFunction, is_commutative: bool, proxy: OnceLock<Proxy> },
+    User { function: Mutex<UserFunction>, is_commutative: bool },
 }
 
 impl Object for Reduction {
@@ -38,8 +38,8 @@ impl Reduction {
                 let name = operator.name();
                 fail!(MPI_ERR_OP, "{name} needs a datatype that is made of one predefined type")
             }
-            (Self::User { function, proxy, .. }, _) => {
-                let user = UserReduction::new(*function, proxy.get().copied(), datatype);
+            (Self::User { function, .. }, _) => {
+                let user = UserReduction::new(lock(function).clone(), datatype);
                 Ok((user.combiner(), Some(user)))
             }
         }

@@ -3,7 +3,7 @@
 //! The core has packed bytes, which last only while the engine is entered. The program's function wants them in its
 //! datatype's layout, and runs outside the engine. So it works on copies.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use byway_pml::{Combination, Combiner, ElementType, OpId};
 
@@ -15,10 +15,13 @@ use crate::handle::{Kept, Ref};
 use crate::library::{Core, Library};
 use crate::task;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum UserFunction {
     Plain(MPI_User_function),
     Large(MPI_User_function_c),
+    /// It is called as one of MPICH's libraries for other languages asks.
+    #[cfg(not(standard_abi))]
+    Foreign(std::sync::Arc<dyn Fn([*mut std::ffi::c_void; 2], c_int, MPI_Datatype) + Send + Sync>),
 }
 
 from_c! {
@@ -26,14 +29,9 @@ from_c! {
     [] UserFunction, from Option<MPI_User_function_c>: |it, name| it.map(Self::Large).ok_or_else(|| null(name));
 }
 
-/// How MPICH's C++ library has a function called.
-pub type Proxy =
-    unsafe extern "C" fn(*mut c_void, *mut c_void, c_int, MPI_Datatype, MPI_User_function);
-
 /// A function, and the datatype that it is to work on.
 pub struct UserReduction {
     function: UserFunction,
-    proxy: Option<Proxy>,
     datatype: Kept<Datatype>,
 }
 
@@ -73,12 +71,8 @@ impl Room {
 const PADDING: i64 = 1 << 20;
 
 impl UserReduction {
-    pub(super) fn new(
-        function: UserFunction,
-        proxy: Option<Proxy>,
-        datatype: Ref<Datatype>,
-    ) -> Self {
-        Self { function, proxy, datatype: datatype.keep() }
+    pub(super) fn new(function: UserFunction, datatype: Ref<Datatype>) -> Self {
+        Self { function, datatype: datatype.keep() }
     }
 
     pub(super) fn combiner(&self) -> Combiner {
@@ -97,12 +91,11 @@ impl UserReduction {
             let (len, datatype) = (most.min(count - done), &mut self.datatype.handle());
             // SAFETY: these are the arguments that the standard gives it.
             unsafe {
-                match (self.function, self.proxy) {
-                    (UserFunction::Plain(it), Some(proxy)) => {
-                        proxy(left, right, len as _, *datatype, it)
-                    }
-                    (UserFunction::Plain(it), None) => it(left, right, &mut (len as _), datatype),
-                    (UserFunction::Large(it), _) => it(left, right, &mut (len as _), datatype),
+                match &self.function {
+                    UserFunction::Plain(it) => it(left, right, &mut (len as _), datatype),
+                    UserFunction::Large(it) => it(left, right, &mut (len as _), datatype),
+                    #[cfg(not(standard_abi))]
+                    UserFunction::Foreign(it) => it([left, right], len as _, *datatype),
                 }
             }
         }

@@ -1,5 +1,8 @@
 /* Error handlers and codes, attributes, and info objects. */
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "rig.h"
 
 static int heard_count, heard_code;
@@ -70,6 +73,22 @@ CASE(a_program_adds_and_removes_classes_codes_and_strings, 1) {
     CHECK(*last == MPI_ERR_LASTCODE);
 }
 
+CASE(a_call_after_finalize_is_fatal_and_says_why, 1) {
+    char line[100] = "";
+    int ends[2], status;
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    CHECK(!MPI_Finalize() && !pipe(ends));
+    if (fork() == 0) {
+        dup2(ends[1], STDERR_FILENO);
+        MPI_Barrier(WORLD);
+        _exit(0);
+    }
+    close(ends[1]);
+    CHECK(wait(&status) > 0 && status != 0 && read(ends[0], line, sizeof line - 1) > 0);
+    CHECK(strcmp(line, "byway: MPI_Barrier failed: MPI_Finalize has been called\n") == 0);
+    exit(0);
+}
+
 static char deletions[8];
 static int verdict;
 
@@ -102,7 +121,7 @@ CASE(attributes_are_copied_replaced_and_deleted_by_their_keys_functions, 1) {
     verdict = MPI_ERR_PORT;
     CHECK(MPI_Comm_delete_attr(second, copied) == MPI_ERR_PORT);
     verdict = MPI_SUCCESS;
-    MPI_Comm_free_keyval(&copied);
+    CHECK(!MPI_Comm_free_keyval(&(int){copied}) && !MPI_Comm_free_keyval(&copied));
     MPI_Comm_free(&first);
     MPI_Comm_free(&second);
     CHECK(copied == MPI_KEYVAL_INVALID && strcmp(deletions, "acbb") == 0);
@@ -216,6 +235,27 @@ CASE(reductions_and_error_handlers_from_cxx_are_called_through_its_library, 1) {
     MPI_Comm_set_errhandler(WORLD, handler);
     MPI_Comm_call_errhandler(WORLD, MPI_ERR_TAG);
     CHECK(product == 42 && heard_code == -MPI_ERR_TAG && heard_count == 0);
+}
+
+static void combine_with(int *in, int *inout, MPI_Count len, MPI_Datatype datatype, int *state) {
+    *inout += len == 1 && datatype == MPI_INT ? *in * *state : 0;
+}
+
+static void hear_with(MPI_File file, int code, int *state) { *state = file == MPI_FILE_NULL ? class_of(code) : -1; }
+static void destroy(int *state) { *state = 0; }
+
+CASE(reductions_and_error_handlers_from_fortran_have_a_state_that_ends_with_them, 1) {
+    int sum = 1, state = 10;
+    MPI_Op op;
+    MPI_Errhandler handler;
+    MPIX_Op_create_x(combine_with, destroy, 1, &state, &op);
+    MPI_Reduce_local(&(int){7}, &sum, 1, MPI_INT, op);
+    CHECK(sum == 71 && !MPI_Op_free(&op) && state == 0);
+    MPIX_File_create_errhandler_x(hear_with, destroy, &state, &handler);
+    MPI_File_set_errhandler(MPI_FILE_NULL, handler);
+    MPI_Errhandler_free(&handler);
+    CHECK(MPI_File_delete("absent", MPI_INFO_NULL) && state == MPI_ERR_NO_SUCH_FILE);
+    CHECK(!MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_RETURN) && state == 0);
 }
 
 static void query(int *calls, MPI_Fint *status, int *code) { *calls += 1, status[MPI_F_TAG] = 9, *code = 0; }
