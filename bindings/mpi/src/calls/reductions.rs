@@ -49,6 +49,9 @@ pub fn reduce_local(
     }
     let (combiner, user) = op.on(datatype.get()?)?;
     if let Some(user) = user {
+        if left.convertor.is_on_gpu() || right.convertor.is_on_gpu() {
+            return user.call_on_copies([&left, &right], count);
+        }
         // SAFETY: the program has lent both.
         unsafe { user.call([inbuf.get(), inoutbuf.get()], count) };
         return Ok(());

@@ -5,10 +5,12 @@
 
 use std::ffi::c_int;
 
+use byway_btl::Convertor;
 use byway_pml::{Combination, Combiner, ElementType, OpId};
 
 use crate::abi::*;
 use crate::arguments::{from_c, null};
+use crate::buffer::Buffer;
 use crate::datatype::Datatype;
 use crate::error::{Result, require};
 use crate::handle::{Kept, Ref};
@@ -99,6 +101,20 @@ impl UserReduction {
                 }
             }
         }
+    }
+
+    /// As [`call`](Self::call), for buffers that the CPU may be unable to reach.
+    pub fn call_on_copies(&self, [left, right]: [&Buffer; 2], count: usize) -> Result {
+        let mut rooms: [Room; 2] = Default::default();
+        let mut copy = Buffer::EMPTY;
+        for (room, buffer) in rooms.iter_mut().zip([left, right]) {
+            room.prepare(&self.datatype, count)?;
+            copy.convertor = Convertor::nested(room.at(0), self.datatype.series(), buffer.len());
+            copy.fill(buffer)?;
+        }
+        // SAFETY: both rooms have been filled.
+        unsafe { self.call(rooms.each_mut().map(|it| it.at(0)), count) };
+        right.fill(&copy)
     }
 
     /// Combines values for a collective that has its [combiner](Self::combiner), until that has an outcome. If this

@@ -1,7 +1,9 @@
 //! Runs the C cases on both libraries, and uses an installation as a user does.
 
 mod compiling;
+mod gpus;
 mod launching;
+mod manual;
 mod site;
 
 use std::process::{Command, Stdio};
