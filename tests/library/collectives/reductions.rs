@@ -103,7 +103,7 @@ fn a_reduction_is_refused_its_own_endpoint_and_may_still_drop_what_is_that_ones(
             unsafe { end.window_keeping(bytes, memory.clone(), Atomics::default()) }.unwrap();
         let _key = dropped.key(.., Rights::READ).unwrap();
         let (kept, dropped) = (Arc::new(kept), Mutex::new(Some(dropped)));
-        let (own, other) = (kept.clone(), Network::sm().open(9));
+        let (own, other) = (kept.clone(), Network::sm().open(2));
         let foreign = other.window(8).unwrap();
         let how = Reduction::commutative(move |left: u32, right| {
             assert_fails(own.users(), &["must not use its own endpoint"]);
