@@ -35,8 +35,8 @@ fn plain(
     parts: usize,
     datatype: &Datatype,
 ) -> Option<Convertor> {
-    let count = count.positive()?.checked_mul(parts)?;
-    Buffer::plain(address, Count(count), datatype)
+    let count = count.natural()?.checked_mul(parts)?;
+    Buffer::plain(address, Count(count), datatype).filter(|it| it.remaining() > 0)
 }
 
 /// An input and an output of one length.

@@ -36,12 +36,10 @@ pub fn reduce_local(
     datatype: DeferredType,
     op: Ref<Reduction>,
 ) -> Result {
-    if count == 0 {
-        return Ok(());
-    }
     let (left, right) = (buffer(inbuf, count, datatype)?, buffer(inoutbuf, count, datatype)?);
     moves::check_apart(&left, &right)?;
     match *op {
+        _ if left.len() == 0 => return Ok(()),
         // Windows use these two, and MPICH lets a program do so here.
         Reduction::Predefined(Operator::Replace) => return right.fill(&left),
         Reduction::Predefined(Operator::NoOp) => return Ok(()),

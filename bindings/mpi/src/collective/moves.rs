@@ -170,7 +170,7 @@ pub fn allgather(
         return plan.fill(receive.parts(ranks)?, vec![send.single()?; ranks]);
     }
     plan.expect_call();
-    let whole = receive.joined(comm.size())?;
+    let whole = receive.joined(comm.size())?.for_output()?;
     let own = own_part(unless_in_place(send)?, &whole, comm, true)?;
     stage(plan, None, &whole);
     own.is_some().then(|| plan.before.clear());
@@ -194,7 +194,7 @@ pub fn alltoall(
     plan.expect_call();
     let (rank, ranks) = (comm.rank() as usize, comm.size());
     let input = (!send.is_in_place()).then(|| send.joined(ranks)).transpose()?;
-    let output = receive.joined(ranks)?;
+    let output = receive.joined(ranks)?.for_output()?;
     if let Some(input) = &input {
         check_own(input.range(rank, ranks).len(), output.range(rank, ranks).len())?;
         check_apart(&input.whole, &output.whole)?;

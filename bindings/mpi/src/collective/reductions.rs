@@ -13,7 +13,7 @@ use crate::abi::*;
 use crate::arguments::{Address, Deferred, WideArray};
 use crate::buffer::Buffer;
 use crate::comm::Comm;
-use crate::datatype::{fitting, total};
+use crate::datatype::{Datatype, fitting, total};
 use crate::error::Result;
 use crate::handle::Ref;
 use crate::reduction::Reduction;
@@ -45,10 +45,11 @@ impl Operands {
     /// A call that combines `count` of the datatype, and has no buffers yet.
     fn call(self, collective: Collective, count: usize) -> Result<Call> {
         let reduction = self.3.get::<Ref<Reduction>>()?;
-        let (combiner, user) = match count {
-            // The ranks need agree on nothing more.
-            0 => (Combiner::of(Op::<u8>::Or)?, None),
-            _ => reduction.on(self.2.get()?)?,
+        let datatype = (count > 0).then(|| self.2.get::<Ref<Datatype>>()).transpose()?;
+        let (combiner, user) = match datatype.filter(|it| it.size > 0) {
+            Some(datatype) => reduction.on(datatype)?,
+            // With no data, the ranks need agree on nothing more.
+            None => (Combiner::of(Op::<u8>::Or)?, None),
         };
         let collective = Collective { combiner: Some(combiner), ..collective };
         Ok(Call { user, ..Call::new(collective, None, Buffer::EMPTY) })

@@ -6,7 +6,6 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use byway_btl::Convertor;
 use byway_pml::Parts;
 
 use crate::abi::*;
@@ -28,9 +27,10 @@ impl DeferredCount {
         Count::new(self.0, self.1).map(|it| it.0)
     }
 
+    /// The same, with no error to make.
     #[inline(always)]
-    pub fn positive(self) -> Option<usize> {
-        (self.0 > 0).then_some(self.0 as usize)
+    pub fn natural(self) -> Option<usize> {
+        self.0.try_into().ok()
     }
 }
 
@@ -69,11 +69,11 @@ pub fn buffer(address: Address, count: usize, datatype: DeferredType) -> Result<
     buffer_at(address, (0, None), count, || datatype.get())
 }
 
-/// A range of the library's own memory.
-pub fn slice(scratch: &Buffer, range: Range<usize>) -> Buffer {
-    let start =
-        scratch.convertor.address().expect("scratch is one block").wrapping_add(range.start);
-    Buffer { convertor: Convertor::contiguous(start, range.len()), ..scratch.clone() }
+/// A range of a buffer's data.
+pub fn slice(whole: &Buffer, range: Range<usize>) -> Buffer {
+    // SAFETY: the buffer keeps its description, and so does the result.
+    let convertor = unsafe { { whole.convertor }.slice(range.start, range.len()) };
+    Buffer { convertor, ..whole.clone() }
 }
 
 /// One buffer that has all of a side's parts, for the core.
@@ -154,6 +154,17 @@ impl Side<'_> {
 }
 
 impl Joined {
+    /// The core refuses to write parts that overlap. So does the standard, but MPICH lets the last one win.
+    pub fn for_output(self) -> Result<Self> {
+        let filled = self.parts.ranges().iter().filter(|it| !it.is_empty());
+        let mut ranges = Vec::from_iter(filled);
+        ranges.sort_by_key(|it| it.start);
+        if ranges.iter().flat_map(|it| [it.start, it.end]).is_sorted() {
+            return Ok(self);
+        }
+        Self::staged(self.parts.ranges().iter().map(|it| slice(&self.whole, it.clone())).collect())
+    }
+
     pub fn staged(pieces: Vec<Buffer>) -> Result<Self> {
         let parts = Parts::from_counts(pieces.iter().map(Buffer::len));
         let whole = Buffer::scratch(parts.ranges().last().map_or(0, |it| it.end))?;

@@ -44,6 +44,12 @@ CASE(varying_parts_may_be_empty_or_lie_before_the_address, 3) {
     }
 }
 
+CASE(parts_that_overlap_are_written_in_order_of_rank, 2) {
+    int own[] = {rank + 1, rank + 11}, all[3];
+    MPI_Allgatherv(own, 2, MPI_INT, all, (int[]){2, 2}, (int[]){0, 1}, MPI_INT, WORLD);
+    HOLDS(all, 1, 2, 12);
+}
+
 CASE(each_alltoall_transposes_with_two_buffers_or_one, 3) {
     MPI_Datatype spaced = spaced_int(), types[] = {MPI_INT, spaced, MPI_INT};
     int ones[] = {1, 1, 1}, backwards[] = {2, 1, 0}, bytes[] = {0, 4, 8}, r = rank;
@@ -72,6 +78,10 @@ CASE(each_alltoall_transposes_with_two_buffers_or_one, 3) {
 CASE(nothing_may_be_of_any_type, 3) {
     MPI_Datatype any = (MPI_Datatype[]){MPI_INT, MPI_DATATYPE_NULL, MPI_DOUBLE}[rank], all[] = {any, any, any};
     int zeros[3] = {0};
+    MPI_Datatype empty;
+    MPI_Type_contiguous(0, MPI_INT, &empty);
+    MPI_Type_commit(&empty);
+    CHECK(!MPI_Allreduce(NULL, NULL, rank, empty, MPI_SUM, WORLD));
     EACH_FORM {
         CHECK(!CALL(Bcast, bcast, NULL, 0, any, 0, WORLD));
         CHECK(!CALL(Allreduce, allreduce, NULL, NULL, 0, any, MPI_MAX, WORLD));
