@@ -19,7 +19,7 @@ pub fn fitting<T>(number: Option<T>) -> Result<T> {
 /// Where a bound comes from. In a struct, the bounds of a later kind override those of an earlier one.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Origin {
-    /// The map is empty, and the bound is 0.
+    /// Nothing in the map gives it, and it is 0.
     #[default]
     Nothing,
     Data,
@@ -109,7 +109,7 @@ impl TypeMap {
     /// That of `MPI_LB`, or of `MPI_UB`.
     #[cfg(not(standard_abi))]
     pub fn marker(is_lower: bool) -> Self {
-        let [set, other] = [Origin::Marker, Origin::Data].map(|origin| Bound { origin, at: 0 });
+        let [set, other] = [Origin::Marker, Origin::Nothing].map(|origin| Bound { origin, at: 0 });
         Self {
             bounds: if is_lower { Span(set, other) } else { Span(other, set) },
             ..Self::default()

@@ -24,6 +24,9 @@ use crate::error::{Result, require};
 use crate::handle::{Kept, Object, table};
 use crate::label::Label;
 
+/// How deeply datatypes may be nested. Copying and freeing recurse, and must fit a thread's stack.
+const MAX_DEPTH: usize = 4096;
+
 pub struct Datatype {
     /// The bytes of data in one.
     pub size: usize,
@@ -33,6 +36,8 @@ pub struct Datatype {
     /// The layout of two, which can be continued for any count.
     series: Arc<Nested>,
     pub contents: Contents,
+    /// How many constructors lie between it and its deepest predefined type.
+    depth: usize,
     pub label: Label,
     pub attributes: Attributes<MPI_Datatype>,
 }
@@ -68,13 +73,26 @@ impl Datatype {
         // If two would overflow, then no count above 1 gets as far as the layout.
         let two = map.layout.repeated(2, map.bounds.extent() as isize);
         let series = two.unwrap_or_else(|_| map.layout.clone()).into();
+        let depth = contents.datatypes.iter().map(|old| old.depth + 1).max().unwrap_or(0);
         let (label, attributes) = (Label::new(name), Attributes::default());
-        Self { size: map.size, dense_below: 0.into(), map, series, contents, label, attributes }
+        Self {
+            size: map.size,
+            dense_below: 0.into(),
+            map,
+            series,
+            contents,
+            depth,
+            label,
+            attributes,
+        }
     }
 
     /// A new one, which the program has not been lent.
     pub fn kept(map: TypeMap, contents: Contents) -> Result<Kept<Self>> {
-        Kept::new(Self::new(map, contents, ""))
+        let datatype = Self::new(map, contents, "");
+        let is_shallow = datatype.depth <= MAX_DEPTH;
+        require!(is_shallow, MPI_ERR_TYPE, "datatypes can be nested only {MAX_DEPTH} deep");
+        Kept::new(datatype)
     }
 
     /// Gives the program a new one. Its map is missing if that has overflowed.

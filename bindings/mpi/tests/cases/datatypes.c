@@ -40,6 +40,7 @@ CASE(predefined_datatypes_match_the_compilers, 1) {
     CHECK(has_shape(type, 4, 0, 4));
 #ifndef MPI_ABI
     CHECK(has_shape(two_fields(two_fields(MPI_LB, -3, MPI_INT, 0), 0, MPI_UB, 6), 4, -3, 9));
+    CHECK(has_shape(two_fields(MPI_LB, 10, MPI_LB, 12), 0, 10, -10));
 #endif
 }
 
@@ -63,6 +64,25 @@ CASE(datatypes_of_trillions_of_blocks_can_be_made_and_received_into, 1) {
     CHECK(count == 6);
     MPI_Get_count(&status, more, &count);
     CHECK(count == MPI_UNDEFINED);
+}
+
+CASE(datatypes_nest_as_deeply_as_the_limit_and_no_further, 1) {
+    enum { DEPTH = 4096 };
+    static short sent[2 * DEPTH + 1], received[2 * DEPTH + 1];
+    MPI_Datatype type = MPI_SHORT, deeper;
+    MPI_Status status;
+    int count;
+    for (int i = 1; i <= DEPTH; i++) {
+        deeper = two_fields(type, 0, i % 2 ? MPI_INT16_T : MPI_SHORT, 4 * i);
+        if (i > 1) MPI_Type_free(&type);
+        type = deeper, sent[2 * i] = i;
+    }
+    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+    FAILS(MPI_ERR_TYPE, MPI_Type_dup(type, &deeper));
+    MPI_Sendrecv(sent, 1, type, 0, 0, received, DEPTH + 1, MPI_SHORT, 0, 0, WORLD, &status);
+    MPI_Get_elements(&status, type, &count);
+    CHECK(count == DEPTH + 1 && received[1] == 1 && received[DEPTH] == DEPTH);
+    MPI_Type_free(&type);
 }
 
 CASE(a_datatype_of_addresses_starts_at_the_bottom, 2) {
