@@ -31,6 +31,9 @@ pub enum Traffic {
     GroupSeed,
     /// What the leaders of `MPI_Intercomm_create` tell each other, likewise.
     Leaders,
+    /// The same two for the calls that have no parent. They are on `MPI_COMM_WORLD`, under a hash of the string tag.
+    NamedGroupSeed,
+    NamedLeaders,
     /// The edges of `MPI_Dist_graph_create`.
     Edges,
     /// The channel that a partitioned send offers, under the program's tag.

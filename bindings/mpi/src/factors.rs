@@ -1,14 +1,16 @@
 //! The most even way to write a number as a product, for `MPI_Dims_create`.
 
+use std::cmp::Reverse;
+
 /// Factors are tried from the largest down. The best have the least difference between the largest and the smallest,
-/// and among those the least sum.
+/// and among those the greatest smallest, as in MPICH.
 struct Search {
     count: usize,
     primes: Vec<u64>,
     chosen: Vec<u64>,
     best: Vec<u64>,
-    /// The difference and the sum of `best`.
-    score: (u64, u64),
+    /// That difference in `best`, and its smallest factor.
+    score: (u64, Reverse<u64>),
 }
 
 /// In rising order, each as often as it divides the number.
@@ -31,7 +33,8 @@ impl Search {
     /// Tries the ways to go on from `chosen` with factors whose product is `rest`. Those allowed are in rising order.
     fn extend(&mut self, rest: u64, allowed: &[u64]) {
         let Some(later) = (self.count - self.chosen.len()).checked_sub(1) else {
-            let score = (self.chosen[0] - self.chosen[self.count - 1], self.chosen.iter().sum());
+            let smallest = self.chosen[self.count - 1];
+            let score = (self.chosen[0] - smallest, Reverse(smallest));
             if score < self.score {
                 (self.score, self.best) = (score, self.chosen.clone());
             }
@@ -69,7 +72,7 @@ pub fn balanced(number: u32, count: usize) -> Vec<u64> {
         divisors.sort_unstable();
         divisors.dedup();
     }
-    let score = (u64::MAX, u64::MAX);
+    let score = (u64::MAX, Reverse(0));
     let mut search = Search { count, primes, chosen: Vec::new(), best: Vec::new(), score };
     search.extend(number.into(), &divisors);
     search.best

@@ -47,6 +47,7 @@ BYWAY_CALL(int, MPI_Info_set, MPI_Info info, const char *key, const char *value)
 /* Communicators. */
 BYWAY_CALL(int, MPI_Comm_compare, MPI_Comm comm1, MPI_Comm comm2, int *result)
 BYWAY_CALL(int, MPI_Comm_create, MPI_Comm comm, MPI_Group group, MPI_Comm *newcomm)
+BYWAY_CALL(int, MPI_Comm_create_from_group, MPI_Group group, const char *stringtag, MPI_Info info, MPI_Errhandler errhandler, MPI_Comm *newcomm)
 BYWAY_CALL(int, MPI_Comm_create_group, MPI_Comm comm, MPI_Group group, int tag, MPI_Comm *newcomm)
 BYWAY_CALL(int, MPI_Comm_disconnect, MPI_Comm *comm)
 BYWAY_CALL(int, MPI_Comm_dup, MPI_Comm comm, MPI_Comm *newcomm)
@@ -68,6 +69,7 @@ BYWAY_CALL(int, MPI_Comm_split, MPI_Comm comm, int color, int key, MPI_Comm *new
 BYWAY_CALL(int, MPI_Comm_split_type, MPI_Comm comm, int split_type, int key, MPI_Info info, MPI_Comm *newcomm)
 BYWAY_CALL(int, MPI_Comm_test_inter, MPI_Comm comm, int *flag)
 BYWAY_CALL(int, MPI_Intercomm_create, MPI_Comm local_comm, int local_leader, MPI_Comm peer_comm, int remote_leader, int tag, MPI_Comm *newintercomm)
+BYWAY_CALL(int, MPI_Intercomm_create_from_groups, MPI_Group local_group, int local_leader, MPI_Group remote_group, int remote_leader, const char *stringtag, MPI_Info info, MPI_Errhandler errhandler, MPI_Comm *newintercomm)
 BYWAY_CALL(int, MPI_Intercomm_merge, MPI_Comm intercomm, int high, MPI_Comm *newintracomm)
 
 /* Groups. */
@@ -673,9 +675,7 @@ BYWAY_CALL(MPI_Win, MPI_Win_f2c, MPI_Fint win)
 #endif
 
 /* Sessions. */
-BYWAY_LEFT_OUT(int, MPI_Comm_create_from_group, MPI_Group group, const char *stringtag, MPI_Info info, MPI_Errhandler errhandler, MPI_Comm *newcomm)
 BYWAY_LEFT_OUT(int, MPI_Group_from_session_pset, MPI_Session session, const char *pset_name, MPI_Group *newgroup)
-BYWAY_LEFT_OUT(int, MPI_Intercomm_create_from_groups, MPI_Group local_group, int local_leader, MPI_Group remote_group, int remote_leader, const char *stringtag, MPI_Info info, MPI_Errhandler errhandler, MPI_Comm *newintercomm)
 BYWAY_LEFT_OUT(int, MPI_Session_attach_buffer, MPI_Session session, void *buffer, int size)
 BYWAY_LEFT_OUT(int, MPI_Session_attach_buffer_c, MPI_Session session, void *buffer, MPI_Count size)
 BYWAY_LEFT_OUT(int, MPI_Session_call_errhandler, MPI_Session session, int errorcode)

@@ -122,6 +122,10 @@ pub fn cart_map(
 pub fn cart_sub(comm: Ref<Comm>, remain_dims: Ints, new: NewComm) -> Result {
     let (grid, seed) = (grid_of(&comm)?, comm.next_seed());
     let remains = Vec::from_iter(remain_dims.read(grid.0.len())?.iter().map(|&it| it != 0));
+    // By the standard each process is then a grid of its own, but programs that were built for MPICH expect only one.
+    if cfg!(not(standard_abi)) && !remains.contains(&true) && comm.rank() != 0 {
+        return give(new, None);
+    }
     let (part, ranks) = grid.part(comm.rank(), &remains);
     let processes = ranks.iter().map(|&rank| comm.processes()[rank as usize]).collect();
     let mut child = comm.child(seed, processes, None)?;

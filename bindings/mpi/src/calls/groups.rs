@@ -19,7 +19,7 @@ pub(super) fn length(len: c_int, name: &'static str) -> Result<usize> {
 }
 
 /// The rank in the world of one of a group's.
-fn member(group: &Processes, rank: c_int) -> Result<u32> {
+pub(super) fn member(group: &Processes, rank: c_int) -> Result<u32> {
     let size = group.len();
     match group.get(rank as usize) {
         Some(&member) => Ok(member),

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use byway::Rank;
+use byway::{Peer, Rank};
 
 use super::communicators::NewComm;
 use crate::abi::*;
@@ -31,13 +31,14 @@ pub fn comm_remote_group(comm: Ref<Comm>, group: Out<MPI_Group>) -> Result {
 }
 
 /// A leader's exchange of notes with the other side's.
-fn meet(bridge: Deferred<MPI_Comm>, leader: c_int, tag: c_int, note: Vec<i64>) -> Result<Vec<i64>> {
-    let (bridge, tag) = (bridge.get::<Ref<Comm>>()?.keep(), check_tag(tag)?);
-    let (library, Some(peer)) = (bridge.library, bridge.peer(leader)) else {
-        fail!(MPI_ERR_RANK, "`remote_leader` is {leader}, which is no rank of `peer_comm`")
-    };
-    let send = notes::send(library, bridge.envelope(peer, Traffic::Leaders, tag), note);
-    let answer = notes::receive(library, bridge.pattern(peer, Traffic::Leaders, tag))?;
+pub(super) fn meet(
+    bridge: &Comm,
+    (peer, traffic, tag): (Peer, Traffic, u32),
+    note: Vec<i64>,
+) -> Result<Vec<i64>> {
+    let library = bridge.library;
+    let send = notes::send(library, bridge.envelope(peer, traffic, tag), note);
+    let answer = notes::receive(library, bridge.pattern(peer, traffic, tag))?;
     notes::finish(library, [send]).map(|()| answer)
 }
 
@@ -58,7 +59,33 @@ fn share(comm: &Comm, leader: Rank, found: Result<Vec<i64>>) -> Result<Vec<i64>>
     broadcast(&mut note).map(|()| note)
 }
 
-/// The leaders tell each other their sides' seeds and processes.
+/// Joins one side to another. The leaders tell each other their sides' seeds and processes, by `exchange`.
+pub(super) fn join(
+    comm: &Comm,
+    local_leader: c_int,
+    exchange: &dyn Fn(Vec<i64>) -> Result<Vec<i64>>,
+) -> Result<Comm> {
+    let is_rank = comm.peer(local_leader).is_some();
+    require!(
+        is_rank,
+        MPI_ERR_RANK,
+        "`local_leader` is {local_leader}, which is no rank of the local group"
+    );
+    let (seed, local) = (comm.next_seed(), comm.processes().clone());
+    let own = seed.into_iter().map(u64::cast_signed).chain(local.iter().map(|&it| it.into()));
+    let found = if comm.rank() == local_leader { exchange(own.collect()) } else { Ok(Vec::new()) };
+    let note = share(comm, Rank(local_leader as u32), found)?;
+    let Some((their_seed, remote)) = note.split_first_chunk() else {
+        fail!(MPI_ERR_INTERN, "the remote leader's message is too short")
+    };
+    let remote = Processes::from_iter(remote.iter().map(|&it| it as u32));
+    if let Some(&shared) = remote.filtered(&local, true).first() {
+        fail!(MPI_ERR_COMM, "rank {shared} of the world is in both the local and the remote group");
+    }
+    let seed = seed.min(their_seed.map(i64::cast_unsigned));
+    comm.child(seed, local, Some(remote))
+}
+
 pub fn intercomm_create(
     comm: Ref<Comm>,
     local_leader: c_int,
@@ -68,28 +95,17 @@ pub fn intercomm_create(
     new: NewComm,
 ) -> Result {
     comm.check_intra()?;
-    let is_rank = comm.peer(local_leader).is_some();
-    require!(
-        is_rank,
-        MPI_ERR_RANK,
-        "`local_leader` is {local_leader}, which is no rank of `local_comm`"
-    );
-    let (comm, seed, local) = (comm.keep(), comm.next_seed(), comm.processes().clone());
-    let own = seed.into_iter().map(u64::cast_signed).chain(local.iter().map(|&it| it.into()));
-    let found = match comm.rank() == local_leader {
-        true => meet(bridge, remote_leader, tag, own.collect()),
-        false => Ok(Vec::new()),
+    let exchange = |note| {
+        let bridge = bridge.get::<Ref<Comm>>()?.keep();
+        let Some(peer) = bridge.peer(remote_leader) else {
+            fail!(
+                MPI_ERR_RANK,
+                "`remote_leader` is {remote_leader}, which is no rank of `peer_comm`"
+            )
+        };
+        meet(&bridge, (peer, Traffic::Leaders, check_tag(tag)?), note)
     };
-    let note = share(&comm, Rank(local_leader as u32), found)?;
-    let Some((their_seed, remote)) = note.split_first_chunk() else {
-        fail!(MPI_ERR_INTERN, "the remote leader's message is too short")
-    };
-    let remote = Processes::from_iter(remote.iter().map(|&it| it as u32));
-    if let Some(&shared) = remote.filtered(&local, true).first() {
-        fail!(MPI_ERR_COMM, "rank {shared} of the world is in both the local and the remote group");
-    }
-    let seed = seed.min(their_seed.map(i64::cast_unsigned));
-    new.give(publish(comm.child(seed, local, Some(remote))?)?)
+    new.give(publish(join(&comm.keep(), local_leader, &exchange)?)?)
 }
 
 pub fn intercomm_merge(comm: Ref<Comm>, is_high: bool, new: NewComm) -> Result {

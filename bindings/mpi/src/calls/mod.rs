@@ -89,6 +89,9 @@ pub use self::mpich_callbacks::*;
 mod quick_collectives;
 pub use self::quick_collectives::*;
 
+mod parentless;
+pub use self::parentless::*;
+
 mod partitioned;
 pub use self::partitioned::*;
 

@@ -99,31 +99,38 @@ pub fn comm_create(comm: Ref<Comm>, group: Ref<Processes>, new: NewComm) -> Resu
     give(new, part?)
 }
 
-/// Only the group's members call it, perhaps from several threads, so the parent's count of births is no use. Instead
-/// the first member picks a number that it has never picked before, and that goes down a binary tree.
+/// The communicator of a group, if this process is in it.
+///
+/// Only the members call this, perhaps from several threads, so the parent's count of births is no use. Instead the
+/// first member picks a number that it has never picked before, and that goes down a binary tree.
+pub(super) fn convene(
+    parent: &Comm,
+    group: Processes,
+    traffic: Traffic,
+    tag: u32,
+) -> Result<Option<Comm>> {
+    static PICKED: AtomicI64 = AtomicI64::new(0);
+    let (library, Some(rank)) = (parent.library, rank_in(parent, &group)?) else { return Ok(None) };
+    let peer = |&process: &u32| library.world().members()[process as usize];
+    let note = match rank.checked_sub(1) {
+        Some(before) => {
+            notes::receive(library, parent.pattern(peer(&group[before / 2]), traffic, tag))?
+        }
+        None => vec![PICKED.fetch_add(1, Ordering::Relaxed)],
+    };
+    let pass_on = |to| notes::send(library, parent.envelope(peer(to), traffic, tag), note.clone());
+    notes::finish(library, group.iter().skip(2 * rank + 1).take(2).map(pass_on))?;
+    // No communicator's key is odd, so no other kind of seed is like this.
+    let seed = [1, note.first().map_or(0, |&it| it as u64)];
+    parent.child(seed, group, None).map(Some)
+}
+
 pub fn comm_create_group(
     comm: Ref<Comm>,
     group: Ref<Processes>,
     tag: c_int,
     new: NewComm,
 ) -> Result {
-    static PICKED: AtomicI64 = AtomicI64::new(0);
     comm.check_intra()?;
-    let (library, comm, group, tag) =
-        (comm.library, comm.keep(), group.get().clone(), check_tag(tag)?);
-    let Some(rank) = rank_in(&comm, &group)? else { return give(new, None) };
-    let peer = |&process: &u32| library.world().members()[process as usize];
-    let note = match rank.checked_sub(1) {
-        Some(before) => notes::receive(
-            library,
-            comm.pattern(peer(&group[before / 2]), Traffic::GroupSeed, tag),
-        )?,
-        None => vec![PICKED.fetch_add(1, Ordering::Relaxed)],
-    };
-    let pass_on =
-        |to| notes::send(library, comm.envelope(peer(to), Traffic::GroupSeed, tag), note.clone());
-    notes::finish(library, group.iter().skip(2 * rank + 1).take(2).map(pass_on))?;
-    // No communicator's key is odd, so no other kind of seed is like this.
-    let seed = [1, note.first().map_or(0, |&it| it as u64)];
-    give(new, Some(comm.child(seed, group, None)?))
+    give(new, convene(&comm.keep(), group.get().clone(), Traffic::GroupSeed, check_tag(tag)?)?)
 }

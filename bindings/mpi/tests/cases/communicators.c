@@ -181,3 +181,18 @@ CASE(an_intercommunicator_is_copied_split_and_merged, 4) {
     FAILS(MPI_ERR_ARG, MPI_Intercomm_merge(inter, rank == 0, &made));
     FAILS(MPI_ERR_COMM, MPI_Cart_create(inter, 0, NULL, NULL, 0, &made));
 }
+
+CASE(groups_alone_make_communicators_with_a_given_error_handler, 3) {
+    MPI_Group ends = pair(2, 0), own = rank == 1 ? group_of(MPI_COMM_SELF) : ends, remote, middle;
+    MPI_Errhandler returning = MPI_ERRORS_RETURN;
+    MPI_Comm made;
+    MPI_Group_difference(group_of(WORLD), ends, &middle);
+    CHECK(!MPI_Comm_create_from_group(own, "a name", MPI_INFO_NULL, returning, &made) && pass(made, 4) == 4);
+    FAILS(MPI_ERR_RANK, MPI_Send(NULL, 0, MPI_INT, 2, 0, made));
+    /* Only a leader needs the remote group. */
+    remote = rank == 0 ? MPI_GROUP_NULL : rank == 1 ? ends : middle;
+    FAILS(MPI_ERR_RANK, MPI_Intercomm_create_from_groups(own, 0, remote, 2, "", MPI_INFO_NULL, returning, &made));
+    CHECK(!MPI_Intercomm_create_from_groups(own, 0, remote, 0, "", MPI_INFO_NULL, returning, &made));
+    CHECK(!MPI_Comm_remote_group(made, &remote) && (rank == 1 ? HAS(remote, 2, 0) : HAS(remote, 1)));
+    CHECK(!MPI_Comm_create_from_group(MPI_GROUP_EMPTY, "", MPI_INFO_NULL, returning, &made) && made == MPI_COMM_NULL);
+}

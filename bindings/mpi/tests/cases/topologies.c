@@ -16,6 +16,7 @@ CASE(dimensions_are_as_even_as_they_can_be, 1) {
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     CHECK(ARE(dims_of(72, 2, 0), 9, 8) && ARE(dims_of(6, 3, 3), 2, 3, 1) && ARE(dims_of(1, 2, 0), 1, 1));
     CHECK(ARE(dims_of(1000000000, 3, 0), 1000, 1000, 1000) && ARE(dims_of(INT32_MAX, 3, 0), INT32_MAX, 1, 1));
+    CHECK(ARE(dims_of(5040, 3, 0), 21, 16, 15));
     /* No int has more divisors than this. */
     for (int ndims = 1; ndims <= 40; ndims++) {
         int *dims = dims_of(2095133040, ndims, 0), product = dims[0];
@@ -47,7 +48,12 @@ CASE(a_grid_shifts_wraps_and_divides, 5) {
     CHECK(dims[0] == 2 && periods[0] == 0 && coords[0] == rank / 2);
     CHECK(!MPI_Sendrecv(&rank, 1, MPI_INT, !coords[0], 0, &result, 1, MPI_INT, !coords[0], 0, line, MPI_STATUS_IGNORE));
     CHECK(result == (rank ^ 2));
-    CHECK(!MPI_Cart_sub(grid, INTS(0, 0), &line) && !MPI_Comm_size(line, &result) && result == 1);
+    CHECK(!MPI_Cart_sub(grid, INTS(0, 0), &line));
+#ifndef MPI_ABI
+    CHECK((line == MPI_COMM_NULL) == (rank != 0));
+    if (rank != 0) return;
+#endif
+    CHECK(!MPI_Comm_size(line, &result) && result == 1);
 }
 
 CASE(a_graph_gives_back_its_edges, 3) {
