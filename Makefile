@@ -180,15 +180,17 @@ test-packages:
 
 # The figures of docs/performance.md. Needs micromamba, root, and an idle machine for half an hour.
 # A suite that misses a target does not stop the rest.
-compare: ofi
+compare: ofi mpi
 	@tools/install-packages $(GUEST_PACKAGES) python3
 	-compare/ratios sm --svg $(TARGET)/ratios.svg
 	-compare/ratios tcp
 	-compare/ratios registered
 	-compare/ratios mpi
+	-compare/ratios provider
 	-compare/ratios growth --rounds 3
 	-compare/instructions
 	-compare/c
+	-compare/mpi-cost
 	-compare/ping_pong
 	-compare/torch
 	-compare/pages
