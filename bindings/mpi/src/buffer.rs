@@ -95,6 +95,19 @@ impl Buffer {
         Ok(Self { convertor, description })
     }
 
+    /// The same, but as in MPICH, an empty message may have the null datatype.
+    pub fn of_message(
+        address: Address,
+        count: Count,
+        datatype: Option<Ref<Datatype>>,
+    ) -> Result<Self> {
+        match datatype {
+            Some(datatype) => Self::new(address, count, datatype),
+            None if count.0 == 0 => Ok(Self::EMPTY),
+            None => Err(crate::handle::invalid(MPI_DATATYPE_NULL, &"datatype")),
+        }
+    }
+
     /// Memory of the library's own, which lasts as long as the result.
     pub fn scratch(len: usize) -> Result<Self> {
         let mut bytes = room(len)?;

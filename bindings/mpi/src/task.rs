@@ -21,7 +21,14 @@ type Steps = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// The tasks that no thread is polling, oldest first.
 static IDLE: Mutex<Vec<Steps>> = Mutex::new(Vec::new());
+/// How many there are in all, and [`THREADED`].
 static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
+/// Another thread may spawn one at any moment.
+const THREADED: usize = 1 << 63;
+/// The tests that have found nothing. It need not be exact, so threads may race to count.
+static IN_VAIN: AtomicUsize = AtomicUsize::new(0);
+/// A program that tests in a loop gives up its CPU this often, as a wait would, in case a rank that it needs shares it.
+const TESTS_PER_YIELD: usize = 128;
 
 /// Has the outcome of a future, once there is one. The future runs on if this is dropped.
 #[derive(Clone)]
@@ -53,10 +60,20 @@ impl Task {
     }
 }
 
-/// Whether a wait can leave everything to the engine.
+/// Says that the program's threads may be in several calls at once.
+pub fn expect_threads() {
+    UNFINISHED.fetch_or(THREADED, Ordering::Relaxed);
+}
+
+/// Whether there are none, and can be none before this call returns, so that it may use the worker's own waits.
 #[inline(always)]
 pub fn are_none() -> bool {
     UNFINISHED.load(Ordering::Relaxed) == 0
+}
+
+#[inline(always)]
+fn are_any() -> bool {
+    UNFINISHED.load(Ordering::Relaxed) & !THREADED != 0
 }
 
 /// Polls each task once, outside the engine. It gives the engine's activity from before that.
@@ -81,10 +98,13 @@ fn advance(library: Library) -> Result<u64> {
 /// Drives the engine and the tasks until `ready` yields something.
 #[inline(always)]
 pub fn wait<T>(library: Library, mut ready: impl FnMut(&mut Core) -> Option<T>) -> Result<T> {
-    if are_none() {
-        return Ok(library.worker().wait(ready)?);
+    let mut value = library.worker().wait(
+        #[inline(always)]
+        |core| if are_any() { Some(None) } else { ready(core).map(Some) },
+    )?;
+    if let Some(value) = value {
+        return Ok(value);
     }
-    let mut value = None;
     wait_among_tasks(library, &mut |core| {
         value = ready(core);
         value.is_some()
@@ -109,10 +129,16 @@ fn wait_among_tasks(library: Library, is_over: &mut dyn FnMut(&mut Core) -> bool
 /// As [`wait`], but polls at most once.
 #[inline(always)]
 pub fn test<T>(library: Library, ready: impl FnMut(&mut Core) -> Option<T>) -> Result<Option<T>> {
-    if !are_none() {
+    if are_any() {
         advance(library)?;
     }
-    Ok(library.worker().test(ready)?)
+    let value = library.worker().test(ready)?;
+    if value.is_none() {
+        let in_vain = IN_VAIN.load(Ordering::Relaxed) + 1;
+        IN_VAIN.store(in_vain, Ordering::Relaxed);
+        in_vain.is_multiple_of(TESTS_PER_YIELD).then(std::thread::yield_now);
+    }
+    Ok(value)
 }
 
 /// Waits for an operation's outcome.

@@ -43,7 +43,7 @@ fn send_a_copy(send: &Outgoing, comm: &Comm) -> Result {
 pub fn bsend(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -54,7 +54,7 @@ pub fn bsend(
 pub fn ibsend(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -67,7 +67,7 @@ pub fn ibsend(
 pub fn bsend_init(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     tag: c_int,
     comm: Ref<Comm>,

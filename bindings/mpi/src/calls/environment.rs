@@ -16,6 +16,7 @@ use crate::{collective, task};
 
 fn start(thread_level: c_int) -> Result {
     let library = Library::start(thread_level)?;
+    (thread_level == MPI_THREAD_MULTIPLE).then(task::expect_threads);
     let world = library.world();
     let alone = library.with(|core| core.subgroup(world, &[world.rank()]))?;
     Comm::table().define(MPI_COMM_WORLD, Comm::new(library, world.clone(), "MPI_COMM_WORLD")?);

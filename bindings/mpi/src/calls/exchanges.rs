@@ -17,7 +17,7 @@ type Exchange = (Outgoing, Incoming);
 
 /// An exchange in which the message that comes replaces the one that goes.
 fn replacing(
-    buffer: (Address, Count, Ref<Datatype>),
+    buffer: (Address, Count, Option<Ref<Datatype>>),
     (dest, sendtag): (c_int, c_int),
     (source, recvtag): (c_int, c_int),
     comm: Ref<Comm>,
@@ -51,12 +51,12 @@ fn start((send, receive): Exchange, comm: Ref<Comm>) -> Result<MPI_Request> {
 pub fn sendrecv(
     sendbuf: Address,
     sendcount: Count,
-    sendtype: Ref<Datatype>,
+    sendtype: Option<Ref<Datatype>>,
     dest: c_int,
     sendtag: c_int,
     recvbuf: Address,
     recvcount: Count,
-    recvtype: Ref<Datatype>,
+    recvtype: Option<Ref<Datatype>>,
     source: c_int,
     recvtag: c_int,
     comm: Ref<Comm>,
@@ -70,12 +70,12 @@ pub fn sendrecv(
 pub fn isendrecv(
     sendbuf: Address,
     sendcount: Count,
-    sendtype: Ref<Datatype>,
+    sendtype: Option<Ref<Datatype>>,
     dest: c_int,
     sendtag: c_int,
     recvbuf: Address,
     recvcount: Count,
-    recvtype: Ref<Datatype>,
+    recvtype: Option<Ref<Datatype>>,
     source: c_int,
     recvtag: c_int,
     comm: Ref<Comm>,
@@ -89,7 +89,7 @@ pub fn isendrecv(
 pub fn sendrecv_replace(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     sendtag: c_int,
     source: c_int,
@@ -103,7 +103,7 @@ pub fn sendrecv_replace(
 pub fn isendrecv_replace(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     sendtag: c_int,
     source: c_int,

@@ -80,7 +80,7 @@ pub fn psend_init(
 ) -> Result {
     static CHANNELS: AtomicU32 = AtomicU32::new(0);
     let (library, (partitions, total)) = (comm.library, measure(partitions, count)?);
-    let mut send = Outgoing::new((buf, total, datatype), (dest, tag, comm))?;
+    let mut send = Outgoing::new((buf, total, Some(datatype)), (dest, tag, comm))?;
     if let Some(peer) = comm.peer(dest) {
         let channel = CHANNELS.fetch_add(1, Ordering::Relaxed);
         notes::send(library, comm.envelope(peer, Traffic::Offer, tag as u32), vec![channel.into()]);
@@ -130,7 +130,7 @@ pub fn precv_init(
     let (library, (partitions, total), kept) =
         (comm.library, measure(partitions, count)?, comm.keep());
     let (offered_under, receive) =
-        (check_tag(tag)?, Incoming::new((buf, total, datatype), (source, tag, comm))?);
+        (check_tag(tag)?, Incoming::new((buf, total, Some(datatype)), (source, tag, comm))?);
     let offer = comm.peer(source).map(|peer| {
         (
             peer,

@@ -29,10 +29,11 @@ pub(super) struct Incoming {
 
 impl Incoming {
     pub fn new(
-        (buf, count, datatype): (Address, Count, Ref<Datatype>),
+        (buf, count, datatype): (Address, Count, Option<Ref<Datatype>>),
         (source, tag, comm): (c_int, c_int, Ref<Comm>),
     ) -> Result<Self> {
-        let (pattern, buffer) = (comm.from(source, tag)?, Buffer::new(buf, count, datatype)?);
+        let (pattern, buffer) =
+            (comm.from(source, tag)?, Buffer::of_message(buf, count, datatype)?);
         Ok(Self { library: comm.library, source, pattern, buffer })
     }
 
@@ -49,7 +50,7 @@ impl Incoming {
 pub fn recv(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     source: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -62,7 +63,7 @@ pub fn recv(
 pub fn irecv(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     source: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -75,7 +76,7 @@ pub fn irecv(
 pub fn recv_init(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     source: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -173,7 +174,7 @@ pub fn improbe(
 /// Starts to receive a claimed message. The result keeps its communicator, and comes with that as a subject.
 fn receive_claimed(
     library: Library,
-    (buf, count, datatype): (Address, Count, Ref<Datatype>),
+    (buf, count, datatype): (Address, Count, Option<Ref<Datatype>>),
     handle: InOut<MPI_Message>,
 ) -> Result<(Active, Option<Kept<Comm>>)> {
     if handle.get() == MPI_MESSAGE_NO_PROC {
@@ -181,7 +182,7 @@ fn receive_claimed(
         return Ok((Active::done(Status::FROM_NOBODY), None));
     }
     let message = Ref::<Message>::named(handle.get(), &"message")?;
-    let Buffer { convertor, description } = Buffer::new(buf, count, datatype)
+    let Buffer { convertor, description } = Buffer::of_message(buf, count, datatype)
         .map_err(|error| error.on(message.comm.handle().into()))?;
     let message = message.take_back()?;
     let claimed = lock(&message.claimed).take().ok_or_else(|| invalid(handle.get(), &"message"))?;
@@ -202,7 +203,7 @@ fn subject_of(comm: &Option<Kept<Comm>>) -> Subject {
 pub fn mrecv(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     message: InOut<MPI_Message>,
     status: StatusOut,
 ) -> Result {
@@ -215,7 +216,7 @@ pub fn mrecv(
 pub fn imrecv(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     message: InOut<MPI_Message>,
     request: Out<MPI_Request>,
 ) -> Result {

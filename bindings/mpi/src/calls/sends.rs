@@ -29,10 +29,10 @@ pub(super) struct Outgoing {
 
 impl Outgoing {
     pub fn new(
-        (buf, count, datatype): (Address, Count, Ref<Datatype>),
+        (buf, count, datatype): (Address, Count, Option<Ref<Datatype>>),
         (dest, tag, comm): (c_int, c_int, Ref<Comm>),
     ) -> Result<Self> {
-        let (envelope, data) = (comm.to(dest, tag)?, Buffer::new(buf, count, datatype)?);
+        let (envelope, data) = (comm.to(dest, tag)?, Buffer::of_message(buf, count, datatype)?);
         Ok(Self { library: comm.library, envelope, data })
     }
 
@@ -67,7 +67,7 @@ impl Outgoing {
 pub fn send(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -78,7 +78,7 @@ pub fn send(
 pub fn isend(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -91,7 +91,7 @@ pub fn isend(
 pub fn send_init(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -104,7 +104,7 @@ pub fn send_init(
 pub fn ssend(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -115,7 +115,7 @@ pub fn ssend(
 pub fn issend(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     tag: c_int,
     comm: Ref<Comm>,
@@ -128,7 +128,7 @@ pub fn issend(
 pub fn ssend_init(
     buf: Address,
     count: Count,
-    datatype: Ref<Datatype>,
+    datatype: Option<Ref<Datatype>>,
     dest: c_int,
     tag: c_int,
     comm: Ref<Comm>,

@@ -1,6 +1,7 @@
 /* Requests: completing, cancelling, freeing and restarting them. */
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include "rig.h"
 
@@ -100,6 +101,7 @@ CASE(bad_arguments_are_refused_by_class, 1) {
     FAILS(MPI_ERR_TYPE, MPI_Send(&value, 1, MPI_DATATYPE_NULL, 0, 0, WORLD));
     FAILS(MPI_ERR_TYPE, MPI_Send(&value, 1, (MPI_Datatype)0, 0, 0, WORLD));
     FAILS(MPI_ERR_TYPE, MPI_Send(&value, 1, (MPI_Datatype)1, 0, 0, WORLD));
+    CHECK(MPI_Sendrecv(NULL, 0, MPI_DATATYPE_NULL, 0, 0, NULL, 0, MPI_DATATYPE_NULL, 0, 0, WORLD, MPI_STATUS_IGNORE) == 0);
     FAILS(MPI_ERR_RANK, MPI_Isend(&value, 1, MPI_INT, 1, 0, WORLD, &request));
     FAILS(MPI_ERR_RANK, MPI_Send(&value, 1, MPI_INT, MPI_ANY_SOURCE, 0, WORLD));
     FAILS(MPI_ERR_TAG, MPI_Send(&value, 1, MPI_INT, 0, MPI_ANY_TAG, WORLD));
@@ -133,6 +135,30 @@ THREADED_CASE(another_thread_completes_a_generalized_request, 1) {
     CHECK(frees == 1);
     MPI_Grequest_complete(copy);
     CHECK(frees == 2);
+}
+
+static void add(void *in, void *inout, int *len, MPI_Datatype *datatype) {
+    (void)datatype;
+    for (int i = 0; i < *len; i++) ((int *)inout)[i] += ((int *)in)[i];
+}
+
+static void *await_sum(void *sum) { return MPI_Recv(sum, 1, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE), NULL; }
+
+/* Only a thread of the program's can add, and the one that has started the sum makes no call meanwhile. */
+THREADED_CASE(a_thread_that_already_waits_advances_a_later_task, 2) {
+    enum { MANY = 1 << 16 };
+    static int value[MANY] = {1}, sum[MANY], reported;
+    MPI_Op op;
+    MPI_Request request;
+    pthread_t thread;
+    MPI_Op_create(add, 1, &op);
+    if (rank == 0) pthread_create(&thread, NULL, await_sum, &reported), usleep(20000);
+    if (rank == 1) usleep(40000);
+    MPI_Iallreduce(value, sum, MANY, MPI_INT, op, WORLD, &request);
+    if (rank == 0) pthread_join(thread, NULL);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    if (rank == 1) MPI_Send(sum, 1, MPI_INT, 0, 0, WORLD);
+    CHECK(sum[0] == 2 && (rank == 1 || reported == 2));
 }
 
 static void *exchange(void *tag) {
