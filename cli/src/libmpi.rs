@@ -4,7 +4,7 @@
 //! other name, and the library with the standard's ABI, are found by `LD_LIBRARY_PATH`. A program that needs
 //! the latter is started again by the former, which sees it wherever a script may have started it.
 
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{CStr, OsStr, OsString, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -20,23 +20,27 @@ const NAMES: [(&str, [&str; 2]); 3] = [
     ("libmpi_abi.so.1", ["libmpi_abi.so.1", "libbyway_mpi_abi.so"]),
 ];
 
-/// The folder of the file that has this code: the command, or Python's extension.
-fn own_folder() -> Result<PathBuf> {
-    let file = if crate::ranks::is_embedded() {
-        // SAFETY: zeros are a `Dl_info`, and on success its name is a C string of the loader's.
-        unsafe {
+/// The file of the library that has an address. There is none for the program itself.
+fn library_at(address: *const c_void) -> Option<PathBuf> {
+    // SAFETY: zeros are a `Dl_info`, and on success its name is a C string of the loader's.
+    unsafe {
+        let [found, program] = [address, libc::getauxval(libc::AT_PHDR) as _].map(|address| {
             let mut found: libc::Dl_info = std::mem::zeroed();
-            ensure!(libc::dladdr(own_folder as _, &mut found) != 0, "cannot find Byway's module");
-            std::fs::canonicalize(OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()))
-        }
-    } else {
-        std::env::current_exe()
-    };
-    Ok(file
-        .context("cannot find this command's own file")?
-        .with_file_name("")
-        .components()
-        .collect())
+            (libc::dladdr(address, &mut found) != 0).then_some(found)
+        });
+        let name =
+            found.filter(|it| Some(it.dli_fbase) != program.map(|it| it.dli_fbase))?.dli_fname;
+        Some(OsStr::from_bytes(CStr::from_ptr(name).to_bytes()).into())
+    }
+}
+
+/// The folder of the file that has this code: Python's extension, or the command.
+fn own_folder() -> Result<PathBuf> {
+    let file =
+        library_at(own_folder as _).map_or_else(std::env::current_exe, std::fs::canonicalize);
+    let mut folder = file.context("cannot find this command's own file")?;
+    folder.pop();
+    Ok(folder)
 }
 
 /// Where `make mpi`, the wheel or `make install` has put the libraries that go with this command.

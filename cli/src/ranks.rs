@@ -17,11 +17,6 @@ pub fn note_invocation(program: Option<Vec<OsString>>, arguments: Vec<OsString>)
     INVOCATION.get_or_init(|| (program, arguments));
 }
 
-/// Whether the command is a part of another program, such as Python.
-pub fn is_embedded() -> bool {
-    INVOCATION.get().is_some_and(|(program, _)| program.is_some())
-}
-
 #[derive(clap::Args)]
 pub struct Transports {
     /// Transports, such as `sm`, `tcp:eth0` or `verbs:mlx5_0,verbs:mlx5_1` [default: BYWAY_BTL]

@@ -1,7 +1,7 @@
-//! NetPIPE's ranks, when something other than `byway run` starts them.
+//! Ranks that something other than `byway run` starts, and their abort.
 
 use crate::bench;
-use crate::bench::{CHECKOUT, Output};
+use crate::bench::{CHECKOUT, Output, TESTS};
 
 const ON_THE_LIBRARY: &str = r#"line=$(byway info --libmpi); eval "$line""#;
 const NETPIPE: &str = "NPmpich2 -i -n 5 -u 300000 -o sizes$$";
@@ -12,30 +12,36 @@ fn assert_passed(output: &Output, rail: &str) {
     output.assert_carried(rail, 2, 4 << 20);
 }
 
-fn under(launcher: &str) {
+/// Runs NetPIPE, and then a job whose abort must give the launcher this exit status.
+fn under(launcher: &str, status: u8) {
     let script = format!("{ON_THE_LIBRARY}; {launcher} -n 2 {NETPIPE}");
     assert_passed(&bench(Some("mpich")).run("sm", &script), "sm");
+    let script = format!(
+        r#""$BYWAY/lib/byway/mpi/bin/mpicc" '{TESTS}/programs/job.c' -o job
+        {launcher} -n 3 ./job abort 42 || echo "status $?.""#
+    );
+    let Output(text) = bench(Some("mpich")).run("sm", &script);
+    assert!(text.contains(&format!("status {status}.")) && text.contains("MPI_Abort"), "{text}");
 }
 
-fn under_slurm(interface: &str) {
-    under(&format!(
-        "'{CHECKOUT}/cli/tests/ecosystem/slurm.sh' srun --overcommit --mpi={interface}"
-    ));
-}
-
-#[test]
-fn mpichs_mpiexec_starts_a_program() {
-    under("mpiexec -launcher fork -hosts 127.0.0.1");
-}
-
-#[test]
-fn slurm_starts_a_program_with_pmi2() {
-    under_slurm("pmi2");
+fn under_slurm(interface: &str, status: u8) {
+    let slurm = format!("'{CHECKOUT}/cli/tests/ecosystem/slurm.sh'");
+    under(&format!("{slurm} srun --overcommit --mpi={interface}"), status);
 }
 
 #[test]
-fn slurm_starts_a_program_with_pmix() {
-    under_slurm("pmix");
+fn mpichs_mpiexec_starts_and_aborts_a_program() {
+    under("mpiexec -launcher fork -hosts 127.0.0.1", 42);
+}
+
+#[test]
+fn slurm_starts_and_aborts_a_program_with_pmi2() {
+    under_slurm("pmi2", 137);
+}
+
+#[test]
+fn slurm_starts_and_aborts_a_program_with_pmix() {
+    under_slurm("pmix", 42);
 }
 
 #[test]

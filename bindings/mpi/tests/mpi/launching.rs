@@ -87,7 +87,6 @@ fn one_line_puts_another_launchers_ranks_on_the_library_and_an_abort_gives_it_it
     let script = r#"
         [ "$(byway info --libmpi | wc -l)" = 1 ]
         eval "$(byway info --libmpi)"
-        export OMPI_MCA_oob_tcp_if_include=lo
         mpirun='mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none'
         for program in conda debian standard; do $mpirun -n 2 "./$program"; done
         fails 42 $mpirun -n 3 ./conda abort 42 >&2"#;

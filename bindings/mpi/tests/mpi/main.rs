@@ -1,5 +1,7 @@
 //! Runs the C cases on both libraries, and uses an installation as a user does.
 
+#[path = "../../../../tests/mpi/bench.rs"]
+mod bench;
 mod compiling;
 mod gpus;
 mod launching;

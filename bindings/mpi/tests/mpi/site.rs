@@ -1,31 +1,25 @@
 //! An installation of the command and the libraries, and a shell that uses it.
 
-use std::process::{Command, Stdio};
-
-pub const CRATE: &str = env!("CARGO_MANIFEST_DIR");
+use crate::bench::{Bench, CHECKOUT};
 
 /// It installs as `make install` does, and then moves the prefix. `fails STATUS COMMAND` expects a failure.
 const PRELUDE: &str = r#"
+    unset BYWAY_LOG
+    exec 2>errors && trap '[ $? = 0 ] || cat errors' EXIT
     "$CRATE/install" "$BUILT/deps" first/lib/byway/mpi
-    mkdir first/bin && cp "$BUILT/byway" first/bin && mv first "$PREFIX"
-    MPI=$PREFIX/lib/byway/mpi JOB=$CRATE/tests/programs/job.c
-    byway() { "$PREFIX/bin/byway" "$@"; }
+    mkdir first/bin && cp "$BUILT/byway" first/bin && mv first "$BYWAY"
+    MPI=$BYWAY/lib/byway/mpi JOB=$CRATE/tests/programs/job.c
+    byway() { "$BYWAY/bin/byway" "$@"; }
     fails() { status=$1 && shift && if "$@" 2>&1; then false; else [ $? = "$status" ]; fi; }
 "#;
 
-/// Runs a script, which must succeed, with Byway in a folder of this name. It gives what was printed.
+/// Runs a script, which must succeed, with Byway in a folder of this name. It gives the standard output.
 #[track_caller]
 pub fn run_with_prefix(name: &str, script: &str) -> String {
     let test = std::env::current_exe().unwrap();
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let mut shell = Command::new("timeout");
-    shell.args(["--kill-after", "10", "300", "sh", "-ec", &[PRELUDE, script].concat()]);
-    shell.current_dir(&folder).stdin(Stdio::null()).env_clear().env("PATH", "/usr/bin:/bin");
-    shell.env("CRATE", CRATE).env("BUILT", test.ancestors().nth(2).unwrap());
-    let output = shell.env("PREFIX", folder.path().join(name)).output().unwrap();
-    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-    assert!(output.status.success(), "{script}: {}\n{stdout}{stderr}", output.status);
-    stdout.into()
+    let built = test.ancestors().nth(2).unwrap().display();
+    let script = format!("CRATE='{CHECKOUT}/bindings/mpi' BUILT='{built}' {PRELUDE} {script}");
+    Bench::new(name, "/usr", "").run("sm", &script).0
 }
 
 #[track_caller]
