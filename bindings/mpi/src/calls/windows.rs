@@ -11,6 +11,7 @@ use crate::errhandler::Errhandler;
 use crate::error::{Result, fail};
 use crate::handle::{Ref, publish};
 use crate::info::Info;
+use crate::label::Label;
 use crate::window::{Exposure, Flavor, Win, memory};
 
 /// The hints that a window has, and their defaults. It keeps its promises whatever they say.
@@ -23,6 +24,11 @@ const HINTS: [(&str, &str); 6] = [
     ("same_disp_unit", "false"),
 ];
 const NONCONTIGUOUS: &str = "alloc_shared_noncontig";
+
+fn may_pad(info: Option<&Info>) -> bool {
+    info.and_then(|it| it.get(NONCONTIGUOUS))
+        .is_some_and(|it| it.trim().eq_ignore_ascii_case("true"))
+}
 
 fn take_hints(win: &Win, info: Option<Ref<Info>>) {
     for (key, default) in HINTS {
@@ -84,10 +90,7 @@ pub fn win_allocate_shared(
     base: Out<*mut c_void>,
     to: Out<MPI_Win>,
 ) -> Result {
-    let may_pad = info
-        .as_deref()
-        .and_then(|it| it.get(NONCONTIGUOUS))
-        .is_some_and(|it| it.trim().eq_ignore_ascii_case("true"));
+    let may_pad = may_pad(info.as_deref());
     let win = Win::new(&comm, unit, |comm| Exposure::shared(comm, size, may_pad))?;
     win.hints.set(NONCONTIGUOUS, may_pad.to_string());
     give(win, info, Some(base), to)
@@ -115,7 +118,8 @@ pub fn win_free(handle: InOut<MPI_Win>) -> Result {
     win.close().map_err(|error| error.keeping(win))
 }
 
-/// In a window that is not shared, a rank has only its own part, and the others' seem empty.
+/// In a window that is not shared, a rank has only its own part, and the others' seem empty. An empty part has an
+/// address only if the parts lie side by side.
 pub fn win_shared_query(
     win: Ref<Win>,
     rank: c_int,
@@ -128,10 +132,11 @@ pub fn win_shared_query(
     }
     let (targets, own) = (&win.epochs.targets, win.epochs.comm.rank() as usize);
     let start = |rank| win.exposure.base_of(rank).or((rank == own).then(|| win.exposure.base()));
-    let first = || (0..targets.len()).find(|&it| targets[it].size > 0 && start(it).is_some());
-    let rank = win.epochs.checked_rank(rank)?.or_else(first).unwrap_or(own);
-    size.set(start(rank).map_or(0, |_| targets[rank].size as i64));
-    base.set(start(rank).unwrap_or_default());
+    let first = || targets.iter().position(|it| it.size > 0);
+    let rank = win.epochs.checked_rank(rank)?.or_else(first).unwrap_or(0);
+    let start = start(rank).filter(|_| targets[rank].size > 0 || !may_pad(Some(&win.hints)));
+    size.set(start.map_or(0, |_| targets[rank].size as i64));
+    base.set(start.unwrap_or_default());
     unit.give(Some(targets[rank].unit))
 }
 
@@ -153,8 +158,8 @@ pub fn win_set_name(win: Ref<Win>, name: &CStr) -> Result {
     Ok(())
 }
 
-pub fn win_get_name(win: Ref<Win>, name: TextOut, len: Out<c_int>) -> Result {
-    win.name.write_to(name, len)
+pub fn win_get_name(win: Option<Ref<Win>>, name: TextOut, len: Out<c_int>) -> Result {
+    win.as_deref().map_or(&Label::new("MPI_WIN_NULL"), |it| &it.name).write_to(name, len)
 }
 
 pub fn win_get_attr(

@@ -291,7 +291,7 @@ impl Epochs {
         };
         Self::count_unlock(&mut state);
         drop(state);
-        self.close([opened])
+        self.close([opened]).and_then(|()| self.poll_now_and_then())
     }
 
     /// The first lock waits its turn. The rest are taken in the order of use, so they go ahead of exclusive ones that
@@ -310,7 +310,7 @@ impl Epochs {
     pub fn unlock_all(&self) -> Result {
         let is_locked = matches!(lock(&self.state).access, Access::LockedAll(_));
         require!(is_locked, MPI_ERR_RMA_SYNC, "the window has not been locked by MPI_Win_lock_all");
-        self.close_all()
+        self.close_all().and_then(|()| self.poll_now_and_then())
     }
 
     /// Lets a program that spins on a window serve other ranks, and its own tasks.
@@ -330,7 +330,11 @@ impl Epochs {
 
     #[inline(always)]
     fn start_flush(core: &mut Core, target: &Target, is_local: bool) -> byway::Result<Started> {
-        if is_local { core.flush_local(Some(target.peer)) } else { core.flush(target.peer) }
+        if !is_local {
+            return core.flush(target.peer);
+        }
+        target.check_attached(core)?;
+        core.flush_local(Some(target.peer))
     }
 
     #[inline(always)]
@@ -348,13 +352,10 @@ impl Epochs {
         }
     }
 
-    /// A local flush does not say whether the gets before it have failed, but then the attachment has ended.
     #[inline(never)]
     fn finish_flush(&self, id: OpId, target: &Target) -> Result {
         task::finish(self.comm.library, id)??;
-        self.comm
-            .library
-            .with(|core| target.attachment.get().map_or(Ok(()), |&it| core.check_attached(it)))
+        self.comm.library.with(|core| target.check_attached(core))
     }
 
     #[cold]
@@ -372,8 +373,7 @@ impl Epochs {
         let targets = Vec::from_iter(state.opened.keys().map(|&rank| &self.targets[rank]));
         drop(state);
         self.for_all(&targets, |core, target| Self::start_flush(core, target, is_local))?;
-        let mut attachments = targets.iter().filter_map(|it| it.attachment.get());
-        self.comm.library.with(|core| attachments.try_for_each(|&it| core.check_attached(it)))?;
+        self.comm.library.with(|core| targets.iter().try_for_each(|it| it.check_attached(core)))?;
         self.poll_now_and_then()
     }
 

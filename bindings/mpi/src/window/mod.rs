@@ -31,7 +31,7 @@ use crate::error::{Result, fail, require};
 use crate::handle::{Object, table};
 use crate::info::Info;
 use crate::label::Label;
-use crate::library::Library;
+use crate::library::{Core, Library};
 use crate::task;
 
 pub struct Win {
@@ -62,6 +62,14 @@ pub struct Target {
     /// The bytes in a unit of displacement.
     pub unit: i64,
     pub size: usize,
+}
+
+impl Target {
+    /// A local flush does not say whether the gets before it have failed, but then the attachment has ended.
+    #[inline(always)]
+    fn check_attached(&self, core: &mut Core) -> byway::Result<()> {
+        self.attachment.get().map_or(Ok(()), |&it| core.check_attached(it))
+    }
 }
 
 impl Win {

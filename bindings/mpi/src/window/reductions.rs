@@ -71,12 +71,16 @@ impl Update {
         let Some(operator) = Operator::of(op) else {
             fail!(MPI_ERR_OP, "an accumulate needs a predefined operation")
         };
-        let Some(element) = element else {
+        let Some(mut element) = element else {
             fail!(
                 MPI_ERR_TYPE,
                 "an accumulate needs a datatype that is made of one predefined type"
             )
         };
+        // As in MPICH, a byte has the arithmetic of an unsigned character.
+        if element.kind == Kind::Byte {
+            (element.handle, element.kind) = (MPI_UNSIGNED_CHAR, Kind::CInteger(Number::U8));
+        }
         let has_hole = Self::span(element) != element.size;
         let only_moves = matches!(operator, Operator::Replace | Operator::NoOp);
         let is_plain = match only_moves {

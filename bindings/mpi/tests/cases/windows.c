@@ -116,6 +116,25 @@ CASE(any_datatype_serves_at_the_origin_the_target_and_the_result, 2) {
     for (int i = 0; i < LENGTH(types); i++) MPI_Type_free(&types[i]);
 }
 
+CASE(thousands_of_irregular_blocks_and_of_calls_need_no_flush_between_them, 2) {
+    enum { BLOCKS = 9000 };
+    static int places[BLOCKS], numbers[BLOCKS], back[BLOCKS];
+    MPI_Datatype backwards;
+    MPI_Request request;
+    for (int i = 0; i < BLOCKS; i++) places[i] = 2 * (BLOCKS - i), numbers[i] = i;
+    MPI_Type_create_indexed_block(BLOCKS, 1, places, MPI_INT, &backwards), MPI_Type_commit(&backwards);
+    make(CREATED);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, win);
+    for (int i = 0; i < BLOCKS; i++) MPI_Put(&numbers[i], 1, MPI_INT, NEXT, places[i] * sizeof(int), 1, MPI_INT, win);
+    MPI_Win_flush_all(win);
+    MPI_Rget(back, BLOCKS, MPI_INT, NEXT, 0, 1, backwards, win, &request);
+    MPI_Type_free(&backwards);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(!memcmp(back, numbers, sizeof back));
+    MPI_Win_unlock_all(win);
+    unmake(CREATED);
+}
+
 /* Each rank combines MANY elements of `operand` into rank 0's window at `place`, where all are `first`. */
 enum { MANY = 300 };
 #define COMBINES(type, datatype, op, place, first, operand, holds)                                                    \
@@ -144,6 +163,7 @@ CASE(accumulates_take_every_class_of_type_at_any_offset, 2) {
             COMBINES(signed char, MPI_SIGNED_CHAR, MPI_MIN, place, 5, -rank, it == -1);
             COMBINES(unsigned, MPI_UNSIGNED, MPI_MAX, place, 5, -rank, it == ~0u);
             COMBINES(long, MPI_LONG, MPI_BXOR, place, 7, 1 << rank, it == 4);
+            COMBINES(unsigned char, MPI_BYTE, MPI_SUM, place, 200, 30, it == 4);
             COMBINES(int, MPI_INT, MPI_LAND, place, 2, i % 2 * 4, it == i % 2);
             COMBINES(long double, MPI_LONG_DOUBLE, MPI_PROD, place, i, 3, it == 9 * i);
             COMBINES(double complex, MPI_C_DOUBLE_COMPLEX, MPI_SUM, place, i, 1 + I, it == i + 2 + 2 * I);
@@ -241,6 +261,17 @@ CASE(shared_parts_lie_side_by_side_and_can_be_loaded, 3) {
     MPI_Win_fence(0, win);
     CHECK(!memcmp(first, "111222x22", 9));
     MPI_Win_free(&win);
+
+    MPI_Info info;
+    MPI_Info_create(&info), MPI_Info_set(info, "alloc_shared_noncontig", "true");
+    MPI_Win_allocate_shared(rank, 1, info, WORLD, &mine, &win);
+    MPI_Win_shared_query(win, 0, &len, &unit, &first), MPI_Win_shared_query(win, 2, &len, &unit, &last);
+    CHECK(first == NULL && (uintptr_t)last % 4096 == 0);
+    MPI_Win_free(&win), MPI_Info_free(&info);
+    make(CREATED);
+    MPI_Win_shared_query(win, MPI_PROC_NULL, &len, &unit, &first);
+    CHECK(rank == 0 ? first == own && len == BYTES : len == 0);
+    unmake(CREATED);
 }
 
 CASE(a_dynamic_window_follows_what_is_attached_now, 2) {
@@ -299,6 +330,7 @@ CASE(a_window_has_attributes_a_name_and_hints, 1) {
     MPI_Win_set_attr(win, key, text), MPI_Win_get_attr(win, key, &value, &flag);
     MPI_Win_free(&win), MPI_Win_free_keyval(&key);
     CHECK(flag && value == text && deletions == 1);
+    CHECK(!MPI_Win_get_name(win, text, &len) && !strcmp(text, "MPI_WIN_NULL"));
 }
 
 CASE(memory_of_any_size_comes_and_goes_and_carries_messages, 2) {
