@@ -1,16 +1,14 @@
 //! The most even way to write a number as a product, for `MPI_Dims_create`.
 
-use std::cmp::Reverse;
-
 /// Factors are tried from the largest down. The best have the least difference between the largest and the smallest,
-/// and among those the greatest smallest, as in MPICH.
+/// and among those the greatest factors, compared from the smallest up, as in MPICH.
 struct Search {
     count: usize,
     primes: Vec<u64>,
     chosen: Vec<u64>,
     best: Vec<u64>,
-    /// That difference in `best`, and its smallest factor.
-    score: (u64, Reverse<u64>),
+    /// That difference in `best`.
+    spread: u64,
 }
 
 /// In rising order, each as often as it divides the number.
@@ -33,10 +31,10 @@ impl Search {
     /// Tries the ways to go on from `chosen` with factors whose product is `rest`. Those allowed are in rising order.
     fn extend(&mut self, rest: u64, allowed: &[u64]) {
         let Some(later) = (self.count - self.chosen.len()).checked_sub(1) else {
-            let smallest = self.chosen[self.count - 1];
-            let score = (self.chosen[0] - smallest, Reverse(smallest));
-            if score < self.score {
-                (self.score, self.best) = (score, self.chosen.clone());
+            let spread = self.chosen[0] - self.chosen[self.count - 1];
+            let is_greater = self.chosen.iter().rev().gt(self.best.iter().rev());
+            if spread < self.spread || (spread == self.spread && is_greater) {
+                (self.spread, self.best) = (spread, self.chosen.clone());
             }
             return;
         };
@@ -46,7 +44,7 @@ impl Search {
             self.primes.iter().rfind(|&&it| rest.is_multiple_of(it)).map_or(1, |&it| it);
         for (at, &factor) in divisors.iter().enumerate() {
             // No factor may be below this, or the difference would be worse than the best.
-            let floor = self.chosen.first().unwrap_or(&factor).saturating_sub(self.score.0);
+            let floor = self.chosen.first().unwrap_or(&factor).saturating_sub(self.spread);
             if floor.saturating_pow(later as u32) > rest / factor {
                 break;
             }
@@ -72,8 +70,8 @@ pub fn balanced(number: u32, count: usize) -> Vec<u64> {
         divisors.sort_unstable();
         divisors.dedup();
     }
-    let score = (u64::MAX, Reverse(0));
-    let mut search = Search { count, primes, chosen: Vec::new(), best: Vec::new(), score };
+    let mut search =
+        Search { count, primes, chosen: Vec::new(), best: Vec::new(), spread: u64::MAX };
     search.extend(number.into(), &divisors);
     search.best
 }

@@ -16,7 +16,7 @@ CASE(dimensions_are_as_even_as_they_can_be, 1) {
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     CHECK(ARE(dims_of(72, 2, 0), 9, 8) && ARE(dims_of(6, 3, 3), 2, 3, 1) && ARE(dims_of(1, 2, 0), 1, 1));
     CHECK(ARE(dims_of(1000000000, 3, 0), 1000, 1000, 1000) && ARE(dims_of(INT32_MAX, 3, 0), INT32_MAX, 1, 1));
-    CHECK(ARE(dims_of(5040, 3, 0), 21, 16, 15));
+    CHECK(ARE(dims_of(5040, 3, 0), 21, 16, 15) && ARE(dims_of(98784, 5, 0), 14, 14, 9, 8, 7));
     /* No int has more divisors than this. */
     for (int ndims = 1; ndims <= 40; ndims++) {
         int *dims = dims_of(2095133040, ndims, 0), product = dims[0];
