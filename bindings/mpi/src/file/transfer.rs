@@ -16,6 +16,10 @@ const NEAR: i64 = 4 << 10;
 /// The most that is read for that.
 const SIEVE: i64 = 256 << 10;
 
+/// A write of this many runs is slow, if they are on average shorter than [`SHORT_RUN`].
+const MANY_RUNS: usize = 1 << 16;
+const SHORT_RUN: usize = 256;
+
 /// Gives the number of bytes read. The first run that goes past the end of the file is the last.
 fn read_runs(storage: &Storage, mut runs: Runs, to: &mut [u8]) -> Result<usize> {
     let (mut done, mut sieve) = (0, Vec::new());
@@ -54,7 +58,13 @@ fn read_runs(storage: &Storage, mut runs: Runs, to: &mut [u8]) -> Result<usize> 
 
 /// Other ranks may be writing the gaps, so each run takes a call.
 fn write_runs(storage: &Storage, runs: Runs, mut from: &[u8]) -> Result {
-    for run in runs {
+    let len = from.len();
+    for (count, run) in runs.enumerate() {
+        if count == MANY_RUNS && len - from.len() < MANY_RUNS * SHORT_RUN {
+            byway_process::warn_once("short file runs", || {
+                "a file's view has many short runs, and writing each takes a system call. Gather the data, so that each rank writes longer ones".into()
+            });
+        }
         let (bytes, rest) = from.split_at((run.end - run.start) as usize);
         storage.write(run.start, bytes)?;
         from = rest;

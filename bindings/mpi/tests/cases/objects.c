@@ -73,20 +73,30 @@ CASE(a_program_adds_and_removes_classes_codes_and_strings, 1) {
     CHECK(*last == MPI_ERR_LASTCODE);
 }
 
-CASE(a_call_after_finalize_is_fatal_and_says_why, 1) {
-    char line[100] = "";
-    int ends[2], status;
-    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
-    CHECK(!MPI_Finalize() && !pipe(ends));
-    if (fork() == 0) {
-        dup2(ends[1], STDERR_FILENO);
-        MPI_Barrier(WORLD);
-        _exit(0);
-    }
-    close(ends[1]);
-    CHECK(wait(&status) > 0 && status != 0 && read(ends[0], line, sizeof line - 1) > 0);
-    CHECK(strcmp(line, "byway: MPI_Barrier failed: MPI_Finalize has been called\n") == 0);
+/* A process that has this variable makes one mistake, as a job of its own, and never gets to `main`. */
+__attribute__((constructor)) static void make_a_mistake(void) {
+    const char *when = getenv("MISTAKE");
+    if (!when) return;
+    if (strcmp(when, "before") != 0) MPI_Init(NULL, NULL);
+    if (strcmp(when, "after") == 0) MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN), MPI_Finalize();
+    MPI_Send(NULL, 0, MPI_INT, 7, 0, WORLD);
     exit(0);
+}
+
+static int is_fatal(const char *when, int class, const char *expected) {
+    char command[200], line[200] = "";
+    sprintf(command, "env -i LD_LIBRARY_PATH=\"$LD_LIBRARY_PATH\" BYWAY_BTL=sm MISTAKE=%s /proc/%d/exe 2>&1", when, getpid());
+    FILE *output = popen(command, "r");
+    int is_said = 0;
+    while (fgets(line, sizeof line, output)) is_said |= strcmp(line, expected) == 0;
+    int status = pclose(output);
+    return is_said && WEXITSTATUS(status) == class;
+}
+
+CASE(a_fatal_error_names_the_call_the_rank_and_the_cause, 1) {
+    CHECK(is_fatal("before", MPI_ERR_OTHER, "byway: MPI_Send failed: MPI_Init has not been called\n"));
+    CHECK(is_fatal("during", MPI_ERR_RANK, "byway: MPI_Send failed at rank 0: there is no rank 7 in a communicator of 1\n"));
+    CHECK(is_fatal("after", MPI_ERR_OTHER, "byway: MPI_Send failed: MPI_Finalize has been called\n"));
 }
 
 static char deletions[8];
