@@ -9,8 +9,16 @@ use std::collections::HashMap;
 const SUBJECTS: [&str; 3] = ["MPI_Comm", "MPI_Win", "MPI_File"];
 
 /// These try their function in `shortcuts` first.
-const SHORTCUTS: [&str; 6] =
-    ["MPI_Put", "MPI_Get", "MPI_Send", "MPI_Isend", "MPI_Recv", "MPI_Irecv"];
+const SHORTCUTS: [&str; 8] = [
+    "MPI_Fetch_and_op",
+    "MPI_Compare_and_swap",
+    "MPI_Put",
+    "MPI_Get",
+    "MPI_Send",
+    "MPI_Isend",
+    "MPI_Recv",
+    "MPI_Irecv",
+];
 
 struct Parameter<'a> {
     name: &'a str,

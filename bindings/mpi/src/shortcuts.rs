@@ -17,7 +17,7 @@ use byway::{Envelope, Pattern, Peer, Target};
 use byway_btl::Convertor;
 use byway_pml::{Loan, Mode, OpId, Started};
 
-pub use self::windows::{get, put};
+pub use self::windows::{compare_and_swap, fetch_and_op, get, put};
 use crate::abi::*;
 use crate::boundary::run;
 use crate::comm::{Comm, Traffic};
@@ -33,14 +33,19 @@ use crate::{gpu, task};
 const SHORT: usize = 32;
 const ANY: usize = isize::MAX as usize;
 
+/// This rules out null, the addresses that have a meaning of their own, and those that may be a GPU's.
+#[inline(always)]
+fn is_ordinary(address: *const c_void) -> bool {
+    address.addr() as isize > 2 && gpu::is_ruled_out()
+}
+
 /// The bytes in a message, and its communicator.
 #[inline(always)]
 fn check<'a>(
     (buf, count, datatype): (*const c_void, c_int, MPI_Datatype),
     (rank, tag, comm): (c_int, c_int, MPI_Comm),
 ) -> Option<(usize, Ref<'a, Comm>)> {
-    // This rules out null, and the addresses that have a meaning of their own.
-    (buf.addr() as isize > 2 && gpu::is_ruled_out() && count | tag >= 0).then_some(())?;
+    (is_ordinary(buf) && count | tag >= 0).then_some(())?;
     let comm = Ref::<Comm>::look_up(comm).filter(|it| it.peer(rank).is_some())?;
     Some((Element::dense_size(datatype)? * count as u32 as usize, comm))
 }

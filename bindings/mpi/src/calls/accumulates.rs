@@ -1,22 +1,18 @@
-//! Accumulates, and the atomics on one element.
+//! Accumulates, and the atomics on one element, whose commonest have [shortcuts](crate::shortcuts).
 
 use std::ffi::c_int;
-
-use byway::{Number, Op};
 
 use crate::abi::*;
 use crate::arguments::{Address, Count, Deferred, Out};
 use crate::buffer::Buffer;
-use crate::datatype::{self, Datatype, Element};
+use crate::datatype::{Datatype, Element};
 use crate::error::{Result, fail, require};
-use crate::gpu;
-use crate::handle::{Ref, is_predefined};
+use crate::handle::Ref;
 use crate::window::{Pending, Remote, Update, Win, over};
 
 type Local<'a> = (Address, Count, Ref<'a, Datatype>);
 
 /// Starts any accumulate. A read has no operands.
-#[inline(never)]
 fn start(
     operands: Option<Local>,
     old: Option<Local>,
@@ -96,56 +92,6 @@ accumulates! {
     raccumulate, rget_accumulate, (request);
 }
 
-/// The size of a predefined integer, which is all that a sum or a swap needs to know of it.
-#[inline(always)]
-fn integer_size(datatype: Ref<Datatype>) -> Option<usize> {
-    use datatype::Kind::{CInteger, FortranInteger, MultiLanguage};
-    let Element { kind, size, .. } =
-        datatype.element().filter(|_| is_predefined(datatype.handle()))?;
-    matches!(kind, CInteger(_) | FortranInteger(_) | MultiLanguage(_)).then_some(size)
-}
-
-/// The program's one number at an address, unless that is null or may be a GPU's.
-#[inline(always)]
-fn number<T>(address: Address) -> Option<*mut T> {
-    Some(address.get::<T>()).filter(|it| it.addr() as isize > 2 && gpu::is_ruled_out())
-}
-
-/// Updates one number of a mapped window at once, if that can be done.
-#[inline(always)]
-fn update_plainly<T: Number>(
-    op: Op<T>,
-    operand: Address,
-    result: Address,
-    remote: Remote,
-) -> Option<()> {
-    let (operand, result) = (number::<T>(operand)?, number::<T>(result)?);
-    let (window, offset) =
-        remote.win.epochs.plainly_at(remote.rank, remote.displacement, size_of::<T>())?;
-    let mut entered = remote.win.library().worker().enter().ok()?;
-    // SAFETY: the program has lent a number at each address.
-    unsafe {
-        let old = entered.core().fetch_op_mapped(window, offset, (op, operand.read_unaligned()));
-        result.write_unaligned(old.ok()??);
-    }
-    Some(())
-}
-
-#[inline(always)]
-fn fetch_plainly<T: Number>(
-    op: MPI_Op,
-    operand: Address,
-    result: Address,
-    remote: Remote,
-) -> Option<()> {
-    match op {
-        MPI_SUM => update_plainly(Op::<T>::Sum, operand, result, remote),
-        MPI_REPLACE => update_plainly(Op::<T>::Replace, operand, result, remote),
-        MPI_NO_OP => update_plainly(Op::<T>::Read, result, result, remote),
-        _ => None,
-    }
-}
-
 fn checked_element(datatype: Ref<Datatype>) -> Result<Element> {
     match datatype.element() {
         Some(element) if element.size == datatype.size && datatype.true_lb() == 0 => Ok(element),
@@ -153,7 +99,6 @@ fn checked_element(datatype: Ref<Datatype>) -> Result<Element> {
     }
 }
 
-#[inline(always)]
 pub fn fetch_and_op(
     operand: Address,
     result: Address,
@@ -163,19 +108,9 @@ pub fn fetch_and_op(
     op: MPI_Op,
     win: Ref<Win>,
 ) -> Result {
-    let remote = || Remote { rank, displacement, count: Count(1), datatype, win };
-    let done = match integer_size(datatype) {
-        Some(8) => fetch_plainly::<u64>(op, operand, result, remote()),
-        Some(4) => fetch_plainly::<u32>(op, operand, result, remote()),
-        _ => None,
-    };
-    if done.is_some() { Ok(()) } else { fetch_slowly(operand, result, remote(), op) }
-}
-
-#[inline(never)]
-fn fetch_slowly(operand: Address, result: Address, remote: Remote, op: MPI_Op) -> Result {
-    checked_element(remote.datatype)?;
-    let one = |address| (address, Count(1), remote.datatype);
+    checked_element(datatype)?;
+    let remote = Remote { rank, displacement, count: Count(1), datatype, win };
+    let one = |address| (address, Count(1), datatype);
     start((op != MPI_NO_OP).then(|| one(operand)), Some(one(result)), remote, op).map(drop)
 }
 
@@ -192,14 +127,7 @@ pub fn compare_and_swap(
     let remote = Remote { rank, displacement, count: Count(1), datatype, win };
     let one = |address| Buffer::new(address, Count(1), datatype);
     over(&mut expected).fill(&one(compare)?)?;
-    let (update, word) = (Update::swap_if(element, expected)?, u64::from_le_bytes(expected));
-    let done = match element.size {
-        8 => update_plainly(Op::ReplaceIf(word), operand, result, remote),
-        4 => update_plainly(Op::ReplaceIf(word as u32), operand, result, remote),
-        _ => None,
-    };
-    if done.is_none() {
-        remote.accumulate(update, one(operand)?, Some(one(result)?))?;
-    }
-    Ok(())
+    remote
+        .accumulate(Update::swap_if(element, expected)?, one(operand)?, Some(one(result)?))
+        .map(drop)
 }

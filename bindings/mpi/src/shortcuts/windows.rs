@@ -1,15 +1,15 @@
-//! The commonest puts and gets: of one predefined datatype in the host's memory, to a rank whose gate is open.
+//! The commonest puts, gets and atomics: of one predefined datatype in the host's memory, to a rank whose gate is open.
 
 use std::ffi::{c_int, c_void};
 
+use byway::{Number, Op};
 use byway_btl::Convertor;
 use byway_pml::{AttachmentId, Loan, Started};
 
-use super::{ANY, SHORT};
+use super::{ANY, SHORT, is_ordinary};
 use crate::abi::*;
 use crate::boundary::run;
 use crate::datatype::Element;
-use crate::gpu;
 use crate::handle::Ref;
 use crate::library::Library;
 use crate::window::{Win, let_run};
@@ -29,7 +29,7 @@ macro_rules! copies {
             handle: MPI_Win,
         ) -> Option<c_int> {
             let is_alike = count == target_count && datatype == target_datatype;
-            (is_alike && buf.addr() as isize > 2 && gpu::is_ruled_out() && count >= 0).then_some(())?;
+            (is_alike && is_ordinary(buf) && count >= 0).then_some(())?;
             let len = Element::dense_size(datatype)? * count as u32 as usize;
             let win = Ref::<Win>::look_up(handle)?;
             let (window, offset) = win.epochs.plainly_at(rank, displacement, len)?;
@@ -81,4 +81,93 @@ unsafe extern "C" fn copy_checked<const IS_PUT: bool, const LONGEST: usize>(
             }
         },
     )
+}
+
+/// Whether a datatype is a common integer of 64 bits, or else of 32. A sum or a swap needs to know no more.
+#[inline(always)]
+fn is_long(datatype: MPI_Datatype) -> Option<bool> {
+    match datatype {
+        MPI_LONG | MPI_UNSIGNED_LONG | MPI_LONG_LONG_INT | MPI_UNSIGNED_LONG_LONG => Some(true),
+        MPI_INT64_T | MPI_UINT64_T | MPI_INTEGER8 | MPI_AINT => Some(true),
+        MPI_INT | MPI_UNSIGNED | MPI_INT32_T | MPI_UINT32_T | MPI_INTEGER => Some(false),
+        _ => None,
+    }
+}
+
+/// The program's number at an address, unless that is null or may be a GPU's.
+///
+/// # Safety
+/// Any other address must be that of a `T`.
+#[inline(always)]
+unsafe fn number<T>(address: *const c_void) -> Option<T> {
+    // SAFETY: passed on to the caller.
+    is_ordinary(address).then(|| unsafe { address.cast::<T>().read_unaligned() })
+}
+
+/// Updates one number, if its window is mapped and that can be done at once.
+///
+/// # Safety
+/// The program must have lent `result` for a `T`.
+#[inline(always)]
+unsafe fn update<T: Number>(
+    op: (Op<T>, T),
+    result: *mut c_void,
+    (rank, displacement, handle): (c_int, i64, MPI_Win),
+) -> Option<c_int> {
+    let win = Ref::<Win>::look_up(handle).filter(|_| is_ordinary(result))?;
+    let (window, offset) = win.epochs.plainly_at(rank, displacement, size_of::<T>())?;
+    let old =
+        win.library().worker().enter().ok()?.core().fetch_op_mapped(window, offset, op).ok()??;
+    // SAFETY: passed on to the caller.
+    unsafe { result.cast::<T>().write_unaligned(old) };
+    Some(MPI_SUCCESS)
+}
+
+#[inline(always)]
+pub unsafe fn fetch_and_op(
+    operand: *const c_void,
+    result: *mut c_void,
+    datatype: MPI_Datatype,
+    rank: c_int,
+    displacement: i64,
+    op: MPI_Op,
+    handle: MPI_Win,
+) -> Option<c_int> {
+    let target = (rank, displacement, handle);
+    // SAFETY: the program has lent one of the datatype at each address, but that a read has no operand.
+    unsafe {
+        match (op, is_long(datatype)?) {
+            (MPI_SUM, true) => update::<u64>((Op::Sum, number(operand)?), result, target),
+            (MPI_SUM, false) => update::<u32>((Op::Sum, number(operand)?), result, target),
+            (MPI_REPLACE, true) => update::<u64>((Op::Replace, number(operand)?), result, target),
+            (MPI_REPLACE, false) => update::<u32>((Op::Replace, number(operand)?), result, target),
+            (MPI_NO_OP, true) => update::<u64>((Op::Read, 0), result, target),
+            (MPI_NO_OP, false) => update::<u32>((Op::Read, 0), result, target),
+            _ => None,
+        }
+    }
+}
+
+#[inline(always)]
+pub unsafe fn compare_and_swap(
+    operand: *const c_void,
+    compare: *const c_void,
+    result: *mut c_void,
+    datatype: MPI_Datatype,
+    rank: c_int,
+    displacement: i64,
+    handle: MPI_Win,
+) -> Option<c_int> {
+    let target = (rank, displacement, handle);
+    // SAFETY: the program has lent one of the datatype at each address.
+    unsafe {
+        match is_long(datatype)? {
+            true => {
+                update::<u64>((Op::ReplaceIf(number(compare)?), number(operand)?), result, target)
+            }
+            false => {
+                update::<u32>((Op::ReplaceIf(number(compare)?), number(operand)?), result, target)
+            }
+        }
+    }
 }

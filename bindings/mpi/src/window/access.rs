@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use byway::Strided;
 use byway_btl::Convertor;
-use byway_pml::{Access, Action, AttachmentId, Loan, OpId, Started};
+use byway_pml::{Access, Action, AttachmentId, Loan, OpId, Place, Started};
 
 use super::regions::Region;
 use super::{Flavor, Update, Win};
@@ -216,15 +216,20 @@ impl Remote<'_> {
     }
 
     fn start(self, action: Action, keep: [Keep; 2], has_holes: bool) -> Result<Pending> {
-        let (pending, len) = (self.pending(keep), action.local().remaining());
-        let Some(rank) = self.win.epochs.checked_rank(self.rank)? else { return Ok(pending) };
-        let attachment = self.win.epochs.open(rank)?;
+        let (len, epochs) = (action.local().remaining(), &self.win.get().epochs);
+        let mut parts = Parts { action, done: 0, pending: self.pending(keep) };
+        if self.datatype.dense_len(self.count.0) == Some(len)
+            && let Some((window, offset)) = epochs.plainly_at(self.rank, self.displacement, len)
+        {
+            return parts.start(window, offset.into(), len).map(|()| parts.pending);
+        }
+        let Some(rank) = epochs.checked_rank(self.rank)? else { return Ok(parts.pending) };
+        let attachment = epochs.open(rank)?;
         if len == 0 {
-            return Ok(pending);
+            return Ok(parts.pending);
         }
         let base = self.checked_base(rank)?;
-        let mut runs =
-            Runs { win: self.win.get(), rank, attachment, base, action, done: 0, pending };
+        let mut runs = Runs { win: self.win.get(), rank, attachment, base, parts };
         let (datatype, count) = (self.datatype, self.count.0);
         if has_holes {
             runs.start_blocks(&mut with_holes(datatype.blocks(count)))?;
@@ -238,7 +243,7 @@ impl Remote<'_> {
         } else {
             runs.start_blocks(&mut datatype.blocks(count))?;
         }
-        Ok(runs.pending)
+        Ok(runs.parts.pending)
     }
 }
 
@@ -257,16 +262,13 @@ fn with_holes(blocks: impl Iterator<Item = (i64, usize)>) -> impl Iterator<Item 
     })
 }
 
-/// An action that is being started, a run at a time.
+/// Finds where in a rank's window the runs of a datatype lie.
 struct Runs<'a> {
     win: &'a Win,
     rank: usize,
     attachment: AttachmentId,
     base: i64,
-    action: Action,
-    /// The bytes that have been started.
-    done: usize,
-    pending: Pending,
+    parts: Parts,
 }
 
 impl Runs<'_> {
@@ -284,7 +286,7 @@ impl Runs<'_> {
     fn start_blocks(&mut self, blocks: &mut dyn Iterator<Item = (i64, usize)>) -> Result {
         let mut next = blocks.next();
         while let (Some((offset, whole)), left @ 1..) =
-            (next, self.action.local().remaining() - self.done)
+            (next, self.parts.action.local().remaining() - self.parts.done)
         {
             let (start, region) = self.locate(offset)?;
             // A block goes on into another region if two were attached side by side.
@@ -310,7 +312,21 @@ impl Runs<'_> {
     }
 
     fn start(&mut self, (window, range): &Region, start: usize, layout: &Strided) -> Result {
-        let (library, len, start) = (self.pending.library, layout.len(), start - range.start);
+        self.parts.start(*window, (start - range.start, layout).into(), layout.len())
+    }
+}
+
+/// An action that is being started, a part at a time.
+struct Parts {
+    action: Action,
+    /// The bytes that have been started.
+    done: usize,
+    pending: Pending,
+}
+
+impl Parts {
+    fn start(&mut self, window: AttachmentId, at: Place, len: usize) -> Result {
+        let library = self.pending.library;
         // SAFETY: `pending` keeps the descriptions.
         let part = |mut whole: Convertor| unsafe { whole.slice(self.done, len) };
         let mut action = match self.action {
@@ -322,9 +338,8 @@ impl Runs<'_> {
         };
         let started = library.with(|core| {
             // SAFETY: the program lends its buffers until it has synchronised, and `pending` keeps the descriptions.
-            let mut start = |action| unsafe {
-                core.access(Access::new(*window, (start, layout).into(), action), Loan::Firm)
-            };
+            let mut start =
+                |action| unsafe { core.access(Access::new(window, at, action), Loan::Firm) };
             match (start(action), &mut action) {
                 (Err(byway::Error::Misaligned { .. }), Action::Accumulate { reduction, .. }) => {
                     *reduction = reduction.unaligned();
