@@ -159,7 +159,12 @@ impl Active {
     pub fn cancel(&self, library: Library) -> Result {
         match (self.work, &self.custom) {
             (Work::Operation(id) | Work::Receive(id, _), _) => {
-                Ok(library.worker().with(|core| core.cancel(id))?)
+                Ok(library.worker().with(|core| {
+                    core.cancel(id);
+                    // Programs expect one test to tell whether a send to their own rank was cancelled. Its offer, its
+                    // withdrawal and the answer may each take a turn.
+                    (0..3).for_each(|_| core.progress());
+                })?)
             }
             (_, Some(custom)) => custom.cancel(),
             (_, None) => Ok(()),

@@ -47,6 +47,23 @@ CASE(tests_leave_pending_requests_alone, 1) {
     CHECK(count == MPI_UNDEFINED);
 }
 
+CASE(one_look_tells_that_a_send_to_oneself_was_cancelled, 1) {
+    static char bytes[LONG];
+    for (int len = 1; len <= LONG; len *= 32) {
+        int is_over, is_cancelled, is_there;
+        MPI_Request request;
+        MPI_Status status;
+        MPI_Issend(bytes, len, MPI_CHAR, 0, 0, WORLD, &request);
+        MPI_Cancel(&request);
+        MPI_Request_get_status(request, &is_over, &status);
+        CHECK(is_over);
+        MPI_Test_cancelled(&status, &is_cancelled);
+        MPI_Iprobe(0, 0, WORLD, &is_there, MPI_STATUS_IGNORE);
+        CHECK(is_cancelled && !is_there);
+        MPI_Request_free(&request);
+    }
+}
+
 CASE(a_persistent_request_starts_again_and_again, 2) {
     int value;
     MPI_Request request;
