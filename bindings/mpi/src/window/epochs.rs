@@ -4,7 +4,7 @@
 //! it, which attaches and locks if need be. So the cost of ending an epoch depends only on the targets that were used.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use byway::LockKind;
@@ -12,7 +12,7 @@ use byway_btl::Convertor;
 use byway_pml::{AttachmentId, Buffers, Collective, CollectiveKind, Loan, Mode, OpId, Started};
 use foldhash::HashMap;
 
-use super::Target;
+use super::target::{ACTIVE, CLOSED, OPENING, PASSIVE, Target};
 use crate::abi::*;
 use crate::collective;
 use crate::comm::{Comm, Traffic};
@@ -22,32 +22,12 @@ use crate::library::Core;
 use crate::processes::Processes;
 use crate::task;
 
-const CLOSED: u8 = 0;
-/// A thread is attaching or locking.
-const OPENING: u8 = 1;
-const ACTIVE: u8 = 2;
-const PASSIVE: u8 = 3;
-
 /// The tags of the messages that say that a target has posted, and that an origin has completed.
 const POSTED: u32 = 0;
 const COMPLETED: u32 = 1;
 
 /// A flush of a mapped window needs nothing of the engine, but other ranks may. So one in this many polls it.
 const FLUSHES_PER_POLL: u32 = 128;
-
-#[derive(Default)]
-pub struct Gate(AtomicU8);
-
-impl Gate {
-    #[inline(always)]
-    fn get(&self) -> u8 {
-        self.0.load(Ordering::Acquire)
-    }
-
-    fn set(&self, state: u8) {
-        self.0.store(state, Ordering::Release);
-    }
-}
 
 /// The epoch in which this rank is an origin, unless that is a fence's.
 #[derive(Default)]
@@ -124,9 +104,9 @@ impl Epochs {
         displacement: i64,
         len: usize,
     ) -> Option<(AttachmentId, usize)> {
-        let target = self.targets.get(rank as u32 as usize).filter(|it| it.gate.get() >= ACTIVE)?;
+        let target = self.targets.get(rank as u32 as usize).filter(|it| it.gate() >= ACTIVE)?;
         let offset = displacement.checked_mul(target.unit)? as usize;
-        (offset <= target.size.checked_sub(len)?).then_some((*target.attachment.get()?, offset))
+        (offset <= target.size.checked_sub(len)?).then_some((target.attachment()?, offset))
     }
 
     /// Opens a rank's gate, if an epoch allows that.
@@ -137,9 +117,9 @@ impl Epochs {
                 return Ok(attachment);
             }
             let state = lock(&self.state);
-            if target.gate.get() != CLOSED {
+            if target.gate() != CLOSED {
                 drop(state);
-                task::wait(self.comm.library, |_| (target.gate.get() != OPENING).then_some(()))?;
+                task::wait(self.comm.library, |_| (target.gate() != OPENING).then_some(()))?;
                 continue;
             }
             let (gate, kind) = match &state.access {
@@ -160,36 +140,15 @@ impl Epochs {
         kind: Option<LockKind>,
     ) -> Result {
         let target = &self.targets[rank];
-        target.gate.set(OPENING);
+        target.set_gate(OPENING);
         drop(state);
-        let claim =
-            self.attach(target).and_then(|id| kind.map(|kind| self.claim(id, kind)).transpose());
+        let claim = target.attach_and_lock(self.comm.library, kind);
         let mut state = lock(&self.state);
         state.opened.extend(claim.iter().map(|&claim| (rank, claim)));
-        target.gate.set(if claim.is_ok() { gate } else { CLOSED });
+        target.set_gate(if claim.is_ok() { gate } else { CLOSED });
         drop(state);
         self.comm.library.worker().with(|core| core.note_activity())?;
         claim.map(drop)
-    }
-
-    fn attach(&self, target: &Target) -> Result<AttachmentId> {
-        if let Some(&id) = target.attachment.get() {
-            return Ok(id);
-        }
-        let library = self.comm.library;
-        let (id, attaching) = library.with(|core| core.attach_by_id(target.peer, target.key))?;
-        if let Err(error) = task::finish(library, attaching)? {
-            library.worker().with(|core| core.release(id))?;
-            return Err(error.into());
-        }
-        Ok(*target.attachment.get_or_init(|| id))
-    }
-
-    /// A lock is refused only when its attachment has ended, and then there is nothing to unlock.
-    fn claim(&self, id: AttachmentId, kind: LockKind) -> Result<OpId> {
-        let claim = self.comm.library.with(|core| core.lock(id, kind))?;
-        task::finish(self.comm.library, claim)??;
-        Ok(claim)
     }
 
     /// Starts a step for each item, and waits for them all, even if some fail.
@@ -220,9 +179,9 @@ impl Epochs {
     fn close(&self, opened: impl IntoIterator<Item = (usize, Option<OpId>)>) -> Result {
         self.for_all(opened, |core, (rank, claim)| {
             let target = &self.targets[rank];
-            target.gate.set(CLOSED);
-            match target.attachment.get().zip(claim) {
-                Some((&id, claim)) => core.unlock(id, claim),
+            target.set_gate(CLOSED);
+            match target.attachment().zip(claim) {
+                Some((id, claim)) => core.unlock(id, claim),
                 None => core.flush(target.peer),
             }
         })
@@ -269,7 +228,7 @@ impl Epochs {
             Access::Locked(count) => count,
             _ => state.check_idle().map(|()| 0)?,
         };
-        let is_closed = self.targets[rank].gate.get() == CLOSED;
+        let is_closed = self.targets[rank].gate() == CLOSED;
         require!(is_closed, MPI_ERR_RMA_SYNC, "rank {rank} of the window is locked already");
         state.access = Access::Locked(others + 1);
         self.open_as(state, rank, PASSIVE, kind)
@@ -329,23 +288,13 @@ impl Epochs {
     }
 
     #[inline(always)]
-    fn start_flush(core: &mut Core, target: &Target, is_local: bool) -> byway::Result<Started> {
-        if !is_local {
-            return core.flush(target.peer);
-        }
-        target.check_attached(core)?;
-        core.flush_local(Some(target.peer))
-    }
-
-    #[inline(always)]
     pub fn flush(&self, rank: c_int, is_local: bool) -> Result {
         let library = self.comm.library;
-        let Some(target) =
-            self.targets.get(rank as u32 as usize).filter(|it| it.gate.get() == PASSIVE)
+        let Some(target) = self.targets.get(rank as u32 as usize).filter(|it| it.gate() == PASSIVE)
         else {
             return self.flush_unused(rank);
         };
-        let started = Self::start_flush(&mut library.worker().enter()?.core(), target, is_local)?;
+        let started = target.start_flush(&mut library.worker().enter()?.core(), is_local)?;
         match started {
             Started::Done => self.poll_now_and_then(),
             Started::Pending(id) => self.finish_flush(id, target),
@@ -372,7 +321,7 @@ impl Epochs {
         require!(is_locked, MPI_ERR_RMA_SYNC, "no rank of the window is locked");
         let targets = Vec::from_iter(state.opened.keys().map(|&rank| &self.targets[rank]));
         drop(state);
-        self.for_all(&targets, |core, target| Self::start_flush(core, target, is_local))?;
+        self.for_all(&targets, |core, target| target.start_flush(core, is_local))?;
         self.comm.library.with(|core| targets.iter().try_for_each(|it| it.check_attached(core)))?;
         self.poll_now_and_then()
     }

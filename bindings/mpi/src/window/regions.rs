@@ -31,13 +31,15 @@ struct Known {
 
 impl Known {
     fn find(&mut self, core: &mut Core, rank: usize, address: usize) -> Option<Region> {
-        let (&key, (id, range)) = self.regions.range((rank, 0)..=(rank, address)).next_back()?;
-        if core.check_attached(*id).is_ok() {
-            return range.contains(&address).then(|| (*id, range.clone()));
+        // One that has been detached may hide a newer one.
+        loop {
+            let (&key, (id, range)) =
+                self.regions.range((rank, 0)..=(rank, address)).next_back()?;
+            if core.check_attached(*id).is_ok() {
+                return range.contains(&address).then(|| (*id, range.clone()));
+            }
+            core.release(self.regions.remove(&key)?.0);
         }
-        core.release(self.regions.remove(&key)?.0);
-        // The one that has gone may have hidden a newer one.
-        self.find(core, rank, address)
     }
 
     fn insert(&mut self, core: &mut Core, rank: usize, region: Region) {
