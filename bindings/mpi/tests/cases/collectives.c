@@ -32,7 +32,8 @@ CASE(varying_parts_may_be_empty_or_lie_before_the_address, 3) {
         CALL(Gatherv, gatherv, own, counts[rank], MPI_INT, all + 4, counts, starts, spaced, 0, WORLD);
         if (rank == 0) HOLDS(all, 3, 0, 0, 0, 1, 0, 11, 0);
         CLEAR(all);
-        CALL(Allgatherv, allgatherv, own, counts[rank], MPI_INT, all + 4, counts, starts, rank ? spaced : MPI_INT, WORLD);
+        CALL(Allgatherv, allgatherv, own, counts[rank], MPI_INT, all + 4, counts, starts,
+             rank ? spaced : MPI_INT, WORLD);
         if (rank) HOLDS(all, 3, 0, 0, 0, 1, 0, 11, 0); else HOLDS(all, 0, 0, 3, 0, 1, 11, 0, 0);
         /* As with a message, there may be more room than is filled. */
         CLEAR(own);
@@ -96,7 +97,8 @@ CASE(persistent_collectives_may_start_in_different_orders, 2) {
     MPI_Request all[4];
     for (int i = 0; i < 2; i++) {
         MPI_Allreduce_init(values + i, sums + i, 1, MPI_INT, MPI_SUM, WORLD, MPI_INFO_NULL, all + i);
-        MPI_Gatherv_init(values + i, 1, MPI_INT, gathered[i], ones, starts, MPI_INT, 0, WORLD, MPI_INFO_NULL, all + 2 + i);
+        MPI_Gatherv_init(values + i, 1, MPI_INT, gathered[i], ones, starts, MPI_INT, 0, WORLD,
+             MPI_INFO_NULL, all + 2 + i);
     }
     for (int i = 0; i < 4; i++) MPI_Start(all + (rank ? i : 3 - i));
     MPI_Waitall(4, all, (MPI_Status[4]){0});
@@ -148,14 +150,16 @@ CASE(a_mistake_that_all_ranks_make_leaves_the_communicator_usable, 3) {
         FAILS(MPI_ERR_BUFFER, CALL(Allreduce, allreduce, &own, &own, 1, MPI_INT, MPI_SUM, WORLD));
         FAILS(MPI_ERR_BUFFER, CALL(Allgather, allgather, &own, 1, MPI_INT, MPI_IN_PLACE, 1, MPI_INT, WORLD));
         FAILS(MPI_ERR_OP, CALL(Scan, scan, &own, &sum, 1, MPI_INT, MPI_OP_NULL, WORLD));
-        FAILS(MPI_ERR_COUNT, CALL(Alltoallv, alltoallv, all, counts, starts, MPI_INT, all + 3, counts, starts, MPI_INT, WORLD));
+        FAILS(MPI_ERR_COUNT, CALL(Alltoallv, alltoallv, all, counts, starts, MPI_INT, all + 3,
+             counts, starts, MPI_INT, WORLD));
         FAILS(MPI_ERR_TOPOLOGY, CALL(Neighbor_allgather, neighbor_allgather, &own, 1, MPI_INT, all, 1, MPI_INT, WORLD));
     }
     /* Only the root can see these. */
     CHECK(class_of(MPI_Gather(&own, 1, MPI_INT, all, -1, MPI_INT, 0, WORLD)) == at_root * MPI_ERR_COUNT);
     CHECK(class_of(MPI_Reduce(&own, &own, 1, MPI_INT, MPI_SUM, 0, WORLD)) == at_root * MPI_ERR_BUFFER);
     CHECK(class_of(MPI_Gatherv(&own, 1, MPI_INT, all, counts, starts, MPI_INT, 0, WORLD)) == at_root * MPI_ERR_COUNT);
-    FAILS((at_root ? MPI_ERR_COUNT : MPI_ERR_OTHER), MPI_Scatterv(all, counts, starts, MPI_INT, &own, 1, MPI_INT, 0, WORLD));
+    FAILS((at_root ? MPI_ERR_COUNT : MPI_ERR_OTHER), MPI_Scatterv(all, counts, starts, MPI_INT,
+         &own, 1, MPI_INT, 0, WORLD));
     CHECK(MPI_Allreduce(&own, &sum, 1, MPI_INT, MPI_SUM, WORLD) == MPI_SUCCESS && sum == 3);
     CHECK(MPI_Gatherv(&rank, 1, MPI_INT, all, (int[]){1, 1, 1}, starts, MPI_INT, 0, WORLD) == MPI_SUCCESS);
     if (at_root) HOLDS(all, 0, 1, 2);

@@ -142,7 +142,8 @@ CASE(each_group_of_an_intercommunicator_gets_the_others_result, 5) {
         if (rank == 1) HOLDS(got, 9, 90);
         CALL(Allreduce, allreduce, own, got, 3, MPI_INT, MPI_SUM, inter);
         HOLDS(got, sum, 10 * sum, 100 * sum);
-        CALL(Reduce_scatter, reduce_scatter, own, got, is_low ? (int[]){1, 2} : (int[]){1, 1, 1}, MPI_INT, MPI_SUM, inter);
+        CALL(Reduce_scatter, reduce_scatter, own, got, is_low ? (int[]){1, 2} : (int[]){1, 1, 1},
+             MPI_INT, MPI_SUM, inter);
         HOLDS(got, (int[]){9, 90, 1, 10, 100}[rank]);
     }
 }
