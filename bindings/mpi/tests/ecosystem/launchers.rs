@@ -9,7 +9,7 @@ const NETPIPE: &str = "NPmpich2 -i -n 5 -u 300000 -o sizes$$";
 #[track_caller]
 fn assert_passed(output: &Output, rail: &str) {
     output.assert_netpipe_passed(30);
-    output.assert_carried(rail, 2, 4 << 20);
+    assert!(output.bytes_on(rail) > 8 << 20, "{}", output.0);
 }
 
 /// Runs NetPIPE, and then a job whose abort must give the launcher this exit status.

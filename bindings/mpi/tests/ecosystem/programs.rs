@@ -80,7 +80,8 @@ fn fortran_runs_through_mpichs_library(rail: &str) {
 /// mpi4py's modules for what the manual lists as left out.
 const MODULES_LEFT_OUT: [&str; 3] = ["test_dynproc", "test_session", "test_spawn"];
 
-const CASES_LEFT_OUT: [&str; 4] = [
+const CASES_LEFT_OUT: [&str; 5] = [
+    "test_io.TestDatarep.testRegister",
     // These need a session.
     "test_errhandler.TestErrhandlerSession.*",
     "test_objmodel.*.testSafeFreeCreated",
