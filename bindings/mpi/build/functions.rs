@@ -88,27 +88,29 @@ impl<'a> Function<'a> {
         }
     }
 
+    /// A list that has some form of each parameter's name.
+    fn arguments(&self, form: fn(&str) -> String) -> String {
+        Vec::from_iter(self.parameters.iter().map(|it| form(it.name))).join(", ")
+    }
+
     /// The body of its entry points, which call `implementation`.
     fn body(&self, implementation: &str) -> String {
         let (name, subject) = (self.name, self.subject());
-        let each = |form: fn(&str) -> String| {
-            Vec::from_iter(self.parameters.iter().map(|it| form(it.name))).join(", ")
-        };
         // These give a value, and cannot fail.
         let is_plain =
             self.result != "c_int" || name.ends_with("_toint") || name.starts_with("MPIX_Query_");
         if self.is_left_out {
             format!("left_out({name:?}, Subject::from({subject}))")
         } else if is_plain {
-            format!("calls::{implementation}({})", each(|it| format!("r#{it}")))
+            format!("calls::{implementation}({})", self.arguments(|it| format!("r#{it}")))
         } else {
-            let arguments = each(|it| format!("FromC::from_c(r#{it}, &{it:?})?"));
+            let arguments = self.arguments(|it| format!("FromC::from_c(r#{it}, &{it:?})?"));
             let call = format!("calls::{implementation}({arguments})");
             let in_full = format!("run({name:?}, {subject}, #[inline(always)] || {call})");
             if !SHORTCUTS.contains(&name) {
                 return in_full;
             }
-            let (signature, raw) = (self.signature(), each(|it| format!("r#{it}")));
+            let (signature, raw) = (self.signature(), self.arguments(|it| format!("r#{it}")));
             format!(
                 "#[inline(never)] unsafe extern \"C\" fn in_full{signature} {{ unsafe {{ {in_full} }} }}
                 match shortcuts::{implementation}({raw}) {{ Some(code) => code, None => in_full({raw}) }}"
@@ -140,7 +142,11 @@ pub fn entry_points<'a>(table: impl Iterator<Item = &'a str>) -> String {
         let plain = plain.filter(|&it| it != "MPI_Type_create_resized");
         let implementation = plain.unwrap_or(name).trim_start_matches("MPI_").to_lowercase();
         let (signature, body) = (function.signature(), function.body(&implementation));
-        for prefix in ["", "P"] {
+        // A jump to the other name halves what there is to compile. Only a shortcut is worth a copy, which the optimiser merges.
+        let jump = format!("P{name}({})", function.arguments(|it| format!("r#{it}")));
+        for (prefix, body) in
+            [("P", &body), ("", if SHORTCUTS.contains(&name) { &body } else { &jump })]
+        {
             code += &format!(
                 "#[unsafe(no_mangle)]\n\
                  unsafe extern \"C\" fn {prefix}{name}{signature} {{\n    unsafe {{ {body} }}\n}}\n"

@@ -6,8 +6,6 @@
 //!
 //! Matching, collectives, windows and waiting are the core's. The other modules hold MPI's objects.
 
-#![allow(dead_code, reason = "the calls that use the rest are being written")]
-
 mod abi;
 mod arguments;
 mod attributes;

@@ -19,6 +19,7 @@ pub enum Number {
     U32,
     U64,
     F16,
+    #[cfg_attr(standard_abi, expect(dead_code, reason = "only MPICH names it"))]
     BF16,
     F32,
     F64,

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use byway_pml::{OpId, Started};
 
 pub use self::completion::{Afterwards, Patience, finish_all, finish_any, finish_some};
-#[allow(unused_imports)]
 pub use self::table::{COMPLETE, add_in, keep_for_requests};
 use self::table::{Extra, Slot, with_table};
 use crate::abi::*;

@@ -110,17 +110,27 @@ unsafe fn number<T>(address: *const c_void) -> Option<T> {
 /// The program must have lent `result` for a `T`.
 #[inline(always)]
 unsafe fn update<T: Number>(
-    op: (Op<T>, T),
+    op: impl FnOnce() -> (Op<T>, T),
     result: *mut c_void,
     (rank, displacement, handle): (c_int, i64, MPI_Win),
 ) -> Option<c_int> {
     let win = Ref::<Win>::look_up(handle).filter(|_| is_ordinary(result))?;
     let (window, offset) = win.epochs.plainly_at(rank, displacement, size_of::<T>())?;
-    let old =
-        win.library().worker().enter().ok()?.core().fetch_op_mapped(window, offset, op).ok()??;
+    let old = update_mapped(win.library(), window, offset, op)?;
     // SAFETY: passed on to the caller.
     unsafe { result.cast::<T>().write_unaligned(old) };
     Some(MPI_SUCCESS)
+}
+
+/// Each operation has its own copy of this, into which the compiler folds it.
+#[inline(never)]
+fn update_mapped<T: Number>(
+    library: Library,
+    window: AttachmentId,
+    offset: usize,
+    op: impl FnOnce() -> (Op<T>, T),
+) -> Option<T> {
+    library.worker().enter().ok()?.core().fetch_op_mapped(window, offset, op()).ok()?
 }
 
 #[inline(always)]
@@ -134,15 +144,31 @@ pub unsafe fn fetch_and_op(
     handle: MPI_Win,
 ) -> Option<c_int> {
     let target = (rank, displacement, handle);
-    // SAFETY: the program has lent one of the datatype at each address, but that a read has no operand.
+    // SAFETY: passed on to the caller.
     unsafe {
-        match (op, is_long(datatype)?) {
-            (MPI_SUM, true) => update::<u64>((Op::Sum, number(operand)?), result, target),
-            (MPI_SUM, false) => update::<u32>((Op::Sum, number(operand)?), result, target),
-            (MPI_REPLACE, true) => update::<u64>((Op::Replace, number(operand)?), result, target),
-            (MPI_REPLACE, false) => update::<u32>((Op::Replace, number(operand)?), result, target),
-            (MPI_NO_OP, true) => update::<u64>((Op::Read, 0), result, target),
-            (MPI_NO_OP, false) => update::<u32>((Op::Read, 0), result, target),
+        match is_long(datatype)? {
+            true => fetch_and::<u64>(op, operand, result, target),
+            false => fetch_and::<u32>(op, operand, result, target),
+        }
+    }
+}
+
+/// # Safety
+/// The program must have lent a `T` at each address, but that a read has no operand.
+#[inline(always)]
+unsafe fn fetch_and<T: Number + Default>(
+    op: MPI_Op,
+    operand: *const c_void,
+    result: *mut c_void,
+    target: (c_int, i64, MPI_Win),
+) -> Option<c_int> {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let operand = if op == MPI_NO_OP { T::default() } else { number(operand)? };
+        match op {
+            MPI_SUM => update(move || (Op::Sum, operand), result, target),
+            MPI_REPLACE => update(move || (Op::Replace, operand), result, target),
+            MPI_NO_OP => update(move || (Op::Read, operand), result, target),
             _ => None,
         }
     }
@@ -162,12 +188,21 @@ pub unsafe fn compare_and_swap(
     // SAFETY: the program has lent one of the datatype at each address.
     unsafe {
         match is_long(datatype)? {
-            true => {
-                update::<u64>((Op::ReplaceIf(number(compare)?), number(operand)?), result, target)
-            }
-            false => {
-                update::<u32>((Op::ReplaceIf(number(compare)?), number(operand)?), result, target)
-            }
+            true => swap_if::<u64>(number(compare)?, number(operand)?, result, target),
+            false => swap_if::<u32>(number(compare)?, number(operand)?, result, target),
         }
     }
+}
+
+/// # Safety
+/// As for [`update`].
+#[inline(always)]
+unsafe fn swap_if<T: Number>(
+    expected: T,
+    operand: T,
+    result: *mut c_void,
+    target: (c_int, i64, MPI_Win),
+) -> Option<c_int> {
+    // SAFETY: passed on to the caller.
+    unsafe { update(move || (Op::ReplaceIf(expected), operand), result, target) }
 }
