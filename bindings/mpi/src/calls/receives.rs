@@ -192,6 +192,9 @@ fn receive_claimed(
     let id = library
         .worker()
         .with(|core| unsafe { core.receive_claimed(claimed, convertor, Loan::Firm) })?;
+    if source == message.comm.group.rank().0 as c_int {
+        library.settle_own_messages()?;
+    }
     let keep = std::sync::Arc::new((description, message.comm.clone()));
     Ok((Active::receive(id, source, Some(keep)), Some(message.comm.clone())))
 }

@@ -158,12 +158,8 @@ impl Active {
     pub fn cancel(&self, library: Library) -> Result {
         match (self.work, &self.custom) {
             (Work::Operation(id) | Work::Receive(id, _), _) => {
-                Ok(library.worker().with(|core| {
-                    core.cancel(id);
-                    // Programs expect one test to tell whether a send to their own rank was cancelled. Its offer, its
-                    // withdrawal and the answer may each take a turn.
-                    (0..3).for_each(|_| core.progress());
-                })?)
+                library.worker().with(|core| core.cancel(id))?;
+                library.settle_own_messages()
             }
             (_, Some(custom)) => custom.cancel(),
             (_, None) => Ok(()),

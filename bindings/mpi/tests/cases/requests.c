@@ -64,6 +64,22 @@ CASE(one_look_tells_that_a_send_to_oneself_was_cancelled, 1) {
     }
 }
 
+CASE(one_test_completes_a_matched_receive_from_oneself, 1) {
+    static char out[LONG], in[LONG];
+    for (int len = 1; len <= LONG; len *= 32) {
+        int is_over;
+        MPI_Request send, receive;
+        MPI_Message message;
+        out[len - 1] = 7;
+        MPI_Issend(out, len, MPI_CHAR, 0, 0, WORLD, &send);
+        MPI_Mprobe(0, 0, WORLD, &message, MPI_STATUS_IGNORE);
+        MPI_Imrecv(in, len, MPI_CHAR, &message, &receive);
+        MPI_Test(&receive, &is_over, MPI_STATUS_IGNORE);
+        CHECK(is_over && in[len - 1] == 7);
+        MPI_Wait(&send, MPI_STATUS_IGNORE);
+    }
+}
+
 CASE(a_persistent_request_starts_again_and_again, 2) {
     int value;
     MPI_Request request;
