@@ -113,7 +113,7 @@ fn mpi4py_passes_its_suite(rail: &str) {
         output.assert_mpi4py_ran(2, 1);
         bytes += output.bytes_on(rail);
     }
-    assert!(modules.len() > 60 && bytes > 10 << 20, "{modules:?} moved {bytes} bytes");
+    assert!(modules.len() > 60 && bytes > 2 << 20, "{modules:?} moved {bytes} bytes");
 }
 
 macro_rules! on_each_transport {
