@@ -4,6 +4,7 @@
 
 mod bench;
 mod check;
+mod cpus;
 mod info;
 mod libmpi;
 mod memory;

@@ -1,7 +1,6 @@
 //! Where an error leaves the library.
 
 use std::ffi::c_int;
-use std::io::Write;
 use std::sync::Mutex;
 
 use crate::abi::*;
@@ -73,10 +72,7 @@ impl Recipient {
     fn tell(self, call: &str, error: &Error) -> c_int {
         if let Errhandler::Fatal = *self.handler {
             let rank = self.rank.map_or(String::new(), |rank| format!(" at rank {rank}"));
-            // One write keeps it whole among the lines of other ranks.
-            let line = format!("byway: {call} failed{rank}: {error}\n");
-            let _unheard = std::io::stderr().write_all(line.as_bytes());
-            library::abort(error.class())
+            library::abort(error.class(), format_args!("{call} failed{rank}: {error}"))
         }
         self.handler.call(self.subject, codes::of(error, call))
     }

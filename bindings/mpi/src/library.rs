@@ -2,6 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
+use std::io::Write;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -144,12 +145,14 @@ impl Library {
 }
 
 /// Ends the job, and never with the status of success.
-pub fn abort(code: c_int) -> ! {
+pub fn abort(code: c_int, why: std::fmt::Arguments) -> ! {
     unsafe extern "C" {
         static stdout: *mut libc::FILE;
     }
     // To flush every stream would wait for a thread that is reading one.
     // SAFETY: it is the C library's own stream.
     unsafe { libc::fflush(stdout) };
+    // One write keeps the line whole among those of other ranks.
+    let _unheard = std::io::stderr().write_all(format!("byway: {why}\n").as_bytes());
     Job::abort((code as u8).max(1))
 }

@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use byway::{Gpu, Job, Rank};
 use clap::builder::PossibleValuesParser;
 use indicatif::{ProgressBar, ProgressStyle};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::sched_setaffinity;
 
 use self::pages::Caches;
 use self::report::{Format, Report, Row};
@@ -144,10 +144,8 @@ pub fn main(options: Options) -> Result<ExitCode> {
 
 /// Gives each rank's thread a CPU of its own, as `mpirun` does.
 fn pin(rank: Rank) -> std::io::Result<()> {
-    let allowed = sched_getaffinity(None)?;
-    let cpus: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
-    let mut own = CpuSet::new();
-    own.set(cpus[rank.0 as usize % cpus.len()]);
+    let cpus = crate::cpus::allowed()?;
+    let own = crate::cpus::set_of(&[cpus[rank.0 as usize % cpus.len()]]);
     Ok(sched_setaffinity(None, &own)?)
 }
 

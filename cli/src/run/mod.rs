@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal};
+use rustix::thread::CpuSet;
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
@@ -41,6 +42,9 @@ pub struct Options {
     /// Run a program that was built for MPICH, or for the standard ABI, on Byway's MPI library
     #[arg(long)]
     mpi: bool,
+    /// Let every rank of an MPI program use every CPU, in place of an equal share
+    #[arg(long, requires = "mpi")]
+    unbound: bool,
     /// The program and its arguments. Rank 0 gets the standard input
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -50,7 +54,11 @@ pub fn main(options: Options) -> Result<ExitCode> {
     let launch = Launch::new(options.ranks as u32, options.command);
     let libraries = options.mpi.then(Libraries::find).transpose()?;
     let variables = libraries.iter().flat_map(Libraries::variables).collect();
-    Launch { grace: options.grace.unwrap_or(launch.grace), variables, ..launch }.run()
+    let cpus = match options.mpi && !options.unbound {
+        true => crate::cpus::shares(options.ranks as usize).context("cannot list the CPUs")?,
+        false => Vec::new(),
+    };
+    Launch { grace: options.grace.unwrap_or(launch.grace), variables, cpus, ..launch }.run()
 }
 
 /// A job to start.
@@ -59,12 +67,14 @@ pub struct Launch {
     command: Vec<OsString>,
     /// What the ranks get beside our own environment.
     variables: Vec<(&'static str, OsString)>,
+    /// Each rank's, unless they may use any.
+    cpus: Vec<CpuSet>,
     grace: Duration,
 }
 
 impl Launch {
     pub fn new(size: u32, command: Vec<OsString>) -> Self {
-        Self { size, command, variables: Vec::new(), grace: DEFAULT_GRACE }
+        Self { size, command, variables: Vec::new(), cpus: Vec::new(), grace: DEFAULT_GRACE }
     }
 
     /// Runs the job to its end. It succeeds if every rank does.
@@ -80,10 +90,8 @@ impl Launch {
             let socket = server
                 .serve(rank)
                 .context("cannot serve another rank; see `ulimit -n` and `ulimit -u`")?;
-            ranks.insert(
-                family.start(&self.command, &self.variables, rank, self.size, socket)?,
-                rank,
-            );
+            let seat = (rank, self.size, self.cpus.get(rank as usize).copied());
+            ranks.insert(family.start(&self.command, &self.variables, seat, socket)?, rank);
         }
         Ok(self.supervise(&family, &events, ranks, &server).into())
     }

@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{self as sys, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 /// Variables that would make a rank join the job that we were started in.
 const OUTER_JOB: [&str; 5] =
@@ -44,8 +45,7 @@ impl Family {
         &self,
         words: &[OsString],
         variables: &[(&str, OsString)],
-        rank: u32,
-        size: u32,
+        (rank, size, cpus): (u32, u32, Option<CpuSet>),
         socket: UnixStream,
     ) -> Result<Pid> {
         let mut command = Command::new(&words[0]);
@@ -59,6 +59,8 @@ impl Family {
         let prepare = move || {
             fcntl_setfd(&socket, FdFlags::empty())?;
             sys::setrlimit(Resource::Nofile, descriptors)?;
+            // If this is refused, the rank only runs less evenly.
+            let _ = cpus.map(|cpus| sched_setaffinity(None, &cpus));
             // The only way to take the ranks with us if we are killed outright.
             sys::set_parent_process_death_signal(Some(Signal::KILL))?;
             if sys::getppid() == Some(head) { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }

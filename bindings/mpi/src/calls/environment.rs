@@ -74,8 +74,7 @@ pub fn is_thread_main(flag: Out<c_int>) -> Result {
 pub fn abort(_comm: Unused, code: c_int) -> Result {
     let who =
         Library::get().map_or("the program".into(), |it| format!("rank {}", it.world().rank()));
-    eprintln!("byway: {who} called MPI_Abort with code {code}");
-    library::abort(code)
+    library::abort(code, format_args!("{who} called MPI_Abort with code {code}"))
 }
 
 fn seconds(ask: unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> c_int) -> f64 {

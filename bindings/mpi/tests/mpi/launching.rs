@@ -68,6 +68,15 @@ fn a_plug_in_gets_the_library_or_is_told_how_to() {
 }
 
 #[test]
+fn ranks_share_out_the_cpus_unless_they_are_unbound() {
+    let count = |flag| {
+        let script = format!("taskset -c 0,1 byway run --mpi {flag} -- nproc");
+        run(&script).replace('\n', " ")
+    };
+    assert_eq!(["-n 2", "-n 2 --unbound", "-n 3"].map(count), ["1 1 ", "2 2 ", "2 2 2 "]);
+}
+
+#[test]
 fn a_program_for_open_mpi_is_sent_to_the_provider() {
     let output = run(r#"mpicc.openmpi "$JOB" -o job; ! byway run --mpi -n 2 -- ./job 2>&1"#);
     assert_has(&output, &["linked to Open MPI", "byway info --mpi"]);
