@@ -20,7 +20,8 @@ fn covers(pattern: &str, name: &str) -> bool {
 #[test]
 fn the_manual_lists_exactly_what_is_left_out() {
     let (_, section) = MANUAL.split_once("## What is left out").unwrap();
-    let rows = section.lines().filter(|line| line.starts_with('|'));
+    let section = section.lines().take_while(|line| !line.starts_with('#'));
+    let rows = section.filter(|line| line.starts_with('|'));
     let patterns = Vec::from_iter(rows.flat_map(|row| row.split('`').skip(1).step_by(2)));
     let is_listed = |name: &&str| patterns.iter().any(|pattern| covers(pattern, name));
     let (left_out, mut present) = (functions("BYWAY_LEFT_OUT("), functions("BYWAY_CALL("));
