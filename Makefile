@@ -156,7 +156,7 @@ test-gpu:
 
 # Needs micromamba, and for Slurm, root.
 test-ecosystem: test-tools
-	cargo test --workspace --locked --test command -- --ignored guests::check_passes
+	cargo test --workspace --locked --test command -- --ignored guests::check_passes roce::check_passes
 	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
 	tools/test-cuda $(ECOSYSTEM)/cuda
 	tools/install-ecosystem $(ECOSYSTEM)

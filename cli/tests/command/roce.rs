@@ -43,6 +43,7 @@ fn check_passes_on_virtio() {
 }
 
 #[test]
+#[ignore = "takes most of a minute, so it is in `make test-ecosystem`"]
 fn check_passes_on_e1000e_under_loss() {
     let report = check_in_guests("--net e1000e --loss 2");
     assert!(total(&report, "sequence_naks") > 10 && total(&report, "timeouts") > 0, "{report:#}");
