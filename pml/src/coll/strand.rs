@@ -93,9 +93,18 @@ impl Strand {
     pub fn load(&mut self, plan: impl FnOnce(&mut Vec<Step>) -> usize) -> Result<()> {
         self.clear();
         let len = plan(&mut self.steps);
+        if self.scratch.capacity() < len / LINE { self.grow(len) } else { Ok(()) }
+    }
+
+    /// A peer may fill the scratch memory through the kernel. Valgrind cannot see that, and would report whoever uses
+    /// the result unless the memory has been written before.
+    #[cold]
+    fn grow(&mut self, len: usize) -> Result<()> {
         self.scratch.try_reserve_exact(len / LINE).map_err(|_| {
             Error::System(format!("there is no memory for {len} bytes of a collective").into())
-        })
+        })?;
+        self.scratch.spare_capacity_mut().fill_with(std::mem::MaybeUninit::zeroed);
+        Ok(())
     }
 
     fn clear(&mut self) {

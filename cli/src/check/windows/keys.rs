@@ -13,6 +13,7 @@ macro_rules! refused {
     ($operation:expr, $error:pat) => {
         match $operation {
             Err($error) => {}
+            Err(error) if error.gone_peer().is_some() => return Err(error.into()),
             other => bail!("`{}` gave {other:?}", stringify!($operation)),
         }
     };

@@ -11,6 +11,7 @@ use crate::check::round::Round;
 fn refused<T: Debug>(what: &str, outcome: byway::Result<T>) -> Result<()> {
     match outcome {
         Err(Error::Misuse(reason)) if reason.contains("GPU") => Ok(()),
+        Err(error) if error.gone_peer().is_some() => Err(error.into()),
         other => bail!("{what} gave {other:?}, and no refusal that names GPU memory"),
     }
 }
