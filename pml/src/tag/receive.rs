@@ -119,8 +119,12 @@ impl Messages {
     /// Only a channel reveals a peer's death, so whoever waits for a peer needs one.
     #[inline(always)]
     fn watch_source(base: &mut Base, source: Peer) -> Result<()> {
-        if base.channels.get(source).is_none() && source != Peer::ANY {
-            base.channels.connect(source)?;
+        if base.channels.get(source).is_none() {
+            // Otherwise the compiler works out both conditions for every receive.
+            std::hint::cold_path();
+            if source != Peer::ANY {
+                base.channels.connect(source)?;
+            }
         }
         Ok(())
     }

@@ -159,7 +159,8 @@ impl<B: Btl> Worker<B> {
         // Neither can enter by the bias, so only the slow way has to check.
         match self.enter_by_bias() {
             Some(entered) => Ok(entered),
-            None => self.shared.check_entry().map(|()| self.enter_slowly()),
+            None if self.shared.may_enter() => Ok(self.enter_slowly()),
+            None => Err(self.shared.refusal()),
         }
     }
 

@@ -152,15 +152,19 @@ impl<B: Btl> Shared<B> {
         if self.origin.is_here() { Ok(()) } else { Err(Error::Forked) }
     }
 
-    /// Fails unless this thread may wait for the lock.
+    /// Whether this thread may wait for the lock.
+    #[cold]
+    #[inline(never)]
+    pub fn may_enter(&self) -> bool {
+        self.origin.is_here() && !self.callout.is_here()
+    }
+
+    /// Why it may not.
     #[inline(always)]
-    pub fn check_entry(&self) -> Result<()> {
+    pub fn refusal(&self) -> Error {
         match self.origin.is_here() {
-            false => Err(Error::Forked),
-            true if self.callout.is_here() => {
-                Err(Error::Misuse("a collective's reduction must not use its own endpoint"))
-            }
-            true => Ok(()),
+            true => Error::Misuse("a collective's reduction must not use its own endpoint"),
+            false => Error::Forked,
         }
     }
 
@@ -251,7 +255,7 @@ impl<B: Btl> WorkerRef<B> {
 
     /// Enters the engine. This takes a lock, and interrupts an owner that has the bias.
     pub fn enter(&self) -> Result<Entered<'_, B>> {
-        self.0.check_entry().map(|()| self.0.visit())
+        if self.0.may_enter() { Ok(self.0.visit()) } else { Err(self.0.refusal()) }
     }
 
     /// Enters the engine for some calls.
