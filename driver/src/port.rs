@@ -1,6 +1,7 @@
 //! The one interface to every NIC.
 
 use std::fmt;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use crate::pci::IoAddress;
@@ -191,6 +192,13 @@ pub trait Port: Send {
 
     /// The most bytes that a frame has after its Ethernet header.
     fn mtu(&self) -> usize;
+
+    /// The queue pair numbers whose RoCE packets come to this port. Ports that share a NIC have the
+    /// same addresses and different numbers, and each passes on a frame that is for another of them.
+    fn queue_pairs(&self) -> Range<u32> {
+        // Numbers 0 and 1 are for management, and the last means multicast.
+        2..0xff_ffff
+    }
 
     /// Whether the link is up. This asks the device, so it is slow.
     fn is_link_up(&mut self) -> Result<bool>;

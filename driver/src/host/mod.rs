@@ -20,6 +20,7 @@ use crate::error::During;
 #[doc(inline)]
 pub use crate::pci::Address;
 use crate::vfio::diagnosis::{self, linked_name};
+pub use crate::xdp::connectx::keeps_roce_port;
 use crate::{Error, Model, Result};
 
 const NETWORK_CLASS: u32 = 0x02;

@@ -56,6 +56,10 @@ impl<P: Port> Port for Capture<P> {
         self.port.mtu()
     }
 
+    fn queue_pairs(&self) -> std::ops::Range<u32> {
+        self.port.queue_pairs()
+    }
+
     fn is_link_up(&mut self) -> Result<bool> {
         self.port.is_link_up()
     }

@@ -62,7 +62,10 @@ impl Udp {
     pub fn open(interface: &str, options: &Options) -> Result<Self> {
         options.check()?;
         let name = format!("udp/{interface}");
-        let (interface, network) = addressed(&name, interface)?;
+        let (interface, network) = addressed(&name, interface, None)?;
+        let ipnet::IpNet::V4(network) = network else {
+            return Err(Error::unusable(name, "the interface has no IPv4 address", "give it one"));
+        };
         let most = interface.mtu()?.min(MAX_MTU);
         let mtu = options.mtu.unwrap_or(most);
         if mtu > most {

@@ -4,9 +4,11 @@
 //! included, to the kernel. The port's [`Pool`](crate::Pool) is the memory that the kernel receives into and
 //! transmits from.
 
+pub(crate) mod connectx;
 mod diagnosis;
 mod filter;
 pub(crate) mod interface;
+pub(crate) mod netlink;
 mod program;
 mod receiver;
 mod ring;
@@ -58,7 +60,12 @@ impl Xdp {
     /// the MTU is too large, or the process lacks privilege or lockable memory.
     pub fn open(interface: &str, options: &Options) -> Result<Self> {
         options.check()?;
-        let interface = Interface::find(interface)?;
+        let interface = Interface::find(interface.split('@').next().unwrap_or_default())?;
+        if let Some(card) = connectx::RoceCard::behind(&interface) {
+            return Err(
+                interface.unusable("the card keeps port 4791 for its own RoCE", card.remedy())
+            );
+        }
         let not_ethernet = || interface.unusable("it is not Ethernet", "choose one that is");
         let mac = interface.mac()?.ok_or_else(not_ethernet)?;
         let mtu = interface.choose_mtu(options.mtu)?;

@@ -70,8 +70,12 @@ impl Link {
             }
             LinkName::Xdp(interface) => {
                 let port = byway_driver::open(&name.to_string(), &options)?;
-                let neighbours = Neighbours::open(interface)?;
-                let link = Self::new(port, neighbours.network(), ROCE_PORT, Stack::Kernel)?;
+                let neighbours = Neighbours::open(interface, None)?;
+                let ipnet::IpNet::V4(network) = neighbours.network() else {
+                    let (device, reason) = (name.to_string(), "it has no IPv4 address".into());
+                    return Err(Error::Unusable { device, reason, remedy: "give it one" });
+                };
+                let link = Self::new(port, network, ROCE_PORT, Stack::Kernel)?;
                 Self { neighbours: Some(neighbours), interface: Some(interface.clone()), ..link }
             }
             LinkName::Udp(interface) => {
@@ -208,7 +212,7 @@ impl Link {
     #[cold]
     fn ask_kernel(&mut self) {
         while let Some(peer) = self.engine.host.questions.pop() {
-            match self.neighbours.as_mut().map(|neighbours| neighbours.find(peer)) {
+            match self.neighbours.as_mut().map(|neighbours| neighbours.find(peer.into())) {
                 Some(Ok(Some(mac))) => self.engine.learn(peer, mac),
                 // It is asked again, and other peers are none the worse.
                 Some(Err(error)) => tracing::warn!(%peer, %error, "cannot find a next hop"),
