@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::interface::Interface;
+use crate::Result;
 
 /// A ConnectX whose RoCE is on, so that neither XDP nor a socket sees what is sent to port 4791.
 #[derive(Debug, PartialEq, Eq)]
@@ -15,10 +16,12 @@ pub struct RoceCard {
 }
 
 impl RoceCard {
-    /// The one that has this interface.
-    pub fn behind(interface: &Interface) -> Option<Self> {
-        let (_, address) = interface.driver().filter(|(driver, _)| driver == "mlx5_core")?;
-        Self::among(Path::new("/sys/class/infiniband"), address)
+    /// The one that has this interface, or has its parent if it is a VLAN.
+    pub fn behind(interface: &Interface) -> Result<Option<Self>> {
+        let vlan = interface.vlan()?;
+        let nic = vlan.as_ref().map_or(interface, |vlan| &vlan.parent);
+        let card = nic.driver().filter(|(driver, _)| driver == "mlx5_core");
+        Ok(card.and_then(|(_, address)| Self::among(Path::new("/sys/class/infiniband"), address)))
     }
 
     /// With its RoCE off, a card still has an RDMA device for raw Ethernet, but no table of GIDs.
@@ -46,9 +49,7 @@ impl RoceCard {
 /// Whether the card under an interface takes UDP port 4791 for its own RoCE, as a ConnectX does
 /// unless that is turned off. It is false for an interface that does not exist.
 pub fn keeps_roce_port(interface: &str) -> bool {
-    let Ok(interface) = Interface::find(interface) else { return false };
-    let parent = interface.vlan().ok().flatten().map(|vlan| vlan.parent);
-    RoceCard::behind(&parent.unwrap_or(interface)).is_some()
+    matches!(Interface::find(interface).and_then(|it| RoceCard::behind(&it)), Ok(Some(_)))
 }
 
 #[cfg(test)]

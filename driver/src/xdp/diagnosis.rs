@@ -13,10 +13,17 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
     Attach,
+    Join,
     Create,
-    Pin { bytes: usize, queues: u32 },
+    Pin,
     Bind,
     Transmit,
+}
+
+/// The limit on locked memory, in words.
+pub fn memlock_limit() -> String {
+    let limit = getrlimit(Resource::Memlock).current;
+    limit.map_or("none".into(), |bytes| format!("{} KiB", bytes >> 10))
 }
 
 impl Interface {
@@ -24,18 +31,19 @@ impl Interface {
         Error::unusable(format!("xdp/{}", self.name), cause, remedy)
     }
 
-    /// The port's MTU: the one that was asked for, or else the most that is possible.
-    pub fn choose_mtu(&self, wanted: Option<usize>) -> Result<usize> {
+    /// The port's MTU: the one that was asked for, or else the most that is possible. It counts
+    /// the bytes of a `tag`, which the interface's own does not.
+    pub fn choose_mtu(&self, wanted: Option<usize>, tag: usize) -> Result<usize> {
         let own = self.mtu()?;
         match wanted {
-            None => Ok(own.min(LARGEST_MTU)),
+            None => Ok((own + tag).min(LARGEST_MTU)),
             Some(mtu) if mtu > LARGEST_MTU => Err(self.unusable(
                 format!("an MTU of {mtu} does not fit an AF_XDP buffer"),
                 format!("ask for at most {LARGEST_MTU}, or drive the NIC through VFIO"),
             )),
-            Some(mtu) if mtu > own => Err(self.unusable(
-                format!("its MTU is {own}, not {mtu}"),
-                format!("run `ip link set {} mtu {mtu}`", self.name),
+            Some(mtu) if mtu > own + tag => Err(self.unusable(
+                format!("its MTU is {own}, not {}", mtu - tag),
+                format!("run `ip link set {} mtu {}`", self.name, mtu - tag),
             )),
             Some(mtu) => Ok(mtu),
         }
@@ -56,23 +64,19 @@ impl Interface {
                     "use Linux 5.10 or later, built with CONFIG_XDP_SOCKETS",
                 )
             }
-            (Step::Attach, Errno::BUSY | Errno::EXIST) => self.unusable(
-                "it already has an XDP program",
+            (Step::Attach | Step::Join, Errno::BUSY | Errno::EXIST) => self.unusable(
+                "it already has an XDP program, which is not this release of Byway's",
                 format!("end the process that attached it, or run `ip link set {name} xdp off`"),
             ),
-            (Step::Pin { bytes, queues }, Errno::NOBUFS | Errno::NOMEM | Errno::PERM) => {
-                let limit = getrlimit(Resource::Memlock).current;
-                let limit = limit.map_or("none".into(), |bytes| format!("{} KiB", bytes >> 10));
-                let mut remedy = "raise it with `ulimit -l`".to_owned();
-                if queues > 1 {
-                    remedy += &format!(", or use fewer than {queues} queues (`ethtool -L {name}`)");
-                }
-                let size = bytes >> 10;
-                self.unusable(
-                    format!("cannot pin {size} KiB; the memlock limit is {limit}"),
-                    remedy,
-                )
-            }
+            (Step::Join, Errno::PERM | Errno::ACCESS) => self.unusable(
+                "it already has an XDP program, and this process may not share one",
+                "if that is another rank's, run as root or add cap_sys_admin to the program's \
+                 capabilities; otherwise end the process that attached it",
+            ),
+            (Step::Join, Errno::USERS) => self.unusable(
+                "another user's processes have it",
+                "wait until they end, or use another NIC",
+            ),
             (Step::Bind, Errno::BUSY) => self.unusable(
                 "another AF_XDP socket has one of its queues",
                 "end the process that has it",
@@ -83,8 +87,9 @@ impl Interface {
             _ => {
                 let action = match step {
                     Step::Attach => "attach an XDP program",
-                    Step::Create => "set up an AF_XDP socket",
-                    Step::Pin { .. } => "share buffers with the kernel",
+                    Step::Join => "share its XDP program",
+                    Step::Create => "set up its sockets",
+                    Step::Pin => "share buffers with the kernel",
                     Step::Bind => "bind an AF_XDP socket",
                     Step::Transmit => "transmit",
                 };

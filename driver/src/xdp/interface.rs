@@ -83,7 +83,6 @@ impl Interface {
     }
 
     /// The descriptors in each of the card's own receive rings, or 0 if it has none.
-    #[expect(dead_code, reason = "the rings are sized by it next")]
     pub fn receive_ring_size(&self) -> Result<usize> {
         let rings = self.ethtool(ETHTOOL_GRINGPARAM).during("read an interface's ring sizes")?;
         // This is `rx_pending`.

@@ -1,108 +1,105 @@
-//! Loading the [filter](super::filter), and attaching it to an interface.
+//! Attaching the [filter](super::filter) to an interface, or joining the ports that already have.
 //!
-//! It is attached by a BPF link, which lasts only as long as its descriptor. However the process
-//! ends, the interface goes back to the kernel.
+//! Every port has a descriptor of the one BPF link, so however their processes end, the interface
+//! goes back to the kernel with the last. A port that comes later gets its descriptor from the
+//! kernel, because the processes that have one may all be stopped.
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
-use aya_obj::generated::{
-    XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_map_type,
-    bpf_prog_type,
-};
+use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_prog_info};
 use byway_process::Uninherited;
-use rustix::io::{Errno, Result};
+use rustix::io::Errno;
 
-use super::filter;
+use super::diagnosis::Step;
+use super::interface::Interface;
+use super::seat::Maps;
+use super::socket::Hook;
+use super::{bpf, filter};
+use crate::Result;
 
-/// Where the kernel runs the program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-pub enum Hook {
-    /// In the NIC's driver.
-    Native = XDP_FLAGS_DRV_MODE,
-    /// In the network stack, which is slower but suits any driver and any MTU.
-    Generic = XDP_FLAGS_SKB_MODE,
-}
+/// How long the kernel may take to detach a program whose last port has closed.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// The longest frame that [`bpf::run`] keeps in one piece, with room for a kernel's configuration.
+const LONGEST_PASSED_ON: usize = 3072;
 
-/// The attached program. It passes a queue's frames to the kernel until that queue has a socket.
+// From linux/if_link.h.
+const IFLA_XDP_DRV_PROG_ID: u16 = 5;
+const IFLA_XDP_SKB_PROG_ID: u16 = 6;
+
+/// The attached program. It leaves every frame to the kernel until a seat is taken.
 #[derive(Debug)]
 pub struct Program {
     _link: Uninherited<OwnedFd>,
-    sockets: OwnedFd,
+    program: OwnedFd,
+    pub maps: Maps,
     pub hook: Hook,
 }
 
 impl Program {
-    pub fn attach(interface_index: u32, queues: u32) -> Result<Self> {
-        let sockets = create_map(queues)?;
-        let program = load(sockets.as_fd())?;
-        let attach = |hook| link(program.as_fd(), interface_index, hook).map(|link| (link, hook));
-        let (link, hook) = match attach(Hook::Native) {
-            // Drivers refuse in many ways, most often because of a large MTU.
-            Err(error) if error != Errno::BUSY => attach(Hook::Generic),
-            outcome => outcome,
-        }?;
-        Ok(Self { _link: Uninherited::new(link), sockets, hook })
+    pub fn attach_or_join(interface: &Interface) -> Result<Self> {
+        let failed = |error| interface.explain(Step::Attach, error);
+        let maps = Maps::new().map_err(failed)?;
+        let program = bpf::load("byway_roce", &filter::assemble(&maps)).map_err(failed)?;
+        let own = bpf::info(program.as_fd()).map_err(failed)?;
+        let start = Instant::now();
+        loop {
+            match attach(&program, interface.index) {
+                Ok((link, hook)) => return Ok(Self { _link: link, program, maps, hook }),
+                Err(Errno::BUSY | Errno::EXIST) if start.elapsed() < PATIENCE => {}
+                Err(error) => return Err(failed(error)),
+            }
+            match Self::join(interface, &own)? {
+                Some(joined) => return Ok(joined),
+                None => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
     }
 
-    /// Sends a queue's RoCE frames to the socket that is bound to it.
-    pub fn redirect(&self, queue: u32, socket: BorrowedFd<'_>) -> Result<()> {
-        let socket = socket.as_raw_fd();
-        let mut request = blank();
-        request.__bindgen_anon_2.map_fd = self.sockets.as_raw_fd() as u32;
-        request.__bindgen_anon_2.key = &raw const queue as u64;
-        request.__bindgen_anon_2.__bindgen_anon_1.value = &raw const socket as u64;
-        // SAFETY: the key and the value are alive, and have the sizes that the map was given.
-        unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &mut request) }.map(drop)
+    /// Joins the interface's program, unless that is just leaving. It must be like our `own`.
+    fn join(interface: &Interface, own: &bpf_prog_info) -> Result<Option<Self>> {
+        let attributes = interface.attributes()?;
+        let at = |kind, hook| Some((attributes.get(&[libc::IFLA_XDP, kind])?, hook));
+        let native = at(IFLA_XDP_DRV_PROG_ID, Hook::Native);
+        let Some((id, hook)) = native.or(at(IFLA_XDP_SKB_PROG_ID, Hook::Generic)) else {
+            return Ok(None);
+        };
+        let join = || {
+            let program = bpf::program(u32::from_ne_bytes(id))?;
+            let theirs: bpf_prog_info = bpf::info(program.as_fd())?;
+            // A tag is a hash of the instructions.
+            if theirs.tag != own.tag {
+                return Err(Errno::BUSY);
+            }
+            if theirs.created_by_uid != own.created_by_uid {
+                return Err(Errno::USERS);
+            }
+            let link = Uninherited::new(bpf::link_of(theirs.id)?);
+            Ok(Self { _link: link, maps: Maps::of(program.as_fd())?, program, hook })
+        };
+        match join() {
+            Err(Errno::NOENT) => Ok(None),
+            outcome => outcome.map(Some).map_err(|error| interface.explain(Step::Join, error)),
+        }
+    }
+
+    /// Gives a frame to the seat that it is for, which a switch would not. If there is no such
+    /// seat, or no room, the frame is lost.
+    pub fn pass_on(&self, frame: &[u8]) {
+        if frame.len() <= LONGEST_PASSED_ON
+            && let Err(error) = bpf::run(self.program.as_fd(), frame)
+        {
+            tracing::debug!(%error, "lost a frame for another port on the interface");
+        }
     }
 }
 
-fn create_map(queues: u32) -> Result<OwnedFd> {
-    let mut request = blank();
-    request.__bindgen_anon_1.map_type = bpf_map_type::BPF_MAP_TYPE_XSKMAP as u32;
-    request.__bindgen_anon_1.key_size = size_of::<u32>() as u32;
-    request.__bindgen_anon_1.value_size = size_of::<RawFd>() as u32;
-    request.__bindgen_anon_1.max_entries = queues;
-    // SAFETY: the request holds no pointer, and the result is a new descriptor.
-    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_MAP_CREATE, &mut request)?)) }
-}
-
-fn load(sockets: BorrowedFd<'_>) -> Result<OwnedFd> {
-    let code = filter::assemble(sockets);
-    let mut request = blank();
-    request.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_XDP as u32;
-    request.__bindgen_anon_3.prog_name = b"byway_roce\0\0\0\0\0\0".map(|byte| byte as _);
-    request.__bindgen_anon_3.license = c"MIT OR Apache-2.0".as_ptr() as u64;
-    request.__bindgen_anon_3.insns = code.as_ptr() as u64;
-    request.__bindgen_anon_3.insn_cnt = code.len() as u32;
-    // SAFETY: the code and the licence are alive, and the result is a new descriptor.
-    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_PROG_LOAD, &mut request)?)) }
-}
-
-fn link(program: BorrowedFd<'_>, interface_index: u32, hook: Hook) -> Result<OwnedFd> {
-    let mut request = blank();
-    request.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
-    request.link_create.__bindgen_anon_2.target_ifindex = interface_index;
-    request.link_create.attach_type = bpf_attach_type::BPF_XDP as u32;
-    request.link_create.flags = hook as u32;
-    // SAFETY: the request holds no pointer, and the result is a new descriptor.
-    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_LINK_CREATE, &mut request)?)) }
-}
-
-/// The kernel insists that whatever a command does not use is zero.
-fn blank() -> bpf_attr {
-    // SAFETY: it is a union of integers.
-    unsafe { std::mem::zeroed() }
-}
-
-/// # Safety
-/// Every address in the request must be valid for what the command does with it.
-unsafe fn bpf(command: bpf_cmd, request: &mut bpf_attr) -> Result<RawFd> {
-    let request = std::ptr::from_mut(request);
-    // SAFETY: the request has the size that is given, and the caller vouches for its contents.
-    match unsafe { libc::syscall(libc::SYS_bpf, command as u32, request, size_of::<bpf_attr>()) } {
-        -1 => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
-        result => Ok(result as RawFd),
+fn attach(program: &OwnedFd, index: u32) -> rustix::io::Result<(Uninherited<OwnedFd>, Hook)> {
+    let link = |flags| bpf::link(program.as_fd(), index, flags).map(Uninherited::new);
+    match link(XDP_FLAGS_DRV_MODE) {
+        Ok(link) => Ok((link, Hook::Native)),
+        Err(error @ (Errno::BUSY | Errno::EXIST)) => Err(error),
+        // Drivers refuse in many ways, most often because of a large MTU.
+        Err(_) => Ok((link(XDP_FLAGS_SKB_MODE)?, Hook::Generic)),
     }
 }

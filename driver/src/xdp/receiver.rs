@@ -8,19 +8,46 @@ use super::umem::Umem;
 use crate::error::Fault;
 use crate::{Counters, Frame};
 
+/// The buffers that keep a card's ring full while we hold a few bursts that we have yet to replace.
+const MARGIN: usize = 128;
+
+/// Buffers are lent this many at a time, because each lending takes cache lines from the kernel.
+const BATCH: usize = 32;
+
+/// How much a queue can hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Depth {
+    /// The frames that can wait for the program. A card that knows nothing of the RoCE engine's
+    /// window sends hundreds at once.
+    pub waiting: usize,
+    /// The buffers that the kernel has. There are always enough left for the card's own ring, so a
+    /// stopped program starves neither the kernel's traffic nor another port's.
+    pub lent: usize,
+}
+
+impl Depth {
+    /// For a card whose own ring has `card` descriptors, which is 0 if it will use none of ours.
+    pub fn new(ring_size: u16, card: usize) -> Self {
+        let waiting = 4 * usize::from(ring_size);
+        Self { waiting, lent: waiting + if card > 0 { card + MARGIN } else { 0 } }
+    }
+}
+
 #[derive(Debug)]
 pub struct Receiver {
     fill: Producer<u64>,
     arrived: Consumer<xdp_desc>,
-    /// How many buffers the kernel is short of a ring's worth.
+    /// How many buffers the kernel is short of.
     wanted: usize,
+    /// How many it must be short of before it gets them, unless it runs out.
+    batch: usize,
     pub socket: Socket,
 }
 
 impl Receiver {
-    pub fn new(socket: Socket, ring_size: u16) -> rustix::io::Result<Self> {
-        let (fill, arrived) = socket.receive_rings(ring_size.into())?;
-        Ok(Self { fill, arrived, wanted: ring_size.into(), socket })
+    pub fn new(socket: Socket, depth: Depth) -> rustix::io::Result<Self> {
+        let (fill, arrived) = socket.receive_rings(depth.lent as u32, depth.waiting as u32)?;
+        Ok(Self { fill, arrived, wanted: depth.lent, batch: BATCH.min(depth.waiting / 8), socket })
     }
 
     pub fn has_frames(&self) -> bool {
@@ -28,22 +55,35 @@ impl Receiver {
     }
 
     /// Lends the kernel the buffers that it lacks, as far as the pool has any.
-    pub fn refill(&mut self, umem: &mut Umem) {
-        if self.wanted > 0 {
-            let buffers = std::iter::from_fn(|| umem.lend_empty()).take(self.wanted);
-            self.wanted -= self.fill.produce(buffers);
-        }
+    pub fn lend(&mut self, umem: &mut Umem) {
+        let buffers = std::iter::from_fn(|| umem.lend_empty()).take(self.wanted);
+        self.wanted -= self.fill.produce(buffers);
     }
 
-    /// Appends up to `limit` frames, and returns their number.
+    /// Lends, and wakes a driver that had run out. Returns whether it had.
+    #[inline]
+    pub fn refill(&mut self, umem: &mut Umem, counters: &mut Counters) -> bool {
+        let is_starved = self.fill.needs_wakeup();
+        if is_starved || self.wanted >= self.batch {
+            self.lend(umem);
+        }
+        if is_starved && self.fill.backlog() > 0 {
+            counters.receive_doorbells += 1;
+            self.socket.wake_driver();
+        }
+        is_starved
+    }
+
+    /// Appends frames until there are `end`.
+    #[inline]
     pub fn receive(
         &mut self,
         umem: &mut Umem,
         frames: &mut Vec<Frame>,
-        limit: usize,
+        end: usize,
         counters: &mut Counters,
-    ) -> Result<usize, Fault> {
-        let before = frames.len();
+    ) -> Result<(), Fault> {
+        let limit = end - frames.len();
         for descriptor in std::iter::from_fn(|| self.arrived.pop()).take(limit) {
             let frame = umem.reclaim(descriptor.addr)?;
             self.wanted += 1;
@@ -59,7 +99,7 @@ impl Receiver {
             // SAFETY: the length is within the pool's capacity.
             frames.push(unsafe { frame.with_len(len) });
         }
-        self.refill(umem);
-        Ok(frames.len() - before)
+        self.refill(umem, counters);
+        Ok(())
     }
 }

@@ -5,18 +5,54 @@
 
 use std::os::fd::BorrowedFd;
 use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::io::Result;
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use rustix::net::xdp::XdpRingOffset;
 
 use crate::sync::AtomicU32;
 
+/// Some of the kernel's memory, mapped from a descriptor.
+#[derive(Debug)]
+pub struct Mapped(*mut [u8]);
+
+// SAFETY: the mapping belongs to the process, not to a thread.
+unsafe impl Send for Mapped {}
+
+impl Mapped {
+    pub fn new(object: BorrowedFd<'_>, offset: u64, len: usize, access: ProtFlags) -> Result<Self> {
+        let flags = MapFlags::SHARED | MapFlags::POPULATE;
+        // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
+        let base = unsafe { mmap(ptr::null_mut(), len, access, flags, object, offset) }?;
+        let mapped = Self(ptr::slice_from_raw_parts_mut(base.cast(), len));
+        // A forked child's copy would keep a socket open, and its queue taken.
+        // SAFETY: the range is ours, and its bytes do not change.
+        unsafe { madvise(base, len, Advice::LinuxDontFork) }?;
+        Ok(mapped)
+    }
+
+    #[inline]
+    pub fn at<T>(&self, offset: usize) -> *mut T {
+        self.0.cast::<u8>().wrapping_add(offset).cast()
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that was mapped, and nothing borrows from it any more.
+        if let Err(error) = unsafe { munmap(self.0.cast(), self.0.len()) } {
+            tracing::warn!(%error, "cannot unmap a ring");
+        }
+    }
+}
+
 /// A mapped ring of `T`.
 #[derive(Debug)]
 pub struct Ring<T> {
-    mapping: *mut [u8],
+    _mapped: Mapped,
+    /// Linux has had these since 5.4.
+    flags: Option<*const AtomicU32>,
     producer: *const AtomicU32,
     consumer: *const AtomicU32,
     entries: *mut T,
@@ -37,17 +73,15 @@ impl<T> Ring<T> {
         size: u32,
     ) -> Result<Self> {
         let len = layout.desc as usize + size as usize * size_of::<T>();
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        let flags = MapFlags::SHARED | MapFlags::POPULATE;
-        // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
-        let base = unsafe { mmap(ptr::null_mut(), len, access, flags, socket, page_offset) }?;
-        let at = |offset: u64| base.wrapping_byte_add(offset as usize);
+        let mapped = Mapped::new(socket, page_offset, len, ProtFlags::READ | ProtFlags::WRITE)?;
+        let word = |offset: u64| mapped.at::<AtomicU32>(offset as usize).cast_const();
         Ok(Self {
-            mapping: ptr::slice_from_raw_parts_mut(base.cast(), len),
-            producer: at(layout.producer).cast(),
-            consumer: at(layout.consumer).cast(),
-            entries: at(layout.desc).cast(),
+            flags: layout.flags.map(word),
+            producer: word(layout.producer),
+            consumer: word(layout.consumer),
+            entries: mapped.at(layout.desc as usize),
             size,
+            _mapped: mapped,
         })
     }
 
@@ -67,15 +101,6 @@ impl<T> Ring<T> {
     }
 }
 
-impl<T> Drop for Ring<T> {
-    fn drop(&mut self) {
-        // SAFETY: this is the range that was mapped, and nothing borrows from it any more.
-        if let Err(error) = unsafe { munmap(self.mapping.cast(), self.mapping.len()) } {
-            tracing::warn!(%error, "cannot unmap an AF_XDP ring");
-        }
-    }
-}
-
 /// A ring that we write and the kernel reads.
 #[derive(Debug)]
 pub struct Producer<T> {
@@ -91,6 +116,14 @@ impl<T> Producer<T> {
     /// The entries that the kernel has not yet said that it has read.
     pub fn backlog(&self) -> usize {
         self.next.wrapping_sub(self.ring.consumer().load(Acquire)) as usize
+    }
+
+    /// Whether the kernel has stopped looking at the ring, until a system call tells it to.
+    #[inline]
+    pub fn needs_wakeup(&self) -> bool {
+        // SAFETY: the flags are in our mapping, and the kernel writes them whole.
+        let flags = self.ring.flags.map(|flags| unsafe { &*flags }.load(Relaxed));
+        flags.is_none_or(|flags| flags & libc::XDP_RING_NEED_WAKEUP != 0)
     }
 
     /// Publishes as many of `entries` as fit, draws no more than those, and returns their number.
@@ -123,6 +156,7 @@ impl<T> Consumer<T> {
         self.ring.producer().load(Acquire) == self.next
     }
 
+    #[inline]
     pub fn pop(&mut self) -> Option<T> {
         if self.is_empty() {
             return None;

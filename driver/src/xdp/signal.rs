@@ -26,14 +26,20 @@ impl Signal {
     pub fn new<'a>(sockets: impl Iterator<Item = BorrowedFd<'a>>) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        let watch = |source: BorrowedFd<'_>| {
-            epoll::add(&epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
-        };
-        watch(timer.as_fd())?;
-        for socket in sockets {
-            watch(socket)?;
-        }
-        Ok(Self { epoll, timer, is_timer_set: false })
+        let signal = Self { epoll, timer, is_timer_set: false };
+        signal.watch(std::iter::once(signal.timer.as_fd()))?;
+        signal.watch(sockets).map(|()| signal)
+    }
+
+    /// Makes it readable whenever one of these is.
+    pub fn watch<'a>(&self, mut sockets: impl Iterator<Item = BorrowedFd<'a>>) -> Result<()> {
+        let (data, events) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
+        sockets.try_for_each(|socket| epoll::add(&self.epoll, socket, data, events))
+    }
+
+    /// Undoes that. The kernel takes locks for every frame of a socket that is watched.
+    pub fn ignore<'a>(&self, mut sockets: impl Iterator<Item = BorrowedFd<'a>>) -> Result<()> {
+        sockets.try_for_each(|socket| epoll::delete(&self.epoll, socket))
     }
 
     /// Clears the timer, and starts it again if `is_wanted`.

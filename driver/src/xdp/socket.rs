@@ -7,20 +7,29 @@ use std::time::{Duration, Instant};
 
 use byway_process::Uninherited;
 use libc::xdp_desc;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::xdp::{
     SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem, XDP_PGOFF_RX_RING,
-    XDP_PGOFF_TX_RING, XDP_UMEM_PGOFF_COMPLETION_RING, XDP_UMEM_PGOFF_FILL_RING,
+    XDP_PGOFF_TX_RING, XDP_UMEM_PGOFF_COMPLETION_RING, XDP_UMEM_PGOFF_FILL_RING, XdpOptionsFlags,
 };
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
-use super::program::Hook;
 use super::ring::{Consumer, Producer, Ring};
 use super::umem::Umem;
 
 /// How long a queue may stay taken after its socket is closed, since the kernel frees it later.
 const LINGER: Duration = Duration::from_secs(3);
+
+/// Where the kernel runs the XDP program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    /// In the NIC's driver.
+    Native,
+    /// In the network stack, which is slower but suits any driver and any MTU.
+    Generic,
+}
 
 /// An AF_XDP socket. It is given its rings and then bound.
 #[derive(Debug)]
@@ -32,15 +41,25 @@ impl Socket {
             .map(|socket| Self(Uninherited::new(socket)))
     }
 
+    /// One that is never bound, to put in a map. Recent kernels take none without a receive ring.
+    pub fn placeholder() -> Result<Self> {
+        let socket = Self::new()?;
+        sockopt::set_xdp_rx_ring_size(&socket, 1).map(|()| socket)
+    }
+
     /// Shares the pool with the kernel, which pins its pages for as long as it may use them.
     pub fn register(&self, umem: &Umem) -> Result<()> {
         sockopt::set_xdp_umem_reg(self, umem.registration())
     }
 
-    /// The ring of empty buffers, and the ring of frames that have arrived in them.
-    pub fn receive_rings(&self, size: u32) -> Result<(Producer<u64>, Consumer<xdp_desc>)> {
+    /// The ring for `lent` empty buffers, and a ring of `size` for the frames that arrive in them.
+    pub fn receive_rings(
+        &self,
+        lent: u32,
+        size: u32,
+    ) -> Result<(Producer<u64>, Consumer<xdp_desc>)> {
         // The kernel may hand over a frame before it frees the buffer's entry in the fill ring.
-        let fill_size = 2 * size;
+        let fill_size = (2 * lent).next_power_of_two();
         sockopt::set_xdp_umem_fill_ring_size(self, fill_size)?;
         sockopt::set_xdp_rx_ring_size(self, size)?;
         let layout = sockopt::xdp_mmap_offsets(self)?;
@@ -72,6 +91,9 @@ impl Socket {
             Hook::Native => SocketAddrXdpFlags::empty(),
             Hook::Generic => SocketAddrXdpFlags::XDP_COPY,
         };
+        // Without this, a driver that is out of buffers polls for more without end. The sockets
+        // that are bound beside this one inherit it.
+        let flags = flags | SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
         self.bind(&SocketAddrXdp::new(flags, interface_index, 0))
     }
 
@@ -93,6 +115,19 @@ impl Socket {
                 outcome => return outcome,
             }
         }
+    }
+
+    /// Whether it is bound, and the NIC uses our buffers itself.
+    pub fn is_zero_copy(&self) -> bool {
+        sockopt::xdp_options(self)
+            .is_ok_and(|it| it.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY))
+    }
+
+    /// Has the NIC's driver look at the fill ring again. A failure leaves the ring's flag set, so
+    /// it is tried again.
+    #[cold]
+    pub fn wake_driver(&self) {
+        let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default()));
     }
 
     /// The frames that were meant for it, but had no buffer or did not fit one.

@@ -20,22 +20,35 @@ pub struct Transmitter {
     sent: Consumer<u64>,
     /// How many more frames the kernel may hold before either ring could overflow.
     vacant: usize,
+    /// How many it sends for one doorbell.
+    batch: usize,
 }
 
 impl Transmitter {
     pub fn new(socket: &Socket, ring_size: u16) -> rustix::io::Result<Self> {
         let (waiting, sent) = socket.transmit_rings(ring_size.into())?;
-        Ok(Self { waiting, sent, vacant: ring_size.into() })
+        Ok(Self { waiting, sent, vacant: ring_size.into(), batch: KERNEL_BATCH })
+    }
+
+    /// For a NIC that reads the ring itself.
+    pub fn lift_batch_limit(&mut self) {
+        self.batch = usize::MAX;
     }
 
     /// How many frames can be pushed, and then all be sent by one doorbell.
     pub fn room(&self) -> usize {
-        self.vacant.min(KERNEL_BATCH.saturating_sub(self.waiting.backlog()))
+        self.vacant.min(self.batch.saturating_sub(self.waiting.backlog()))
     }
 
     /// Whether the kernel has yet to pick up some frames.
     pub fn has_backlog(&self) -> bool {
         self.waiting.backlog() > 0
+    }
+
+    /// Whether it will not pick them up unless it is told. A driver may say so just after this has
+    /// looked, so ask again for as long as there is a backlog.
+    pub fn needs_doorbell(&self) -> bool {
+        self.has_backlog() && self.waiting.needs_wakeup()
     }
 
     /// Lends the kernel frames to send, for which there must be [`room`](Self::room).

@@ -6,10 +6,10 @@
 use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
 
 use crate::error::Fault;
-use crate::{Frame, HEADER_LEN, Pool, Result};
+use crate::{Frame, HEADER_LEN, Options, Pool, Result};
 
 /// The size of a buffer. The kernel allows no more than a page.
-const CHUNK: usize = 4096;
+pub const CHUNK: usize = 4096;
 /// `XDP_PACKET_HEADROOM`, which the kernel leaves before each frame that it receives.
 const HEADROOM: usize = 256;
 /// The largest MTU whose frames fit a buffer.
@@ -29,15 +29,15 @@ impl Umem {
         Ok(Self { pool, lent: (0..count).map(|_| None).collect() })
     }
 
-    /// The bytes that the kernel pins.
-    pub fn size(&self) -> usize {
-        self.lent.len() * CHUNK
+    /// The buffers that a port needs besides those of its receive queues.
+    pub fn own_buffers(options: &Options) -> usize {
+        usize::from(options.ring_size) + options.spare_frames
     }
 
     pub fn registration(&self) -> XdpUmemReg {
         XdpUmemReg {
             addr: self.pool.memory().cast::<u8>() as u64,
-            len: self.size() as u64,
+            len: (self.lent.len() * CHUNK) as u64,
             chunk_size: CHUNK as u32,
             headroom: 0,
             flags: XdpUmemRegFlags::empty(),

@@ -1,5 +1,6 @@
 //! An AF_XDP ring, with our producer at one end and our consumer at the other.
 
+#[expect(dead_code, reason = "no kernel asks to be woken here")]
 #[path = "../../src/xdp/ring.rs"]
 mod ring;
 

@@ -1,13 +1,13 @@
 //! AF_XDP on veth pairs, in network namespaces of the tests' own.
 
+mod claims;
 mod neighbours;
 mod refusals;
+mod sharing;
 mod udp;
 mod veth;
 
-use std::io::{BufRead, BufReader, Read};
 use std::net::UdpSocket;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use byway_driver::testing::traffic::{collect, eventually, expect, numbered, pooled, send, sleep};
@@ -24,6 +24,31 @@ fn with_mtu(mtu: usize) -> Options {
 
 fn frames(from: &Xdp, to: &Xdp, count: u64, len: usize) -> Vec<Vec<u8>> {
     (0..count).map(|number| numbered(from.mac(), to.mac(), number, len)).collect()
+}
+
+/// Frames of these lengths for the queue pair number `qp`.
+fn frames_for(
+    from: &Xdp,
+    to: &Xdp,
+    qp: u32,
+    lens: impl IntoIterator<Item = usize>,
+) -> Vec<Vec<u8>> {
+    let frame = |(number, len)| {
+        let mut frame = numbered(from.mac(), to.mac(), number, len);
+        frame[47..50].copy_from_slice(&qp.to_be_bytes()[1..]);
+        frame
+    };
+    (0..).zip(lens).map(frame).collect()
+}
+
+/// Has a port go to sleep, and be woken by these frames.
+#[track_caller]
+fn wakes_for(from: &mut Xdp, to: &mut Xdp, frames: &[Vec<u8>]) {
+    // Only the first arming may set a timer, which would hide a lost wake-up.
+    assert_eq!([(); 2].map(|()| to.arm().unwrap()), [Armed::Quiet; 2]);
+    send(from, frames);
+    sleep(to);
+    expect(to, frames);
 }
 
 fn udp(end: &veth::End, address: &str) -> UdpSocket {
@@ -125,10 +150,10 @@ fn frames_that_are_too_long_or_find_no_buffer_are_counted() {
     let mut options = with_mtu(1000);
     options.ring_size = 8;
     let (mut a, mut b) = (near.open(), far.open_with(&options).unwrap());
-    let (long, short) = (frames(&a, &b, 1, 1015), frames(&a, &b, 10, 1014));
+    let (long, short) = (frames(&a, &b, 1, 1015), frames(&a, &b, 34, 1014));
     send(&mut a, &[long, short.clone()].concat());
     eventually("the ring overflowed", || b.counters().dropped == 3);
-    expect(&mut b, &short[..7]);
+    expect(&mut b, &short[..31]);
     assert_eq!(b.counters().dropped, 4);
 }
 
@@ -159,42 +184,38 @@ fn an_interface_that_is_down_pushes_back_and_then_recovers() {
 #[test]
 #[ignore = "needs root"]
 fn transmitting_on_a_deleted_interface_is_an_error() {
-    let (near, _far) = veth::pair(1500, 1);
-    let mut port = near.open();
+    let (near, far) = veth::pair(1500, 1);
+    let (ports, peer) = ([near.open(), near.open()], far.open());
     near.ip("link delete wire");
-    let frames = frames(&port, &port, 1, 100);
-    let mut burst = pooled(&mut port, &frames);
-    let error = port.transmit(&mut burst).unwrap_err().to_string();
-    assert!(error.starts_with("xdp/wire: the interface has gone"), "{error}");
+    for mut port in ports {
+        let frames = frames(&port, &peer, 1, 100);
+        let mut burst = pooled(&mut port, &frames);
+        let error = port.transmit(&mut burst).unwrap_err().to_string();
+        assert!(error.starts_with("xdp/wire: the interface has gone"), "{error}");
+    }
 }
 
 #[test]
 #[ignore = "needs root"]
-fn the_program_detaches_when_its_process_is_killed() {
-    const IS_VICTIM: &str = "XDP_TEST_VICTIM";
-    if std::env::var_os(IS_VICTIM).is_some() {
-        let _port = Xdp::open(veth::NAME, &Options::default()).unwrap();
-        println!("attached");
-        // Stdin closes if the parent fails first.
-        std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
-        return;
-    }
+fn a_port_that_has_been_polled_for_a_while_still_wakes() {
     let (near, far) = veth::pair(1500, 1);
-    far.enter();
-    let mut victim = Command::new(std::env::current_exe().unwrap())
-        .args(["--ignored", "--nocapture", "the_program_detaches_when_its_process_is_killed"])
-        .env(IS_VICTIM, "1")
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let mut lines = BufReader::new(victim.stdout.take().unwrap()).lines();
-    assert!(lines.any(|line| line.unwrap().ends_with("attached")) && far.has_program());
-    victim.kill().unwrap();
-    victim.wait().unwrap();
-    assert!(!far.has_program());
+    let (mut sender, ports) = (near.open(), [far.open(), far.open()]);
+    for mut port in ports {
+        for count in [1, 100, 1, 100, 1] {
+            let frames = frames_for(&sender, &port, port.queue_pairs().start, vec![100; count]);
+            wakes_for(&mut sender, &mut port, &frames);
+        }
+    }
+}
 
-    let mut successor = far.open();
-    udp(&near, "198.51.100.1:0").send_to(b"again", ROCE).unwrap();
-    assert_eq!(next_datagram(&mut successor), b"again");
+#[test]
+#[ignore = "needs root"]
+fn a_burst_of_a_thousand_frames_waits_for_a_busy_program() {
+    let (near, far) = veth::pair(1500, 1);
+    let (mut sender, ports) = (near.open(), [far.open(), far.open()]);
+    for mut port in ports {
+        let burst = frames_for(&sender, &port, port.queue_pairs().start, [1100; 1000]);
+        burst.chunks(100).for_each(|frames| send(&mut sender, frames));
+        expect(&mut port, &burst);
+    }
 }

@@ -1,12 +1,25 @@
-//! What a user is told when a port cannot be opened.
+//! What a user is told when a port cannot be opened, and what a port makes do with.
 
-use byway_driver::testing::Xdp;
-use byway_driver::{Error, Options, Result};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+#[expect(dead_code, reason = "only a program that does nothing is needed")]
+#[path = "../../src/xdp/assembler.rs"]
+mod assembler;
+#[expect(dead_code, reason = "as above")]
+#[path = "../../src/xdp/bpf.rs"]
+mod bpf;
 
+use std::os::fd::AsFd;
+
+use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
+use byway_driver::testing::{Xdp, conformance};
+use byway_driver::{Error, Options, Port, Result};
+use rustix::process::{Resource, Rlimit, Uid, getrlimit, setrlimit};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_thread_res_uid,
+};
+
+use self::assembler::Assembler;
 use crate::veth::{self, End};
-use crate::with_mtu;
+use crate::{ROCE, next_datagram, udp, with_mtu};
 
 /// What the remedy for a lack of privilege names.
 const ADVISED: CapabilitySet = CapabilitySet::BPF
@@ -38,6 +51,8 @@ fn an_unknown_interface_is_refused() {
     for name in ["no-such-nic", "", "a-name-that-is-too-long-for-linux", "nul\0"] {
         assert_refused(Xdp::open(name, &Options::default()), "no such interface", "ip link");
     }
+    let error = Xdp::open("lo@192.0.2", &Options::default()).unwrap_err().to_string();
+    assert_eq!(error, "xdp/lo@192.0.2: \"192.0.2\" is not an IP address");
 }
 
 #[test]
@@ -58,13 +73,34 @@ fn an_mtu_beyond_a_buffer_or_the_interface_is_refused() {
 
 #[test]
 #[ignore = "needs root"]
-fn an_interface_has_one_port_at_a_time() {
-    let (near, _far) = veth::pair(1500, 2);
-    for _ in 0..3 {
-        let _port = near.open();
+fn another_users_process_and_one_with_too_little_privilege_cannot_share() {
+    let (near, _far) = veth::pair(1500, 1);
+    let _port = near.open();
+    assert_refused(open_having(&near, ADVISED), "may not share", "cap_sys_admin");
+    assert_eq!(open_having(&near, ADVISED | CapabilitySet::SYS_ADMIN).unwrap().name(), "xdp/wire");
+    let as_another = || {
+        set_thread_res_uid(Uid::from_raw(65534), Uid::ROOT, Uid::ROOT).unwrap();
+        near.open_with(&Options::default())
+    };
+    let outcome = std::thread::scope(|scope| scope.spawn(as_another).join().unwrap());
+    assert_refused(outcome, "another user's", "wait");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_interface_with_some_other_program_is_refused() {
+    let (near, _far) = veth::pair(1500, 1);
+    near.enter();
+    let mut code = Assembler::default();
+    // This is XDP_PASS.
+    code.exit(2);
+    let program = bpf::load("other", &code.finish()).unwrap();
+    // SAFETY: the name ends in a zero.
+    let index = unsafe { libc::if_nametoindex(c"wire".as_ptr()) };
+    for hook in [XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE] {
+        let _link = bpf::link(program.as_fd(), index, hook).unwrap();
         assert_refused(near.open_with(&Options::default()), "already has", "end the process");
     }
-    assert!(!near.has_program());
 }
 
 #[test]
@@ -81,13 +117,22 @@ fn a_lack_of_privilege_names_capabilities_that_suffice() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_low_memlock_limit_is_named() {
-    let (near, _far) = veth::pair(1500, 2);
-    // The limit is the whole process's, but every other test has CAP_IPC_LOCK.
+fn a_low_memlock_limit_leaves_some_or_all_queues_to_the_ring_buffer() {
+    // The limit is the whole process's, but no other test pins memory without CAP_IPC_LOCK.
     let limit = getrlimit(Resource::Memlock);
-    setrlimit(Resource::Memlock, Rlimit { current: Some(64 << 10), ..limit }).unwrap();
-    let outcome = open_having(&near, ADVISED);
-    setrlimit(Resource::Memlock, limit).unwrap();
-    assert_refused(outcome, "the memlock limit is 64 KiB", "ulimit -l");
-    assert!(!near.has_program());
+    let open_within = |end, bytes| {
+        setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), ..limit }).unwrap();
+        let outcome = open_having(end, ADVISED);
+        setrlimit(Resource::Memlock, limit).unwrap();
+        outcome.unwrap()
+    };
+    let (near, far) = veth::pair(1500, 4);
+    conformance::check(&mut open_within(&near, 64 << 10), &mut open_within(&far, 64 << 10));
+
+    // There is room for one queue.
+    let mut port = open_within(&far, 8 << 20);
+    for flow in 0..64 {
+        udp(&near, "198.51.100.1:0").send_to(&[flow], ROCE).unwrap();
+        assert_eq!(next_datagram(&mut port), [flow]);
+    }
 }

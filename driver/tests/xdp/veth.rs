@@ -42,6 +42,12 @@ impl End {
         self.open_with(&Options::default()).unwrap()
     }
 
+    /// Opens `INTERFACE@ADDRESS`.
+    pub fn open_named(&self, name: &str) -> Xdp {
+        self.enter();
+        Xdp::open(name, &Options::default()).unwrap()
+    }
+
     pub fn has_program(&self) -> bool {
         self.ip("link show wire").contains("xdp")
     }
