@@ -7,7 +7,7 @@
 
 use std::hint::black_box;
 
-use byway_driver::testing::{FakeFunction, Virtio, VirtioNet};
+use byway_driver::testing::{FakeFunction, Pci, VirtioNet};
 use byway_driver::{Frame, Options, PoolMut, Port, Result, RingFormat};
 
 const BURST: usize = 32;
@@ -33,7 +33,7 @@ fn main() -> Result<()> {
     options.ring_format = Some(if is_split { RingFormat::Split } else { RingFormat::Packed });
     // SAFETY: the model works only between bursts, when no frame is borrowed.
     let (function, device) = unsafe { FakeFunction::new(VirtioNet::new(1)) };
-    let (mut port, mut frames) = (Virtio::open(function, &options)?, Vec::with_capacity(BURST));
+    let (mut port, mut frames) = (Pci::open(function, &options)?, Vec::with_capacity(BURST));
     let mut forwarded = 0;
     for _ in 0..BURSTS {
         device.with(|model, host| {

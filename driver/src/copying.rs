@@ -110,7 +110,7 @@ impl Outbox {
 ///
 /// # Safety
 /// The payload must be readable, and all three parts must fit one of the pool's buffers.
-unsafe fn join(Gathered { wrapper, header_len, payload }: Gathered, pool: &mut Pool) -> Frame {
+pub unsafe fn join(Gathered { wrapper, header_len, payload }: Gathered, pool: &Pool) -> Frame {
     let (wrapper_len, payload_len) = (wrapper.len(), payload.bytes.len());
     // SAFETY: the buffer is ours through `wrapper`, and the caller vouches for the rest.
     unsafe {

@@ -56,7 +56,7 @@ impl Error {
 
 /// Something impossible that a device reported, as the end of "it reported ...".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Fault(pub &'static str);
+pub struct Fault(pub &'static str);
 
 impl Fault {
     #[cold]

@@ -6,7 +6,7 @@
 use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::pages::Pages;
+use crate::pages::{Allocate, Pages};
 use crate::{Error, Result};
 
 /// An Ethernet frame, from its destination address to the end of its payload.
@@ -23,7 +23,7 @@ pub struct Frame {
 
 /// What a driver keeps of a frame while its device has it: the token, less its length and pool.
 #[derive(Debug)]
-pub(crate) struct Buffer(
+pub struct Buffer(
     /// One more than the offset, so that an `Option` of it is no larger.
     NonZeroU32,
 );
@@ -81,6 +81,17 @@ impl Pool {
         headroom: usize,
         capacity: usize,
     ) -> Result<Self> {
+        Self::with_memory(Pages::new, count, stride, headroom, capacity)
+    }
+
+    /// As [`new`](Self::new), in memory of another kind.
+    pub(crate) fn with_memory(
+        allocate: Allocate,
+        count: usize,
+        stride: usize,
+        headroom: usize,
+        capacity: usize,
+    ) -> Result<Self> {
         static POOLS: AtomicU64 = AtomicU64::new(0);
         assert!(headroom + capacity <= stride && count > 0);
         let (Ok(size), Ok(capacity)) =
@@ -90,7 +101,7 @@ impl Pool {
         };
         let id = NonZeroU64::MIN.saturating_add(POOLS.fetch_add(1, Ordering::Relaxed));
         let idle = (0..count).rev().map(|index| Buffer::at(index * stride + headroom)).collect();
-        Ok(Self { idle, id, capacity, pages: Pages::new(size as usize)? })
+        Ok(Self { idle, id, capacity, pages: allocate(size as usize)? })
     }
 
     /// The longest frame.
@@ -180,6 +191,10 @@ impl Pool {
     pub(crate) fn start_of(&self, frame: &Frame) -> *mut u8 {
         self.check(frame);
         self.memory().cast::<u8>().wrapping_add(frame.offset())
+    }
+
+    pub(crate) fn pages(&self) -> &Pages {
+        &self.pages
     }
 
     /// All the buffers.

@@ -4,12 +4,12 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use byway_driver::testing::traffic::is_signalled;
-use byway_driver::testing::{FakeBar, FakeFunction, Lie, Virtio, VirtioNet, conformance};
+use byway_driver::testing::{FakeBar, FakeFunction, Lie, Pci, Virtio, VirtioNet, conformance};
 use byway_driver::{Armed, Gathered, Options, Port, Result};
 
 /// A port, a hand on its device, and what that has transmitted.
 struct Rig {
-    port: Virtio<FakeFunction<VirtioNet>>,
+    port: Virtio<Pci<FakeFunction<VirtioNet>>>,
     device: FakeBar<VirtioNet>,
     wire: Receiver<Vec<u8>>,
 }
@@ -24,7 +24,7 @@ fn open(mut model: VirtioNet, adjust: impl FnOnce(&mut Options)) -> Result<Rig> 
     adjust(&mut options);
     // SAFETY: the model touches only the rings and buffers that the driver gives it.
     let (function, device) = unsafe { FakeFunction::new(model) };
-    Ok(Rig { port: Virtio::open(function, &options)?, device, wire })
+    Ok(Rig { port: Pci::open(function, &options)?, device, wire })
 }
 
 fn without(features: u64, adjust: impl FnOnce(&mut Options)) -> Rig {

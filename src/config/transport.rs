@@ -10,7 +10,7 @@ use byway_verbs::roce::LinkName;
 use super::SettingError;
 
 const CHOICES: &str = "sm, tcp, tcp:INTERFACE, verbs, verbs:DEVICE, verbs:udp/INTERFACE, \
-    verbs:xdp/INTERFACE, verbs:vfio/PCI@IP/PREFIX";
+    verbs:xdp/INTERFACE, verbs:vfio/PCI@IP/PREFIX, verbs:vhost/SOCKET@IP/PREFIX";
 
 /// One entry of a list of transports. Each is a rail.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -24,7 +24,7 @@ const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 /// The options of both commands.
 #[derive(clap::Args)]
 pub struct Options {
-    /// vfio/ADDRESS, a bare PCI address, or xdp/INTERFACE
+    /// vfio/ADDRESS, a bare PCI address, xdp/INTERFACE, vhost/SOCKET, or vhost-server/SOCKET
     port: String,
 
     /// Stop after this long

@@ -91,6 +91,11 @@ impl Host {
         }
     }
 
+    /// Lets the model reach these mappings, each at its I/O address, and write to this interrupt.
+    pub(super) fn attach(&mut self, mappings: Vec<(u64, *mut [u8])>, interrupt: OwnedFd) {
+        (self.mappings, self.interrupt, self.is_enabled) = (mappings, interrupt.into(), true);
+    }
+
     /// Fires vector 0.
     pub fn interrupt(&self) {
         rustix::io::write(&self.interrupt, &1_u64.to_ne_bytes()).expect("an eventfd takes a write");

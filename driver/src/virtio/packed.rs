@@ -11,7 +11,7 @@ use super::ring::{Chains, Id, Part, Ring, Used};
 use crate::Result;
 use crate::error::Fault;
 use crate::frame::Buffer;
-use crate::pages::Pages;
+use crate::pages::{Allocate, Pages};
 use crate::sync::{barrier, read_volatile, write_volatile};
 
 /// The flags, where a descriptor's last word has them.
@@ -44,7 +44,8 @@ pub struct Packed {
     end: *mut Descriptor,
     next_available: Cursor,
     next_used: Cursor,
-    pages: Pages,
+    /// Boxed, since a ring is moved for each burst.
+    pages: Box<Pages>,
 }
 
 // SAFETY: the pointers lead into the pages that the ring owns.
@@ -52,15 +53,15 @@ unsafe impl Send for Packed {}
 
 impl Packed {
     /// `size` is a power of two.
-    pub fn new(size: u16) -> Result<Self> {
-        let pages = Pages::new(size_of::<Descriptor>() * usize::from(size) + DEVICE_EVENT + 4)?;
+    pub fn new(size: u16, allocate: Allocate) -> Result<Self> {
+        let pages = allocate(size_of::<Descriptor>() * usize::from(size) + DEVICE_EVENT + 4)?;
         let descriptor = pages.as_ptr().cast::<Descriptor>();
         let mut ring = Self {
             chains: Chains::new(size),
             end: descriptor.wrapping_add(size.into()),
             next_available: Cursor { descriptor, mark: AVAILABLE },
             next_used: Cursor { descriptor, mark: AVAILABLE | USED },
-            pages,
+            pages: pages.into(),
         };
         ring.set_interrupts(false);
         Ok(ring)
@@ -95,9 +96,13 @@ impl Packed {
 }
 
 impl Ring for Packed {
-    fn memory(&self) -> (*const [u8], [usize; 3]) {
+    fn memory(&self) -> (&Pages, [usize; 3]) {
         let events = size_of::<Descriptor>() * self.chains.size();
-        (self.pages.as_ptr(), [0, events, events + DEVICE_EVENT])
+        (&self.pages, [0, events, events + DEVICE_EVENT])
+    }
+
+    fn into_chains(self) -> Chains {
+        self.chains
     }
 
     #[inline(always)]

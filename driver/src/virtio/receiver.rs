@@ -5,10 +5,9 @@
 
 use super::NET_HEADER;
 use super::local::locally;
-use super::ring::{Buffers, Part, Queue, Ring, Used};
+use super::ring::{Buffers, Doorbell, Part, Queue, Ring, Used};
 use crate::error::Fault;
 use crate::frame::Buffer;
-use crate::pci::Registers;
 use crate::{Counters, Frame, HEADER_LEN, Pool};
 
 /// A frame of which more buffers are to come.
@@ -26,8 +25,8 @@ fn claimed_buffers(pool: &Pool, first: &Buffer) -> u16 {
     unsafe { pool.memory().byte_add(first.offset() - 2).cast::<u16>().read_volatile() }
 }
 
-pub struct Receiver<R, B> {
-    queue: Queue<R, B>,
+pub struct Receiver<R, D> {
+    queue: Queue<R, D>,
     is_merging: bool,
     /// The most of a buffer that is offered.
     piece: usize,
@@ -37,10 +36,21 @@ pub struct Receiver<R, B> {
     dropped: u64,
 }
 
-impl<R: Ring, B: Registers> Receiver<R, B> {
-    pub fn new(queue: Queue<R, B>, is_merging: bool, piece: Option<usize>) -> Self {
+impl<R: Ring, D: Doorbell> Receiver<R, D> {
+    pub fn new(queue: Queue<R, D>, is_merging: bool, piece: Option<usize>) -> Self {
         let piece = piece.unwrap_or(usize::MAX);
         Self { queue, is_merging, piece, partial: None, frames: 0, bytes: 0, dropped: 0 }
+    }
+
+    /// Takes over the counts and the buffers of one whose device has gone.
+    pub fn succeed(&mut self, old: Receiver<impl Ring, D>, pool: &mut Pool) {
+        (self.frames, self.bytes, self.dropped) = (old.frames, old.bytes, old.dropped);
+        if let Some(partial) = old.partial {
+            self.dropped += 1;
+            pool.give(partial.frame);
+        }
+        // SAFETY: the buffers came from this pool, the only one that the port has.
+        unsafe { self.queue.succeed(old.queue, pool) };
     }
 
     fn offered(&self, pool: &Pool) -> usize {
@@ -107,7 +117,7 @@ impl<R: Ring, B: Registers> Receiver<R, B> {
                 let Some(used) = ring.pop::<true>()? else { break };
                 let len = used.len.wrapping_sub(NET_HEADER);
                 if len.wrapping_sub(HEADER_LEN) > longest - HEADER_LEN
-                    || claimed_buffers(pool, &used.buffer) != 1 && is_merging
+                    || is_merging && claimed_buffers(pool, &used.buffer) != 1
                 {
                     return Ok(Some((used.buffer, used.len)));
                 }

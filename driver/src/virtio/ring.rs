@@ -5,6 +5,7 @@
 
 use crate::error::Fault;
 use crate::frame::Buffer;
+use crate::pages::Pages;
 use crate::pci::{IoAddress, Registers};
 use crate::sync::barrier;
 use crate::{Pool, Result};
@@ -125,12 +126,20 @@ impl Chains {
         self.room += 1 + extra;
         Ok((Used { id: Id(id as usize), buffer, len: len as usize }, extra))
     }
+
+    /// The buffers in flight.
+    pub fn into_buffers(self) -> impl Iterator<Item = Buffer> {
+        self.all.into_iter().filter_map(|chain| chain.buffer)
+    }
 }
 
 /// A virtqueue's memory, in one of the two formats. Interrupts are off at first.
 pub trait Ring: Send {
     /// Its memory, and the offsets of the descriptor, driver and device areas (§2.6).
-    fn memory(&self) -> (*const [u8], [usize; 3]);
+    fn memory(&self) -> (&Pages, [usize; 3]);
+
+    /// Ends a ring whose device has gone.
+    fn into_chains(self) -> Chains;
 
     /// The descriptors that are free.
     fn room(&self) -> usize;
@@ -151,18 +160,48 @@ pub trait Ring: Send {
     fn set_interrupts(&mut self, are_wanted: bool);
 }
 
+/// What tells a device of new chains. It never blocks.
+pub trait Doorbell: Send {
+    /// Whether the device is another process. That reaches no memory but the port's own, and has
+    /// a cache, from which each line that we write is taken.
+    const IS_TO_PROCESS: bool = false;
+
+    /// Rings for the queue of this index.
+    fn ring(&self, queue: u16);
+}
+
+/// A register at an offset in a bank (§4.1.5.2).
+impl<B: Registers> Doorbell for (B, usize) {
+    #[inline(always)]
+    fn ring(&self, queue: u16) {
+        self.0.write(self.1, queue);
+    }
+}
+
 /// A ring and its doorbell.
-pub struct Queue<R, B> {
+pub struct Queue<R, D> {
     pub ring: R,
-    doorbell: (B, usize),
+    doorbell: D,
     index: u16,
     pub doorbells: u64,
     is_armed: bool,
 }
 
-impl<R: Ring, B: Registers> Queue<R, B> {
-    pub fn new(ring: R, doorbell: (B, usize), index: u16) -> Self {
+impl<R: Ring, D: Doorbell> Queue<R, D> {
+    pub fn new(ring: R, doorbell: D, index: u16) -> Self {
         Self { ring, doorbell, index, doorbells: 0, is_armed: false }
+    }
+
+    /// Takes the place of a queue whose device has gone, and frees the buffers that were left in it.
+    ///
+    /// # Safety
+    /// They must be of this pool.
+    pub unsafe fn succeed(&mut self, old: Queue<impl Ring, D>, pool: &mut Pool) {
+        self.doorbells = old.doorbells;
+        for buffer in old.ring.into_chains().into_buffers() {
+            // SAFETY: passed on to the caller.
+            unsafe { pool.give_buffer(buffer) };
+        }
     }
 
     /// Ends a burst of pushes.
@@ -170,7 +209,7 @@ impl<R: Ring, B: Registers> Queue<R, B> {
     pub fn kick(&mut self) {
         if self.ring.publish() {
             self.doorbells += 1;
-            self.doorbell.0.write(self.doorbell.1, self.index);
+            self.doorbell.ring(self.index);
         }
     }
 

@@ -10,7 +10,7 @@ use super::ring::{Chains, Id, Part, Ring, Used};
 use crate::Result;
 use crate::error::Fault;
 use crate::frame::Buffer;
-use crate::pages::Pages;
+use crate::pages::{Allocate, Pages};
 use crate::sync::{barrier, read_volatile, write_volatile};
 
 /// Both rings start with flags and an index, and end with the other side's event index.
@@ -45,7 +45,8 @@ pub struct Split {
     /// The device's index when it was last read.
     known_used: usize,
     has_event_index: bool,
-    pages: Pages,
+    /// Boxed, since a ring is moved for each burst.
+    pages: Box<Pages>,
 }
 
 // SAFETY: the pointers lead into the pages that the ring owns.
@@ -53,11 +54,11 @@ unsafe impl Send for Split {}
 
 impl Split {
     /// `size` is a power of two.
-    pub fn new(size: u16, has_event_index: bool) -> Result<Self> {
+    pub fn new(size: u16, has_event_index: bool, allocate: Allocate) -> Result<Self> {
         let count = usize::from(size);
         // What the device writes gets cache lines of its own.
         let (available, used) = (16 * count, (18 * count + 6).next_multiple_of(128));
-        let pages = Pages::new(used + 8 * count + 6)?;
+        let pages = allocate(used + 8 * count + 6)?;
         let base = pages.as_ptr().cast::<u8>();
         let mut ring = Self {
             chains: Chains::new(size),
@@ -70,7 +71,7 @@ impl Split {
             next_used: 0,
             known_used: 0,
             has_event_index,
-            pages,
+            pages: pages.into(),
         };
         ring.set_interrupts(false);
         Ok(ring)
@@ -90,9 +91,13 @@ impl Split {
 }
 
 impl Ring for Split {
-    fn memory(&self) -> (*const [u8], [usize; 3]) {
+    fn memory(&self) -> (&Pages, [usize; 3]) {
         let base = self.descriptors.addr();
-        (self.pages.as_ptr(), [0, self.available.addr() - base, self.used.addr() - base])
+        (&self.pages, [0, self.available.addr() - base, self.used.addr() - base])
+    }
+
+    fn into_chains(self) -> Chains {
+        self.chains
     }
 
     #[inline(always)]

@@ -5,12 +5,12 @@ use std::mem;
 
 use super::NET_HEADER;
 use super::local::locally;
-use super::ring::{Buffers, Id, Part, Queue, Ring};
+use super::ring::{Buffers, Doorbell, Id, Part, Queue, Ring};
+use crate::copying::join;
 use crate::error::Fault;
 use crate::frame::Buffer;
-use crate::pci::Registers;
 use crate::port::check_len;
-use crate::{Counters, Frame, Gathered, Pool, Result};
+use crate::{Counters, Frame, Gathered, HEADER_LEN, Pool, Result};
 
 /// The descriptors of a gathered frame that has a trailer.
 const MAX_PARTS: usize = 3;
@@ -19,22 +19,37 @@ const MAX_PARTS: usize = 3;
 pub trait Outgoing: Sized {
     /// The most descriptors that one takes.
     const PARTS: usize;
+    const IS_GATHERED: bool = Self::PARTS > 1;
 
     fn len(&self) -> usize;
 
     fn checked_len(&self, mtu: usize) -> Result<usize>;
 
+    fn has_bad_len(&self, mtu: usize) -> bool {
+        self.checked_len(mtu).is_err()
+    }
+
     /// Adds it to the ring, and gives its id if it has a payload to release.
-    fn push(self, ring: &mut impl Ring, buffers: &Buffers) -> Option<Id>;
+    fn push<D: Doorbell>(self, ring: &mut impl Ring, buffers: &Buffers) -> Option<Id>;
 }
 
 /// Clears a frame's header, and describes that with the first `len` bytes of the frame.
 #[inline(always)]
-fn head(frame: Frame, len: usize, Buffers { pool, base, .. }: &Buffers) -> (Buffer, Part) {
+fn head<D: Doorbell>(
+    frame: Frame,
+    len: usize,
+    Buffers { pool, base, .. }: &Buffers,
+) -> (Buffer, Part) {
     let buffer = pool.buffer_of(frame);
     let header = buffer.offset() - NET_HEADER;
     // SAFETY: we hold the buffer, which has room for a header before its frame.
-    unsafe { pool.memory().cast::<u8>().add(header).write_bytes(0, NET_HEADER) };
+    unsafe {
+        let bytes = pool.memory().byte_add(header).cast::<[u8; NET_HEADER]>();
+        // DPDK too writes a header only to change it, so the line stays in both caches.
+        if !D::IS_TO_PROCESS || *bytes != [0; NET_HEADER] {
+            *bytes = [0; NET_HEADER];
+        }
+    }
     (buffer, Part { address: *base + header, len: NET_HEADER + len })
 }
 
@@ -51,10 +66,16 @@ impl Outgoing for Frame {
         check_len(self.len(), mtu)
     }
 
+    /// The pool has no frame that is too long, and `head` refuses another pool's.
     #[inline(always)]
-    fn push(self, ring: &mut impl Ring, buffers: &Buffers) -> Option<Id> {
+    fn has_bad_len(&self, _mtu: usize) -> bool {
+        self.len() < HEADER_LEN
+    }
+
+    #[inline(always)]
+    fn push<D: Doorbell>(self, ring: &mut impl Ring, buffers: &Buffers) -> Option<Id> {
         let len = self.len();
-        let (buffer, whole) = head(self, len, buffers);
+        let (buffer, whole) = head::<D>(self, len, buffers);
         ring.push::<false>(buffer, &[whole]);
         None
     }
@@ -71,13 +92,17 @@ impl Outgoing for Gathered {
         self.checked_len(mtu)
     }
 
-    fn push(self, ring: &mut impl Ring, buffers: &Buffers) -> Option<Id> {
+    fn push<D: Doorbell>(self, ring: &mut impl Ring, buffers: &Buffers) -> Option<Id> {
+        if D::IS_TO_PROCESS {
+            // SAFETY: the port's caller vouches for the payload, and the length has been checked.
+            return unsafe { join(self, &buffers.pool) }.push::<D>(ring, buffers);
+        }
         let Self { wrapper, header_len, payload } = self;
         let trailer = Part {
             address: buffers.base + (wrapper.offset() + header_len),
             len: wrapper.len() - header_len,
         };
-        let (buffer, header) = head(wrapper, header_len, buffers);
+        let (buffer, header) = head::<D>(wrapper, header_len, buffers);
         let payload = Part { address: payload.address, len: payload.bytes.len() };
         let mut parts = [header, payload, trailer];
         // Devices refuse an empty descriptor.
@@ -96,8 +121,19 @@ fn free_next(ring: &mut impl Ring, pool: &mut Pool) -> Result<Option<Id>, Fault>
     Ok(Some(used.id))
 }
 
-pub struct Transmitter<R, B> {
-    queue: Queue<R, B>,
+/// Frees every frame that has left.
+#[inline(never)]
+fn free_all(ring: &mut impl Ring, pool: &mut Pool) -> Result<(), Fault> {
+    locally(ring, |ring| {
+        locally(pool, |pool| {
+            while free_next(ring, pool)?.is_some() {}
+            Ok(())
+        })
+    })
+}
+
+pub struct Transmitter<R, D> {
+    queue: Queue<R, D>,
     /// The gathered frames from the first that is not released: each one's id while it is in flight.
     /// A device may use chains in any order.
     gathered: VecDeque<Option<Id>>,
@@ -110,10 +146,18 @@ pub struct Transmitter<R, B> {
     bytes: u64,
 }
 
-impl<R: Ring, B: Registers> Transmitter<R, B> {
-    pub fn new(queue: Queue<R, B>) -> Self {
+impl<R: Ring, D: Doorbell> Transmitter<R, D> {
+    pub fn new(queue: Queue<R, D>) -> Self {
         let gathered = VecDeque::with_capacity(queue.ring.room());
         Self { queue, gathered, released: 0, announced: 0, is_blocked: false, frames: 0, bytes: 0 }
+    }
+
+    /// Takes over the counts and the buffers of one whose device has gone.
+    pub fn succeed(&mut self, old: Transmitter<impl Ring, D>, pool: &mut Pool) {
+        (self.released, self.announced) = (old.released + old.gathered.len() as u64, old.announced);
+        (self.is_blocked, self.frames, self.bytes) = (old.is_blocked, old.frames, old.bytes);
+        // SAFETY: `head` found the buffers to be of this pool, the only one that the port has.
+        unsafe { self.queue.succeed(old.queue, pool) };
     }
 
     /// Frees the frames that have left.
@@ -123,12 +167,7 @@ impl<R: Ring, B: Registers> Transmitter<R, B> {
             let Some(id) = free_next(&mut self.queue.ring, pool)? else { return Ok(()) };
             self.release(id);
         }
-        locally(&mut self.queue.ring, |ring| {
-            locally(pool, |pool| {
-                while free_next(ring, pool)?.is_some() {}
-                Ok(())
-            })
-        })
+        if self.queue.ring.has_used() { free_all(&mut self.queue.ring, pool) } else { Ok(()) }
     }
 
     pub fn released(&mut self) -> u64 {
@@ -152,16 +191,20 @@ impl<R: Ring, B: Registers> Transmitter<R, B> {
         let Some(first) = frames.first() else { return Ok(0) };
         first.checked_len(buffers.mtu)?;
         let room = self.queue.ring.room() / T::PARTS;
-        let mut fitting = frames[..room.min(frames.len())].iter();
-        let mut count = fitting.len();
-        if fitting.any(|it| it.checked_len(buffers.mtu).is_err()) {
-            count -= 1 + fitting.len();
-        }
+        let fitting = &frames[..room.min(frames.len())];
+        // The first loop has no way out, and so is unrolled.
+        let count = match fitting.iter().fold(false, |any, it| any | it.has_bad_len(buffers.mtu)) {
+            false => fitting.len(),
+            true => fitting.iter().take_while(|it| !it.has_bad_len(buffers.mtu)).count(),
+        };
         self.is_blocked = count < frames.len();
         if count == 0 {
             return Ok(0);
         }
         self.push_all(buffers, frames, count);
+        if T::IS_GATHERED && D::IS_TO_PROCESS {
+            self.released += count as u64;
+        }
         self.queue.kick();
         Ok(count)
     }
@@ -174,7 +217,7 @@ impl<R: Ring, B: Registers> Transmitter<R, B> {
         locally(&mut self.queue.ring, |ring| {
             for frame in frames.drain(..count) {
                 bytes += frame.len();
-                if let Some(id) = frame.push(ring, buffers) {
+                if let Some(id) = frame.push::<D>(ring, buffers) {
                     self.gathered.push_back(Some(id));
                 }
             }

@@ -11,6 +11,7 @@ mod error;
 #[allow(dead_code, unfulfilled_lint_expectations, reason = "only a buffer's token is needed")]
 #[path = "../../src/frame.rs"]
 mod frame;
+#[expect(dead_code, reason = "no memory is shared")]
 #[path = "../../src/pages.rs"]
 mod pages;
 

@@ -16,6 +16,7 @@ use loom::thread;
 use self::packed::Packed;
 use self::ring::{Part, Queue, Ring};
 use self::split::Split;
+use crate::pages::Pages;
 use crate::pci::{IoAddress, bar};
 use crate::sync::{barrier, read_volatile, write_volatile};
 use crate::{Pool, check};
@@ -104,7 +105,7 @@ impl Device {
 
 /// A ring, its device, and the bytes of its one buffer.
 struct Rig<R> {
-    queue: Queue<R, crate::pci::Bar>,
+    queue: Queue<R, (crate::pci::Bar, usize)>,
     bytes: Rc<Cell<u8>>,
     device: thread::JoinHandle<Option<bool>>,
 }
@@ -113,7 +114,7 @@ impl<R: Ring> Rig<R> {
     /// Starts the device, and offers it the buffer.
     fn start(ring: R, format: Format) -> Self {
         let (memory, offsets) = ring.memory();
-        let [descriptors, driver_area, device_area] = offsets.map(|at| memory.addr() + at);
+        let [descriptors, driver_area, device_area] = offsets.map(|at| memory.as_ptr().addr() + at);
         let device = Device { format, descriptors, driver_area, device_area };
         device.set_doorbells(false);
         let (mut queue, bytes) = (Queue::new(ring, (bar(), 0), 0), Rc::new(Cell::new(0)));
@@ -144,11 +145,11 @@ impl<R: Ring> Rig<R> {
 }
 
 fn split(format: Format) -> Rig<Split> {
-    Rig::start(Split::new(SIZE, matches!(format, Format::EventIndex)).unwrap(), format)
+    Rig::start(Split::new(SIZE, matches!(format, Format::EventIndex), Pages::new).unwrap(), format)
 }
 
 fn packed() -> Rig<Packed> {
-    Rig::start(Packed::new(SIZE).unwrap(), Format::Packed)
+    Rig::start(Packed::new(SIZE, Pages::new).unwrap(), Format::Packed)
 }
 
 #[test]

@@ -68,6 +68,11 @@ impl Link {
                 }
                 Self::on(port, *ip)?
             }
+            LinkName::Vhost(port, ip, mtu) => {
+                let mut options = options;
+                options.mtu = *mtu;
+                Self::on(byway_driver::open(port, &options)?, *ip)?
+            }
             LinkName::Xdp(interface) => {
                 let port = byway_driver::open(&name.to_string(), &options)?;
                 let neighbours = Neighbours::open(interface, None)?;

@@ -27,6 +27,9 @@ pub enum LinkName {
     Xdp(String),
     /// `udp/eth1`: a UDP socket on an interface.
     Udp(String),
+    /// `vhost//run/switch.sock@192.0.2.1/24`: a vhost-user port as the driver names it, the address to
+    /// give it, and the MTU if `/mtu/4200` follows. `vhost-server/` listens at the socket.
+    Vhost(String, IpSettings, Option<usize>),
 }
 
 fn bad(text: &str, why: impl fmt::Display) -> Error {
@@ -81,12 +84,29 @@ impl FromStr for LinkName {
                 let (address, ip) = rest.split_once('@').ok_or_else(missing)?;
                 Ok(Self::Vfio(address.parse().map_err(|error| bad(text, error))?, ip.parse()?))
             }
+            kind @ ("vhost" | "vhost-server") => {
+                let example = format!("{kind}//run/switch.sock@192.0.2.1/24");
+                let missing =
+                    || bad(text, format!("give a socket and an IP address, as in {example}"));
+                // A path may have an @ of its own.
+                let parts = rest.rsplit_once('@').filter(|(socket, _)| !socket.is_empty());
+                let (socket, settings) = parts.ok_or_else(missing)?;
+                let settings = settings.to_ascii_lowercase();
+                let (ip, mtu) = settings.split_once("/mtu/").unzip();
+                let mtu = mtu.map(str::parse).transpose();
+                let mtu =
+                    mtu.map_err(|_| bad(text, "end it with the MTU's bytes, as in /mtu/4200"))?;
+                Ok(Self::Vhost(format!("{kind}/{socket}"), ip.unwrap_or(&settings).parse()?, mtu))
+            }
             "xdp" | "udp" if rest.contains('@') => {
                 Err(bad(text, "it has its interface's IP address, so leave out the @ and the rest"))
             }
             "xdp" if !rest.is_empty() => Ok(Self::Xdp(rest.into())),
             "udp" if !rest.is_empty() => Ok(Self::Udp(rest.into())),
-            _ => Err(bad(text, "choose from: udp/INTERFACE, xdp/INTERFACE, vfio/PCI@IP/PREFIX")),
+            _ => Err(bad(
+                text,
+                "choose from: udp/INTERFACE, xdp/INTERFACE, vfio/PCI@IP/PREFIX, vhost/SOCKET@IP/PREFIX",
+            )),
         }
     }
 }
@@ -97,6 +117,8 @@ impl fmt::Display for LinkName {
             Self::Vfio(address, ip) => write!(f, "vfio/{address}@{ip}"),
             Self::Xdp(interface) => write!(f, "xdp/{interface}"),
             Self::Udp(interface) => write!(f, "udp/{interface}"),
+            Self::Vhost(port, ip, None) => write!(f, "{port}@{ip}"),
+            Self::Vhost(port, ip, Some(mtu)) => write!(f, "{port}@{ip}/mtu/{mtu}"),
         }
     }
 }
@@ -110,6 +132,11 @@ mod tests {
         let spell = |text: &str| text.parse::<LinkName>().unwrap().to_string();
         assert_eq!(spell(" UDP/Eth0\r\n"), "udp/Eth0");
         assert_eq!(spell("xdp/eth1"), "xdp/eth1");
+        assert_eq!(spell("VHost//Run/a@B/mtu/1@192.0.2.1/24"), "vhost//Run/a@B/mtu/1@192.0.2.1/24");
+        assert_eq!(
+            spell("vhost-server/s@192.0.2.1/24/MTU/4200"),
+            "vhost-server/s@192.0.2.1/24/mtu/4200"
+        );
         assert_eq!(spell("vfio/00:1A.0@192.0.2.0/31"), "vfio/0000:00:1a.0@192.0.2.0/31");
         assert_eq!(
             spell("Vfio/0000:00:05.0@192.0.2.1/24/VIA/192.0.2.254"),
@@ -122,6 +149,9 @@ mod tests {
         let cases = [
             ("dpdk/eth0", "choose from"),
             ("udp/", "choose from"),
+            ("vhost//run/switch.sock", "a socket and an IP address"),
+            ("vhost/@192.0.2.1/24", "a socket and an IP address"),
+            ("vhost/s@192.0.2.1/24/mtu/jumbo", "as in /mtu/4200"),
             ("xdp/eth0@192.0.2.1/24", "leave out"),
             ("vfio/00:05.0", "add an IP address"),
             ("vfio/eth0@192.0.2.1/24", "PCI address"),

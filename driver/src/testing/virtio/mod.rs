@@ -11,9 +11,10 @@ use self::queue::Queue;
 use super::{Device, Host};
 
 const HEADER: usize = 12;
-const DRIVER_OK: u32 = 4;
+pub const STATUS: usize = 20;
+pub const DRIVER_OK: u32 = 4;
 /// Where the structures are in bank 0.
-const NOTIFY: usize = 0x100;
+pub const NOTIFY: usize = 0x100;
 const CONFIG: usize = 0x200;
 
 /// Turns the id and the length of a used chain into those that the device reports.
@@ -43,7 +44,7 @@ pub struct VirtioNet {
     pub agreed: u64,
     /// The halves of the features, and the queue, that the driver has selected.
     selected: [usize; 3],
-    queues: [Queue; 2],
+    pub(super) queues: [Queue; 2],
 }
 
 impl VirtioNet {
@@ -117,7 +118,7 @@ impl VirtioNet {
     fn deliver(&mut self, host: &Host) {
         self.fill_buffers(host);
         // Buffers that came before the driver saw our request for a doorbell bring none.
-        if !self.inbox.is_empty() {
+        while !self.inbox.is_empty() && self.queues[0].fetch(host, self.agreed) {
             self.fill_buffers(host);
         }
     }
@@ -149,8 +150,14 @@ impl VirtioNet {
     }
 
     fn transmit(&mut self, host: &Host) {
+        // It looks once more after each request for a doorbell, as `deliver` does.
+        while self.queues[1].fetch(host, self.agreed) {
+            self.send_chains(host);
+        }
+    }
+
+    fn send_chains(&mut self, host: &Host) {
         let (queue, features) = (&mut self.queues[1], self.agreed);
-        queue.fetch(host, features);
         let mut chains = Vec::from(std::mem::take(&mut queue.chains));
         for chain in &chains {
             let read = |&(address, len): &(u64, usize)| {
@@ -183,7 +190,7 @@ impl Device for VirtioNet {
         match offset {
             4 => (self.offered >> (32 * self.selected[0])) as u32,
             16 | 21 | 26 => 0,
-            20 => self.status,
+            STATUS => self.status,
             24 => 256,
             30 => self.selected[2] as u32,
             CONFIG.. if offset < CONFIG + 6 => self.config[offset - CONFIG].into(),
@@ -201,8 +208,8 @@ impl Device for VirtioNet {
             8 => self.selected[1] = value as usize,
             12 => self.agreed |= u64::from(value) << (32 * self.selected[1]),
             16 | 26 | 28 => {}
-            20 if value == 0 => (self.status, self.agreed, self.queues) = Default::default(),
-            20 => self.status = value,
+            STATUS if value == 0 => (self.status, self.agreed, self.queues) = Default::default(),
+            STATUS => self.status = value,
             22 => self.selected[2] = value as usize,
             24 => queue.size = value.into(),
             32..56 => queue.areas[(offset - 32) / 8] |= u64::from(value) << (offset % 8 * 8),

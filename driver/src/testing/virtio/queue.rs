@@ -51,14 +51,16 @@ impl Queue {
         (count / self.size).is_multiple_of(2)
     }
 
-    /// Takes every chain that is available.
-    pub fn fetch(&mut self, host: &Host, features: u64) {
+    /// Takes every chain that is available, and says whether there was one.
+    pub fn fetch(&mut self, host: &Host, features: u64) -> bool {
+        let before = self.fetched;
         let next =
             if features & VirtioNet::PACKED == 0 { Self::next_split } else { Self::next_packed };
         while let Some(chain) = next(self, host) {
             assert!(chain.parts.iter().all(|&(_, len)| len > 0), "an empty descriptor");
             self.chains.push_back(chain);
         }
+        self.fetched > before
     }
 
     fn next_split(&mut self, host: &Host) -> Option<Chain> {
