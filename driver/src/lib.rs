@@ -1,7 +1,7 @@
 //! Ethernet frames in and out of a NIC, with no kernel on the data path.
 //!
 //! Every NIC is a [`Port`], which moves bursts of [`Frame`]s from its own [`Pool`]. [`open()`] gives
-//! one by name, and [`host`] hands a NIC to VFIO and back. [`udp`] has a port for hosts that allow
+//! one by name, and [`host`] hands a NIC to VFIO and back. [`udp`] has sockets for hosts that allow
 //! nothing better. The feature `testing` adds ports and devices for tests.
 
 mod copying;
@@ -27,4 +27,4 @@ pub use frame::{Frame, Pool, PoolMut};
 pub use model::Model;
 pub use open::open;
 pub use port::{Armed, Counters, Gathered, Mac, Mapping, Options, Payload, Port, RingFormat};
-pub use port::{HEADER_LEN, MAX_MTU, ROCE_PORT};
+pub use port::{HEADER_LEN, MAX_MTU, QUEUE_PAIRS, ROCE_PORT};

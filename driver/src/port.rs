@@ -15,6 +15,9 @@ pub const MAX_MTU: usize = 9000;
 /// The UDP port that RoCEv2 is sent to.
 pub const ROCE_PORT: u16 = 4791;
 
+/// The numbers that a queue pair may have. 0 and 1 are for management, and the last means multicast.
+pub const QUEUE_PAIRS: Range<u32> = 2..0xff_ffff;
+
 /// An Ethernet address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Mac(pub [u8; 6]);
@@ -196,8 +199,7 @@ pub trait Port: Send {
     /// The queue pair numbers whose RoCE packets come to this port. Ports that share a NIC have the
     /// same addresses and different numbers, and each passes on a frame that is for another of them.
     fn queue_pairs(&self) -> Range<u32> {
-        // Numbers 0 and 1 are for management, and the last means multicast.
-        2..0xff_ffff
+        QUEUE_PAIRS
     }
 
     /// Whether the link is up. This asks the device, so it is slow.

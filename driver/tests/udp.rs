@@ -1,141 +1,150 @@
-//! UDP ports on the loopback interface.
+//! UDP sockets on the loopback interface.
 
-use std::net::{Ipv4Addr, UdpSocket};
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use byway_driver::testing::traffic::{
-    collect, eventually, expect, is_signalled, pooled, send, sleep,
-};
-use byway_driver::udp::Udp;
-use byway_driver::{Armed, Error, Gathered, Options, Port};
-use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder};
+use byway_driver::testing::traffic::eventually;
+use byway_driver::udp::{Route, Udp};
+use byway_driver::{Armed, Error};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-fn open() -> Udp {
-    Udp::open("lo", &Options::default()).unwrap()
+const ADDRESSES: [&str; 2] = ["127.0.0.1", "::1"];
+
+fn open(address: &str) -> Udp {
+    Udp::open("lo", Some(address.parse().unwrap())).unwrap()
 }
 
-fn with_mtu(mtu: usize) -> byway_driver::Result<Udp> {
-    let mut options = Options::default();
-    options.mtu = Some(mtu);
-    Udp::open("lo", &options)
+fn route(from: &mut Udp, to: SocketAddr) -> Route {
+    Route { from: from.lend_source(), to, traffic_class: 0x6a, may_segment: true }
 }
 
-/// A frame, exactly as the port that is bound to `to` should receive it.
-fn frame(from: &Udp, to: u16, tos: u8, payload: &[u8]) -> Vec<u8> {
-    let host = Ipv4Addr::LOCALHOST.octets();
-    let mut ip = Ipv4Header::new(0, 64, IpNumber::UDP, host, host).unwrap();
-    (ip.dscp, ip.ecn) = ((tos >> 2).try_into().unwrap(), (tos & 3).try_into().unwrap());
-    let mut frame = Vec::new();
-    PacketBuilder::ethernet2([2, 0, 0, 0, 0, 2], from.mac().0)
-        .ip(IpHeaders::Ipv4(ip, Default::default()))
-        .udp(from.udp_port(), to)
-        .write(&mut frame, payload)
+fn send(udp: &mut Udp, route: Route, datagrams: &[Vec<u8>]) {
+    datagrams.iter().for_each(|bytes| udp.push(route, bytes.len()).copy_from_slice(bytes));
+    udp.flush();
+}
+
+fn expect(udp: &mut Udp, route: Route, datagrams: &[Vec<u8>]) {
+    let mut arrived = Vec::new();
+    eventually("every datagram arrived", || {
+        udp.receive(|datagram| {
+            let sender = (datagram.from.ip(), datagram.from.port(), datagram.traffic_class);
+            assert_eq!(sender, (route.to.ip(), route.from, route.traffic_class));
+            arrived.push(datagram.bytes.to_vec());
+        })
         .unwrap();
-    // The UDP checksum.
-    frame[40..42].fill(0);
-    frame
+        arrived.len() >= datagrams.len()
+    });
+    assert!(arrived == datagrams);
+}
+
+fn of_lengths(lengths: impl IntoIterator<Item = usize>) -> Vec<Vec<u8>> {
+    lengths.into_iter().zip((0..251).cycle()).map(|(len, byte)| vec![byte; len]).collect()
 }
 
 #[test]
-fn ports_share_an_address_and_carry_every_length_and_tos() {
-    let (mut a, mut b) = (open(), open());
-    assert_eq!((a.name(), a.mtu()), ("udp/lo", 4200));
-    assert!(a.is_link_up().unwrap());
-    assert_eq!(a.network().to_string(), "127.0.0.1/8");
-    assert_ne!(a.udp_port(), b.udp_port());
-    let free = a.pool().available();
-    let bytes: Vec<u8> = (0..4200 - 28).map(|index| (index % 251) as u8).collect();
-    let frames: Vec<_> =
-        (0..=bytes.len()).map(|len| frame(&a, b.udp_port(), len as u8, &bytes[..len])).collect();
-    for burst in frames.chunks(16) {
-        send(&mut a, burst);
-        expect(&mut b, burst);
+fn sockets_share_an_address_and_carry_every_length_and_traffic_class() {
+    let first = Udp::open("lo", None).unwrap();
+    assert!(first.is_link_up().unwrap() && first.mtu().unwrap() > 4200);
+    assert_eq!(first.network().to_string(), "127.0.0.1/8");
+    for address in ADDRESSES {
+        let (mut a, mut b) = (open(address), open(address));
+        assert_ne!(a.local(), b.local());
+        let (route, mut random) = (route(&mut a, b.local()), fastrand::Rng::with_seed(1));
+        for traffic_class in 0..=255 {
+            let (route, len) = (Route { traffic_class, ..route }, random.usize(2..4200));
+            let datagrams =
+                of_lengths((0..20).map(|_| [len, len, len, len - 1, 1][random.usize(..5)]));
+            send(&mut a, route, &datagrams);
+            expect(&mut b, route, &datagrams);
+        }
     }
-    assert_eq!(a.counters().transmit_doorbells, frames.chunks(16).len() as u64);
-    assert_eq!(a.counters().transmitted_bytes, b.counters().received_bytes);
-    assert_eq!((a.pool().available(), b.pool().available()), (free, free));
 }
 
 #[test]
-fn a_gathered_frame_reaches_an_ordinary_socket_without_its_padding() {
-    let (mut port, socket) = (open(), UdpSocket::bind("127.0.0.1:0").unwrap());
+fn a_train_is_as_long_as_the_kernel_allows_and_an_ordinary_socket_sees_its_datagrams() {
+    let (mut udp, socket) = (open("127.0.0.1"), UdpSocket::bind("127.0.0.1:0").unwrap());
     socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
-    let whole = frame(&port, socket.local_addr().unwrap().port(), 0, b"payload, end");
-    let wrapper = port.pool().copy(&[&whole[..42], b", end", &[0; 6]].concat()).unwrap();
-    // SAFETY: the bytes are static.
-    let mapping = unsafe { port.map(b"payload".as_slice()) }.unwrap();
-    let payload = mapping.payload(0, 7).unwrap();
-    let mut burst = vec![Gathered { wrapper, header_len: 42, payload }];
-    // SAFETY: as above.
-    assert_eq!(unsafe { port.transmit_gathered(&mut burst) }.unwrap(), 1);
-    assert_eq!(port.released().unwrap(), 1);
-    let mut buffer = [0; 64];
-    let (len, from) = socket.recv_from(&mut buffer).unwrap();
-    assert_eq!((&buffer[..len], from.port()), (&whole[42..], port.udp_port()));
-}
-
-#[test]
-fn a_frame_that_cannot_be_sent_is_lost_alone() {
-    let (mut a, mut b) = (open(), open());
-    let free = a.pool().available();
-    let good = frame(&a, b.udp_port(), 0, b"good");
-    let (mut arp, mut tcp) = (good.clone(), good.clone());
-    (arp[13], tcp[23]) = (6, 6);
-    // The kernel refuses port 0.
-    for bad in [frame(&a, 0, 0, b"bad"), arp, tcp, good[..14].into(), good[..44].into()] {
-        send(&mut a, &[bad.clone(), good.clone(), bad.clone(), bad, good.clone()]);
-        expect(&mut b, &[good.clone(), good.clone()]);
+    let route = route(&mut udp, socket.local_addr().unwrap());
+    let cases = [
+        (true, [vec![4112; 14], vec![20]].concat(), 1),
+        (true, vec![4112; 16], 2),
+        (true, vec![24; 65], 2),
+        (true, vec![24, 20, 20], 2),
+        (true, vec![20, 24], 2),
+        (false, vec![24; 3], 3),
+    ];
+    for (may_segment, lengths, sends) in cases {
+        let (before, datagrams) = (udp.sends(), of_lengths(lengths));
+        send(&mut udp, Route { may_segment, ..route }, &datagrams);
+        assert_eq!(udp.sends() - before, sends);
+        for datagram in datagrams {
+            let mut buffer = [0; 5000];
+            let len = socket.recv(&mut buffer).unwrap();
+            assert_eq!(buffer[..len], datagram);
+        }
     }
-    assert_eq!((collect(&mut b, 1).len(), a.pool().available()), (0, free));
 }
 
 #[test]
-fn datagrams_that_are_too_long_or_find_no_room_are_counted() {
-    let (mut a, mut b) = (open(), with_mtu(1028).unwrap());
-    let [long, short] = [1001, 1000].map(|len| frame(&a, b.udp_port(), 0, &vec![7; len]));
-    send(&mut a, &[long, short.clone()]);
-    expect(&mut b, std::slice::from_ref(&short));
-    assert_eq!((b.counters().received, b.counters().dropped), (1, 1));
+fn flows_have_a_source_port_each_up_to_32_and_the_last_to_leave_one_closes_it() {
+    let mut udp = open("127.0.0.1");
+    let ports: Vec<_> = (0..64).map(|_| udp.lend_source()).collect();
+    let distinct = |ports: &[u16]| BTreeSet::from_iter(ports).len();
+    assert_eq!([&ports[..32], &ports[32..], &ports].map(distinct), [32; 3]);
+    let is_free = || UdpSocket::bind(("127.0.0.1", ports[0])).is_ok();
+    udp.return_source(ports[0]);
+    assert!(!is_free());
+    udp.return_source(ports[0]);
+    eventually("the port was free", is_free);
+}
+
+#[test]
+fn a_datagram_that_cannot_be_sent_is_lost_alone() {
+    let (mut a, mut b) = (open("127.0.0.1"), open("127.0.0.1"));
+    let (route, datagrams) = (route(&mut a, b.local()), of_lengths([5, 5]));
+    // The kernel refuses port 0.
+    let nowhere = Route { to: SocketAddr::new(route.to.ip(), 0), ..route };
+    for bytes in &datagrams {
+        a.push(nowhere, 5).fill(9);
+        a.push(route, 5).copy_from_slice(bytes);
+    }
+    a.flush();
+    expect(&mut b, route, &datagrams);
+}
+
+#[test]
+fn what_finds_no_room_is_counted() {
+    let (mut a, b) = (open("127.0.0.1"), open("127.0.0.1"));
+    let (route, datagrams) = (route(&mut a, b.local()), of_lengths([4000; 64]));
+    assert_eq!(b.dropped(), 0);
     eventually("the socket overflowed", || {
-        send(&mut a, &vec![short.clone(); 64]);
-        b.counters().dropped > 1
+        send(&mut a, route, &datagrams);
+        b.dropped() > 0
     });
 }
 
 #[test]
-fn a_datagram_waits_while_the_program_holds_every_buffer() {
-    let (mut a, mut b) = (open(), open());
-    let mut held: Vec<_> = std::iter::from_fn(|| b.pool().take(0)).collect();
-    let frames = [frame(&a, b.udp_port(), 0, b"patient")];
-    send(&mut a, &frames);
-    sleep(&b);
-    assert!(collect(&mut b, 1).is_empty());
-    b.pool().give(held.pop().unwrap());
-    expect(&mut b, &frames);
+fn a_sleeper_wakes_for_a_datagram() {
+    let is_signalled = |udp: &Udp| {
+        poll(&mut [PollFd::new(&udp.signal(), PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    };
+    let (mut a, mut b) = (open("127.0.0.1"), open("127.0.0.1"));
+    let (route, datagrams) = (route(&mut a, b.local()), of_lengths([4]));
+    for _ in 0..2 {
+        assert!(b.arm().unwrap() == Armed::Quiet && !is_signalled(&b));
+        send(&mut a, route, &datagrams);
+        eventually("it was signalled", || is_signalled(&b));
+        assert_eq!(b.arm().unwrap(), Armed::Busy);
+        expect(&mut b, route, &datagrams);
+    }
 }
 
 #[test]
-fn a_port_wakes_for_a_datagram_and_for_the_rest_of_a_burst() {
-    let (mut a, mut b) = (open(), open());
-    assert_eq!(b.arm().unwrap(), Armed::Quiet);
-    assert!(!is_signalled(&b, Duration::ZERO));
-    let frames = vec![frame(&a, b.udp_port(), 0, b"wake"); 65];
-    let mut burst = pooled(&mut a, &frames);
-    assert_eq!(a.transmit(&mut burst).unwrap(), 64);
-    assert_eq!(a.arm().unwrap(), Armed::Busy);
-    assert_eq!(a.transmit(&mut burst).unwrap(), 1);
-    sleep(&b);
-    assert_eq!(b.arm().unwrap(), Armed::Busy);
-    expect(&mut b, &frames);
-    assert_eq!(b.arm().unwrap(), Armed::Quiet);
-    assert!(!is_signalled(&b, Duration::ZERO));
-}
-
-#[test]
-fn an_unknown_interface_or_too_large_an_mtu_is_refused_with_the_remedy() {
-    let unknown = Udp::open("nowhere0", &Options::default()).unwrap_err();
+fn an_unknown_interface_or_address_is_refused_with_the_remedy() {
+    let unknown = Udp::open("nowhere0", None).unwrap_err();
     assert!(matches!(unknown, Error::Unusable { .. }));
     assert_eq!(unknown.to_string(), "udp/nowhere0: there is no such interface; see `ip link`");
-    let large = with_mtu(4201).unwrap_err().to_string();
-    assert_eq!(large, "udp/lo: an MTU of 4201 is more than it can carry; ask for at most 4200");
+    let foreign = Udp::open("lo", Some(IpAddr::from([192, 0, 2, 1]))).unwrap_err().to_string();
+    assert!(foreign.starts_with("udp/lo: ") && foreign.contains("192.0.2.1"), "{foreign}");
 }

@@ -78,6 +78,8 @@ pub struct Route {
     pub gid: Option<Gid>,
     /// The UDP port that the peer listens on, if it is Byway's own engine.
     pub engine_port: Option<u16>,
+    /// Whether that engine runs on a UDP socket.
+    pub is_socket: bool,
     /// The first packet that this end sends.
     pub send_psn: Psn,
     /// The first packet that this end expects.
@@ -89,10 +91,13 @@ pub struct Route {
 impl QpAddress {
     const GLOBAL: u8 = 1 << 0;
     const ATOMICS: u8 = 1 << 1;
+    const SOCKET: u8 = 1 << 2;
 
     pub(crate) fn new(number: QpNumber, port: &PortSettings, limits: &Limits) -> Self {
         let global = if port.global { Self::GLOBAL } else { 0 };
         let atomics = if limits.atomics == Atomics::None { 0 } else { Self::ATOMICS };
+        let socket =
+            if port.engine.is_some_and(|engine| engine.is_socket) { Self::SOCKET } else { 0 };
         Self {
             gid: port.gid.gid.0,
             number: number.0.into(),
@@ -103,7 +108,7 @@ impl QpAddress {
             lid: port.lid.0.into(),
             partition_key: port.partition_key.0.into(),
             gid_kind: port.gid.kind as u8,
-            flags: global | atomics,
+            flags: global | atomics | socket,
             initiator_reads: limits.initiator_reads,
             responder_reads: limits.responder_reads,
             engine_port: port.engine.map_or(0, |engine| engine.udp_port).into(),
@@ -152,6 +157,7 @@ impl QpAddress {
             lid: Lid(peer.lid.get()),
             gid: ((self.flags | peer.flags) & Self::GLOBAL != 0).then(|| peer.gid()),
             engine_port: Some(peer.engine_port.get()).filter(|&port| port != 0),
+            is_socket: peer.flags & Self::SOCKET != 0,
             send_psn: Psn(self.psn.get()),
             receive_psn: Psn(peer.psn.get()),
             connection: Connection {
@@ -174,7 +180,7 @@ impl QpAddress {
         require(self.gid().is_unicast(), "GID")?;
         require(kind != GidKind::InfiniBand || Lid(self.lid.get()).is_unicast(), "LID")?;
         require(self.max_message.get() > 0, "largest message")?;
-        require(self.flags & !(Self::GLOBAL | Self::ATOMICS) == 0, "flag")?;
+        require(self.flags & !(Self::GLOBAL | Self::ATOMICS | Self::SOCKET) == 0, "flag")?;
         Ok((kind, Mtu::new(self.mtu.get()).ok_or("MTU")?))
     }
 }

@@ -97,8 +97,10 @@ pub struct PortInfo {
 pub struct EnginePort {
     /// Where it listens. Other devices can send only to 4791, but an engine can send to any.
     pub udp_port: u16,
-    /// The leading bits of its IPv4 address that name its subnet.
+    /// The leading bits of its IP address that name its subnet.
     pub prefix: u8,
+    /// Whether it runs on a UDP socket, and not on a NIC.
+    pub is_socket: bool,
 }
 
 /// Whether a port can carry traffic.

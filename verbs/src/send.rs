@@ -50,6 +50,9 @@ bitflags::bitflags! {
         const SIGNALLED = 1 << 1;
         /// Notify a receiver that is armed with [`Wake::Solicited`](crate::Wake::Solicited).
         const SOLICITED = 1 << 2;
+        /// Nobody is waiting for the completion, so [Byway's own engine](crate::roce) need not ask
+        /// for an acknowledgement at once. It is only for that provider: give it to no other.
+        const UNHURRIED = 1 << 16;
     }
 }
 

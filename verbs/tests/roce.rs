@@ -35,14 +35,17 @@ mod in_memory {
     crate::suite::instantiate!(on super::threaded(super::ports(1500)));
 }
 
+fn sockets(name: &str) -> Devices<Roce> {
+    let open = || device(Roce::open(&name.parse().unwrap(), Progress::Thread));
+    (open(), open())
+}
+
 mod on_udp_sockets {
-    use super::*;
+    crate::suite::instantiate!(on super::sockets("udp/lo"));
+}
 
-    fn open() -> Device<Roce> {
-        device(Roce::open(&"udp/lo".parse().unwrap(), Progress::Thread))
-    }
-
-    suite::instantiate!(on(open(), open()));
+mod over_ipv6 {
+    crate::suite::instantiate!(on super::sockets("udp/lo@::1"));
 }
 
 #[test]
@@ -134,8 +137,20 @@ fn users_of_one_engine_sleep_side_by_side_and_outlast_each_others_polling() {
 
 #[test]
 fn tshark_decodes_every_kind_of_frame_and_finds_no_fault() {
+    through_tshark(|n| format!("192.0.2.{n}/24"), "");
+}
+
+#[test]
+fn tshark_decodes_them_over_ipv6_and_behind_a_vlan_tag() {
+    through_tshark(|n| format!("2001:db8::{n}/64/vlan/100"), "100");
+}
+
+fn through_tshark(address: fn(u8) -> String, vlan: &str) {
     let (file, (a, b)) = (tempfile::NamedTempFile::new().unwrap(), ports(1500));
-    let devices = threaded((Capture::create(a, file.path()).unwrap(), b));
+    let open = |port, n| device(Roce::on(port, address(n).parse().unwrap(), Progress::Thread));
+    let wire = a.wire();
+    let devices =
+        (open(Box::new(Capture::create(a, file.path()).unwrap()), 1), open(Box::new(b), 2));
     suite::messages::a_send_fills_the_oldest_receive(&devices);
     suite::messages::an_empty_send_carries_its_immediate(&devices);
     suite::messages::a_send_waits_for_a_late_receive(&devices);
@@ -150,19 +165,26 @@ fn tshark_decodes_every_kind_of_frame_and_finds_no_fault() {
     a.run(Operation::Send { data, immediate });
     a.run(Operation::Write { data, to, immediate });
     a.run(Operation::Read { into: &[a.sge(0, 8)], from: to });
+    // These bring reports.
+    wire.set_faults(Faults { loss: 0.2, ..Faults::default() });
+    (0..30).for_each(|_| _ = a.run(Operation::Write { data, to, immediate: None }));
     drop((a, b, devices));
 
-    // That dissector takes any empty send for a malformed message of its own protocol.
-    let arguments = "-n -o ip.check_checksum:TRUE --disable-protocol rpcordma -T fields \
-        -e infiniband.bth.opcode -e arp.opcode -e _ws.malformed -e _ws.expert.message -r";
+    // RoCE has no UDP checksum. That dissector takes any empty send for a malformed message of its
+    // own protocol.
+    let arguments = "-n -o ip.check_checksum:TRUE -o udp.ignore_ipv6_zero_checksum:TRUE \
+        --disable-protocol rpcordma -T fields \
+        -e vlan.id -e infiniband.bth.opcode -e arp.opcode -e icmpv6.checksum.status \
+        -e _ws.malformed -e _ws.expert.message -r";
     let output =
         Command::new("tshark").args(arguments.split_whitespace()).arg(file.path()).output();
     let text = String::from_utf8(output.unwrap().stdout).unwrap();
     let mut opcodes = BTreeSet::new();
     for line in text.lines() {
         match line.split('\t').collect::<Vec<_>>()[..] {
-            ["", "1" | "2", "", ""] => {}
-            [opcode, "", "", ""] => _ = opcodes.insert(opcode.parse::<u8>().unwrap()),
+            [tag, ..] if tag != vlan => panic!("tshark says {line:?}"),
+            [_, "", "1" | "2", "", "", ""] | [_, "", "", "1", "", ""] => {}
+            [_, opcode, "", "", "", ""] => _ = opcodes.insert(opcode.parse::<u8>().unwrap()),
             _ => panic!("tshark says {line:?}"),
         }
     }

@@ -24,4 +24,4 @@ pub use lookup::Service;
 pub use silence::SILENCE_RANGE;
 
 /// The version of everything that crosses the wire. Endpoints that differ refuse each other.
-pub const PROTOCOL_VERSION: u8 = 8;
+pub const PROTOCOL_VERSION: u8 = 9;

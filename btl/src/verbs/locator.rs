@@ -51,7 +51,8 @@ impl Locator {
     pub(super) fn of<P: Provider>(device: &Device<P>) -> Self {
         let (kind, gid) = (device.port().gid.kind, device.port().gid.gid);
         let prefix = match device.port().engine {
-            Some(engine) => IPV4_MAPPED + u32::from(engine.prefix),
+            Some(engine) if gid.ip().is_ipv4() => IPV4_MAPPED + u32::from(engine.prefix),
+            Some(engine) => engine.prefix.into(),
             None if kind == GidKind::InfiniBand => 64,
             None => subnet_prefix(gid.ip()),
         };

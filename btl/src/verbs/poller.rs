@@ -98,7 +98,9 @@ impl<P: Provider> Poller<P> {
             let unused = Receives::Own(ReceiveCapacity { depth: 1, entries: 1 });
             create(SendCapacity { depth: reads, entries: 1, inline: 0 }, unused)
         });
-        let card = table.offer(contact, SendQueue::new(qp, reader.transpose()?, link));
+        let is_on_engine = table.port().device().port().engine.is_some();
+        let card =
+            table.offer(contact, SendQueue::new(qp, reader.transpose()?, link, is_on_engine));
         self.receives.fill(link, table);
         Ok((link, card))
     }

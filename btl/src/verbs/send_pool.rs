@@ -12,7 +12,7 @@ use super::pool::{Buffer, Pool};
 use super::sizes::Sizes;
 
 /// The buffers that a link can have whatever the others hold.
-const GUARANTEED: u32 = 4;
+pub(super) const GUARANTEED: u32 = 4;
 /// The buffers that one registration adds.
 const GROWTH: usize = 32;
 

@@ -19,6 +19,7 @@ use super::frame;
 use super::pool::Buffer;
 use super::port::fault;
 use super::reader::Reader;
+use super::send_pool::GUARANTEED;
 use super::shared::Shared;
 use crate::list::Direction;
 use crate::{Convertor, Error, Link, Token};
@@ -86,6 +87,8 @@ pub(super) struct SendQueue<P: Provider> {
     link: Link,
     /// Whether the queue pair is in the error state.
     has_stopped: bool,
+    /// Whether it is on Byway's own engine, where an acknowledgement costs as much as a message.
+    is_on_engine: bool,
     /// Oldest first. The last may still grow.
     held: Vec<HeldFrame>,
     /// Slots that are not reserved.
@@ -111,13 +114,19 @@ pub(super) struct SendQueue<P: Provider> {
 }
 
 impl<P: Provider> SendQueue<P> {
-    pub(super) fn new(qp: QueuePair<P>, reader: Option<QueuePair<P>>, link: Link) -> Self {
+    pub(super) fn new(
+        qp: QueuePair<P>,
+        reader: Option<QueuePair<P>>,
+        link: Link,
+        is_on_engine: bool,
+    ) -> Self {
         let slots = qp.capacity().depth;
         Self {
             qp,
             reader: reader.map(Reader::new).map(Box::new),
             link,
             has_stopped: false,
+            is_on_engine,
             held: Vec::with_capacity(CHAIN),
             slots,
             buffers: 0,
@@ -378,7 +387,13 @@ impl<P: Provider> SendQueue<P> {
     pub(super) fn post_frames(&mut self, mut credits: u32, shared: &mut Shared<P>) {
         let (first, count) = (self.posted + 1, self.held.len() as u32);
         let holds_buffers = self.held.iter().any(|frame| !self.fits_inline(frame.len));
-        let last_flags = self.account_for_post(count, holds_buffers, shared);
+        let can_wait = self.is_on_engine && self.buffers < GUARANTEED;
+        let mut last_flags = self.account_for_post(count, holds_buffers && !can_wait, shared);
+        if holds_buffers && last_flags.is_empty() {
+            // It still counts towards the tail, so one that is hurried follows before slots run out.
+            shared.counters.signalled += 1;
+            last_flags = SendFlags::SIGNALLED | SendFlags::UNHURRIED;
+        }
         let mut chain = SendChain::new();
         let built =
             (first..).zip(&self.held).try_for_each(|(number, HeldFrame { buffer, len })| {

@@ -39,6 +39,9 @@ const TRANSFER_TIME: Duration = Duration::from_micros(5);
 /// 2% loss a write of hundreds of packets uses them up. This is 16 packets.
 const SHORTEST_MAX_TRANSFER: usize = 64 << 10;
 
+/// On Byway's own engine, the first and last packets of a transfer each break a train of datagrams.
+const ENGINE_MAX_TRANSFER: usize = 256 << 10;
+
 /// What is assumed of a device that does not give its speed: 100 Gb/s.
 const NOMINAL_BANDWIDTH: u64 = 12_500_000_000;
 /// A link of this many bytes a second outruns a core that copies, or one that registers.
@@ -173,7 +176,10 @@ impl Sizes {
     pub(super) fn attributes<P: Provider>(&self, device: &Device<P>) -> Attributes {
         let eager_limit = self.frame - frame::size(MAX_HEADER, 0);
         let max_message = device.port().max_message as usize;
-        let max_transfer = bytes_in(TRANSFER_TIME, self.bandwidth).next_power_of_two();
+        let max_transfer = match device.port().engine {
+            Some(_) => ENGINE_MAX_TRANSFER,
+            None => bytes_in(TRANSFER_TIME, self.bandwidth).next_power_of_two(),
+        };
         let is_fast = self.bandwidth.is_some_and(|bandwidth| bandwidth >= FAST);
         let threshold = if is_fast { RENDEZVOUS_THRESHOLDS.0 } else { RENDEZVOUS_THRESHOLDS.1 };
         Attributes {

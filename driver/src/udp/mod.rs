@@ -1,243 +1,248 @@
-//! A port on a UDP socket, which needs no privilege.
+//! UDP sockets, for a host that allows nothing better. They need no privilege.
 //!
-//! The kernel owns the real headers. So a frame's own only say where its payload is to go, and a
-//! datagram that arrives gets made-up ones.
+//! The kernel owns the headers, so this is no [`Port`](crate::Port): it moves datagrams and not
+//! frames. A trip through the kernel costs microseconds, so datagrams of one length to one place
+//! make it together, as a *train*, which the kernel or the NIC splits (`UDP_SEGMENT`) and the
+//! receiving kernel joins again (`UDP_GRO`).
 
-mod batch;
-mod headers;
+mod message;
 mod socket;
+mod sources;
+mod train;
 
+use std::collections::VecDeque;
 use std::io::ErrorKind;
-use std::net::{SocketAddrV4, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::{iter, mem, ptr};
+use std::{iter, mem};
 
 use byway_process::Uninherited;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use self::batch::Batch;
-use crate::copying::{Burst, Outbox};
+use self::sources::Sources;
+pub use self::train::Route;
+use self::train::Train;
 use crate::error::During;
 use crate::host::address::addressed;
 use crate::xdp::{interface::Interface, signal::Signal};
-use crate::{
-    Armed, Counters, Error, Frame, Gathered, HEADER_LEN, Mac, Options, Pool, PoolMut, Port, Result,
-};
+use crate::{Armed, ROCE_PORT, Result};
 
-/// Enough for RoCE's largest path MTU and its headers.
-const MAX_MTU: usize = 4200;
-/// The most datagrams in one system call.
-const MAX_BURST: usize = 64;
+/// A program that takes this many datagrams without sleeping is polling, and needs no wake-ups.
+const POLLING_DATAGRAMS: u32 = 16;
 
-/// UDP over IPv4, from and to one address and port of the kernel's.
+/// A datagram that has arrived.
+#[derive(Clone, Copy, Debug)]
+pub struct Datagram<'a> {
+    /// Its source address and port.
+    pub from: SocketAddr,
+    /// IPv6's traffic class, or IPv4's type of service.
+    pub traffic_class: u8,
+    /// Its payload.
+    pub bytes: &'a [u8],
+}
+
+/// UDP from and to one address of the kernel's. No method blocks.
 ///
-/// A frame that is anything else, or that the kernel will not send, is lost with no error.
+/// A datagram that the kernel will not send is lost with no error.
 #[derive(Debug)]
 pub struct Udp {
-    socket: Uninherited<UdpSocket>,
-    signal: Signal,
+    listener: Uninherited<UdpSocket>,
+    local: SocketAddr,
+    network: IpNet,
     interface: Interface,
-    name: String,
-    network: Ipv4Net,
-    udp_port: u16,
-    pool: Pool,
-    /// The buffers that `incoming` points to: always a burst's worth.
-    posted: Vec<Frame>,
-    incoming: Batch,
-    outgoing: Batch,
-    /// Between calls, it has the frames that the socket has had no room for.
-    outbox: Outbox,
-    counters: Counters,
+    sources: Sources,
+    signal: Signal,
+    /// The signal watches the listener until this many more datagrams have come with no sleep.
+    watched_for: u32,
+    arrived: Box<[u8]>,
+    /// The train that is being filled, and those that a socket has had no room for.
+    train: Train,
+    backlog: VecDeque<Train>,
+    can_segment: bool,
+    sends: u64,
 }
 
 impl Udp {
-    /// Binds the interface's first IPv4 address, at port 4791 or, if that is taken, at any other.
-    ///
-    /// Unless the options give an MTU, it is the interface's, or 4,200 if that is less.
+    /// Listens on `address`, or else on the interface's first, at port 4791. If that is taken, or
+    /// the NIC keeps it for its own RoCE, any other serves.
     ///
     /// # Errors
-    /// [`Unusable`](Error::Unusable), with the remedy, if the interface is unknown or has no IPv4
-    /// address, or the MTU is too large.
-    pub fn open(interface: &str, options: &Options) -> Result<Self> {
-        options.check()?;
-        let name = format!("udp/{interface}");
-        let (interface, network) = addressed(&name, interface, None)?;
-        let ipnet::IpNet::V4(network) = network else {
-            return Err(Error::unusable(name, "the interface has no IPv4 address", "give it one"));
-        };
-        let most = interface.mtu()?.min(MAX_MTU);
-        let mtu = options.mtu.unwrap_or(most);
-        if mtu > most {
-            let cause = format!("an MTU of {mtu} is more than it can carry");
-            return Err(Error::unusable(name, cause, format!("ask for at most {most}")));
+    /// [`Unusable`](crate::Error::Unusable), with the remedy, if the interface is unknown or has no
+    /// such address.
+    pub fn open(interface: &str, address: Option<IpAddr>) -> Result<Self> {
+        let port = if crate::host::keeps_roce_port(interface) { 0 } else { ROCE_PORT };
+        let (interface, network) = addressed(&format!("udp/{interface}"), interface, address)?;
+        let mut local = SocketAddr::new(network.addr(), port);
+        if let SocketAddr::V6(local) = &mut local {
+            local.set_scope_id(interface.index);
         }
-        let socket = socket::bind(network.addr()).during("open a UDP socket")?;
-        let udp_port = socket.local_addr().during("read a socket's address")?.port();
-        let signal = Signal::new(iter::once(socket.as_fd())).during("create a port's signal")?;
-
-        let (ring_size, longest) = (usize::from(options.ring_size), HEADER_LEN + mtu);
-        let buffers = 2 * ring_size + options.spare_frames;
-        let mut pool = Pool::new(buffers, longest.next_multiple_of(64), 0, longest)?;
-        let depth = ring_size.min(MAX_BURST);
-        let posted: Vec<_> = iter::from_fn(|| pool.take(longest)).take(depth).collect();
-        let mut incoming = Batch::new(depth);
-        for (index, frame) in posted.iter().enumerate() {
-            incoming.point(index, payload_of(frame, &pool));
-        }
-        tracing::debug!(name, mtu, %network, udp_port, "opened a port");
+        let (listener, can_segment) = socket::listener(local).during("open a UDP socket")?;
+        local.set_port(listener.local_addr().during("read a socket's address")?.port());
+        tracing::debug!(interface.name, %local, can_segment, "opened a UDP socket");
         Ok(Self {
-            socket,
-            signal,
-            interface,
-            name,
+            signal: Signal::new(iter::empty()).during("create a port's signal")?,
+            watched_for: 0,
+            listener,
+            local,
             network,
-            udp_port,
-            pool,
-            posted,
-            incoming,
-            outgoing: Batch::new(depth),
-            outbox: Outbox::new(depth),
-            counters: Counters::default(),
+            interface,
+            sources: Sources::default(),
+            arrived: vec![0; 1 << 16].into(),
+            train: Train::new(local),
+            backlog: VecDeque::new(),
+            can_segment,
+            sends: 0,
         })
     }
 
-    /// The address that it is bound to, with the interface's prefix.
-    pub fn network(&self) -> Ipv4Net {
+    /// Its address, with the interface's prefix.
+    pub fn network(&self) -> IpNet {
         self.network
     }
 
-    /// The port that it is bound to, which is also the source port of all that it sends.
-    pub fn udp_port(&self) -> u16 {
-        self.udp_port
+    /// Where it listens.
+    pub fn local(&self) -> SocketAddr {
+        self.local
     }
 
-    fn room(&self) -> usize {
-        self.posted.len() - self.outbox.frames.len()
+    /// The interface's MTU.
+    pub fn mtu(&self) -> Result<usize> {
+        self.interface.mtu()
     }
 
-    fn send(&mut self, burst: Burst<'_>) -> Result<usize> {
-        let count = self.outbox.admit(burst, self.room(), &mut self.pool, &mut self.counters)?;
-        self.flush();
-        Ok(count)
-    }
-
-    /// Empties the outbox, as far as the socket has room. Only a lost frame costs a second call.
-    fn flush(&mut self) {
-        while !self.outbox.frames.is_empty() {
-            let mut count = 0;
-            for frame in &self.outbox.frames {
-                let Some((envelope, bytes)) = headers::strip(self.pool.bytes(frame)) else { break };
-                self.outgoing.address(count, envelope, bytes);
-                count += 1;
-            }
-            self.counters.transmit_doorbells += 1;
-            // SAFETY: the bytes are those of frames that the outbox still has.
-            let done = match unsafe { self.outgoing.send(&self.socket, count) } {
-                // With none sent, the first frame is not UDP.
-                Ok(sent) => sent.max(1),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                Err(error) => {
-                    tracing::debug!(self.name, %error, "the kernel refused a datagram");
-                    1
-                }
-            };
-            self.outbox.frames.drain(..done).for_each(|frame| self.pool.give(frame));
-        }
-    }
-
-    /// Takes the datagram at `index` as a frame, and posts a free buffer in its place.
-    fn take_arrival(&mut self, index: usize) -> Option<Frame> {
-        let (envelope, len) = self.incoming.arrival(index)?;
-        let fresh = self.pool.take(self.pool.capacity())?;
-        let full = mem::replace(&mut self.posted[index], fresh);
-        // SAFETY: the datagram fitted the part of the buffer that follows the headers.
-        let mut frame = unsafe { full.with_len(headers::LEN + len) };
-        let local = SocketAddrV4::new(self.network.addr(), self.udp_port);
-        headers::make_up(self.pool.bytes_mut(&mut frame), envelope, local);
-        Some(frame)
-    }
-}
-
-/// What follows the headers in a frame. The least MTU leaves room for them.
-fn payload_of(frame: &Frame, pool: &Pool) -> *mut [u8] {
-    let start = pool.start_of(frame).wrapping_add(headers::LEN);
-    ptr::slice_from_raw_parts_mut(start, frame.len() - headers::LEN)
-}
-
-impl Port for Udp {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn mac(&self) -> Mac {
-        headers::OWN_MAC
-    }
-
-    fn mtu(&self) -> usize {
-        self.pool.capacity() - HEADER_LEN
-    }
-
-    fn is_link_up(&mut self) -> Result<bool> {
+    /// Whether the interface is up and has a carrier.
+    pub fn is_link_up(&self) -> Result<bool> {
         self.interface.is_running()
     }
 
-    fn counters(&mut self) -> Counters {
-        Counters { dropped: self.counters.dropped + socket::dropped(&self.socket), ..self.counters }
+    /// The datagrams and trains that the socket has had no room to receive.
+    pub fn dropped(&self) -> u64 {
+        socket::dropped(&self.listener)
     }
 
-    fn pool(&mut self) -> PoolMut<'_> {
-        PoolMut(&mut self.pool)
+    /// The system calls that it has made to send.
+    pub fn sends(&self) -> u64 {
+        self.sends
     }
 
-    fn receive(&mut self, frames: &mut Vec<Frame>, limit: usize) -> Result<usize> {
-        self.flush();
-        let limit = limit.min(self.posted.len()).min(self.pool.available());
-        // SAFETY: each datagram points into a posted frame, which the program cannot reach.
-        let arrived = match unsafe { self.incoming.receive(&self.socket, limit) } {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(0),
+    /// A port for a flow to send from, since switches spread flows over their links by that. Past
+    /// 32 flows they share ports, and with no socket to be had they use the one that it listens on.
+    pub fn lend_source(&mut self) -> u16 {
+        self.sources.lend(self.local).unwrap_or(self.local.port())
+    }
+
+    /// Takes back a port that it has [lent](Self::lend_source).
+    pub fn return_source(&mut self, port: u16) {
+        self.sources.take_back(port);
+    }
+
+    /// Gives `take` the next datagram, or each one of the next train. Says whether there was any.
+    #[inline]
+    pub fn receive(&mut self, mut take: impl FnMut(Datagram<'_>)) -> Result<bool> {
+        let arrival = match message::receive(&self.listener, &mut self.arrived) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
             other => other.during("receive from a UDP socket")?,
         };
-        let before = frames.len();
-        for index in 0..arrived {
-            if let Some(frame) = self.take_arrival(index) {
-                self.counters.received_bytes += frame.len() as u64;
-                frames.push(frame);
-            }
-            self.incoming.point(index, payload_of(&self.posted[index], &self.pool));
+        let message::Arrival { from, traffic_class, len, segment } = arrival;
+        for bytes in self.arrived[..len].chunks(segment.max(1)) {
+            take(Datagram { from, traffic_class, bytes });
         }
-        let count = frames.len() - before;
-        self.counters.received += count as u64;
-        self.counters.dropped += (arrived - count) as u64;
-        Ok(count)
+        if self.watched_for == 1 {
+            self.signal
+                .ignore(iter::once(self.listener.as_fd()))
+                .during("stop a socket's wake-ups")?;
+        }
+        self.watched_for = self.watched_for.saturating_sub(1);
+        Ok(true)
     }
 
-    fn transmit(&mut self, frames: &mut Vec<Frame>) -> Result<usize> {
-        self.send(Burst::whole(frames))
+    /// Whether a socket has had no room. The caller should then push no more for now.
+    pub fn is_blocked(&self) -> bool {
+        !self.backlog.is_empty()
     }
 
-    unsafe fn transmit_gathered(&mut self, frames: &mut Vec<Gathered>) -> Result<usize> {
-        // SAFETY: our caller vouches for the payloads.
-        self.send(unsafe { Burst::gathered(frames) })
+    /// Adds a datagram of `len` bytes, for the caller to fill. It leaves at the next
+    /// [`flush`](Self::flush) at the latest.
+    ///
+    /// # Panics
+    /// If `len` is 0, or more than a datagram can have.
+    #[inline]
+    pub fn push(&mut self, route: Route, len: usize) -> &mut [u8] {
+        if !self.train.takes(route, len) {
+            self.flush();
+        }
+        self.train.push(route, len)
     }
 
-    fn released(&mut self) -> Result<u64> {
-        Ok(self.outbox.released())
+    /// Sends all that has been pushed, as far as the sockets have room.
+    pub fn flush(&mut self) {
+        while let Some(mut train) = self.backlog.pop_front() {
+            if !self.send(&mut train) {
+                self.backlog.push_front(train);
+                break;
+            }
+        }
+        if !self.train.is_empty() {
+            let mut train = mem::replace(&mut self.train, Train::without_room(self.local));
+            if self.is_blocked() || !self.send(&mut train) {
+                self.backlog.push_back(train.take_rest());
+            }
+            self.train = train;
+        }
     }
 
-    fn arm(&mut self) -> Result<Armed> {
+    /// Sends as much of a train as the socket has room for, and says whether that was all.
+    fn send(&mut self, train: &mut Train) -> bool {
+        let Route { from, mut to, traffic_class, may_segment } = train.route();
+        let socket = self.sources.socket(from).unwrap_or(&self.listener);
+        if let SocketAddr::V6(to) = &mut to {
+            to.set_scope_id(self.interface.index);
+        }
+        while !train.is_empty() {
+            let (bytes, segment) = train.next(may_segment && self.can_segment);
+            self.sends += 1;
+            match message::send(socket, to, traffic_class, bytes, segment) {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
+                // Before Linux 6.11, this is the answer on an interface with no checksum offload.
+                Err(error) if segment.is_some() && error.raw_os_error() == Some(libc::EIO) => {
+                    let name = &self.interface.name;
+                    byway_process::warn_once("UDP segmentation", || {
+                        format!(
+                            "the kernel will not segment UDP on {name}, so long messages are slow; \
+                             try `ethtool -K {name} tx on`"
+                        )
+                    });
+                    self.can_segment = false;
+                    continue;
+                }
+                Err(error) => tracing::debug!(%to, %error, "the kernel refused a datagram"),
+            }
+            train.advance(bytes.len());
+        }
+        true
+    }
+
+    /// Prepares to sleep. Until the next `receive`, the [`signal`](Self::signal) becomes readable
+    /// when a datagram arrives, and when it is time to flush again.
+    pub fn arm(&mut self) -> Result<Armed> {
         self.flush();
-        let mut socket = [PollFd::new(&self.socket, PollFlags::IN)];
-        if self.outbox.take_news(self.room())
-            || poll(&mut socket, Some(&Timespec::default())) != Ok(0)
+        if poll(&mut [PollFd::new(&self.listener, PollFlags::IN)], Some(&Timespec::default()))
+            != Ok(0)
         {
             return Ok(Armed::Busy);
         }
-        self.signal.reset_timer(!self.outbox.frames.is_empty()).during("set a port's timer")?;
+        if self.watched_for == 0 {
+            self.signal.watch(iter::once(self.listener.as_fd())).during("watch a socket")?;
+        }
+        self.watched_for = POLLING_DATAGRAMS;
+        self.signal.reset_timer(self.is_blocked()).during("set a port's timer")?;
         Ok(Armed::Quiet)
     }
 
-    fn signal(&self) -> BorrowedFd<'_> {
+    /// The descriptor to sleep on.
+    pub fn signal(&self) -> BorrowedFd<'_> {
         self.signal.as_fd()
     }
 }

@@ -1,31 +1,68 @@
-//! A UDP socket whose datagrams a RoCEv2 peer accepts.
+//! UDP sockets whose datagrams a RoCEv2 peer accepts.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 
 use byway_process::Uninherited;
-use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery};
+use libc::c_int;
+use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
 
-use crate::ROCE_PORT;
 const BUFFER_BYTES: usize = 4 << 20;
 
-/// One at RoCEv2's port, or at any other if that is taken.
-pub fn bind(address: Ipv4Addr) -> io::Result<Uninherited<UdpSocket>> {
-    let socket = match UdpSocket::bind((address, ROCE_PORT)) {
-        Err(error) if error.kind() == ErrorKind::AddrInUse => UdpSocket::bind((address, 0))?,
+/// One at `local`, or at any other port if that is taken. It also says whether the kernel knows of
+/// trains, which it has since Linux 5.0.
+pub fn listener(local: SocketAddr) -> io::Result<(Uninherited<UdpSocket>, bool)> {
+    let socket = match bind(local) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => source(local)?.0,
         other => other?,
     };
-    socket.set_nonblocking(true)?;
-    // The ICRC covers the IP id and DF. On an unconnected socket, this makes them 0 and 1.
-    sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO)?;
-    sockopt::set_ip_recvtos(&socket, true)?;
+    if local.is_ipv4() {
+        sockopt::set_ip_recvtos(&socket, true)?;
+    } else {
+        sockopt::set_ipv6_recvtclass(&socket, true)?;
+        // RoCE leaves the UDP checksum out, which IPv6 otherwise forbids.
+        turn_on(&socket, libc::UDP_NO_CHECK6_RX)?;
+    }
     // Without privilege, the kernel grants as much as its `rmem_max` and `wmem_max` allow.
     sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_BYTES)
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER_BYTES))?;
+    let knows_trains = turn_on(&socket, libc::UDP_GRO).is_ok();
+    Ok((socket, knows_trains))
+}
+
+/// One to send from, at `local`'s address and any port, which it also gives.
+pub fn source(mut local: SocketAddr) -> io::Result<(Uninherited<UdpSocket>, u16)> {
+    local.set_port(0);
+    let socket = bind(local)?;
+    // Nobody reads it, so it is to keep as little as it can of what strays there.
+    sockopt::set_socket_recv_buffer_size(&socket, 1)?;
+    let port = socket.local_addr()?.port();
+    Ok((socket, port))
+}
+
+fn bind(local: SocketAddr) -> io::Result<Uninherited<UdpSocket>> {
+    let socket = Uninherited::new(UdpSocket::bind(local)?);
+    socket.set_nonblocking(true)?;
+    // RoCE is never fragmented. The ICRC also covers IPv4's id, which this makes 0 on a socket that
+    // is not connected.
+    match local {
+        SocketAddr::V4(_) => sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO)?,
+        SocketAddr::V6(_) => sockopt::set_ipv6_mtu_discover(&socket, Ipv6PathMtuDiscovery::DO)?,
+    }
     sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_BYTES)
         .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BUFFER_BYTES))?;
-    Ok(Uninherited::new(socket))
+    Ok(socket)
+}
+
+fn turn_on(socket: &UdpSocket, option: c_int) -> io::Result<()> {
+    let (on, len): (c_int, _) = (1, size_of::<c_int>() as libc::socklen_t);
+    let (socket, value) = (socket.as_raw_fd(), (&raw const on).cast());
+    // SAFETY: the kernel reads `len` bytes.
+    match unsafe { libc::setsockopt(socket, libc::SOL_UDP, option, value, len) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// The datagrams that the kernel has had no room for, or 0 if it will not say.

@@ -17,7 +17,7 @@
 //! |---|---|
 //! | `provider` | The verbs, each of which takes the device's lock |
 //! | `station`, `events` | What is behind that lock, and sleeping |
-//! | `name`, `sharing`, `link` | Opening a port, and moving frames between it and the engine |
+//! | `name`, `sharing`, `link` | Opening a NIC or a socket, and moving packets between it and the engine |
 //! | `engine` | The protocol, with no I/O |
 //! | `wire` | Packets |
 
@@ -89,7 +89,7 @@ impl Roce {
     pub fn open(name: &LinkName, progress: Progress) -> Result<Self> {
         let open = || Self::start(Link::open(name)?, progress);
         match name {
-            LinkName::Udp(_) => open(),
+            LinkName::Udp(..) => open(),
             _ => sharing::find_or_open(name, progress, open),
         }
     }

@@ -87,7 +87,7 @@ impl Drop for SrqOwner {
 
 impl Drop for Qp {
     fn drop(&mut self) {
-        self.roce.lock().link.engine.destroy_qp(self.number);
+        self.roce.lock().link.destroy_qp(self.number);
     }
 }
 
@@ -132,7 +132,7 @@ unsafe impl Backend for Roce {
     fn counters(context: &Context) -> Vec<(&'static str, u64)> {
         let link = &mut context.roce.lock().link;
         let mut counters = link.engine.shared.counters.named();
-        counters.push(("frames_dropped", link.port.counters().dropped));
+        counters.push(("frames_dropped", link.dropped()));
         counters
     }
 
@@ -242,17 +242,17 @@ unsafe impl Backend for Roce {
     }
 
     fn connect(qp: &mut Qp, port: &PortSettings, route: &Route) -> io::Result<()> {
-        qp.roce.lock().change(|engine, _| engine.connect(qp.number, port, route))
+        qp.roce.lock().change(|link, _| link.connect(qp.number, port, route))
     }
 
     fn abort(qp: &mut Qp) -> io::Result<()> {
-        qp.roce.lock().change(|engine, _| engine.abort(qp.number));
+        qp.roce.lock().change(|link, _| link.engine.abort(qp.number));
         Ok(())
     }
 
     #[inline]
     fn post_send(qp: &mut Qp, requests: &[SendRequest]) -> Result<(), PostError> {
-        qp.roce.lock().change(|engine, now| engine.post_send(now, qp.number, requests))
+        qp.roce.lock().change(|link, now| link.engine.post_send(now, qp.number, requests))
     }
 
     fn post_receive(qp: &mut Qp, requests: &[ReceiveRequest]) -> Result<(), PostError> {

@@ -27,7 +27,7 @@ pub fn find_or_open(
     progress: Progress,
     open: impl FnOnce() -> Result<Roce>,
 ) -> Result<Roce> {
-    let is_interface = matches!(name, LinkName::Xdp(_));
+    let is_interface = matches!(name, LinkName::Xdp(..));
     let namespace = std::fs::read_link("/proc/thread-self/ns/net").ok().filter(|_| is_interface);
     let key = (name.clone(), progress, namespace);
     let mut engines = ENGINES.lock().unwrap_or_else(PoisonError::into_inner);

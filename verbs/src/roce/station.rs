@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use rustix::event::epoll;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use super::engine::{CqId, Engine, Notice, Time};
+use super::engine::{CqId, Notice, Time};
 use super::events::Events;
 use super::link::Link;
 use crate::Event;
@@ -85,11 +85,11 @@ impl Station {
         self.announce();
     }
 
-    /// Changes the engine, and sends what follows from that.
+    /// Changes the link or its engine, and sends what follows from that.
     #[inline]
-    pub fn change<T>(&mut self, change: impl FnOnce(&mut Engine, Time) -> T) -> T {
+    pub fn change<T>(&mut self, change: impl FnOnce(&mut Link, Time) -> T) -> T {
         let now = self.now();
-        let outcome = change(&mut self.link.engine, now);
+        let outcome = change(&mut self.link, now);
         self.attempt(|this| this.link.flush(now).map_err(io::Error::other));
         self.announce();
         if self.is_armed && !self.sleepers.is_empty() {
@@ -127,7 +127,7 @@ impl Station {
     /// A descriptor for whoever [dozes](Self::doze) with this bell to sleep on.
     pub fn pillow(&self, bell: &Signal) -> io::Result<OwnedFd> {
         let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        for source in [bell.as_fd(), self.link.port.signal(), self.timer.as_fd()] {
+        for source in [bell.as_fd(), self.link.signal(), self.timer.as_fd()] {
             epoll::add(&set, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         }
         Ok(set)
@@ -150,7 +150,7 @@ impl Station {
     fn arm(&mut self) -> io::Result<()> {
         self.is_armed = true;
         self.set_timer(self.link.engine.deadline())?;
-        if self.link.port.arm().map_err(io::Error::other)? == Armed::Busy || self.link.is_busy() {
+        if self.link.arm().map_err(io::Error::other)? == Armed::Busy {
             self.sleepers.drain(..).for_each(|sleeper| sleeper.set());
         }
         Ok(())

@@ -1,21 +1,24 @@
-//! The protocol, with no I/O: frames and the time go in, and frames and a deadline come out.
+//! The protocol, with no I/O: packets and the time go in, and packets and a deadline come out.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `requester`, `responder` | The two halves of a `queue_pair` |
 //! | `window`, `timer` | When the requester sends, and when it sends again |
 //! | `send_queue`, `queues` | Requests, receives and completions |
-//! | `path`, `host` | IPv4: addressing, ARP and ping |
+//! | `reorder`, `report` | Between two engines, what is kept and said after a loss |
+//! | `path`, `host` | IP: addressing, neighbours and ping |
 //!
 //! Payloads are copied between registered memory and frames, in the pass that the ICRC needs
 //! anyway. So a NIC never holds the user's memory, and registration pins nothing. Once connected,
-//! a queue pair allocates nothing.
+//! a queue pair allocates nothing until it meets a loss.
 
 mod counters;
 mod host;
 mod path;
 mod queue_pair;
 mod queues;
+mod reorder;
+mod report;
 mod requester;
 mod responder;
 mod send_queue;
@@ -26,23 +29,24 @@ mod window;
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
+use std::ops::Range;
 
 use byway_driver::Mac;
 use foldhash::HashMap;
 
 pub use self::counters::Counters;
 use self::host::News;
-pub use self::host::{Host, Stack};
-pub use self::path::Outlet;
-use self::path::Path;
+pub use self::host::{Host, Place, Stack};
+pub use self::path::{Outlet, Path};
 use self::queue_pair::{Parts, QueuePair};
 use self::queues::{Completions, Receives};
 pub use self::queues::{CqId, Notice, RqId};
+use self::reorder::Spares;
 use self::responder::Inbox;
 pub use self::responder::MAX_FETCHES;
 pub use self::time::Time;
-use super::wire::{Flaw, Packet};
+use super::wire::{Flaw, Flow, Packet};
 use crate::keys::Keys;
 use crate::provider::{ReceiveRequest, Route, SendRequest};
 use crate::{PortSettings, PostError, QpNumber, ReceiveCapacity, SendCapacity};
@@ -51,7 +55,7 @@ pub const MAX_QUEUE_PAIRS: u32 = 1 << 20;
 /// Scatter entries in any request.
 pub const MAX_ENTRIES: u32 = 16;
 /// The packets that a queue pair sends before the next has its turn.
-const TURN: usize = 8;
+const TURN: usize = 32;
 
 /// Names a protection domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +67,7 @@ pub struct Resources {
     pub keys: Keys<DomainId>,
     pub completions: Completions,
     pub receives: Receives,
+    spares: Spares,
     pub counters: Counters,
 }
 
@@ -111,31 +116,49 @@ pub struct Engine {
     pub shared: Resources,
     qps: HashMap<QpNumber, Box<QueuePair>>,
     scheduler: Scheduler,
+    /// What it may number its queue pairs.
+    numbers: Range<u32>,
     random: fastrand::Rng,
 }
 
 impl Engine {
-    pub fn new(host: Host, seed: u64) -> Self {
+    pub fn new(host: Host, numbers: Range<u32>, seed: u64) -> Self {
         let scheduler =
             Scheduler { ready: VecDeque::new(), timed: Vec::new(), deadline: Time::NEVER };
         let (shared, qps) = Default::default();
-        Self { host, shared, qps, scheduler, random: fastrand::Rng::with_seed(seed) }
+        Self { host, shared, qps, scheduler, numbers, random: fastrand::Rng::with_seed(seed) }
+    }
+
+    /// The most queue pairs, which leaves half of their numbers free to draw from.
+    pub fn max_queue_pairs(&self) -> u32 {
+        MAX_QUEUE_PAIRS.min(self.numbers.len() as u32 / 2)
     }
 
     /// Takes a frame, whatever it holds.
     #[inline]
     pub fn receive(&mut self, now: Time, frame: &[u8]) {
-        let counters = &mut self.shared.counters;
-        let packet = match Packet::parse(frame) {
-            Ok(packet) if packet.envelope.destination() == self.host.socket() => packet,
-            Ok(_) => return counters.foreign += 1,
-            Err(Flaw::Malformed) => return counters.malformed += 1,
+        let (counters, udp_port) = (&mut self.shared.counters, self.host.place().udp_port);
+        match Flow::open(frame) {
+            Ok((vlan, flow, datagram))
+                if flow.destination_port() == udp_port && self.host.is_on(vlan) =>
+            {
+                self.receive_datagram(now, &flow, datagram);
+            }
+            Ok(_) => counters.foreign += 1,
+            Err(Flaw::Malformed) => counters.malformed += 1,
             Err(Flaw::OtherProtocol) => match self.host.receive(frame) {
-                News::Nothing => return,
-                News::Foreign => return counters.foreign += 1,
-                News::Neighbour(ip, mac) => return self.learn(ip, mac),
+                News::Nothing => {}
+                News::Foreign => counters.foreign += 1,
+                News::Neighbour(ip, mac) => self.learn(ip, mac),
             },
-        };
+        }
+    }
+
+    /// Takes a datagram that has come to its UDP port, whatever it holds.
+    #[inline]
+    pub fn receive_datagram(&mut self, now: Time, flow: &Flow, datagram: &[u8]) {
+        let counters = &mut self.shared.counters;
+        let Some(packet) = Packet::parse(flow, datagram) else { return counters.malformed += 1 };
         let Some(qp) = self.qps.get_mut(&packet.header.destination) else {
             return counters.foreign += 1;
         };
@@ -151,7 +174,7 @@ impl Engine {
     }
 
     /// Takes the answer to one of the [host's questions](Host::questions).
-    pub fn learn(&mut self, next_hop: Ipv4Addr, mac: Mac) {
+    pub fn learn(&mut self, next_hop: IpAddr, mac: Mac) {
         for qp in self.qps.values_mut() {
             if qp.learn(next_hop, mac) {
                 self.scheduler.make_ready(qp);
@@ -181,15 +204,14 @@ impl Engine {
         self.scheduler.timed = timed;
     }
 
-    /// Whether [`transmit`](Self::transmit) may have something to do.
+    /// Whether it or its [host](Host::transmit) may have something to send.
     pub fn has_output(&self) -> bool {
         !self.scheduler.ready.is_empty() || self.host.has_output()
     }
 
-    /// Gives frames until it has no more, or the outlet is full.
+    /// Gives packets until it has no more, or the outlet is full.
     #[inline]
     pub fn transmit(&mut self, now: Time, outlet: &mut impl Outlet) {
-        self.host.transmit(outlet);
         while let quota @ 1.. = outlet.room().min(TURN)
             && let Some(number) = self.scheduler.ready.pop_front()
         {
@@ -213,11 +235,11 @@ impl Engine {
         [send_cq, cq]: [CqId; 2],
         receives: ReceiveQueue,
     ) -> io::Result<QpNumber> {
-        if self.qps.len() == MAX_QUEUE_PAIRS as usize {
+        if self.qps.len() == self.max_queue_pairs() as usize {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
-        // Numbers 0 and 1 are for management, and the last means multicast.
-        let mut numbers = std::iter::repeat_with(|| QpNumber(self.random.u32(2..0xff_ffff)));
+        let mut numbers =
+            std::iter::repeat_with(|| QpNumber(self.random.u32(self.numbers.clone())));
         let qp = numbers.find(|qp| !self.qps.contains_key(qp)).expect("the numbers never end");
         let (rq, rq_domain) = match receives {
             ReceiveQueue::Own(capacity) => (self.shared.receives.create(capacity), domain),
@@ -232,23 +254,23 @@ impl Engine {
         Ok(qp)
     }
 
-    pub fn destroy_qp(&mut self, number: QpNumber) {
-        if let Some(qp) = self.qps.remove(&number).filter(|qp| !qp.parts.shares_receives) {
-            self.shared.receives.destroy(qp.parts.inbox.rq);
-        }
+    /// Gives the UDP port that it sent from, if it was connected.
+    pub fn destroy_qp(&mut self, number: QpNumber) -> Option<u16> {
         self.scheduler.ready.retain(|&ready| ready != number);
         self.scheduler.timed.retain(|&timed| timed != number);
+        self.qps.remove(&number)?.destroy(&mut self.shared)
     }
 
     pub fn connect(
         &mut self,
         number: QpNumber,
+        source_port: u16,
         port: &PortSettings,
         route: &Route,
     ) -> io::Result<()> {
         let qp = self.qps.get_mut(&number).filter(|qp| qp.is_new());
         let qp = qp.ok_or(io::ErrorKind::InvalidInput)?;
-        let path = Path::new(&self.host, number, port, route);
+        let path = Path::new(&self.host, source_port, port, route);
         qp.connect(path.ok_or(io::ErrorKind::NetworkUnreachable)?, port, route);
         // Its first turn asks for the next hop.
         self.scheduler.make_ready(qp);

@@ -1,6 +1,6 @@
 //! A queue pair: a requester and a responder on one path, which fail together.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use byway_driver::Mac;
@@ -35,6 +35,8 @@ struct Connection {
     path: Path,
     requester: Requester,
     responder: Responder,
+    /// Which half goes first the next time that it sends.
+    replies_first: bool,
     owes_notice: bool,
     notify_after: Time,
 }
@@ -64,9 +66,21 @@ impl QueuePair {
             path,
             requester: Requester::new(SendQueue::new(send, inbox.qp, send_cq), domain, port, route),
             responder: Responder::new(inbox, domain, route),
+            replies_first: true,
             owes_notice: false,
             notify_after: Time::ZERO,
         });
+    }
+
+    /// Frees what it has of the engine's, and gives the UDP port that it sent from.
+    pub fn destroy(self, shared: &mut Resources) -> Option<u16> {
+        if !self.parts.shares_receives {
+            shared.receives.destroy(self.parts.inbox.rq);
+        }
+        let Connection { path, mut requester, mut responder, .. } = self.connection?;
+        requester.drop_kept(shared);
+        responder.drop_kept(shared);
+        Some(path.envelope.flow().source_port())
     }
 
     /// Its path, while it takes packets.
@@ -76,7 +90,7 @@ impl QueuePair {
 
     /// Takes a next hop's address, and says whether it is this one's. It counts after a failure
     /// too, since the NAK that says why may be waiting for it.
-    pub fn learn(&mut self, next_hop: Ipv4Addr, mac: Mac) -> bool {
+    pub fn learn(&mut self, next_hop: IpAddr, mac: Mac) -> bool {
         let connection = self.connection.as_mut().filter(|it| it.path.next_hop == next_hop);
         connection.map(|connection| connection.path.resolve(mac)).is_some()
     }
@@ -99,7 +113,7 @@ impl QueuePair {
             requester.post(now, request).map_err(|refusal| PostError { posted, refusal })
         });
         if self.has_failed {
-            requester.fail(Status::Flushed, &mut shared.completions);
+            requester.fail(Status::Flushed, shared);
         }
         outcome
     }
@@ -116,7 +130,7 @@ impl QueuePair {
         let Some(connection) = &mut self.connection else { return };
         let (Packet { header, payload, .. }, Inbox { qp, cq, .. }) = (packet, self.parts.inbox);
         // An acknowledgement is too small to blame.
-        if packet.envelope.met_congestion()
+        if packet.flow.met_congestion()
             && !matches!(header.verb, Verb::Congestion | Verb::Response(Response::Ack(_)))
         {
             connection.note_mark(now, packet, shared);
@@ -182,21 +196,26 @@ impl QueuePair {
             wire.send(Verb::Congestion, Sequence::default(), Marks::default(), 0, |_| {});
             sent += 1;
         }
-        // The two halves take turns, so that neither a long read nor a long write starves the other.
-        let (mut may_reply, mut may_request) = (true, true);
-        while (may_reply || may_request) && sent < quota {
-            may_reply = may_reply && connection.responder.transmit(shared, wire);
-            sent += usize::from(may_reply);
-            if may_request && sent < quota {
-                match connection.requester.transmit(now, shared, wire) {
-                    Ok(has_sent) => may_request = has_sent,
+        // A half that uses up the quota goes second the next time, so that neither a long read nor a
+        // long write starves the other.
+        for is_reply in [connection.replies_first, !connection.replies_first] {
+            while sent < quota {
+                let outcome = match is_reply {
+                    true => Ok(connection.responder.transmit(shared, wire)),
+                    false => connection.requester.transmit(now, shared, wire),
+                };
+                match outcome {
+                    Ok(true) => sent += 1,
+                    Ok(false) => break,
                     Err(status) => {
                         self.fail(status, shared);
                         // What it has received is still to be acknowledged.
                         return sent + self.transmit(now, quota - sent, host, shared, outlet);
                     }
                 }
-                sent += usize::from(may_request);
+                if sent == quota {
+                    connection.replies_first = !is_reply;
+                }
             }
         }
         sent
@@ -217,7 +236,7 @@ impl QueuePair {
             return;
         }
         if let Some(connection) = &mut self.connection {
-            connection.requester.fail(status, &mut shared.completions);
+            connection.requester.fail(status, shared);
             connection.responder.abandon(Status::Flushed, shared);
         }
         if self.parts.shares_receives {

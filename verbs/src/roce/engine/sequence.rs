@@ -1,6 +1,6 @@
 //! Packet sequence numbers with the wrap taken out.
 
-use std::ops::{Add, AddAssign, Sub};
+use std::ops::{Add, AddAssign, Range, Sub};
 
 use crate::provider::Psn;
 
@@ -24,6 +24,10 @@ impl Sequence {
     pub fn nearest(self, psn: Psn) -> Self {
         let distance = (psn.0.wrapping_sub(self.0 as u32) << 8).cast_signed() >> 8;
         Self(self.0.wrapping_add_signed(distance.into()))
+    }
+
+    pub fn each(packets: Range<Self>) -> impl Iterator<Item = Self> {
+        (packets.start.0..packets.end.0).map(Self)
     }
 
     pub fn previous(self) -> Self {

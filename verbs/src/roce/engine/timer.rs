@@ -12,6 +12,9 @@ use crate::PortSettings;
 const INITIAL: Duration = Duration::from_millis(2);
 /// A peer in software answers late whenever its thread is away.
 const SHORTEST: Duration = Duration::from_micros(500);
+/// While packets are being lost, that is the likelier cause of a silence. A sender with a small
+/// window learns of most losses from the timer, and would starve if it waited any longer.
+const SHORTEST_AMID_LOSS: Duration = Duration::from_micros(20);
 /// Backing off further would spare the network nothing, and leave few tries.
 const LONGEST_BACKOFF: Duration = Duration::from_millis(32);
 
@@ -57,24 +60,27 @@ impl Timer {
         self.sample = None;
     }
 
-    /// The peer has shown that it is there, and has all before `acknowledged`.
-    pub fn hear(&mut self, acknowledged: Sequence, now: Time) {
+    /// The peer has shown that it is there, and has told the fate of all before `delivered`. Gives
+    /// the time of a round trip, if that ends one.
+    pub fn hear(&mut self, delivered: Sequence, now: Time) -> Option<Duration> {
         self.silence = Duration::ZERO;
-        let Some((_, sent)) = self.sample.take_if(|(packet, _)| *packet < acknowledged) else {
-            return;
-        };
+        let (_, sent) = self.sample.take_if(|(packet, _)| *packet < delivered)?;
         let trip = now - sent;
         let (mean, deviation) = self.estimate.map_or((trip, trip / 2), |(mean, deviation)| {
             ((7 * mean + trip) / 8, (3 * deviation + mean.abs_diff(trip)) / 4)
         });
         self.estimate = Some((mean, deviation));
-        self.stop_backing_off();
+        Some(trip)
     }
 
     /// Returns to the estimate. Only a new sample or a real loss shows that it is not too short.
-    pub fn stop_backing_off(&mut self) {
+    pub fn stop_backing_off(&mut self, is_amid_loss: bool) {
         let estimate = self.estimate.map_or(INITIAL, |(mean, deviation)| mean + 4 * deviation);
-        self.interval = estimate.max(SHORTEST).min(self.longest);
+        let shortest = match self.estimate {
+            Some((mean, _)) if is_amid_loss => SHORTEST_AMID_LOSS.max(2 * mean).min(SHORTEST),
+            _ => SHORTEST,
+        };
+        self.interval = estimate.max(shortest).min(self.longest);
     }
 
     /// Backs off after the deadline has passed, and says whether the peer is worth another try.

@@ -1,8 +1,8 @@
 //! Packets that no correct peer sends. None may panic, or touch memory that it has no key for.
 
-use super::rig::{DOMAIN, place};
+use super::rig::{DOMAIN, envelope, place, place_on_ipv6};
 use super::target::*;
-use crate::roce::engine::{DomainId, Notice};
+use crate::roce::engine::{DomainId, Notice, Place};
 use crate::roce::wire::*;
 use crate::*;
 
@@ -10,9 +10,12 @@ const ONLY: Part = Part { is_first: true, is_last: true };
 
 #[test]
 fn a_packet_from_outside_the_connection_is_counted_and_dropped() {
-    let strangers: [fn(&mut Target); 5] = [
-        |target| target.envelope = Envelope::new(place(3), place(1), 0),
-        |target| target.envelope = Envelope::new(place(2), place(3), 0),
+    let strangers: [fn(&mut Target); 8] = [
+        |target| target.envelope = envelope(place(3), place(1)),
+        |target| target.envelope = envelope(place(2), place(3)),
+        |target| target.envelope = envelope(place(2), Place { udp_port: 4792, ..place(1) }),
+        |target| target.envelope = envelope(Place { vlan: Some(5), ..place(2) }, place(1)),
+        |target| target.envelope = envelope(place_on_ipv6(2), place_on_ipv6(1)),
         |target| target.partition = PartitionKey(0x8001),
         |target| target.qp.0 ^= 1,
         |target| target.node.engine.abort(target.qp),

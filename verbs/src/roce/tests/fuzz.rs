@@ -1,14 +1,16 @@
 //! The harness for frames. It takes every choice from its input, so it serves as a target in
 //! `fuzz/` and as a seeded test.
 
+use std::net::IpAddr;
 use std::ops::Range;
 use std::time::Duration;
 
 use arbitrary::{Result, Unstructured};
 use etherparse::PacketBuilder;
 
-use super::rig::{DOMAIN, Node, place};
+use super::rig::{DOMAIN, Node, OWN, Peer, place, place_on_ipv6};
 use super::target::{MEMORY, MTU, NOW, Target};
+use crate::roce::engine::Place;
 use crate::roce::wire::*;
 use crate::*;
 
@@ -42,27 +44,48 @@ fn packet(input: &mut Unstructured, target: &Target, key: RemoteKey) -> Result<V
         6 => (Verb::Response(Response::Ack(aeth)), 0),
         _ => (Verb::Congestion, 0),
     };
-    Ok(target.frame(input.int_in_range(0..=7_u32)?.wrapping_sub(1), verb, payload))
+    let psn = input.int_in_range(0..=7_u32)?.wrapping_sub(1);
+    if syndrome == Syndrome::Nak(Nak::Sequence) && matches!(verb, Verb::Response(Response::Ack(_)))
+    {
+        let lengths: [u8; 4] = input.arbitrary()?;
+        let report = lengths.map(|len| [0, len % 4]);
+        return Ok(target.frame_with(
+            psn,
+            verb,
+            &report.as_flattened()[..input.int_in_range(0..=8)?],
+        ));
+    }
+    Ok(target.frame(psn, verb, payload))
 }
 
-fn ping() -> Vec<u8> {
-    let ([from, to], mut frame) = ([2, 1].map(place), Vec::new());
-    let builder = PacketBuilder::ethernet2(from.mac.0, to.mac.0);
-    let builder = builder.ipv4(from.socket.ip().octets(), to.socket.ip().octets(), 64);
-    builder.icmpv4_echo_request(1, 1).write(&mut frame, b"ping").expect("a vector has room");
+pub fn ping([from, to]: [Place; 2]) -> Vec<u8> {
+    let (start, mut frame) = (PacketBuilder::ethernet2(from.mac.0, to.mac.0), Vec::new());
+    let written = match (from.network.addr(), to.network.addr()) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => start
+            .ipv4(from.octets(), to.octets(), 9)
+            .icmpv4_echo_request(5, 6)
+            .write(&mut frame, b"ping"),
+        (IpAddr::V6(from), IpAddr::V6(to)) => start
+            .ipv6(from.octets(), to.octets(), 9)
+            .icmpv6_echo_request(5, 6)
+            .write(&mut frame, b"ping"),
+        _ => unreachable!("they have one IP version"),
+    };
+    written.expect("a vector has room");
+    from.vlan.inspect(|&vlan| Tag { vlan, priority: 0 }.insert(&mut frame));
     frame
 }
 
-/// Changes a few bytes of the headers, or the length. Mostly it then mends the checksums.
-fn damage(input: &mut Unstructured, frame: &mut Vec<u8>) -> Result<()> {
+/// Changes a few bytes of the headers, or the length. Mostly it then mends the envelope and the ICRC.
+fn damage(input: &mut Unstructured, envelope: &Envelope, frame: &mut Vec<u8>) -> Result<()> {
     for _ in 0..input.int_in_range(1..=3)? {
         match frame.get_mut(input.int_in_range(0..=99)?) {
             Some(byte) => *byte = input.arbitrary()?,
             None => frame.resize(input.int_in_range(0..=2 * frame.len())?, 0xee),
         }
     }
-    if input.int_in_range(0..=7)? > 0 {
-        mend(frame);
+    if input.int_in_range(0..=7)? > 1 {
+        *frame = mend(envelope, frame.get(envelope.len()..).unwrap_or_default());
     }
     Ok(())
 }
@@ -70,7 +93,10 @@ fn damage(input: &mut Unstructured, frame: &mut Vec<u8>) -> Result<()> {
 /// Gives frames to an engine that has work of every kind under way. None may cause a panic, or a
 /// write where the peer has no key. It says whether any got as far as writing.
 pub fn packets(input: &mut Unstructured) -> Result<usize> {
-    let (mut target, mut now) = (Target::new(), NOW);
+    let tagged: fn(u8) -> Place = |n| Place { vlan: Some(5), ..place(n) };
+    let place = *input.choose(&[place, place_on_ipv6, tagged])?;
+    let (mut target, mut now) =
+        (Target::of(*input.choose(&[Peer::Card, Peer::Engine])?, place), NOW);
     // The rig's own key opens everything, and a damaged packet could name it.
     target.node.engine.shared.keys.remove(target.node.keys.0);
     let keys = target.node.register_keys(OPEN, DOMAIN, Access::all());
@@ -90,12 +116,15 @@ pub fn packets(input: &mut Unstructured) -> Result<usize> {
     while !input.is_empty() {
         target.wants_ack = input.arbitrary()?;
         let mut frame = match input.int_in_range(0..=31)? {
-            30 => ping(),
-            31 => Node::new(2, 1).transmit(now, 1).pop().expect("a new host announces itself"),
+            30 => ping([2, 1].map(place)),
+            31 => Node::on(OWN, place(2), 1)
+                .transmit(now, 1)
+                .pop()
+                .expect("a new host announces itself"),
             _ => packet(input, &target, keys.1)?,
         };
         if input.int_in_range(0..=3)? == 3 {
-            damage(input, &mut frame)?;
+            damage(input, &target.envelope, &mut frame)?;
         }
         target.node.engine.receive(now, &frame);
         if input.int_in_range(0..=7)? == 7 {

@@ -1,22 +1,22 @@
-//! ARP, ping and routes.
+//! Neighbours, ping and routes.
 
 use std::io::ErrorKind;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use etherparse::*;
 
-use super::rig::{Node, join, place, route};
-use crate::roce::engine::{Stack, Time};
-use crate::roce::wire::Packet;
+use super::fuzz::ping;
+use super::rig::*;
+use crate::roce::engine::{Place, Stack, Time};
 use crate::{Operation, Payload, QpNumber, SendFlags, Status};
 
-const FAR_AWAY: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 7);
+const FAR_AWAY: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 7));
 const NOW: Time = Time::ZERO;
 
 /// An ARP frame from the `from`th host, with this MAC address, about the `about`th.
 fn arp(operation: ArpOperation, from: u8, mac: [u8; 6], about: u8) -> Vec<u8> {
-    let [from, about] = [from, about].map(|n| place(n).socket.ip().octets());
+    let [from, about] = [from, about].map(|n| [192, 0, 2, n]);
     let arp = ArpEthIpv4Packet {
         operation,
         sender_mac: mac,
@@ -39,8 +39,8 @@ fn arps(frames: Vec<Vec<u8>>) -> Vec<(ArpOperation, u8)> {
 }
 
 /// A node that has announced itself, and has posted an empty send to `peer`.
-fn sender(stack: Stack, peer: Ipv4Addr) -> Node {
-    let mut node = Node::on(stack, 1, 8);
+fn sender(stack: Stack, peer: IpAddr) -> Node {
+    let mut node = Node::on(stack, place(1), 8);
     node.transmit(NOW, 8);
     let qp = node.create_qp();
     node.connect(qp, &route(peer, QpNumber(7), 1024, [0, 0])).unwrap();
@@ -66,28 +66,68 @@ fn it_announces_itself_and_answers_arp_for_its_own_address_only() {
 }
 
 #[test]
-fn it_answers_pings_within_bounds_and_not_damaged_ones() {
-    let (mut node, mut ping) = (Node::new(1, 8), Vec::new());
-    node.transmit(NOW, 8);
-    let [to, from] = [1, 2].map(|n| place(n).socket.ip().octets());
-    let request = PacketBuilder::ethernet2(place(2).mac.0, place(1).mac.0).ipv4(from, to, 9);
-    request.icmpv4_echo_request(5, 6).write(&mut ping, b"are you there").unwrap();
-    (0..1000).for_each(|_| node.engine.receive(NOW, &ping));
-    let replies = node.transmit(NOW, 1000);
-    assert_eq!(replies.len(), 64);
-    let reply = SlicedPacket::from_ethernet(&replies[0]).unwrap();
-    let Some(TransportSlice::Icmpv4(icmp)) = reply.transport else { panic!("{reply:?}") };
-    assert_eq!(icmp.icmp_type(), Icmpv4Type::EchoReply(IcmpEchoHeader { id: 5, seq: 6 }));
-    assert_eq!((icmp.payload(), &replies[0][30..34]), (&b"are you there"[..], &from[..]));
+fn it_answers_pings_within_bounds_and_not_damaged_ones_or_those_of_another_vlan() {
+    for (place, vlan) in
+        [(place as fn(u8) -> Place, None), (place, Some(5)), (place_on_ipv6, Some(5))]
+    {
+        let [from, to] = [2, 1].map(|n| Place { vlan, ..place(n) });
+        let (mut node, mut request) = (Node::on(OWN, to, 8), ping([from, to]));
+        node.transmit(NOW, 8);
+        (0..1000).for_each(|_| node.engine.receive(NOW, &request));
+        let replies = node.transmit(NOW, 1000);
+        assert!(replies.len() == 64 && replies[0].starts_with(&from.mac.0));
+        let reply = SlicedPacket::from_ethernet(&replies[0]).unwrap();
+        assert_eq!(reply.vlan_ids().first().map(|id| id.value()), vlan);
+        let echo = IcmpEchoHeader { id: 5, seq: 6 };
+        let (peer, payload) = match (&reply.net, &reply.transport) {
+            (Some(NetSlice::Ipv4(ip)), Some(TransportSlice::Icmpv4(icmp))) => {
+                assert_eq!(icmp.icmp_type(), Icmpv4Type::EchoReply(echo));
+                (ip.header().destination_addr().into(), icmp.payload())
+            }
+            (Some(NetSlice::Ipv6(ip)), Some(TransportSlice::Icmpv6(icmp))) => {
+                assert_eq!(icmp.icmp_type(), Icmpv6Type::EchoReply(echo));
+                (ip.header().destination_addr().into(), icmp.payload())
+            }
+            _ => panic!("{reply:?}"),
+        };
+        assert_eq!((from.network.addr(), &b"ping"[..]), (peer, payload));
 
-    *ping.last_mut().unwrap() ^= 1;
-    node.engine.receive(NOW, &ping);
-    assert_eq!((node.transmit(NOW, 8).len(), node.engine.shared.counters.foreign), (0, 1));
+        *request.last_mut().unwrap() ^= 1;
+        node.engine.receive(NOW, &request);
+        node.engine.receive(NOW, &ping([Place { vlan: Some(6), ..from }, to]));
+        assert_eq!((node.transmit(NOW, 8).len(), node.engine.shared.counters.foreign), (0, 2));
+    }
+}
+
+#[test]
+fn over_ipv6_it_announces_itself_solicits_its_peer_and_ignores_what_a_router_has_passed_on() {
+    let [mut near, mut far] = [1, 2].map(|n| Node::on(OWN, place_on_ipv6(n), 8));
+    for node in [&mut near, &mut far] {
+        let [announcement] = &node.transmit(NOW, 8)[..] else { panic!("it is not alone") };
+        assert_eq!((&announcement[..6], announcement[54]), (&[0x33, 0x33, 0, 0, 0, 1][..], 136));
+    }
+    let [qp, _] = join([&mut near, &mut far], Peer::Card, 1024, 1, [0, 0]);
+    let write = Operation::Write { data: Payload::Inline(&[b"x"]), to: far.at(0), immediate: None };
+    near.post(NOW, qp, 0, SendFlags::SIGNALLED, write).unwrap();
+    let solicitation = output(&mut near, NOW).remove(0);
+    assert_eq!((&solicitation[..6], solicitation[54]), (&[0x33, 0x33, 0xff, 0, 0, 2][..], 135));
+
+    let mut routed = solicitation.clone();
+    routed[21] = 254;
+    far.engine.receive(NOW, &routed);
+    assert_eq!(far.engine.shared.counters.foreign, 1);
+    // The solicitation tells the one, and its answer the other.
+    far.engine.receive(NOW, &solicitation);
+    for _ in 0..2 {
+        output(&mut far, NOW).iter().for_each(|frame| near.engine.receive(NOW, frame));
+        output(&mut near, NOW).iter().for_each(|frame| far.engine.receive(NOW, frame));
+    }
+    assert!(near.completion().unwrap().succeeded() && far.memory()[0] == b'x');
 }
 
 #[test]
 fn another_subnet_is_reached_through_the_gateway_even_after_that_has_moved() {
-    let mut node = sender(Stack::Own { gateway: Some(*place(254).socket.ip()) }, FAR_AWAY);
+    let mut node = sender(Stack::Own { gateway: Some(ip(254)) }, FAR_AWAY);
     let mut now = NOW;
     for mac in [[2; 6], [4; 6]] {
         now = now + Duration::from_millis(200);
@@ -96,7 +136,7 @@ fn another_subnet_is_reached_through_the_gateway_even_after_that_has_moved() {
         now = now + Duration::from_millis(50);
         let frame = node.transmit(now, 8).pop().unwrap();
         assert!(frame.starts_with(&mac));
-        assert_eq!(*Packet::parse(&frame).unwrap().envelope.destination().ip(), FAR_AWAY);
+        assert_eq!(inspect(&frame, |packet| packet.flow.destination().ip()), Some(FAR_AWAY));
     }
 }
 
@@ -110,9 +150,9 @@ fn with_no_gateway_another_subnet_is_refused_at_once() {
 
 #[test]
 fn a_peer_that_never_answers_arp_exceeds_the_retries_in_two_seconds() {
-    let (mut node, mut now) = (sender(Stack::Own { gateway: None }, *place(2).socket.ip()), NOW);
+    let (mut node, mut now) = (sender(OWN, ip(2)), NOW);
     let failure = loop {
-        assert!(output(&mut node, now).iter().all(|frame| Packet::parse(frame).is_err()));
+        assert!(output(&mut node, now).iter().all(|frame| !is_roce(frame)));
         match node.completion() {
             Some(completion) => break completion,
             None => now = node.engine.deadline(),
@@ -125,13 +165,13 @@ fn a_peer_that_never_answers_arp_exceeds_the_retries_in_two_seconds() {
 #[test]
 fn a_refusal_that_precedes_the_answer_to_arp_still_reaches_the_peer() {
     let (mut near, mut far) = (Node::new(1, 8), Node::new(2, 8));
-    let [qp, _] = join([&mut near, &mut far], 1024, 1, [0, 0]);
-    near.engine.learn(*place(2).socket.ip(), place(2).mac);
+    let [qp, _] = join([&mut near, &mut far], Peer::Card, 1024, 1, [0, 0]);
+    near.engine.learn(ip(2), place(2).mac);
     let write = Operation::Write { data: Payload::Inline(&[b"x"]), to: far.at(8), immediate: None };
     near.post(NOW, qp, 0, SendFlags::SIGNALLED, write).unwrap();
-    let requests = output(&mut near, NOW).into_iter().filter(|frame| Packet::parse(frame).is_ok());
+    let requests = output(&mut near, NOW).into_iter().filter(|frame| is_roce(frame));
     requests.for_each(|frame| far.engine.receive(NOW, &frame));
-    assert!(output(&mut far, NOW).iter().all(|frame| Packet::parse(frame).is_err()));
+    assert!(output(&mut far, NOW).iter().all(|frame| !is_roce(frame)));
 
     far.engine.receive(NOW, &arp(ArpOperation::REPLY, 1, place(1).mac.0, 2));
     output(&mut far, NOW).iter().for_each(|frame| near.engine.receive(NOW, frame));

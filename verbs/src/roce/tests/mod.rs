@@ -9,6 +9,8 @@ mod congestion;
 pub mod fuzz;
 #[cfg(test)]
 mod host;
+#[cfg(test)]
+mod recovery;
 mod rig;
 #[cfg(test)]
 mod schedule;

@@ -1,16 +1,16 @@
 //! An engine with one registered region and one completion queue, driven by hand.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use byway_driver::{Mac, ROCE_PORT};
-use ipnet::Ipv4Net;
+use byway_driver::{Mac, QUEUE_PAIRS, ROCE_PORT};
+use ipnet::IpNet;
 
 use crate::provider::{Psn, Route};
-use crate::roce::engine::{CqId, DomainId, Engine, Host, Outlet, ReceiveQueue, Stack, Time};
+use crate::roce::engine::*;
 use crate::roce::link::LIMITS;
-use crate::roce::wire::Place;
+use crate::roce::wire::{Envelope, Flow, Header, Packet, Tag, encode};
 use crate::*;
 
 pub const DOMAIN: DomainId = DomainId(0);
@@ -18,18 +18,51 @@ pub const CAPACITY: SendCapacity = SendCapacity { depth: 32, entries: 3, inline:
 const RECEIVES: ReceiveCapacity = ReceiveCapacity { depth: 64, entries: 2 };
 
 /// Frames, up to a limit.
-pub struct Frames(pub Vec<Vec<u8>>, pub usize);
+struct Frames(Vec<Vec<u8>>, usize);
 
 impl Outlet for Frames {
     fn room(&self) -> usize {
         self.1 - self.0.len()
     }
 
-    fn frame(&mut self, len: usize) -> &mut [u8] {
+    fn packet(&mut self, path: &Path, len: usize) -> &mut [u8] {
         assert!(self.room() > 0);
-        // Not zeros, since a NIC's buffers are not.
-        self.0.push_mut(vec![0xa5; len])
+        add_frame(&mut self.0, &path.envelope, len)
     }
+}
+
+fn add_frame<'a>(frames: &'a mut Vec<Vec<u8>>, envelope: &Envelope, len: usize) -> &'a mut [u8] {
+    // Not zeros, since a NIC's buffers are not.
+    envelope.wrap(frames.push_mut(vec![0xa5; envelope.len() + len]))
+}
+
+pub fn frame(envelope: &Envelope, header: &Header, payload: &[u8]) -> Vec<u8> {
+    let mut frames = Vec::new();
+
+    encode(
+        envelope.flow(),
+        header,
+        payload.len(),
+        |len| add_frame(&mut frames, envelope, len),
+        |room| room.copy_from_slice(payload),
+    );
+    frames.remove(0)
+}
+
+pub fn envelope(from: Place, to: Place) -> Envelope {
+    let socket = |place: Place| (place.network.addr(), place.udp_port).into();
+    let flow = Flow::new(socket(from), socket(to), 0).expect("they have one IP version");
+    Envelope::new([from.mac, to.mac], from.vlan.map(|vlan| Tag { vlan, priority: 0 }), flow)
+}
+
+/// Looks at a frame's packet, if it has one.
+pub fn inspect<T>(frame: &[u8], look: impl FnOnce(Packet<'_>) -> T) -> Option<T> {
+    let (_, flow, datagram) = Flow::open(frame).ok()?;
+    Packet::parse(&flow, datagram).map(look)
+}
+
+pub fn is_roce(frame: &[u8]) -> bool {
+    inspect(frame, |_| ()).is_some()
 }
 
 pub struct Node {
@@ -43,19 +76,29 @@ pub struct Node {
 
 /// The `n`th host of 192.0.2.0/24.
 pub fn place(n: u8) -> Place {
-    let socket = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, n), ROCE_PORT);
-    Place { mac: Mac([2, 0, 0, 0, 0, n]), socket }
+    let network = IpNet::new_assert(Ipv4Addr::new(192, 0, 2, n).into(), 24);
+    Place { mac: Mac([2, 0, 0, 0, 0, n]), vlan: None, network, udp_port: ROCE_PORT }
 }
+
+/// The `n`th host of 2001:db8::/64.
+pub fn place_on_ipv6(n: u8) -> Place {
+    let ip = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, n.into());
+    Place { network: IpNet::new_assert(ip.into(), 64), ..place(n) }
+}
+
+pub fn ip(n: u8) -> IpAddr {
+    place(n).network.addr()
+}
+
+pub const OWN: Stack = Stack::Own { gateway: None };
 
 impl Node {
     pub fn new(n: u8, memory: usize) -> Self {
-        Self::on(Stack::Own { gateway: None }, n, memory)
+        Self::on(OWN, place(n), memory)
     }
 
-    pub fn on(stack: Stack, n: u8, memory: usize) -> Self {
-        let place = place(n);
-        let network = Ipv4Net::new(*place.socket.ip(), 24).unwrap();
-        let mut engine = Engine::new(Host::new(place.mac, network, ROCE_PORT, stack), n.into());
+    pub fn on(stack: Stack, place: Place, memory: usize) -> Self {
+        let mut engine = Engine::new(Host::new(place, stack), QUEUE_PAIRS, place.mac.0[5].into());
         let memory = NonNull::from(Box::leak(vec![0; memory].into_boxed_slice()));
         // SAFETY: the memory is freed with the engine, and no loan of it outlasts a call to that.
         let keys = unsafe { engine.shared.keys.insert(DOMAIN, memory, Access::all()) }.unwrap();
@@ -101,7 +144,7 @@ impl Node {
     }
 
     pub fn connect(&mut self, qp: QpNumber, route: &Route) -> std::io::Result<()> {
-        let gid = IpAddr::V4(*self.place.socket.ip()).into();
+        let gid = self.place.network.addr().into();
         let port = PortSettings {
             number: 1,
             link: Link::Ethernet,
@@ -120,7 +163,7 @@ impl Node {
             engine: None,
             cache: None,
         };
-        self.engine.connect(qp, &port, route)
+        self.engine.connect(qp, 0xc000, &port, route)
     }
 
     pub fn post(
@@ -148,14 +191,15 @@ impl Node {
         if now >= self.engine.deadline() {
             self.engine.expire(now);
         }
-        let mut frames = Frames(Vec::new(), room);
+        let of_the_host = std::iter::from_fn(|| self.engine.host.transmit()).take(room);
+        let mut frames = Frames(of_the_host.collect(), room);
         self.engine.transmit(now, &mut frames);
         frames.0
     }
 
     /// Whether its NIC takes a frame.
     pub fn hears(&self, frame: &[u8]) -> bool {
-        frame.starts_with(&self.place.mac.0) || frame.starts_with(&[0xff; 6])
+        frame.starts_with(&self.place.mac.0) || frame[0] & 1 == 1
     }
 }
 
@@ -167,12 +211,13 @@ impl Drop for Node {
 }
 
 /// The way to a queue pair, with the first packet of each direction.
-pub fn route(ip: Ipv4Addr, number: QpNumber, mtu: u32, [send, receive]: [u32; 2]) -> Route {
+pub fn route(ip: IpAddr, number: QpNumber, mtu: u32, [send, receive]: [u32; 2]) -> Route {
     Route {
         number,
         lid: Lid(0),
-        gid: Some(IpAddr::V4(ip).into()),
+        gid: Some(ip.into()),
         engine_port: None,
+        is_socket: false,
         send_psn: Psn(send),
         receive_psn: Psn(receive),
         connection: Connection {
@@ -185,19 +230,34 @@ pub fn route(ip: Ipv4Addr, number: QpNumber, mtu: u32, [send, receive]: [u32; 2]
     }
 }
 
+/// What each end of a connection takes the other for, which decides how they recover from a loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peer {
+    Card,
+    Engine,
+}
+
+impl Peer {
+    pub fn engine_port(self) -> Option<u16> {
+        (self == Self::Engine).then_some(ROCE_PORT)
+    }
+}
+
 /// Connects a new queue pair on each node.
 pub fn join(
     [a, b]: [&mut Node; 2],
+    peer: Peer,
     mtu: u32,
     reads: u8,
     [from_a, from_b]: [u32; 2],
 ) -> [QpNumber; 2] {
     let qps = [a.create_qp(), b.create_qp()];
-    let (ip_a, ip_b) = (*a.place.socket.ip(), *b.place.socket.ip());
+    let (ip_a, ip_b) = (a.place.network.addr(), b.place.network.addr());
     let routes =
         [route(ip_b, qps[1], mtu, [from_a, from_b]), route(ip_a, qps[0], mtu, [from_b, from_a])];
     for ((node, qp), mut route) in [a, b].into_iter().zip(qps).zip(routes) {
         (route.connection.initiator_reads, route.connection.responder_reads) = (reads, reads);
+        route.engine_port = peer.engine_port();
         node.connect(qp, &route).unwrap();
     }
     qps

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::rig::{Node, join};
+use super::rig::*;
 use super::schedule::Schedule;
-use crate::roce::engine::Time;
-use crate::roce::wire::{Envelope, Packet};
+use crate::roce::engine::{Place, Time};
+use crate::roce::wire::Envelope;
 use crate::{Mtu, Opcode};
 
 const SCHEDULES: u64 = 10_000;
@@ -37,7 +37,7 @@ impl Network {
     fn send(&mut self, now: Time, to: usize, mut frame: Vec<u8>) {
         let [is_lost, is_doubled, is_late, is_damaged, is_marked] =
             self.chances.map(|chance| self.random.f64() < chance);
-        if is_marked && Packet::parse(&frame).is_ok() {
+        if is_marked && is_roce(&frame) {
             Envelope::mark(&mut frame);
         }
         if is_doubled {
@@ -70,10 +70,12 @@ fn run(seed: u64) -> Vec<(&'static str, u64)> {
     let (mut network, mut memory) = (Network::new(random.fork()), 0);
     let mtu = Mtu::ALL[random.usize(..8) % 5].bytes();
     let mut schedules = [(); 2].map(|()| Schedule::new(&mut random, mtu as usize, &mut memory));
-    let mut nodes = [1, 2].map(|n| Node::new(n, memory));
+    let (place, vlan) = ([place, place_on_ipv6][random.usize(..2)], random.bool().then_some(5));
+    let mut nodes = [1, 2].map(|n| Node::on(OWN, Place { vlan, ..place(n) }, memory));
     // Most connections cross the wrap of the 24-bit numbers.
     let firsts = [(); 2].map(|()| (1 << 24) - random.u32(1..40));
-    let qps = join(nodes.each_mut(), mtu, [1, 2, 16][random.usize(..3)], firsts);
+    let peer = [Peer::Card, Peer::Engine][random.usize(..2)];
+    let qps = join(nodes.each_mut(), peer, mtu, [1, 2, 16][random.usize(..3)], firsts);
 
     // When each node's thread is back from its own work, and when it next posts.
     let (mut now, mut back, mut posts) = (Time::ZERO, [Time::ZERO; 2], [Time::ZERO; 2]);

@@ -1,8 +1,8 @@
 //! An engine to aim packets at.
 
-use super::rig::{Frames, Node, place, route};
-use crate::provider::Psn;
-use crate::roce::engine::{Outlet, Time};
+use super::rig::*;
+use crate::provider::{Psn, Route};
+use crate::roce::engine::{Place, Time};
 use crate::roce::wire::*;
 use crate::*;
 
@@ -22,21 +22,30 @@ pub struct Target {
 
 impl Target {
     pub fn new() -> Self {
-        let (mut node, peer) = (Node::new(1, MEMORY), place(2));
-        let qp = node.create_qp();
-        node.connect(qp, &route(*peer.socket.ip(), QpNumber(7), MTU as u32, [0, 0])).unwrap();
-        node.engine.learn(*peer.socket.ip(), peer.mac);
+        Self::of(Peer::Card, place)
+    }
+
+    pub fn of(kind: Peer, place: fn(u8) -> Place) -> Self {
+        let (mut node, peer) = (Node::on(OWN, place(1), MEMORY), place(2));
+        let (qp, route) =
+            (node.create_qp(), route(peer.network.addr(), QpNumber(7), MTU as u32, [0, 0]));
+        node.connect(qp, &Route { engine_port: kind.engine_port(), ..route }).unwrap();
+        node.engine.learn(peer.network.addr(), peer.mac);
         node.transmit(NOW, 8);
         Self {
             node,
             qp,
-            envelope: Envelope::new(peer, place(1), 0),
+            envelope: envelope(peer, place(1)),
             partition: PartitionKey(0x7fff),
             wants_ack: true,
         }
     }
 
     pub fn frame(&self, psn: u32, verb: Verb, len: usize) -> Vec<u8> {
+        self.frame_with(psn, verb, &vec![0xee; len])
+    }
+
+    pub fn frame_with(&self, psn: u32, verb: Verb, payload: &[u8]) -> Vec<u8> {
         let (partition, destination, psn) = (self.partition, self.qp, Psn(psn & 0xff_ffff));
         let header = Header {
             verb,
@@ -46,17 +55,15 @@ impl Target {
             wants_ack: self.wants_ack,
             is_solicited: false,
         };
-        let mut frames = Frames(Vec::new(), 1);
-        encode(&self.envelope, &header, len, |len| frames.frame(len), |payload| payload.fill(0xee));
-        frames.0.remove(0)
+        frame(&self.envelope, &header, payload)
     }
 
     /// Gives it a frame, and gives back what it says.
     pub fn give(&mut self, frame: &[u8]) -> Vec<(u32, Verb)> {
         self.node.engine.receive(NOW, frame);
         let frames = self.node.transmit(NOW, 64);
-        let packets = frames.iter().filter_map(|frame| Packet::parse(frame).ok());
-        packets.map(|packet| (packet.header.psn.0, packet.header.verb)).collect()
+        let headers = frames.iter().filter_map(|frame| inspect(frame, |packet| packet.header));
+        headers.map(|header| (header.psn.0, header.verb)).collect()
     }
 
     /// Makes a request, and gives the verdict on it.

@@ -3,34 +3,45 @@
 
 use crc32fast::Hasher;
 
-/// Offsets in a frame.
-const START: usize = 14 - 8;
-const ID: usize = 18;
-const HEADERS_END: usize = 54;
-/// The traffic class, the time to live, both checksums, and the transport's congestion marks.
-const VARIANT: [usize; 7] = [15, 22, 24, 25, 40, 41, 46];
+use super::envelope::{Flow, Hosts, IPV4_LEN, UDP, UDP_LEN};
+use super::{ICRC, crc};
 
-/// The ICRC of a frame that ends where its ICRC would start.
-#[inline]
-pub(super) fn of(frame: &[u8]) -> u32 {
-    let (headers, rest) = frame.split_first_chunk::<HEADERS_END>().expect("a packet has headers");
-    let mut headers = *headers;
-    headers[START..START + 8].fill(0xff);
-    VARIANT.into_iter().for_each(|offset| headers[offset] = 0xff);
-    let mut crc = Hasher::new();
-    crc.update(&headers[START..]);
-    crc.update(rest);
-    crc.finalize()
+/// The ICRC of a datagram that ends where its ICRC would start.
+#[inline(always)]
+pub(super) fn of(flow: &Flow, body: &[u8]) -> u32 {
+    let (&transport, rest) = body.split_first_chunk().expect("a packet has a transport header");
+    let word = u64::from_le_bytes;
+    let len = |len: usize| u64::from((len as u16).swap_bytes());
+    let udp_len = UDP_LEN + body.len() + ICRC;
+    let udp = u64::from(u32::from_le_bytes(flow.ports)) | len(udp_len) << 32 | 0xffff << 48;
+    // The fifth byte has the congestion marks.
+    let transport = word(transport) | 0xff << 32;
+    // A CRC's register starts as ones, which cancel the first four bytes of ones.
+    match &flow.hosts {
+        Hosts::V4(hosts) => {
+            let start = word([0xff, 0xff, 0xff, 0xff, 0x45, 0xff, 0, 0]);
+            let middle = word([0, 0, 0, 0, 0xff, UDP, 0xff, 0xff]);
+            let (start, id) = (start | len(IPV4_LEN + udp_len) << 48, u32::from_le_bytes(flow.id));
+            crc::of([start, middle | u64::from(id), word(*hosts), udp, transport], rest)
+        }
+        Hosts::V6(hosts) => {
+            let start = word([0, 0, 0, 0, 0xff, 0xff, 0xff, 0xff]);
+            let middle = word([0x6f, 0xff, 0xff, 0xff, 0, 0, UDP, 0xff]) | len(udp_len) << 32;
+            let [a, b, c, d] = std::array::from_fn(|index| word(hosts.as_chunks().0[index]));
+            crc::of([start, middle, a, b, c, d, udp, transport], rest)
+        }
+    }
 }
 
-/// Whether some other IP id would give the frame the ICRC `claimed`.
+/// Whether some other IPv4 id would give the datagram the ICRC `claimed`.
 ///
 /// A CRC is linear. Changing the id by `e` changes it by `e·x⁸ⁿ`, where `n` counts the bytes from
 /// the id to the end. The polynomial is primitive, so `x` has order 2³² − 1, and appending that
 /// many zero bytes less `n` leaves `e` itself, which must have 16 bits.
-pub(super) fn blames_the_id(frame: &[u8], claimed: u32) -> bool {
-    let zeros = u64::from(u32::MAX) - (frame.len() - ID) as u64;
-    let mut difference = Hasher::new_with_initial(of(frame) ^ claimed);
+pub(super) fn blames_the_id(flow: &Flow, body: &[u8], claimed: u32) -> bool {
+    const BEFORE_THE_ID: usize = 4;
+    let zeros = u64::from(u32::MAX) - (IPV4_LEN - BEFORE_THE_ID + UDP_LEN + body.len()) as u64;
+    let mut difference = Hasher::new_with_initial(of(flow, body) ^ claimed);
     difference.combine(&Hasher::new_with_initial_len(0, zeros));
-    difference.finalize() <= u16::MAX.into()
+    matches!(flow.hosts, Hosts::V4(_)) && difference.finalize() <= u16::MAX.into()
 }

@@ -1,26 +1,33 @@
 //! RoCEv2 packets as they cross the wire, with no knowledge of connections.
 //!
 //! ```text
-//! Ethernet │ IPv4 │ UDP │ base transport header │ extended headers │ payload │ pad │ ICRC
-//! └────── Envelope ─────┴─────────────────── Header ───────────────┘
+//! Ethernet │ IP │ UDP │ base transport header │ extended headers │ payload │ pad │ ICRC
+//! └───── Envelope ────┴─────────────────── Header ───────────────┘
 //! ```
 //!
 //! Section numbers are those of the InfiniBand Architecture Specification, volume 1.
 
+#[allow(unsafe_code)]
+mod crc;
 mod envelope;
 mod icrc;
 mod verb;
 
+use std::net::IpAddr;
+
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-pub use self::envelope::{Envelope, Place};
+pub use self::envelope::{Envelope, Flow, Hosts, TAG_LEN, Tag};
 pub use self::verb::{Aeth, Extent, Nak, Part, Request, Response, Syndrome, Update, Verb};
 use crate::provider::Psn;
 use crate::{PartitionKey, QpNumber};
 
 /// The most that a packet's IP length exceeds its path MTU: a write with an immediate value.
-pub const OVERHEAD: usize = 20 + 8 + size_of::<Bth>() + 20 + ICRC;
+pub fn overhead(ip: IpAddr) -> usize {
+    let ip = if ip.is_ipv4() { envelope::IPV4_LEN } else { envelope::IPV6_LEN };
+    ip + envelope::UDP_LEN + size_of::<Bth>() + 20 + ICRC
+}
 
 const ICRC: usize = 4;
 const LOW_24_BITS: u32 = (1 << 24) - 1;
@@ -60,32 +67,27 @@ pub struct Header {
 /// Why a frame is not a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw {
-    /// It is not an unfragmented UDP datagram with a plain IPv4 header.
+    /// It is not an unfragmented UDP datagram with a plain IP header.
     OtherProtocol,
     /// Its lengths, IP checksum or transport version are wrong.
     Malformed,
 }
 
-/// A frame whose lengths agree. Nothing in it is to be believed until its ICRC has been checked.
+/// A datagram whose lengths agree. Nothing in it is to be believed until its ICRC has been checked.
 #[derive(Debug)]
 pub struct Packet<'a> {
-    pub envelope: &'a Envelope,
+    pub flow: &'a Flow,
     pub header: Header,
     pub payload: &'a [u8],
-    /// The frame up to its ICRC.
-    covered: &'a [u8],
+    /// The datagram up to its ICRC.
+    body: &'a [u8],
     icrc: u32,
 }
 
 impl<'a> Packet<'a> {
-    #[inline]
-    pub fn parse(frame: &'a [u8]) -> Result<Self, Flaw> {
-        let (envelope, datagram) = Envelope::open(frame)?;
-        Self::within(frame, envelope, datagram).ok_or(Flaw::Malformed)
-    }
-
-    #[inline]
-    fn within(frame: &'a [u8], envelope: &'a Envelope, datagram: &'a [u8]) -> Option<Self> {
+    /// `None` if it is malformed.
+    #[inline(always)]
+    pub fn parse(flow: &'a Flow, datagram: &'a [u8]) -> Option<Self> {
         let (body, icrc) = datagram.split_last_chunk::<ICRC>()?;
         let (bth, mut rest) = Bth::ref_from_prefix(body).ok()?;
         if bth.flags & Bth::VERSION != 0 || !body.len().is_multiple_of(4) {
@@ -100,66 +102,65 @@ impl<'a> Packet<'a> {
             is_solicited: bth.flags & Bth::SOLICITED != 0,
         };
         let payload = &rest[..rest.len().checked_sub(usize::from(bth.flags >> 4 & 3))?];
-        let covered = &frame[..size_of::<Envelope>() + body.len()];
-        Some(Self { envelope, header, payload, covered, icrc: u32::from_le_bytes(*icrc) })
+        Some(Self { flow, header, payload, body, icrc: u32::from_le_bytes(*icrc) })
     }
 
     /// Whether its ICRC is right.
-    #[inline]
+    #[inline(always)]
     pub fn is_intact(&self) -> bool {
-        icrc::of(self.covered) == self.icrc
+        icrc::of(self.flow, self.body) == self.icrc
     }
 
-    /// Whether its ICRC would be right with some other IP id. This misses one error in 65,536.
+    /// Whether its ICRC would be right with some other IPv4 id. This misses one error in 65,536.
+    #[inline(always)]
     pub fn is_intact_but_for_its_id(&self) -> bool {
-        icrc::blames_the_id(self.covered, self.icrc)
+        icrc::blames_the_id(self.flow, self.body, self.icrc)
     }
 }
 
-/// Builds a packet in the frame that `allocate` gives for its length. `fill` writes the payload.
-#[inline]
+/// Builds a packet in the room that `allocate` gives for its datagram. `fill` writes the payload.
+#[inline(always)]
 pub fn encode<'a>(
-    envelope: &Envelope,
+    flow: &Flow,
     header: &Header,
     payload_len: usize,
     allocate: impl FnOnce(usize) -> &'a mut [u8],
     fill: impl FnOnce(&mut [u8]),
 ) {
     let extensions = header.verb.extensions();
-    let extensions = extensions.as_slice();
-    let pad = payload_len.wrapping_neg() % 4;
+    let extensions = extensions.as_chunks();
+    let (start, padded_len) =
+        (size_of::<Bth>() + 4 * extensions.len(), payload_len.next_multiple_of(4));
     let flag = |is_set: bool, bit: u32| if is_set { bit } else { 0 };
     let congestion = flag(header.verb == Verb::Congestion, Bth::BACKWARD_CONGESTION);
+    let pad = (padded_len - payload_len) as u8;
     let bth = Bth {
         opcode: header.verb.opcode(),
-        flags: if header.is_solicited { Bth::SOLICITED } else { 0 } | (pad as u8) << 4,
+        flags: if header.is_solicited { Bth::SOLICITED } else { 0 } | pad << 4,
         partition: header.partition.0.into(),
         destination: (congestion | header.destination.0).into(),
         sequence: (flag(header.wants_ack, Bth::ACK_REQUEST) | header.psn.0).into(),
     };
-    let datagram_len = size_of::<Bth>() + extensions.len() + payload_len + pad + ICRC;
-    let frame = allocate(size_of::<Envelope>() + datagram_len);
-    let (covered, icrc) = frame.split_at_mut(frame.len() - ICRC);
-
-    let mut rest = &mut *covered;
-    let mut next = |len| rest.split_off_mut(..len).expect("the frame has every part");
-    next(size_of::<Envelope>()).copy_from_slice(envelope.sealed(datagram_len).as_bytes());
-    next(size_of::<Bth>()).copy_from_slice(bth.as_bytes());
-    next(extensions.len()).copy_from_slice(extensions);
-    fill(next(payload_len));
-    next(pad).fill(0);
-    icrc.copy_from_slice(&icrc::of(covered).to_le_bytes());
+    let datagram = allocate(start + padded_len + ICRC);
+    let (body, icrc) = datagram.split_last_chunk_mut().expect("it has the length asked for");
+    // The pad. If there is none, the rest overwrites this.
+    *body.last_chunk_mut().expect("it has a header") = [0; 4];
+    let (headers, payload) = body.split_at_mut(start);
+    let (base, extended) = headers.split_at_mut(size_of::<Bth>());
+    base.copy_from_slice(bth.as_bytes());
+    extended.as_chunks_mut().0.iter_mut().zip(extensions).for_each(|(to, from)| *to = *from);
+    fill(&mut payload[..payload_len]);
+    *icrc = icrc::of(flow, body).to_le_bytes();
 }
 
-/// Gives a damaged UDP frame the lengths, IP checksum and ICRC that fit it.
+/// Puts a damaged datagram in a frame, with the ICRC that fits it.
 #[cfg(any(test, feature = "testing"))]
-pub fn mend(frame: &mut [u8]) {
-    if Envelope::open(frame).err() != Some(Flaw::OtherProtocol)
-        && let Ok((envelope, datagram)) = Envelope::mut_from_prefix(frame)
-        && datagram.len() >= size_of::<Bth>() + ICRC
+pub fn mend(envelope: &Envelope, datagram: &[u8]) -> Vec<u8> {
+    let mut frame = [&vec![0; envelope.len()], datagram].concat();
+    if let Some((body, icrc)) = envelope.wrap(&mut frame).split_last_chunk_mut()
+        && body.len() >= size_of::<Bth>()
     {
-        *envelope = envelope.sealed(datagram.len());
-        let (covered, icrc) = frame.split_at_mut(frame.len() - ICRC);
-        icrc.copy_from_slice(&icrc::of(covered).to_le_bytes());
+        *icrc = icrc::of(envelope.flow(), body).to_le_bytes();
     }
+    frame
 }

@@ -149,7 +149,7 @@ const CONGESTION: u8 = 0x81;
 
 impl Verb {
     /// Takes the extended headers from the front of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn decode(opcode: u8, bytes: &mut &[u8]) -> Option<Self> {
         let mut from = Reader(bytes);
         let request = match opcode {
@@ -191,7 +191,7 @@ impl Verb {
         Some(Self::Request(request))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn opcode(&self) -> u8 {
         let step = |is_first: bool, is_last, immediate: Option<u32>| match is_last {
             false => u8::from(!is_first),
@@ -221,7 +221,7 @@ impl Verb {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn extensions(&self) -> Extensions {
         let none = Extensions::default();
         match *self {
@@ -282,18 +282,18 @@ impl Reader<'_, '_> {
 /// Encoded extended headers. An atomic's are the longest.
 #[derive(Default)]
 pub(super) struct Extensions {
-    bytes: [u8; 28],
+    words: [[u8; 4]; 7],
     len: usize,
 }
 
 impl Extensions {
-    pub(super) fn as_slice(&self) -> &[u8] {
-        &self.bytes[..self.len]
+    pub(super) fn as_chunks(&self) -> &[[u8; 4]] {
+        &self.words[..self.len]
     }
 
     fn u32(mut self, word: u32) -> Self {
-        self.bytes[self.len..][..4].copy_from_slice(&word.to_be_bytes());
-        Self { len: self.len + 4, ..self }
+        self.words[self.len] = word.to_be_bytes();
+        Self { len: self.len + 1, ..self }
     }
 
     fn u64(self, word: u64) -> Self {

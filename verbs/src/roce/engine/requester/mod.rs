@@ -6,15 +6,20 @@
 //!  done  │    in flight    │ to send again│ never sent
 //! ```
 //!
-//! A responder keeps nothing that arrives out of order, so every recovery moves `next` back.
+//! Other devices keep nothing that arrives out of order, so recovery moves `next` back. With another
+//! engine that is the last resort, and `recovery` sends only what was lost.
+//!
 //! An error from any method is the fate of the oldest request, and the end of the queue pair.
 
+mod losses;
+mod recovery;
 mod responses;
 mod transmit;
 
 use std::collections::VecDeque;
 
-use super::queues::Completions;
+use self::losses::Losses;
+use super::reorder::Reorder;
 use super::send_queue::SendQueue;
 use super::sequence::Sequence;
 use super::time::Time;
@@ -22,6 +27,7 @@ use super::timer::Timer;
 use super::window::{Congestion, Window};
 use super::{DomainId, Resources};
 use crate::provider::{Route, SendRequest};
+use crate::roce::wire::Response;
 use crate::{Connection, PortSettings, Refusal, Status};
 
 /// How freely packets may go.
@@ -60,6 +66,16 @@ pub struct Requester {
     /// The last response that came while an earlier one is missing.
     last_stray: Option<Sequence>,
 
+    /// Whether the peer is an engine, with which the four that follow are used.
+    is_selective: bool,
+    /// The responder has carried out and answered every request before this one.
+    answered: Sequence,
+    /// It has said of every request before this one whether it has it.
+    reported: Sequence,
+    losses: Losses,
+    /// The responses that have overtaken a lost one.
+    early: Reorder<Response>,
+
     pace: Pace,
     window: Window,
     /// It runs whenever the queue holds a request.
@@ -79,6 +95,11 @@ impl Requester {
             asked: first,
             fetches: VecDeque::with_capacity(route.connection.initiator_reads.into()),
             last_stray: None,
+            is_selective: route.engine_port.is_some(),
+            answered: first,
+            reported: first,
+            losses: Losses::default(),
+            early: Reorder::new(),
             pace: Pace::Free,
             window: Window::new(),
             timer: Timer::new(port.retry_interval()),
@@ -123,23 +144,47 @@ impl Requester {
         Ok(Expiry::Routine)
     }
 
+    /// Every packet before this one has either arrived or is known to be lost.
+    #[inline]
+    fn delivered(&self) -> Sequence {
+        self.acknowledged.max(self.answered).max(self.reported)
+    }
+
     pub fn back_off(&mut self, sign: Congestion) {
-        self.window.cut(sign, self.acknowledged, self.sent);
+        if self.acknowledged < self.sent {
+            self.window.cut(sign, self.delivered(), self.sent);
+        }
     }
 
     fn note_loss(&mut self) {
         self.back_off(Congestion::Loss);
-        self.timer.stop_backing_off();
+        self.note_losses(self.is_selective.into());
+        self.timer.stop_backing_off(self.is_selective);
+    }
+
+    /// Counts packets that an engine has lost.
+    fn note_losses(&mut self, count: u32) {
+        if count > 0 {
+            self.window.lose(count, self.delivered(), self.sent);
+            self.timer.stop_backing_off(true);
+        }
     }
 
     /// Fails the oldest request with `status`, and flushes the others.
-    pub fn fail(&mut self, status: Status, completions: &mut Completions) {
-        self.queue.fail(status, completions);
+    pub fn fail(&mut self, status: Status, shared: &mut Resources) {
+        self.queue.fail(status, &mut shared.completions);
         self.timer.set(Time::NEVER);
+        self.drop_kept(shared);
+    }
+
+    pub fn drop_kept(&mut self, shared: &mut Resources) {
+        self.early.clear(&mut shared.spares);
+        self.losses = Losses::default();
     }
 
     fn go_back(&mut self) {
-        (self.next, self.asked) = (self.acknowledged, self.acknowledged);
+        [self.next, self.asked, self.answered, self.reported] = [self.acknowledged; 4];
+        self.losses = Losses::default();
         self.timer.stop_timing();
     }
 }

@@ -10,7 +10,7 @@ use crate::provider::{Action, Psn};
 use crate::roce::engine::send_queue::Data;
 use crate::roce::engine::sequence::Sequence;
 use crate::roce::engine::{Resources, Time};
-use crate::roce::wire::{Aeth, Nak, Response, Syndrome};
+use crate::roce::wire::{Nak, Response, Syndrome};
 
 impl Requester {
     #[inline]
@@ -22,26 +22,35 @@ impl Requester {
         payload: &[u8],
         shared: &mut Resources,
     ) -> Result<(), Status> {
-        let (before, packet) = (self.acknowledged, self.acknowledged.nearest(psn));
-        if !(before..self.sent).contains(&packet) {
+        let (before, packet) =
+            ((self.acknowledged, self.delivered()), self.acknowledged.nearest(psn));
+        if !(self.acknowledged..self.sent).contains(&packet) {
             shared.counters.stale_responses += 1;
             return Ok(());
         }
-        let is_ack = matches!(response, Response::Ack(Aeth { syndrome: Syndrome::Ack(_), .. }));
+        let fate = if let Response::Ack(aeth) = response { Some(aeth.syndrome) } else { None };
+        let is_ack = matches!(fate, Some(Syndrome::Ack(_)));
+        let is_report =
+            self.is_selective && fate == Some(Syndrome::Nak(Nak::Sequence)) && !payload.is_empty();
         let is_in_order = self.acknowledge(packet + u32::from(is_ack), shared);
-        match response {
-            Response::Read(..) if is_in_order => self.take_data(true, payload, shared)?,
-            Response::Atomic(_, old) if is_in_order => {
-                self.take_data(false, &old.to_ne_bytes(), shared)?;
-            }
-            _ => {}
+        let is_taken = match fate {
+            None if is_in_order => self.take_data(response, payload, shared).map(|()| true)?,
+            None => self.is_selective && self.keep(packet, response, payload, shared),
+            Some(_) => is_in_order || self.is_selective && (is_ack || is_report),
+        };
+        if is_taken && (!is_in_order || !self.losses.is_empty() || !self.early.is_empty()) {
+            self.catch_up(packet + u32::from(is_ack || fate.is_none()), shared)?;
         }
-        if self.acknowledged > before {
-            self.note_progress(now, self.acknowledged - before, response);
+        // A responder that is not ready has dropped what it had kept.
+        if is_report && matches!(self.pace, Pace::Free | Pace::Probing) {
+            self.take_report(packet, payload, shared);
         }
-        match response {
-            _ if !is_in_order => self.miss_response(packet, shared),
-            Response::Ack(aeth) => self.obey(now, aeth.syndrome, shared)?,
+        if (self.acknowledged, self.delivered()) != before {
+            self.note_progress(now, self.delivered() - before.1, response);
+        }
+        match fate {
+            _ if !is_taken => self.miss_response(packet, shared),
+            Some(fate) if !is_report => self.obey(now, fate, shared)?,
             _ => {}
         }
         Ok(())
@@ -49,7 +58,7 @@ impl Requester {
 
     /// Finishes the sends and writes before `end`. Says whether nothing else stood in the way.
     #[inline]
-    fn acknowledge(&mut self, end: Sequence, shared: &mut Resources) -> bool {
+    pub(super) fn acknowledge(&mut self, end: Sequence, shared: &mut Resources) -> bool {
         while self.acknowledged < end {
             let Some(work) = self.queue.oldest().filter(|work| !work.fetches()) else {
                 return false;
@@ -63,12 +72,16 @@ impl Requester {
     }
 
     /// Stores the next packet of the oldest request's response.
-    fn take_data(
+    pub(super) fn take_data(
         &mut self,
-        is_read: bool,
-        data: &[u8],
+        response: Response,
+        payload: &[u8],
         shared: &mut Resources,
     ) -> Result<(), Status> {
+        let (is_read, data) = match response {
+            Response::Atomic(_, old) => (false, &old.to_ne_bytes()[..]),
+            _ => (true, payload),
+        };
         let work = self.queue.oldest().filter(|work| work.fetches()).ok_or(Status::BadResponse)?;
         let Data::Registered(list) = self.queue.data(work) else { return Err(Status::BadResponse) };
         let offset = (self.acknowledged - work.first) * self.agreed.mtu.bytes();
@@ -87,9 +100,10 @@ impl Requester {
     }
 
     fn note_progress(&mut self, now: Time, packets: u32, response: Response) {
+        let delivered = self.delivered();
         match self.pace {
             // The peer has more than the probe, so it was only slow.
-            Pace::Probing if self.acknowledged > self.next || self.acknowledged == self.sent => {
+            Pace::Probing if delivered > self.next || delivered == self.sent => {
                 (self.next, self.asked) = (self.sent, self.sent);
             }
             // Data comes a packet at a time, so it cannot show that. A gap in it would show a loss.
@@ -97,8 +111,11 @@ impl Requester {
             _ => self.window.grow(packets),
         }
         (self.pace, self.last_stray) = (Pace::Free, None);
-        self.next = self.next.max(self.acknowledged);
-        self.timer.hear(self.acknowledged, now);
+        self.next = self.next.max(delivered);
+        if let Some(trip) = self.timer.hear(delivered, now) {
+            self.window.note_trip(trip);
+            self.timer.stop_backing_off(self.window.is_in_debt());
+        }
         match self.queue.oldest() {
             Some(_) => self.timer.start(now),
             None => self.timer.set(Time::NEVER),

@@ -1,23 +1,20 @@
 //! From requests to packets.
 
+use std::ops::Range;
+
 use super::{Pace, Requester};
 use crate::keys::{Sink, excerpt, transfer};
 use crate::provider::Action;
 use crate::roce::engine::path::{Marks, Outlet, Transmitter};
+use crate::roce::engine::reorder::REACH;
 use crate::roce::engine::send_queue::{Data, Work};
+use crate::roce::engine::sequence::Sequence;
 use crate::roce::engine::{Resources, Time};
 use crate::roce::wire::{Extent, Part, Request, Update, Verb};
 use crate::{SendFlags, Status};
 
 /// The most packets that go by without asking for an ACK.
-const MAX_UNASKED: u32 = 16;
-
-/// A packet that has gone.
-struct Sent {
-    /// The sequence numbers that it took. A read takes those of its response.
-    numbers: u32,
-    will_be_answered: bool,
-}
+const MAX_UNASKED: u32 = 64;
 
 impl Requester {
     /// Sends the next packet, and says whether one could go.
@@ -28,39 +25,69 @@ impl Requester {
         shared: &mut Resources,
         wire: &mut Transmitter<'_, impl Outlet>,
     ) -> Result<bool, Status> {
-        let Some(&work) = self.queue.find(self.next) else { return Ok(false) };
-        let is_fenced = work.flags.contains(SendFlags::FENCE)
-            && self.fetches.front().is_some_and(|&end| end <= work.first);
-        if self.next - self.acknowledged >= self.allowance() || is_fenced {
+        let lost = self.losses.due();
+        let packet = lost.as_ref().map_or(self.next, |lost| lost.start);
+        let Some(work) = self.queue.find(packet) else { return Ok(false) };
+        // A lost packet does not wait for the window if no other is on its way again.
+        let room = self.allowance().saturating_sub(self.in_flight());
+        if room == 0 && (lost.is_none() || self.losses.resent() > 0) {
+            self.window.was_full = true;
             return Ok(false);
         }
-        let outcome = match work.action {
-            _ if work.len > self.agreed.max_message => Err(Status::LocalLength),
-            Action::Send { .. } | Action::Write { .. } => {
-                self.send_data(&work, shared, wire).map(Some)
-            }
-            _ => self.send_fetch(&work, wire),
+        let is_fenced = work.flags.contains(SendFlags::FENCE)
+            && self.fetches.front().is_some_and(|&end| end <= work.first);
+        if lost.is_none() && (is_fenced || packet - self.acknowledged >= REACH) {
+            return Ok(false);
+        }
+        let (is_oldest, mut end) = (work.first <= self.acknowledged, packet + 1);
+        let outcome = if work.len > self.agreed.max_message {
+            Err(Status::LocalLength)
+        } else if work.fetches() {
+            let Some(piece_end) = self.fetch_end(work, packet) else { return Ok(false) };
+            end = lost.as_ref().map_or(piece_end, |lost| lost.end.min(piece_end));
+            self.send_fetch(work, packet..end, wire).map(|()| true)
+        } else {
+            let wants_ack = room <= 1
+                || lost.as_ref().map_or_else(|| self.should_ask(work), |lost| lost.end == end);
+            self.send_data(work, packet, wants_ack, shared, wire).map(|()| wants_ack)
         };
-        let Sent { numbers, will_be_answered } = match outcome {
-            Ok(Some(sent)) => sent,
-            Err(status) if work.first <= self.acknowledged => return Err(status),
+        let will_be_answered = match outcome {
+            Ok(will_be_answered) => will_be_answered,
+            Err(status) if is_oldest => return Err(status),
             // Requests end in order, so a bad one waits until it is the oldest.
-            Ok(None) | Err(_) => return Ok(false),
+            Err(_) => return Ok(false),
         };
-        if self.asked <= self.acknowledged {
+        let is_new = packet >= self.sent;
+        if is_new && work.fetches() {
+            self.fetches.push_back(end);
+        }
+        shared.counters.retransmissions += u64::from(!is_new);
+        if lost.is_some() || self.asked <= self.acknowledged {
             self.timer.start(now);
         }
-        let is_new = self.next >= self.sent;
-        shared.counters.retransmissions += u64::from(!is_new);
-        if will_be_answered && is_new {
-            self.timer.time(self.next, now);
+        if lost.is_some() {
+            self.losses.note_resent(packet..end, self.sent);
+            return Ok(true);
         }
-        self.next += numbers;
-        self.sent = self.sent.max(self.next);
+        if will_be_answered && is_new {
+            self.timer.time(packet, now);
+        }
+        (self.next, self.sent) = (end, self.sent.max(end));
         if will_be_answered {
-            self.asked = self.next;
+            self.asked = end;
         }
         Ok(true)
+    }
+
+    /// The packets that are on their way, in either direction.
+    #[inline]
+    fn in_flight(&self) -> u32 {
+        // A read that the responder has only kept has its whole response still to come.
+        let done = match self.fetches.is_empty() {
+            true => self.delivered(),
+            false => self.acknowledged.max(self.answered),
+        };
+        self.next.max(done) - done + self.losses.resent()
     }
 
     /// How many packets may be in flight.
@@ -75,14 +102,12 @@ impl Requester {
     /// Whether the next packet of a send or write asks for an ACK. One that nobody waits for does
     /// not, which halves the packets in a conversation.
     fn should_ask(&self, work: &Work) -> bool {
-        let (after, allowance) = (self.next + 1, self.allowance());
-        let is_awaited = after == work.end && work.flags.contains(SendFlags::SIGNALLED);
+        let (after, urgency) =
+            (self.next + 1, work.flags & (SendFlags::SIGNALLED | SendFlags::UNHURRIED));
+        let is_awaited = after == work.end && urgency == SendFlags::SIGNALLED;
         let is_repeated_tail = after == self.sent || after == self.asked;
         let unasked = after - self.asked.clamp(self.acknowledged, self.next);
-        is_awaited
-            || is_repeated_tail
-            || unasked >= MAX_UNASKED.min(allowance / 4)
-            || after - self.acknowledged == allowance
+        is_awaited || is_repeated_tail || unasked >= MAX_UNASKED.min(self.allowance() / 4)
     }
 
     /// Sends a packet of a send or write.
@@ -90,11 +115,13 @@ impl Requester {
     fn send_data(
         &self,
         work: &Work,
+        packet: Sequence,
+        wants_ack: bool,
         shared: &Resources,
         wire: &mut Transmitter<'_, impl Outlet>,
-    ) -> Result<Sent, Status> {
-        let (is_first, is_last) = (self.next == work.first, self.next + 1 == work.end);
-        let offset = (self.next - work.first) * self.agreed.mtu.bytes();
+    ) -> Result<(), Status> {
+        let (is_first, is_last) = (packet == work.first, packet + 1 == work.end);
+        let offset = (packet - work.first) * self.agreed.mtu.bytes();
         let len = self.agreed.mtu.bytes().min(work.len - offset);
         let (request, completes_a_receive) = match work.action {
             Action::Write { to, immediate } => {
@@ -109,44 +136,47 @@ impl Requester {
             _ => unreachable!("only sends and writes have data"),
         };
         let marks = Marks {
-            wants_ack: self.should_ask(work),
+            wants_ack,
             is_solicited: completes_a_receive && work.flags.contains(SendFlags::SOLICITED),
         };
         let verb = Verb::Request(request);
         match self.queue.data(work) {
-            Data::Inline(bytes) => wire.send(verb, self.next, marks, len, |payload| {
+            Data::Inline(bytes) => wire.send(verb, packet, marks, len, |payload| {
                 payload.copy_from_slice(&bytes[offset as usize..][..len as usize]);
             }),
             Data::Registered(list) => {
                 let sources = shared.keys.sources(self.domain, excerpt(list, offset, len));
                 let sources = sources.ok_or(Status::LocalProtection)?;
-                wire.send(verb, self.next, marks, len, |payload| {
+                wire.send(verb, packet, marks, len, |payload| {
                     transfer(sources, [Sink::from(payload)]);
                 });
             }
         }
-        Ok(Sent { numbers: 1, will_be_answered: marks.wants_ack })
+        Ok(())
     }
 
-    /// Sends an atomic, or a piece of a read, unless too many are in flight.
+    /// Where the atomic or the piece of a read that has this packet ends, unless it is a new one and
+    /// too many are in flight.
     ///
     /// A responder sends as fast as it can, so a read obeys the window only if it is asked for in
     /// pieces. A repeated request ends where its original did, as the responder requires.
+    fn fetch_end(&self, work: &Work, packet: Sequence) -> Option<Sequence> {
+        let has_room = self.fetches.len() < usize::from(self.agreed.initiator_reads.max(1));
+        let new = has_room.then(|| work.end.min(packet + self.window.size() / 2));
+        self.fetches.iter().copied().find(|&end| end > packet).or(new)
+    }
+
+    /// Sends an atomic, or asks for some packets of a read.
     fn send_fetch(
-        &mut self,
+        &self,
         work: &Work,
+        Range { start, end }: Range<Sequence>,
         wire: &mut Transmitter<'_, impl Outlet>,
-    ) -> Result<Option<Sent>, Status> {
-        let original = self.fetches.iter().find(|&&end| end > self.next);
-        let end = match (original, usize::from(self.agreed.initiator_reads)) {
-            (Some(&end), _) => end,
-            (None, 0) => return Err(Status::LocalOperation),
-            (None, limit) if self.fetches.len() == limit => return Ok(None),
-            (None, _) => {
-                *self.fetches.push_back_mut(work.end.min(self.next + self.window.size() / 2))
-            }
-        };
-        let (done, packets) = (self.next - work.first, end - self.next);
+    ) -> Result<(), Status> {
+        if self.agreed.initiator_reads == 0 {
+            return Err(Status::LocalOperation);
+        }
+        let (done, packets) = (start - work.first, end - start);
         let request = match work.action {
             Action::Read { from } => {
                 let mtu = self.agreed.mtu.bytes();
@@ -160,7 +190,7 @@ impl Requester {
             _ => unreachable!("only reads and atomics fetch"),
         };
         let marks = Marks { wants_ack: true, is_solicited: false };
-        wire.send(Verb::Request(request), self.next, marks, 0, |_| {});
-        Ok(Some(Sent { numbers: packets, will_be_answered: true }))
+        wire.send(Verb::Request(request), start, marks, 0, |_| {});
+        Ok(())
     }
 }

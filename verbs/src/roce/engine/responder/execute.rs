@@ -40,6 +40,9 @@ impl Responder {
                 (is_last, self.write(to, is_last, immediate, payload, shared)?)
             }
             _ if self.message.is_some() || !payload.is_empty() => return Err(Obstacle::Invalid),
+            Request::Read(_) | Request::Atomic(..) if self.replies.is_full() => {
+                return Err(Obstacle::Busy);
+            }
             Request::Read(extent) => return self.read(extent, shared),
             Request::Atomic(at, update) => return self.atomic(at, update, shared),
             Request::SendInvalidate { .. } | Request::Unknown(_) => return Err(Obstacle::Invalid),

@@ -9,11 +9,14 @@ use super::MAX_FETCHES;
 use crate::RemoteAddress;
 use crate::keys::{Sink, Source, transfer};
 use crate::roce::engine::path::{Marks, Outlet, Transmitter};
+use crate::roce::engine::report::Report;
 use crate::roce::engine::sequence::Sequence;
 use crate::roce::wire::{Aeth, Extent, Nak, Part, Response, Syndrome, Verb};
 
-/// Room for all that a peer may have in flight, behind as many replays that it no longer needs.
-const CAPACITY: usize = 2 * MAX_FETCHES as usize;
+/// A replay is dropped if this many replies are waiting, so that there is room for all the new
+/// requests that a peer may have in flight.
+const REPLAY_LIMIT: usize = 2 * MAX_FETCHES as usize;
+const CAPACITY: usize = REPLAY_LIMIT + MAX_FETCHES as usize;
 
 /// A response that has data.
 pub(super) enum Fetch {
@@ -86,14 +89,17 @@ impl Replies {
         (self.owes_ack, self.is_latest_acknowledged, self.nak) = (false, true, None);
     }
 
-    /// Answers a request again. Unless it has merely been waiting for its first answer, the peer
-    /// has gone back to it, and would ignore any later response.
-    pub(super) fn replay(&mut self, first: Sequence, fetch: Fetch) {
-        if self.fetches.iter().any(|reply| (reply.first, reply.next) == (first, first)) {
-            return;
-        }
+    pub(super) fn has_yet_to_start(&self, first: Sequence) -> bool {
+        self.fetches.iter().any(|reply| (reply.first, reply.next) == (first, first))
+    }
+
+    pub(super) fn forget_from(&mut self, first: Sequence) {
         self.fetches.retain(|reply| reply.next < first);
-        if !self.is_full() {
+    }
+
+    /// Answers a request again.
+    pub(super) fn replay(&mut self, first: Sequence, fetch: Fetch) {
+        if self.fetches.len() < REPLAY_LIMIT {
             self.queue(first, fetch, true);
         }
     }
@@ -103,18 +109,36 @@ impl Replies {
         self.fetches.push_back(Reply { first, next: first, fetch, messages, is_replay });
     }
 
-    /// The next ACK or NAK.
-    fn verdict(&mut self) -> Option<(Sequence, Syndrome)> {
-        if !std::mem::take(&mut self.owes_ack) {
-            return self.nak.take();
+    /// Sends the next ACK or NAK, and says whether there was one. If `report` gives a report on the
+    /// packets from some number on, that goes in place of an ACK.
+    #[inline]
+    pub(super) fn transmit_verdict(
+        &mut self,
+        report: impl FnOnce() -> Option<(Sequence, Report)>,
+        wire: &mut Transmitter<'_, impl Outlet>,
+    ) -> bool {
+        if !self.owes_ack && self.nak.is_none() {
+            return false;
         }
-        self.is_latest_acknowledged = true;
-        Some((self.latest, Syndrome::ACK))
+        let (owes_ack, report) = (std::mem::take(&mut self.owes_ack), report());
+        self.is_latest_acknowledged |= owes_ack;
+        let (packet, syndrome, bytes) = match (self.nak.take_if(|_| !owes_ack), &report) {
+            (Some((packet, why)), _) => (packet, why, &[][..]),
+            (None, Some((first, report))) => {
+                (*first, Syndrome::Nak(Nak::Sequence), report.as_bytes())
+            }
+            (None, None) => (self.latest, Syndrome::ACK, &[][..]),
+        };
+        let verb = Verb::Response(Response::Ack(Aeth { syndrome, messages: self.messages }));
+        let fill = |payload: &mut [u8]| payload.copy_from_slice(bytes);
+        wire.send(verb, packet, Marks::default(), bytes.len() as u32, fill);
+        true
     }
 
-    /// Sends the next packet, and says whether there was one. `read` checks a key.
+    /// Sends the next packet of a response that has data, and says whether there was one. `read`
+    /// checks a key.
     #[inline]
-    pub(super) fn transmit<'a>(
+    pub(super) fn transmit_data<'a>(
         &mut self,
         mtu: u32,
         read: impl Fn(RemoteAddress, u32) -> Option<Source<'a>>,
@@ -150,8 +174,6 @@ impl Replies {
                 return send(reply.next, Response::Ack(Aeth { syndrome, ..aeth }), 0, None);
             }
         }
-        self.verdict().is_some_and(|(packet, syndrome)| {
-            send(packet, Response::Ack(Aeth { syndrome, messages: self.messages }), 0, None)
-        })
+        false
     }
 }

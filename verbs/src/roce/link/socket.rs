@@ -1,0 +1,49 @@
+//! Moving datagrams between an engine and UDP sockets, whose headers the kernel writes.
+
+use byway_driver::Result;
+use byway_driver::udp::{Datagram, Route, Udp};
+
+use super::{Arrivals, MAX_FLUSH};
+use crate::roce::engine::{Engine, Outlet, Path, Time};
+use crate::roce::wire::Flow;
+
+/// Takes one datagram or train. Asking for another would delay the answer to a lone message.
+#[inline]
+pub fn receive(udp: &mut Udp, engine: &mut Engine, clock: impl Fn() -> Time) -> Result<Arrivals> {
+    let (local, mut now) = (udp.local(), None);
+    udp.receive(|Datagram { from, traffic_class, bytes }| {
+        if let Some(flow) = Flow::new(from, local, traffic_class) {
+            engine.receive_datagram(*now.get_or_insert_with(&clock), &flow, bytes);
+        }
+    })?;
+    Ok(now.map_or(Arrivals::None, Arrivals::Some))
+}
+
+#[inline]
+pub fn flush(udp: &mut Udp, engine: &mut Engine, now: Time) {
+    if engine.has_output() || udp.is_blocked() {
+        engine.transmit(now, &mut Trains { udp, room: MAX_FLUSH });
+        udp.flush();
+    }
+}
+
+struct Trains<'a> {
+    udp: &'a mut Udp,
+    room: usize,
+}
+
+impl Outlet for Trains<'_> {
+    fn room(&self) -> usize {
+        if self.udp.is_blocked() { 0 } else { self.room }
+    }
+
+    #[inline]
+    fn packet(&mut self, path: &Path, len: usize) -> &mut [u8] {
+        let flow = path.envelope.flow();
+        let (from, to, traffic_class) =
+            (flow.source_port(), flow.destination(), flow.traffic_class);
+        self.room -= 1;
+        // The datagrams of a train have one IPv4 id after another, and not the 0 of their ICRCs.
+        self.udp.push(Route { from, to, traffic_class, may_segment: path.ignores_ids }, len)
+    }
+}
