@@ -50,7 +50,7 @@ mod wire;
 mod worker;
 
 pub use channel::{CREDIT_RANGE, Settings};
-pub use coll::{Buffers, Collective, CollectiveKind, Group, Parts, Rank, job_group};
+pub use coll::{Buffers, Collective, CollectiveKind, Group, Parts, Rank, digest, job_group};
 pub use engine::Core;
 pub use half::{bf16, f16};
 pub use mem::{

@@ -1,4 +1,4 @@
-//! Keeping off descriptors 0 to 2.
+//! Keeping off descriptors 0 to 2, and leaving the program enough of the rest.
 //!
 //! A new descriptor gets the lowest free number. If a program has closed its standard streams and
 //! still prints, its text would go into one of Byway's sockets, or into shared memory.
@@ -8,6 +8,7 @@ use std::{fmt, io};
 
 use rustix::fs::{Mode, OFlags, fcntl_getfl, open};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::process::{Resource, getrlimit};
 
 use crate::lifetime::{install_handlers, registry};
 
@@ -61,6 +62,13 @@ pub fn descriptor<T: From<OwnedFd> + Into<OwnedFd>, E: Into<io::Error>>(
 ) -> io::Result<T> {
     let plugged = Plugged::streams();
     plugged.lift(create().map_err(Into::into)?.into()).map(T::from)
+}
+
+/// Whether a descriptor is in the last quarter of those that the process may have, and so was made when all before
+/// were in use. That quarter is kept for the program and for connections.
+pub fn is_in_reserve(descriptor: BorrowedFd) -> bool {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    descriptor.as_raw_fd() as u64 >= limit - limit / 4
 }
 
 /// Whether a call failed for want of a descriptor.

@@ -6,11 +6,13 @@
 pub mod barrier;
 mod descriptors;
 mod lifetime;
+mod lock;
 pub mod racy;
 mod signals;
 mod warning;
 
-pub use descriptors::{Plugged, descriptor, explained, is_out_of_descriptors};
+pub use descriptors::{Plugged, descriptor, explained, is_in_reserve, is_out_of_descriptors};
 pub use lifetime::{Origin, Resident, Uninherited, enrol, without_fork};
+pub use lock::lock;
 pub use signals::{Stderr, spawn, unblock};
 pub use warning::warn_once;

@@ -116,6 +116,12 @@ unsafe impl Sync for Address {}
 
 from_c! { [] Address, from *const c_void, *mut c_void: |it, _| Ok(Self(it as _)); }
 
+/// Whether an address is null, or one of those that have a meaning of their own.
+#[inline(always)]
+pub fn is_special<T>(address: *const T) -> bool {
+    address.addr() as isize <= 2
+}
+
 impl Address {
     #[inline(always)]
     pub fn get<T>(self) -> *mut T {

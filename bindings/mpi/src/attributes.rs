@@ -7,10 +7,12 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use byway_process::lock;
+
 use crate::abi::*;
 use crate::arguments::{Address, Out};
 use crate::error::{Error, Result, require};
-use crate::handle::{Kept, Object, Ref, lock, publish, table};
+use crate::handle::{Kept, Object, Ref, publish, table};
 
 type Pointer = *mut c_void;
 type AnyCopy = CopyFunction<MPI_Comm>;

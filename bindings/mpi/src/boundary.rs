@@ -3,13 +3,15 @@
 use std::ffi::c_int;
 use std::sync::Mutex;
 
+use byway_process::lock;
+
 use crate::abi::*;
 use crate::codes;
 use crate::comm::Comm;
 use crate::errhandler::{Errhandler, ErrhandlerSlot};
 use crate::error::{Error, Result, Subject};
 use crate::file::{self, File};
-use crate::handle::{Kept, Ref, lock};
+use crate::handle::{Kept, Ref};
 use crate::library::{self, Library};
 use crate::window::Win;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use byway_btl::{Convertor, Source};
 
 use crate::abi::*;
-use crate::arguments::{Address, Count};
+use crate::arguments::{Address, Count, is_special};
 use crate::datatype::{Datatype, Layout};
 use crate::error::{Result, require};
 use crate::gpu;
@@ -41,8 +41,7 @@ impl Buffer {
     #[inline(always)]
     fn dense(address: Address, Count(count): Count, datatype: &Datatype) -> Option<Convertor> {
         let (start, len) = (address.get::<u8>(), datatype.dense_len(count)?);
-        // This rules out null, and the addresses that have a meaning of their own.
-        (start.addr() as isize > 2 || len == 0).then(|| Convertor::contiguous(start, len))
+        (!is_special(start) || len == 0).then(|| Convertor::contiguous(start, len))
     }
 
     pub fn new(address: Address, count: Count, datatype: Ref<Datatype>) -> Result<Self> {
@@ -115,6 +114,12 @@ impl Buffer {
         Ok(Self { convertor, description: Some(Arc::new(bytes)) })
     }
 
+    /// Bytes of the library's own, which must last as long as the result is used.
+    pub fn over(bytes: &mut [u8]) -> Self {
+        let convertor = Convertor::contiguous(bytes.as_mut_ptr(), bytes.len());
+        Self { convertor, description: None }
+    }
+
     /// Its bytes of data.
     pub fn len(&self) -> usize {
         self.convertor.remaining()
@@ -128,8 +133,7 @@ impl Buffer {
 
     /// Copies out as many of its bytes as fit in `to`.
     pub fn read(&self, to: &mut [u8]) -> Result {
-        let convertor = Convertor::contiguous(to.as_mut_ptr(), to.len());
-        Self { convertor, description: None }.fill(self)
+        Self::over(to).fill(self)
     }
 
     /// Fills as many of its bytes as `from` has.

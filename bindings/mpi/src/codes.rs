@@ -8,9 +8,10 @@ use std::ffi::c_int;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, Ordering};
 
+use byway_process::lock;
+
 use crate::abi::*;
 use crate::error::{Error, Result, fail, require};
-use crate::handle::lock;
 
 const CLASSES: c_int = 128;
 const LAST_SERIAL: c_int = MPI_ERR_LASTCODE / CLASSES;

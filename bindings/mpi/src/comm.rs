@@ -5,7 +5,7 @@
 //! members and of a [`Seed`], and nothing is remembered of it once it has been freed.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use byway::{Envelope, Group, Pattern, Peer, Tag};
@@ -19,9 +19,12 @@ use crate::error::{Result, fail, require};
 use crate::handle::{Object, table};
 use crate::keys::Key;
 use crate::label::Label;
-use crate::library::Library;
+use crate::library::{Core, Library};
 use crate::processes::Processes;
 use crate::topology::{Neighbours, Shape, Topology};
+
+/// How many sources of a communicator a rank connects to, only to learn if they die.
+const MAX_WATCHED: usize = 64;
 
 /// Keeps the library's own messages on a communicator from the program's, and from each other.
 #[derive(Clone, Copy)]
@@ -67,6 +70,9 @@ pub struct Comm {
     key: Key,
     /// How many collective calls on it have made communicators.
     births: AtomicU64,
+    is_watching_sources: AtomicBool,
+    /// None of the core's first so many losses is one of `peers`.
+    losses_seen: AtomicU64,
     processes: Processes,
     pub library: Library,
     /// The local group.
@@ -116,6 +122,8 @@ impl Comm {
             prefix: key.get() >> 40 << 40,
             key,
             births: AtomicU64::new(0),
+            is_watching_sources: AtomicBool::new(false),
+            losses_seen: AtomicU64::new(0),
             processes,
             library,
             group,
@@ -242,11 +250,40 @@ impl Comm {
         let whole = self.tag(Traffic::Program, tag as u32);
         let pattern = match self.peer(source) {
             Some(peer) => Pattern::from((peer, whole)),
-            None if source == MPI_ANY_SOURCE => whole.into(),
+            None if source == MPI_ANY_SOURCE => self.watch_sources().map(|()| whole.into())?,
             None => return self.check_nobody(source).map(|()| None),
         };
         let ignored = if tag == MPI_ANY_TAG { u32::MAX } else { 0 };
         Ok(Some(self.context.pattern(pattern.ignoring(ignored.into()))))
+    }
+
+    /// Only a connection reveals a death, so this makes one to each of the ranks that follow this one. Where errors are
+    /// fatal, that cost is spared, since the launcher ends the job.
+    fn watch_sources(&self) -> Result {
+        if self.is_watching_sources.load(Ordering::Relaxed) || self.errhandler.is_fatal() {
+            return Ok(());
+        }
+        self.is_watching_sources.store(true, Ordering::Relaxed);
+        let (rank, size) = (self.rank() as usize, self.peers.len());
+        let others = size - usize::from(self.inter.is_none());
+        let sources = (1..=others.min(MAX_WATCHED)).map(|step| self.peers[(rank + step) % size]);
+        // One that is lost already is found by `lost_source`.
+        Ok(self.library.worker().with(|core| sources.for_each(|it| _ = core.is_connected(it)))?)
+    }
+
+    /// Why a rank that `MPI_ANY_SOURCE` stands for is gone, if one is. The core has then taken in what has arrived from
+    /// the others, which may yet match.
+    pub fn lost_source(&self, core: &mut Core) -> Option<byway::Error> {
+        let losses = core.losses();
+        if self.losses_seen.load(Ordering::Relaxed) == losses {
+            return None;
+        }
+        let loss = self.peers.iter().find_map(|&peer| core.loss_of(peer));
+        match loss {
+            Some(_) => core.progress(),
+            None => self.losses_seen.store(losses, Ordering::Relaxed),
+        }
+        loss
     }
 
     /// Fails unless a number that is no rank is `MPI_PROC_NULL`.

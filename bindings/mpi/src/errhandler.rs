@@ -3,10 +3,12 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 
+use byway_process::lock;
+
 use crate::abi::*;
 use crate::arguments::Out;
 use crate::error::{Result, Subject, require};
-use crate::handle::{Kept, Object, Ref, lock, table};
+use crate::handle::{Kept, Object, Ref, table};
 
 /// With this, MPICH's C++ library has calls return their codes, which it then throws.
 #[cfg(not(standard_abi))]
@@ -98,6 +100,10 @@ impl ErrhandlerSlot {
 
     pub fn was_set(&self) -> bool {
         lock(&self.0).is_some()
+    }
+
+    pub fn is_fatal(&self) -> bool {
+        lock(&self.0).as_deref().is_none_or(|it| matches!(it, Errhandler::Fatal))
     }
 
     pub fn handler(&self) -> Kept<Errhandler> {

@@ -7,7 +7,9 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
+
+use byway_process::lock;
 
 use crate::abi::{Handle, MPI_ERR_OTHER};
 use crate::error::{Error, Result, fail, require};
@@ -17,11 +19,6 @@ const SLOTS: u32 = 1 << 20;
 const GENERATIONS: u32 = 63 * SLOTS;
 /// In either interface, the predefined handles of a kind have different slots, all below this.
 const FIRST_FREE: u32 = 1 << 14;
-
-/// Locks a mutex. A panic ends the process, so none is ever poisoned.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// What a handle names.
 pub trait Object: Sized + Send + Sync + 'static {

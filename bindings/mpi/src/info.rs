@@ -4,8 +4,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Mutex;
 
+use byway_process::lock;
+
 use crate::abi::*;
-use crate::handle::{Object, lock, table};
+use crate::handle::{Object, table};
 use crate::library::Library;
 
 type Text = Box<[u8]>;

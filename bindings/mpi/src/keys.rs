@@ -6,10 +6,10 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use byway::Group;
+use byway_process::lock;
 
 use crate::abi::MPI_ERR_INTERN;
 use crate::error::{Result, require};
-use crate::handle::lock;
 use crate::library::Library;
 
 static IN_USE: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());

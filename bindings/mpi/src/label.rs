@@ -3,10 +3,11 @@
 use std::ffi::{CStr, c_int};
 use std::sync::Mutex;
 
+use byway_process::lock;
+
 use crate::abi::MPI_MAX_OBJECT_NAME;
 use crate::arguments::{Out, TextOut};
 use crate::error::Result;
-use crate::handle::lock;
 
 const CAPACITY: usize = MPI_MAX_OBJECT_NAME as usize;
 

@@ -120,12 +120,6 @@ impl Library {
         Ok(self.worker().with(work)??)
     }
 
-    /// Completes the handshakes that this rank has begun with itself. Programs expect one test to see such a send
-    /// cancelled, or such a matched receive done, yet the offer, the answer and the data may each take a turn.
-    pub fn settle_own_messages(self) -> Result {
-        Ok(self.worker().with(|core| (0..3).for_each(|_| core.progress()))?)
-    }
-
     pub fn endpoint(self) -> &'static Endpoint {
         &self.state().endpoint
     }

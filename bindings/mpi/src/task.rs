@@ -11,9 +11,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 
 use byway_pml::{OpId, Started};
+use byway_process::lock;
 
 use crate::error::Result;
-use crate::handle::lock;
 use crate::library::{Core, Library};
 use crate::status::Outcome;
 
@@ -46,7 +46,12 @@ impl Task {
     ) -> Self {
         let task = Self(Arc::default());
         let outcome = task.0.clone();
-        let mut steps: Steps = Box::pin(async move { _ = outcome.set(steps.await.into()) });
+        let mut steps: Steps = Box::pin(async move {
+            let ended = steps.await.into();
+            if outcome.get_or_init(|| ended).result.is_err() {
+                let _forked = library.worker().with(|core| core.note_failure());
+            }
+        });
         if poll(steps.as_mut()).is_pending() {
             UNFINISHED.fetch_add(1, Ordering::Relaxed);
             lock(&IDLE).push(steps);

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use byway_btl::gpu::GpuRef;
+use byway_process::lock;
 use pyo3::prelude::*;
 
 use crate::error::exception;
 use crate::link::Link;
 use crate::stream::gpu_failure;
-use crate::wakeups::lock;
 
 /// One of this endpoint's windows, and what Python needs to know of it.
 pub struct Local {

@@ -2,19 +2,15 @@
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::Wake;
 use std::thread::Thread;
 
 use byway_btl::Signal;
+use byway_process::lock;
 use pyo3::prelude::*;
 
 use crate::error::translate;
-
-/// Locks a mutex. A panic leaves none of this crate's half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The tokens of an event loop's tasks that have been woken, and a descriptor that says there are some.
 pub struct Woken(Mutex<Vec<u64>>, Signal);

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use byway::{After, Atomics, GpuBuffer, Rights};
+use byway_process::lock;
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -19,7 +20,6 @@ use crate::pages::{Pages, Part};
 use crate::request::{Request, Timeout, nothing};
 use crate::stream::{NO_STREAM, Named, order};
 use crate::view::{Shape, View, unlabel};
-use crate::wakeups::lock;
 
 /// Memory that peers can be given a key to, and that pages move to and from.
 ///

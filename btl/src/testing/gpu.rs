@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
+
+use byway_process::lock;
 
 use crate::gpu::*;
 use crate::{Blocks, Convertor, Error};
@@ -67,10 +69,6 @@ impl MockGpu {
         // SAFETY: it lies in an allocation, and those are leaked.
         unsafe { std::slice::from_raw_parts(on_host(memory.cast()), memory.len()) }.to_vec()
     }
-}
-
-fn lock(state: &Mutex<GpuState>) -> MutexGuard<'_, GpuState> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn range((address, len): (usize, usize)) -> *mut [u8] {

@@ -7,9 +7,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use byway_btl::Error;
-use byway_process::{Origin, Plugged};
+use byway_process::{Origin, Plugged, lock};
 
-use super::library::{Driver, Fault, lock, output, refusal};
+use super::library::{Driver, Fault, output, refusal};
 use super::pinned::Arena;
 use super::sys::*;
 

@@ -8,11 +8,11 @@ use std::{fmt, ptr};
 
 use byway_btl::gpu::*;
 use byway_btl::{Convertor, Error};
-use byway_process::{Origin, Plugged};
+use byway_process::{Origin, Plugged, lock};
 
 use super::context::{Context, FORKED};
 use super::gate::Gate;
-use super::library::{self, Driver, Fault, lock, output, refusal};
+use super::library::{self, Driver, Fault, output, refusal};
 use super::memory::{self, Pointer};
 use super::peers::{self, Imported, Place};
 use super::queue::Queue;

@@ -9,9 +9,10 @@ use std::sync::{LazyLock, Mutex};
 
 use byway_btl::Error;
 use byway_btl::gpu::Stream;
+use byway_process::lock;
 
 use super::context::Context;
-use super::library::{Fault, lock, output, refusal};
+use super::library::{Fault, output, refusal};
 use super::reaper::{self, MOMENT, Shut};
 use super::stream::live;
 use super::sys::*;

@@ -1,8 +1,8 @@
 //! Loading the driver, calling it, and putting its errors into words.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{fmt, ptr};
 
 use byway_btl::Error;
@@ -204,9 +204,4 @@ pub fn is_done(answer: Result<(), Fault>) -> Result<bool, Fault> {
 pub fn output<T: Default>(call: impl FnOnce(&mut T) -> Result<(), Fault>) -> Result<T, Fault> {
     let mut value = T::default();
     call(&mut value).map(|()| value)
-}
-
-/// No panic leaves any of this crate's locked values half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

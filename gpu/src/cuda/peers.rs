@@ -8,9 +8,10 @@ use std::sync::{Arc, Mutex};
 
 use byway_btl::Error;
 use byway_btl::gpu::{Import, IpcHandle};
+use byway_process::lock;
 
 use super::context::Context;
-use super::library::{Fault, lock, output};
+use super::library::{Fault, output};
 use super::memory::range;
 use super::reaper::{self, Chore, Held, MOMENT};
 use super::sys::*;

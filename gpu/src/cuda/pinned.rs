@@ -4,7 +4,9 @@
 use std::ptr;
 use std::sync::Mutex;
 
-use super::library::{Driver, Fault, lock};
+use byway_process::lock;
+
+use super::library::{Driver, Fault};
 use super::reaper::is_gated;
 use super::sys::*;
 

@@ -13,10 +13,10 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use byway_btl::gpu::IpcHandle;
-use byway_process::Origin;
+use byway_process::{Origin, lock};
 
 use super::context::Context;
-use super::library::{Driver, Fault, lock};
+use super::library::{Driver, Fault};
 use super::sys::CUdeviceptr;
 
 /// A call that has taken this long is taken to be waiting for kernels.

@@ -5,9 +5,10 @@ use std::{fmt, ptr};
 
 use byway_btl::Error;
 use byway_btl::gpu::Stream;
+use byway_process::lock;
 
 use super::context::Context;
-use super::library::{is_done, lock, output, refusal};
+use super::library::{is_done, output, refusal};
 use super::sys::*;
 
 /// Streams that have been dropped, with their GPU's index. Safe code may still have their handles.

@@ -181,7 +181,7 @@ impl Base {
         let channels = &mut self.channels;
         let error = channels.get(peer)?.failure.clone()?;
         let (is_guest, mut channel) = (channels.is_guest(peer), channels.peers.take(peer)?);
-        channels.losses += u64::from(matches!(error, Error::PeerLost { .. }));
+        channels.losses += u64::from(error.is_loss());
         channels.ready_peers.retain(|&ready| ready != peer);
         if let Phase::Wiring(wireup) = &mut channel.phase {
             wireup.abandon(rails);

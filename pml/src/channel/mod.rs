@@ -130,7 +130,7 @@ pub struct Channels {
     settings: Settings,
     /// The serial number of the latest channel.
     serials: u32,
-    /// How many connections have broken.
+    /// How many connections have broken, or could not be made.
     losses: u64,
     refuses_calls: bool,
     is_closing: bool,
@@ -191,7 +191,7 @@ impl Channels {
         self.peers.connected().collect()
     }
 
-    /// How many connections have broken.
+    /// How many connections have broken, or could not be made.
     pub fn losses(&self) -> u64 {
         self.losses
     }

@@ -213,6 +213,11 @@ impl Channel {
         self.sequence.are_messages_acknowledged()
     }
 
+    /// Whether it is due a turn, having something to send.
+    pub fn is_scheduled(&self) -> bool {
+        self.is_scheduled
+    }
+
     /// A mark that moves whenever a fragment arrives or a BTL completes something.
     pub fn pulse(&self) -> (u32, usize) {
         (self.sequence.expected(), self.in_flight.len())

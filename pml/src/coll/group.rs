@@ -91,6 +91,7 @@ impl Newcomer {
     }
 }
 
+/// A hash that comes out the same on every host. Its low 17 bits are zeros.
 pub fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
     let hash = blake3::hash(Vec::from_iter(words).as_bytes());
     u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))

@@ -29,7 +29,7 @@ use slab::Slab;
 pub use self::agreement::Agreements;
 use self::call::Call;
 pub use self::collective::{Buffers, Collective, CollectiveKind, Parts};
-pub use self::group::{Group, Rank, job_group};
+pub use self::group::{Group, Rank, digest, job_group};
 use self::hosts::{Hosts, Seat};
 pub use self::membership::Memberships;
 pub use self::repeat::Repeat;

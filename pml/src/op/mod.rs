@@ -61,6 +61,7 @@ pub struct Ops {
     /// How many pending operations have a waker.
     wakers: usize,
     activity: u64,
+    failures: u64,
     callout: Arc<Callout>,
 }
 
@@ -243,6 +244,22 @@ impl Ops {
     #[inline(always)]
     pub fn is_pending(&mut self, id: OpId) -> bool {
         self.slots.find(id).is_some_and(|it| it.is_pending())
+    }
+
+    /// Whether the operation has ended with an error, other than by being cancelled.
+    pub fn has_failed(&mut self, id: OpId) -> bool {
+        self.slots.find(id).is_some_and(|it| it.has_failed())
+    }
+
+    /// A count that grows whenever an operation fails, and seldom otherwise.
+    #[inline(always)]
+    pub fn failures(&self) -> u64 {
+        self.failures
+    }
+
+    #[cold]
+    pub fn note_failure(&mut self) {
+        self.failures += 1;
     }
 
     /// The status of an operation that has succeeded, which frees it.

@@ -88,6 +88,9 @@ impl Ops {
     /// Tells of an operation's outcome.
     #[inline(never)]
     pub(super) fn announce(&mut self, id: OpId) {
+        if !self[id].has_simply_succeeded() {
+            self.note_failure();
+        }
         let operation = &mut self[id];
         if !std::mem::take(&mut operation.is_watched) {
         } else if std::mem::take(&mut operation.is_queued) {

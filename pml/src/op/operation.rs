@@ -476,6 +476,13 @@ impl Operation {
         !self.is_pending && !self.is_irregular && self.status.len <= self.buffer.remaining()
     }
 
+    /// Whether it has an outcome, and that is an error other than its caller's own cancelling.
+    pub(super) fn has_failed(&self) -> bool {
+        let is_cut = self.status.len > self.buffer.remaining();
+        let error = self.is_irregular.then(|| self.error()).flatten();
+        !self.is_pending && error.map_or(is_cut, |it| !matches!(it, Error::Cancelled))
+    }
+
     pub(super) fn take_outcome(&mut self) -> Result<Status> {
         let (status, capacity) = (self.status, self.buffer.remaining());
         if self.extras.is_detached {

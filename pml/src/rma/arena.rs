@@ -46,6 +46,19 @@ impl Arena {
         arena.mutex(0).map(|_| arena)
     }
 
+    /// Closes its file if the process is short of descriptors. It then has no name, and peers that have not mapped it
+    /// copy its bytes instead.
+    pub fn sparing_descriptors(mut self) -> Self {
+        if self.file.take_if(|it| byway_process::is_in_reserve(it.as_fd())).is_some() {
+            byway_process::warn_once("descriptors for windows", || {
+                "peers on this host cannot map further windows, and will copy, since three quarters \
+                 of this process's descriptors are in use; raise `ulimit -n`"
+                    .into()
+            });
+        }
+        self
+    }
+
     /// The bytes, which start on a page and at the start of the file.
     pub fn bytes(&self) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(self.mapping.as_ptr().cast(), self.len)

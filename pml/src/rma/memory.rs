@@ -144,7 +144,7 @@ pub struct Memory {
 impl Memory {
     /// Makes `len` zeroed bytes that local peers can map.
     pub fn allocate(len: usize, placement: Placement, atomics: Atomics) -> Result<Self> {
-        Self::within(Arena::allocate(len, 1, placement)?.into(), 0, atomics)
+        Self::within(Arena::allocate(len, 1, placement)?.sparing_descriptors().into(), 0, atomics)
     }
 
     /// A window over all of an arena, whose atomics take the mutex of this index. Its locks are its own.

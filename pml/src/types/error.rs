@@ -186,6 +186,11 @@ impl Error {
             _ => None,
         }
     }
+
+    /// Whether a connection has broken, or could not be made.
+    pub(crate) fn is_loss(&self) -> bool {
+        matches!(self, Self::PeerLost { .. } | Self::Unreachable { .. })
+    }
 }
 
 impl From<byway_btl::Error> for Error {

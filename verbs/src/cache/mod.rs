@@ -23,10 +23,10 @@ use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{io, mem};
 
-use byway_process::{explained, warn_once};
+use byway_process::{explained, lock, warn_once};
 
 use self::admission::Refusals;
 use self::discards::{Discards, GracePeriod};
@@ -95,10 +95,6 @@ impl State {
     fn table(&mut self, tenant: &Tenant) -> (&mut Table, &mut Vec<Region>) {
         (self.tables.entry(tenant.account).or_default(), &mut self.retired)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Makes a call that pins memory, and evicts registrations for as long as it fails for want of room.

@@ -8,7 +8,7 @@ use crate::buffer::Buffer;
 use crate::datatype::{Datatype, Element};
 use crate::error::{Result, fail, require};
 use crate::handle::Ref;
-use crate::window::{Pending, Remote, Update, Win, over};
+use crate::window::{Pending, Remote, Update, Win};
 
 type Local<'a> = (Address, Count, Ref<'a, Datatype>);
 
@@ -126,7 +126,7 @@ pub fn compare_and_swap(
     let (element, mut expected) = (checked_element(datatype)?, [0; 8]);
     let remote = Remote { rank, displacement, count: Count(1), datatype, win };
     let one = |address| Buffer::new(address, Count(1), datatype);
-    over(&mut expected).fill(&one(compare)?)?;
+    one(compare)?.read(&mut expected)?;
     remote
         .accumulate(Update::swap_if(element, expected)?, one(operand)?, Some(one(result)?))
         .map(drop)

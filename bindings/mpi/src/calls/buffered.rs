@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 
 use byway_pml::{Mode, Started};
+use byway_process::lock;
 
 use super::sends::Outgoing;
 use crate::abi::*;
@@ -12,7 +13,7 @@ use crate::buffered::{Allowance, SHARED};
 use crate::comm::Comm;
 use crate::datatype::Datatype;
 use crate::error::{Result, fail, require};
-use crate::handle::{Ref, lock};
+use crate::handle::Ref;
 use crate::library::Library;
 use crate::request::{self, Active};
 use crate::status::Status;

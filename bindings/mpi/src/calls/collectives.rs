@@ -47,7 +47,8 @@ macro_rules! collectives {
 
 collectives! {
     () |plan, _comm| {
-        barrier_slowly, ibarrier, barrier_init: moves::barrier(plan);
+        // The blocking form has no arguments to check, and so never needs its plan.
+        _barrier_slowly, ibarrier, barrier_init: moves::barrier(plan);
     }
 
     (buffer: Address, count: DeferredCount, datatype: DeferredType, root: c_int) |plan, comm| {

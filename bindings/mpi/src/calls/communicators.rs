@@ -109,6 +109,5 @@ pub fn comm_free(handle: InOut<MPI_Comm>) -> Result {
 pub fn comm_disconnect(handle: InOut<MPI_Comm>) -> Result {
     let comm = Ref::<Comm>::named(handle.get(), &"comm")?.keep();
     comm_free(handle)?;
-    let met = task::block_on(comm.library, collective::barrier(comm.library, comm.whole()));
-    met.map_err(|error| error.keeping(comm))
+    collective::meet(&comm).map_err(|error| error.keeping(comm))
 }

@@ -1,11 +1,13 @@
 //! Reading and writing files.
 
+use byway_process::lock;
+
 use crate::abi::*;
 use crate::arguments::{Address, Count, Out, Unused};
 use crate::datatype::Datatype;
 use crate::error::{Result, fail, require};
 use crate::file::{File, Start};
-use crate::handle::{Ref, lock};
+use crate::handle::Ref;
 use crate::request::Active;
 use crate::status::{Status, StatusOut};
 

@@ -3,12 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use byway_process::lock;
+
 use crate::abi::*;
 use crate::arguments::{Address, Out, null};
 use crate::attributes::Keyval;
 use crate::errhandler::{Errhandler, Function};
 use crate::error::Result;
-use crate::handle::{Ref, lock, publish};
+use crate::handle::{Ref, publish};
 use crate::library::Library;
 use crate::reduction::{Reduction, UserFunction};
 use crate::request;

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
+use byway_process::lock;
+
 use crate::abi::*;
 use crate::arguments::Out;
 use crate::datatype::{Contents, Datatype, PAIRS};
 use crate::error::{Result, fail, require};
-use crate::handle::{Kept, Ref, lock};
+use crate::handle::{Kept, Ref};
 
 /// Fortran's kinds of integer, each with its decimal range.
 const INTEGERS: [(c_int, MPI_Datatype); 5] = [

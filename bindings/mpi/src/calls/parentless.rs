@@ -24,11 +24,7 @@ fn create(
     // The handler hears of this call's errors too, so it needs a communicator from the start.
     let stand_in = Kept::new(Ref::<Comm>::named(MPI_COMM_SELF, &"comm")?.private_duplicate()?)?;
     stand_in.errhandler.set::<MPI_Comm>(handler)?;
-    // The hash is FNV-1a.
-    let tag = name
-        .to_bytes()
-        .iter()
-        .fold(0x811c_9dc5_u32, |hash, &it| (hash ^ u32::from(it)).wrapping_mul(0x0100_0193));
+    let tag = (byway_pml::digest(name.to_bytes().iter().map(|&it| it.into())) >> 32) as u32;
     let made =
         convene(&world, group.get().clone(), Traffic::NamedGroupSeed, tag).and_then(|comm| {
             let Some(mut comm) = comm else { return Ok(None) };

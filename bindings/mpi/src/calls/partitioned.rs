@@ -45,6 +45,10 @@ impl Custom for Round {
         self.task.is_complete(core)
     }
 
+    fn has_failed(&self) -> bool {
+        self.task.has_failed()
+    }
+
     fn outcome(&self) -> Outcome {
         Custom::outcome(&self.task)
     }

@@ -9,12 +9,12 @@ use byway_btl::Convertor;
 use byway_pml::CollectiveKind::*;
 use byway_pml::{Buffers, Collective};
 
-use super::collectives::{allreduce_slowly, alltoall_slowly, barrier_slowly, bcast_slowly};
+use super::collectives::{allreduce_slowly, alltoall_slowly, bcast_slowly};
 use crate::abi::*;
 use crate::arguments::{Address, Count, Deferred};
 use crate::buffer::Buffer;
 use crate::collective::plan::run_directly;
-use crate::collective::{DeferredCount, DeferredType};
+use crate::collective::{DeferredCount, DeferredType, meet};
 use crate::comm::Comm;
 use crate::datatype::Datatype;
 use crate::error::Result;
@@ -47,11 +47,7 @@ fn apart(input: Convertor, output: Convertor) -> Option<Buffers> {
 }
 
 pub fn barrier(comm: Ref<Comm>) -> Result {
-    match task::are_none() {
-        // SAFETY: it has no buffers.
-        true => unsafe { run_directly(&comm, &Collective::new(Barrier), Buffers::NONE) },
-        false => barrier_slowly(comm),
-    }
+    meet(&comm)
 }
 
 #[inline(always)]

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use byway::Pattern;
 use byway_pml::{Loan, UnexpectedMessage};
+use byway_process::lock;
 
 use crate::abi::*;
 use crate::arguments::{Address, Count, InOut, Out};
@@ -12,7 +13,7 @@ use crate::buffer::Buffer;
 use crate::comm::Comm;
 use crate::datatype::Datatype;
 use crate::error::{Result, Subject};
-use crate::handle::{Kept, Object, Ref, invalid, lock, publish, table};
+use crate::handle::{Kept, Object, Ref, invalid, publish, table};
 use crate::library::{Core, Library};
 use crate::request::{self, Active, Patience};
 use crate::status::{Status, StatusOut};
@@ -97,7 +98,10 @@ fn search<T>(
         status.set(Status::FROM_NOBODY);
         return Ok(Some(None));
     };
-    let found = patience.attend(comm.library, |core| look(core, pattern))?;
+    let found = patience.attend(comm.library, |core| {
+        let loss = (source == MPI_ANY_SOURCE).then(|| comm.lost_source(core)).flatten();
+        look(core, pattern).or(loss.map(Err))
+    })?;
     Ok(found.transpose()?.map(|(message, found)| {
         let source = if source == MPI_ANY_SOURCE { comm.rank_of(message.source) } else { source };
         status.set(Status::of_message(source, &message));
@@ -188,13 +192,13 @@ fn receive_claimed(
     let claimed = lock(&message.claimed).take().ok_or_else(|| invalid(handle.get(), &"message"))?;
     handle.set(MPI_MESSAGE_NULL);
     let source = message.comm.rank_of(claimed.status().source);
-    // SAFETY: the program lends its buffer until the receive is complete, and the result keeps the description.
-    let id = library
-        .worker()
-        .with(|core| unsafe { core.receive_claimed(claimed, convertor, Loan::Firm) })?;
-    if source == message.comm.group.rank().0 as c_int {
-        library.settle_own_messages()?;
-    }
+    let id = library.worker().with(|core| {
+        // SAFETY: the program lends its buffer until the receive is complete, and the result keeps the description.
+        let id = unsafe { core.receive_claimed(claimed, convertor, Loan::Firm) };
+        // Programs expect one test to see that a matched receive from their own rank is done.
+        core.settle_loopback(id);
+        id
+    })?;
     let keep = std::sync::Arc::new((description, message.comm.clone()));
     Ok((Active::receive(id, source, Some(keep)), Some(message.comm.clone())))
 }

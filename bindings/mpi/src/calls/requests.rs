@@ -46,10 +46,10 @@ fn test_all(
     flag: Out<c_int>,
     statuses: StatusOut,
 ) -> Result {
-    let result = finish_all((Library::get()?, Test), requests, statuses, afterwards);
-    // Only requests that are complete can have failed.
-    flag.set(*result.as_ref().unwrap_or(&true));
-    result.map(drop)
+    let (are_complete, result) =
+        finish_all((Library::get()?, Test), requests, statuses, afterwards)?;
+    flag.set(are_complete);
+    result
 }
 
 pub fn wait(request: InOut<MPI_Request>, status: StatusOut) -> Result {
@@ -91,7 +91,7 @@ pub fn request_get_status_any(
 }
 
 pub fn waitall(count: Count, requests: Requests, statuses: StatusOut) -> Result {
-    finish_all((Library::get()?, Wait), requests.cells(count.0)?, statuses, Release).map(drop)
+    finish_all((Library::get()?, Wait), requests.cells(count.0)?, statuses, Release)?.1
 }
 
 pub fn testall(count: Count, requests: Requests, flag: Out<c_int>, statuses: StatusOut) -> Result {

@@ -15,6 +15,7 @@ use byway_pml::{Buffers, Collective, CollectiveKind, Loan, Mode};
 
 pub use self::reductions::{Operands, Shares};
 pub use self::side::{DeferredCount, DeferredType, Side, buffer};
+use crate::comm::Comm;
 use crate::error::Result;
 use crate::library::Library;
 use crate::task;
@@ -37,6 +38,17 @@ async fn in_place(
 pub async fn barrier(library: Library, group: &Group) -> Result {
     let nothing: &mut [u8] = &mut [];
     in_place(library, group, Collective::new(CollectiveKind::Barrier), nothing.into()).await
+}
+
+/// A blocking barrier of all a communicator's processes, on both sides if it has two.
+#[inline(always)]
+pub fn meet(comm: &Comm) -> Result {
+    let collective = Collective::new(CollectiveKind::Barrier);
+    match task::are_none() {
+        // SAFETY: it has no buffers.
+        true => unsafe { plan::run_directly(comm, &collective, Buffers::NONE) },
+        false => task::block_on(comm.library, barrier(comm.library, comm.whole())),
+    }
 }
 
 pub async fn broadcast<T: Element>(

@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use byway::{Op, Rank};
+use byway_process::lock;
 
 use self::agreement::{agree, agree_on, at_first, exchange};
 use self::pointer::SharedPointer;
@@ -26,7 +27,7 @@ use crate::comm::Comm;
 use crate::datatype::Datatype;
 use crate::errhandler::ErrhandlerSlot;
 use crate::error::{Result, fail, require};
-use crate::handle::{Object, Ref, lock, table};
+use crate::handle::{Object, Ref, table};
 use crate::status::Status;
 
 /// `MPI_FILE_NULL`'s, which a new file inherits.

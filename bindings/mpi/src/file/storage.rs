@@ -11,9 +11,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use byway_process::lock;
+
 use crate::abi::*;
 use crate::error::{Error, Result, require};
-use crate::handle::lock;
 
 /// With one of these before a name, a program tells MPICH what kind of file system has the file.
 const PREFIXES: [&str; 6] = ["ufs:", "nfs:", "xfs:", "lustre:", "gpfs:", "panfs:"];

@@ -7,13 +7,14 @@ mod user;
 use std::sync::Mutex;
 
 use byway_pml::Combiner;
+use byway_process::lock;
 
 pub use self::predefined::Operator;
 pub use self::user::{UserFunction, UserReduction};
 use crate::abi::*;
 use crate::datatype::Datatype;
 use crate::error::{Result, fail};
-use crate::handle::{Object, Ref, lock, table};
+use crate::handle::{Object, Ref, table};
 
 pub enum Reduction {
     Predefined(Operator),

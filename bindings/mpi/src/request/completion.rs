@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::table::{COMPLETE, Table, in_table, with_table};
+use super::table::{COMPLETE, Slot, Table, in_table, with_table};
 use super::{Active, Work};
 use crate::abi::*;
 use crate::codes;
@@ -61,16 +61,30 @@ fn state(core: &mut Core, table: &mut Table, handle: MPI_Request) -> State {
     let Some(slot) = table.find(handle) else {
         return if handle == MPI_REQUEST_NULL { State::Idle } else { State::Complete };
     };
+    slot.work.heed_losses(core, || slot.comm());
     let is_complete = match slot.work {
         Work::Inactive => return State::Idle,
         Work::Operation(id) | Work::Receive(id, _) => !core.is_pending(id),
-        Work::Custom => slot
-            .extra
-            .as_ref()
-            .and_then(|it| it.custom.as_ref())
-            .is_none_or(|it| it.is_complete(core)),
+        Work::Custom => slot.custom().is_none_or(|it| it.is_complete(core)),
     };
     if is_complete { State::Complete } else { State::Pending }
+}
+
+/// The state of each request, if any has failed.
+#[cold]
+fn states_after_failure(
+    core: &mut Core,
+    table: &mut Table,
+    requests: &[Request],
+) -> Option<Vec<State>> {
+    let states = Vec::from_iter(requests.iter().map(|it| state(core, table, it.get())));
+    let has_failed = |request: &Request| match table.find(request.get()) {
+        Some(Slot { work: Work::Operation(id) | Work::Receive(id, _), .. }) => core.has_failed(*id),
+        slot => slot.is_some_and(|it| it.custom().is_some_and(|it| it.has_failed())),
+    };
+    let mut complete =
+        requests.iter().zip(&states).filter(|it| *it.1 == State::Complete).map(|it| it.0);
+    complete.any(has_failed).then_some(states)
 }
 
 /// Releases a request if it is plain and has succeeded, and says whether it has.
@@ -119,7 +133,7 @@ fn finish(library: Library, request: &Request, to: StatusOut, afterwards: Afterw
             let outcome = slot.work.outcome(outcome, slot.comm().as_deref());
             over = Some(slot.replace(Active::custom(Arc::new(outcome))));
         }
-        Ok((slot.subject, slot.extra.as_ref().and_then(|it| it.custom.clone()), over))
+        Ok((slot.subject, slot.custom().cloned(), over))
     })?;
     let Some(custom) = custom else {
         to.set_empty();
@@ -176,32 +190,43 @@ fn finish_each<'a>(
     first.map_or(Ok(()), |error| Err(error.in_status()))
 }
 
-/// Says whether all the requests were complete.
+/// Finishes the requests once all are complete, or once any has failed, since the rest might then wait for ever. It says
+/// whether all were complete, and the result is their own.
 #[inline(always)]
 pub fn finish_all(
     how: (Library, Patience),
     requests: &[Request],
     to: StatusOut,
     afterwards: Afterwards,
-) -> Result<bool> {
-    // A test must leave them all as they are, unless all are complete.
+) -> Result<(bool, Result)> {
+    // A test must leave them all as they are, unless it finishes them.
     let is_eager = how.1 == Patience::Wait && afterwards == Afterwards::Release;
-    let (mut next, mut left) = (0, Vec::new());
-    let are_complete = attend(how, |core, table| {
+    let (mut next, mut failures_seen, mut left, mut pending) = (0, 0, Vec::new(), Vec::new());
+    let found = attend(how, |core, table| {
         while let Some(request) = requests.get(next) {
             if !(is_eager && release_quickly(core, table, request, to.at(next))) {
-                (state(core, table, request.get()) != State::Pending).then_some(())?;
+                if state(core, table, request.get()) == State::Pending {
+                    (std::mem::replace(&mut failures_seen, core.failures()) != failures_seen)
+                        .then_some(())?;
+                    let states = states_after_failure(core, table, requests)?;
+                    for (at, &state) in states.iter().enumerate().skip(next) {
+                        if state == State::Pending { pending.push(at) } else { left.push(at) }
+                    }
+                    break;
+                }
                 left.push(next);
             }
             next += 1;
         }
         Some(())
     })?;
-    if are_complete.is_some() && !left.is_empty() {
-        let left = left.into_iter().map(|at| (at, &requests[at]));
-        finish_each(how.0, left, (to, requests.len()), afterwards)?;
+    if found.is_none() || left.is_empty() {
+        return Ok((found.is_some(), Ok(())));
     }
-    Ok(are_complete.is_some())
+    let left = left.into_iter().map(|at| (at, &requests[at]));
+    let result = finish_each(how.0, left, (to, requests.len()), afterwards);
+    pending.iter().for_each(|&at| to.at(at).set_error(MPI_ERR_PENDING));
+    Ok((pending.is_empty(), result))
 }
 
 /// Finishes one request, unless all that are active are pending. With none active it gives no index. The result is the

@@ -5,6 +5,7 @@ mod table;
 
 use std::any::Any;
 use std::ffi::c_int;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use byway_pml::{OpId, Started};
@@ -39,6 +40,11 @@ pub trait Custom: Any + Send + Sync {
     /// It runs inside the engine. The answer may change only with the engine's activity.
     fn is_complete(&self, core: &mut Core) -> bool;
 
+    /// Whether it is complete with an error. It runs inside the engine too, and so may not know.
+    fn has_failed(&self) -> bool {
+        false
+    }
+
     /// It runs outside the engine, as the rest do, and may be asked more than once.
     fn outcome(&self) -> Outcome;
 
@@ -66,6 +72,10 @@ impl Custom for Outcome {
         true
     }
 
+    fn has_failed(&self) -> bool {
+        self.result.is_err()
+    }
+
     fn outcome(&self) -> Outcome {
         self.clone()
     }
@@ -74,6 +84,10 @@ impl Custom for Outcome {
 impl Custom for Task {
     fn is_complete(&self, _: &mut Core) -> bool {
         self.outcome().is_some()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.outcome().is_some_and(Custom::has_failed)
     }
 
     fn outcome(&self) -> Outcome {
@@ -129,7 +143,8 @@ impl Active {
         Ok(match (self.work, &self.custom) {
             (Work::Operation(id) | Work::Receive(id, _), _) => {
                 let comm = comm.map(Ref::keep);
-                self.work.outcome(task::finish(library, id)?, comm.as_deref())
+                let take = |core: &mut Core| self.work.take(core, id, comm.as_deref());
+                self.work.outcome(task::wait(library, take)?, comm.as_deref())
             }
             (_, Some(custom)) => {
                 task::wait(library, |core| custom.is_complete(core).then_some(()))?;
@@ -143,7 +158,8 @@ impl Active {
     pub async fn outcome(self, library: Library, comm: Option<Ref<'_, Comm>>) -> Outcome {
         match (self.work, &self.custom) {
             (Work::Operation(id) | Work::Receive(id, _), _) => {
-                self.work.outcome(task::outcome(library, id).await, comm.as_deref())
+                let take = |core: &mut Core| self.work.take(core, id, comm.as_deref());
+                self.work.outcome(task::until(library, take).await.flatten(), comm.as_deref())
             }
             (_, Some(custom)) => {
                 match task::until(library, |core| custom.is_complete(core).then_some(())).await {
@@ -158,8 +174,11 @@ impl Active {
     pub fn cancel(&self, library: Library) -> Result {
         match (self.work, &self.custom) {
             (Work::Operation(id) | Work::Receive(id, _), _) => {
-                library.worker().with(|core| core.cancel(id))?;
-                library.settle_own_messages()
+                // Programs expect one test to see that a send to their own rank is cancelled.
+                Ok(library.worker().with(|core| {
+                    core.cancel(id);
+                    core.settle_loopback(id);
+                })?)
             }
             (_, Some(custom)) => custom.cancel(),
             (_, None) => Ok(()),
@@ -168,6 +187,34 @@ impl Active {
 }
 
 impl Work {
+    /// Fails a receive from `MPI_ANY_SOURCE` that has no message, once a rank which might have sent one is lost. The core
+    /// would have it wait on.
+    #[inline(always)]
+    fn heed_losses<C: Deref<Target = Comm>>(
+        self,
+        core: &mut Core,
+        comm: impl FnOnce() -> Option<C>,
+    ) {
+        if let Self::Receive(id, MPI_ANY_SOURCE) = self
+            && core.losses() != 0
+            && core.is_pending(id)
+            && let Some(loss) = comm().and_then(|it| it.lost_source(core))
+        {
+            core.fail_unmatched(id, &loss);
+        }
+    }
+
+    /// The outcome of its operation, once that has one.
+    fn take(
+        self,
+        core: &mut Core,
+        id: OpId,
+        comm: Option<&Comm>,
+    ) -> Option<byway::Result<byway::Status>> {
+        self.heed_losses(core, || comm);
+        core.take(id)
+    }
+
     /// What its operation's outcome means to the program.
     fn outcome(self, outcome: byway::Result<byway::Status>, comm: Option<&Comm>) -> Outcome {
         match self {

@@ -44,6 +44,10 @@ impl Slot {
         active
     }
 
+    pub fn custom(&self) -> Option<&Arc<dyn Custom>> {
+        self.extra.as_ref()?.custom.as_ref()
+    }
+
     pub fn comm(&self) -> Option<Ref<'_, Comm>> {
         let Subject::Comm(handle) = self.subject else { return None };
         Ref::look_up(handle)

@@ -19,6 +19,7 @@ use byway_pml::{Loan, Mode, OpId, Started};
 
 pub use self::windows::{compare_and_swap, fetch_and_op, get, put};
 use crate::abi::*;
+use crate::arguments::is_special;
 use crate::boundary::run;
 use crate::comm::{Comm, Traffic};
 use crate::datatype::Element;
@@ -33,10 +34,10 @@ use crate::{gpu, task};
 const SHORT: usize = 32;
 const ANY: usize = isize::MAX as usize;
 
-/// This rules out null, the addresses that have a meaning of their own, and those that may be a GPU's.
+/// Whether an address is sure to be in the host's memory.
 #[inline(always)]
 fn is_ordinary(address: *const c_void) -> bool {
-    address.addr() as isize > 2 && gpu::is_ruled_out()
+    !is_special(address) && gpu::is_ruled_out()
 }
 
 /// The bytes in a message, and its communicator.

@@ -168,25 +168,26 @@ impl Remote<'_> {
         old: Option<Buffer>,
     ) -> Result<Pending> {
         let mut bytes = vec![0; operands.len()];
-        over(&mut bytes).fill(operands)?;
+        operands.read(&mut bytes)?;
         if has_hole {
             bytes =
                 bytes.as_chunks().0.iter().flat_map(|&it| Update::open_hole(it, [0; 2])).collect();
         }
         let mut fetched = vec![0; old.as_ref().map_or(0, |_| bytes.len())];
-        let (operands, into) = (over(&mut bytes).convertor, over(&mut fetched).convertor);
+        let (operands, into) =
+            (Buffer::over(&mut bytes).convertor, Buffer::over(&mut fetched).convertor);
         let action = Action::Accumulate { reduction, operands, old: old.as_ref().map(|_| into) };
         let copies = Arc::new((bytes, fetched));
         let pending = self.start(action, [Some(copies.clone()), None], has_hole)?;
         task::block_on(pending.library, pending.finish())?;
         if let Some(old) = old.filter(|_| self.rank != MPI_PROC_NULL) {
-            let mut fetched = match has_hole {
+            let fetched = match has_hole {
                 true => {
                     copies.1.as_chunks().0.iter().flat_map(|&it| Update::close_hole(it)).collect()
                 }
                 false => copies.1.clone(),
             };
-            old.fill(&over(&mut fetched))?;
+            old.write(&fetched)?;
         }
         Ok(self.pending([None, None]))
     }
@@ -248,10 +249,6 @@ impl Remote<'_> {
 }
 
 /// A buffer that is good for as long as some bytes stay put.
-pub fn over(bytes: &mut [u8]) -> Buffer {
-    Buffer { convertor: Convertor::contiguous(bytes.as_mut_ptr(), bytes.len()), description: None }
-}
-
 /// Each `MPI_SHORT_INT` among some blocks, with its hole. One starts at every sixth byte of their data.
 fn with_holes(blocks: impl Iterator<Item = (i64, usize)>) -> impl Iterator<Item = (i64, usize)> {
     let mut packed = 0_usize;

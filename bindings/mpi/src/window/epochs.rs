@@ -9,7 +9,8 @@ use std::sync::{Mutex, MutexGuard};
 
 use byway::LockKind;
 use byway_btl::Convertor;
-use byway_pml::{AttachmentId, Buffers, Collective, CollectiveKind, Loan, Mode, OpId, Started};
+use byway_pml::{AttachmentId, Loan, Mode, OpId, Started};
+use byway_process::lock;
 use foldhash::HashMap;
 
 use super::target::{ACTIVE, CLOSED, OPENING, PASSIVE, Target};
@@ -17,7 +18,6 @@ use crate::abi::*;
 use crate::collective;
 use crate::comm::{Comm, Traffic};
 use crate::error::{Result, fail, require};
-use crate::handle::lock;
 use crate::library::Core;
 use crate::processes::Processes;
 use crate::task;
@@ -206,12 +206,7 @@ impl Epochs {
     }
 
     pub fn barrier(&self) -> Result {
-        let (library, barrier) = (self.comm.library, Collective::new(CollectiveKind::Barrier));
-        match task::are_none() {
-            // SAFETY: it has no buffers.
-            true => unsafe { collective::plan::run_directly(&self.comm, &barrier, Buffers::NONE) },
-            false => task::block_on(library, collective::barrier(library, &self.comm.group)),
-        }
+        collective::meet(&self.comm)
     }
 
     /// Even one that ends no epoch is a barrier, since the accesses after it do not wait for their targets.

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use byway::{Atomics, GpuBuffer, Placement, Rank, Rights};
 use byway_pml::{Arena, ArenaName, KeyId, Memory, Started};
+use byway_process::lock;
 
 use super::memory::{self, PAGE, checked_size};
 use super::reductions::CUSTOM;
@@ -16,7 +17,6 @@ use crate::collective;
 use crate::comm::Comm;
 use crate::error::{Error, Result, fail, require};
 use crate::gpu;
-use crate::handle::lock;
 use crate::library::Library;
 use crate::task;
 
@@ -120,7 +120,7 @@ impl Exposure {
     }
 
     /// Rank 0 makes one arena for all, with a mutex for each. The parts lie side by side, unless all ranks let each
-    /// start on a page. The others open the arena through rank 0, so a collective must follow before that drops it.
+    /// start on a page.
     pub fn shared(comm: &Comm, size: i64, may_pad: bool) -> Result<Self> {
         let (library, rank, ranks) = (comm.library, comm.rank() as usize, comm.size());
         let host = library.worker().with(|core| core.host())?;
@@ -141,13 +141,16 @@ impl Exposure {
         let mut name = name.unwrap_or_default();
         task::block_on(library, collective::broadcast(library, &comm.group, Rank(0), &mut name))?;
         let arena = match made {
-            Some(made) => made.map_err(no_memory)?,
+            Some(made) => made.map_err(no_memory),
             None if name == ArenaName::default() => {
-                fail!(MPI_ERR_NO_MEM, "rank 0 could not make {len} bytes of shared memory")
+                let cause = format_args!("rank 0 could not make {len} bytes of shared memory");
+                Err(Error::new(MPI_ERR_NO_MEM, cause))
             }
-            None => Arena::open(name, len).map_err(|why| Error::new(MPI_ERR_RMA_SHARED, why))?,
+            None => Arena::open(name, len).map_err(|why| Error::new(MPI_ERR_RMA_SHARED, why)),
         };
-        let memory = Memory::within(arena.into(), rank, Atomics::Lock)?;
+        // The others open it through rank 0's descriptor, which must last until they have.
+        collective::meet(comm)?;
+        let memory = Memory::within(arena?.sparing_descriptors().into(), rank, Atomics::Lock)?;
         let mut exposure =
             Self::new(library, Flavor::Shared, memory, starts[rank], checked_size(size)?)?;
         exposure.starts = starts;

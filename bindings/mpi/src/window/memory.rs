@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex};
 
 use byway::Placement;
 use byway_pml::Arena;
+use byway_process::lock;
 
 use crate::abi::*;
 use crate::error::{Result, fail, require};
-use crate::handle::lock;
 use crate::info::Info;
 use crate::library::Library;
 

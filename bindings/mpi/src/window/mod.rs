@@ -12,7 +12,7 @@ mod regions;
 mod target;
 mod win;
 
-pub use self::access::{Pending, Remote, let_run, over};
+pub use self::access::{Pending, Remote, let_run};
 pub use self::exposure::{Exposure, Flavor};
 pub use self::reductions::Update;
 pub use self::win::Win;

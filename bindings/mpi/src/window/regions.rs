@@ -8,10 +8,10 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use byway_pml::AttachmentId;
+use byway_process::lock;
 
 use crate::abi::*;
 use crate::error::{Result, fail};
-use crate::handle::lock;
 use crate::library::{Core, Library};
 use crate::task;
 

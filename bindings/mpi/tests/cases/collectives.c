@@ -168,5 +168,8 @@ CASE(a_mistake_that_all_ranks_make_leaves_the_communicator_usable, 3) {
 CASE(a_mistake_of_one_rank_fails_all_and_they_can_still_finalize, 3) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     int sum;
+    MPI_Comm copy;
+    MPI_Comm_dup(WORLD, &copy);
+    CHECK(MPI_Scatter(NULL, 1, MPI_INT, &sum, 1, MPI_INT, 0, copy) != MPI_SUCCESS && MPI_Barrier(copy) != MPI_SUCCESS);
     CHECK(MPI_Allreduce(&rank, &sum, rank == 1 ? -1 : 1, MPI_INT, MPI_SUM, WORLD) != MPI_SUCCESS);
 }

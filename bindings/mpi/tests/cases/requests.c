@@ -14,6 +14,7 @@ CASE(waitall_reports_each_request_in_its_own_status, 2) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     for (int tag = 0; rank == 0 && tag < 3; tag++) MPI_Send(out, 1 + tag % 2, MPI_INT, 1, tag, WORLD);
     if (rank == 0) return;
+    MPI_Probe(0, 2, WORLD, MPI_STATUS_IGNORE);
     for (int tag = 0; tag < 3; tag++) MPI_Irecv(&in[tag], 1, MPI_INT, tag == 2 ? MPI_ANY_SOURCE : 0, tag, WORLD, &requests[tag]);
     CHECK(MPI_Waitall(4, requests, statuses) == MPI_ERR_IN_STATUS);
     FAILS(MPI_ERR_TRUNCATE, statuses[1].MPI_ERROR);
@@ -23,6 +24,49 @@ CASE(waitall_reports_each_request_in_its_own_status, 2) {
         CHECK(requests[tag] == MPI_REQUEST_NULL && (tag == 1 || statuses[tag].MPI_ERROR == MPI_SUCCESS));
     }
     CHECK(statuses[3].MPI_SOURCE == MPI_ANY_SOURCE && statuses[3].MPI_ERROR == MPI_SUCCESS);
+}
+
+/* The message that is cut comes whole or by rendezvous, before its receive or after, and to a plain receive or a task. */
+CASE(waitall_and_testall_return_once_any_request_has_failed, 2) {
+    static char bytes[LONG];
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    for (int way = 0; way < 16; way++) {
+        int is_long = way & 1, is_early = way & 2, is_task = way & 4, is_test = way & 8, value = way, flag = 0, code;
+        MPI_Request requests[3] = {[2] = MPI_REQUEST_NULL};
+        MPI_Status statuses[3];
+        if (rank == 0) {
+            if (!is_early) MPI_Recv(NULL, 0, MPI_INT, 1, 2, WORLD, MPI_STATUS_IGNORE), usleep(2000);
+            MPI_Send(bytes, is_long ? LONG : 2, MPI_BYTE, 1, 1, WORLD);
+            MPI_Recv(NULL, 0, MPI_INT, 1, 3, WORLD, MPI_STATUS_IGNORE);
+            MPI_Send(&value, 1, MPI_INT, 1, 0, WORLD);
+            continue;
+        }
+        if (is_early) MPI_Probe(0, 1, WORLD, MPI_STATUS_IGNORE);
+        value = -1;
+        MPI_Irecv(&value, 1, MPI_INT, 0, 0, WORLD, &requests[0]);
+        if (is_task) MPI_Isendrecv(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, bytes, 1, MPI_BYTE, 0, 1, WORLD, &requests[1]);
+        else MPI_Irecv(bytes, 1, MPI_BYTE, 0, 1, WORLD, &requests[1]);
+        if (!is_early) MPI_Send(NULL, 0, MPI_INT, 0, 2, WORLD);
+        do code = is_test ? MPI_Testall(3, requests, &flag, statuses) : MPI_Waitall(3, requests, statuses);
+        while (is_test && code == MPI_SUCCESS);
+        CHECK(code == MPI_ERR_IN_STATUS && !flag && requests[1] == MPI_REQUEST_NULL);
+        CHECK(statuses[0].MPI_ERROR == MPI_ERR_PENDING && statuses[2].MPI_ERROR == MPI_SUCCESS);
+        FAILS(MPI_ERR_TRUNCATE, statuses[1].MPI_ERROR);
+        MPI_Send(NULL, 0, MPI_INT, 0, 3, WORLD);
+        CHECK(MPI_Waitall(3, requests, statuses) == MPI_SUCCESS && value == way);
+    }
+}
+
+CASE(a_cancelled_request_does_not_cut_waitall_short, 2) {
+    int value = rank, is_cancelled;
+    MPI_Request requests[2];
+    MPI_Status statuses[2];
+    if (rank == 0) return usleep(20000), (void)MPI_Send(&value, 1, MPI_INT, 1, 0, WORLD);
+    for (int tag = 0; tag < 2; tag++) MPI_Irecv(&value, 1 - tag, MPI_INT, 0, tag, WORLD, &requests[tag]);
+    MPI_Cancel(&requests[1]);
+    MPI_Waitall(2, requests, statuses);
+    MPI_Test_cancelled(&statuses[1], &is_cancelled);
+    CHECK(value == 0 && is_cancelled);
 }
 
 CASE(tests_leave_pending_requests_alone, 1) {
@@ -65,8 +109,8 @@ CASE(one_look_tells_that_a_send_to_oneself_was_cancelled, 1) {
 }
 
 CASE(one_test_completes_a_matched_receive_from_oneself, 1) {
-    static char out[LONG], in[LONG];
-    for (int len = 1; len <= LONG; len *= 32) {
+    static char out[32 * LONG], in[32 * LONG];
+    for (int len = 1; len <= 32 * LONG; len *= 32) {
         int is_over;
         MPI_Request send, receive;
         MPI_Message message;

@@ -3,6 +3,7 @@
 #include <complex.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/resource.h>
 
 #include "rig.h"
 
@@ -40,6 +41,26 @@ static void unmake(enum flavor flavor) {
 #define EACH_FLAVOR for (enum flavor flavor = 0; flavor < FLAVORS && (make(flavor), 1); unmake(flavor++))
 #define NEXT ((rank + 1) % size)
 #define PREVIOUS ((rank + size - 1) % size)
+
+CASE(windows_leave_the_program_descriptors, 2) {
+    enum { MANY = 160 };
+    MPI_Win wins[MANY];
+    int *bases[MANY], one = 1;
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = 64;
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    for (int i = 0; i < MANY; i++) {
+        (i % 2 ? MPI_Win_allocate_shared : MPI_Win_allocate)(sizeof i, sizeof i, MPI_INFO_NULL, WORLD, &bases[i], &wins[i]);
+        *bases[i] = i;
+        MPI_Win_fence(0, wins[i]);
+        for (int target = 0; target < size; target++) MPI_Accumulate(&one, 1, MPI_INT, target, 0, 1, MPI_INT, MPI_SUM, wins[i]);
+        MPI_Win_fence(0, wins[i]);
+        CHECK(*bases[i] == i + size);
+    }
+    for (int i = 0; i < 12; i++) CHECK(fopen("/dev/null", "r"));
+    for (int i = 0; i < MANY; i++) MPI_Win_free(&wins[i]);
+}
 
 static MPI_Group only(int member) {
     MPI_Group all, one;

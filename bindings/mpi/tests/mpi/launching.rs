@@ -103,6 +103,18 @@ fn one_line_puts_another_launchers_ranks_on_the_library_and_an_abort_gives_it_it
 }
 
 #[test]
+fn a_death_fails_what_waits_for_any_source_and_the_survivors_go_on() {
+    let output = run(r#"
+        "$MPI/bin/mpicc" -Wall -Wextra -Werror "$CRATE/tests/programs/survivors.c" -o survivors
+        for BYWAY_BTL in sm tcp:lo; do
+            for way in recv probe mprobe iprobe wait testsome waitall isendrecv; do
+                fails 1 timeout 60 "$BYWAY/bin/byway" run -n 3 --grace 1000 -- ./survivors $way
+            done
+        done"#);
+    assert_eq!(output.matches("went on").count(), 32, "{output}");
+}
+
+#[test]
 fn an_abort_a_fatal_error_or_a_death_ends_the_job_with_no_grace() {
     let output = run(r#"
         "$MPI/bin/mpicc" "$JOB" -o job

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use byway::{Error, Result};
 use byway_btl::gpu::GpuRef;
 use byway_pml::{Loan, OpId, Started};
+use byway_process::lock;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
@@ -22,7 +23,7 @@ use crate::array::{Sweeper, sweep};
 use crate::error::{exception, misuse};
 use crate::link::{Core, Link};
 use crate::stream::{Named, gpu_numbered};
-use crate::wakeups::{Waiter, Waiters, Wakeups, lock};
+use crate::wakeups::{Waiter, Waiters, Wakeups};
 
 /// The longest that a wait leaves a signal unanswered.
 const SLICE: Duration = Duration::from_millis(100);

@@ -170,6 +170,14 @@ impl<B: Btl> Core<'_, B> {
         Ok(id)
     }
 
+    /// Ends a receive with this error, unless a message has matched it.
+    pub fn fail_unmatched(&mut self, id: OpId, error: &Error) {
+        let Layers { base, messages, .. } = &mut self.0.layers;
+        messages.unpost(&mut base.ops, id, error);
+        base.gpus.review_fences();
+        self.0.do_chores();
+    }
+
     /// The status of the message that a receive with this pattern would take, once there is one. It is
     /// an error if none can come any more.
     pub fn probe(&mut self, pattern: Pattern) -> Option<Result<Status>> {

@@ -71,6 +71,40 @@ impl<B: Btl> Core<'_, B> {
         self.0.ops().note_activity();
     }
 
+    /// A number that changes whenever an operation fails or a peer is lost, and seldom otherwise. It spares whoever
+    /// waits for many operations from asking each whether it [has failed](Self::has_failed).
+    #[inline(always)]
+    pub fn failures(&self) -> u64 {
+        self.0.layers.base.ops.failures() + self.losses()
+    }
+
+    /// Counts among the [failures](Self::failures) one of a binding's own.
+    pub fn note_failure(&mut self) {
+        self.0.ops().note_failure();
+    }
+
+    /// Whether the operation has ended with an error, other than by being cancelled. Its outcome stays.
+    pub fn has_failed(&mut self, id: OpId) -> bool {
+        self.0.ops().has_failed(id)
+    }
+
+    /// Takes an operation whose peer is this endpoint itself as far as it can go, however many turns that takes. It
+    /// stops early only where a GPU has yet to do its part. Any other operation is left alone.
+    pub fn settle_loopback(&mut self, id: OpId) {
+        let state = |engine: &mut Engine<B>| {
+            let base = &mut engine.layers.base;
+            (base.ops.is_pending(id) && !base.gpus.has_work()).then_some(())?;
+            let channel = base.channels.get(base.ops[id].peer()).filter(|it| it.is_to_self())?;
+            Some((channel.is_scheduled(), channel.pulse()))
+        };
+        while let Some(before @ (was_scheduled, _)) = state(self.0) {
+            self.0.progress();
+            if !was_scheduled && state(self.0) == Some(before) {
+                break;
+            }
+        }
+    }
+
     /// Has something of the user's dropped once the engine has been left.
     pub fn drop_later(&mut self, kept: Box<dyn Send>) {
         self.0.ops().drop_later(kept);

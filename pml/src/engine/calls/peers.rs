@@ -92,6 +92,19 @@ impl<B: Btl> Core<'_, B> {
         self.start(|it, _| it.base.channels.connect(peer).map(|channel| channel.is_open()))
     }
 
+    /// How many connections have broken, or could not be made.
+    #[inline(always)]
+    pub fn losses(&self) -> u64 {
+        self.0.layers.base.channels.losses()
+    }
+
+    /// Why a peer is gone, if it is one of the [losses](Self::losses). The user is taken to have been told.
+    pub fn loss_of(&mut self, peer: Peer) -> Option<Error> {
+        let channels = &mut self.0.layers.base.channels;
+        let loss = channels.failure_of(peer).ok()?.filter(|it| it.is_loss())?.clone();
+        Some(channels.reported(loss))
+    }
+
     /// Starts to wait until a peer is connected.
     pub fn connect(&mut self, peer: Peer) -> Result<Started> {
         Ok(if self.0.layers.base.channels.connect(peer)?.is_open() {
