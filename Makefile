@@ -197,8 +197,8 @@ compare: ofi mpi
 	-compare/page-cost
 	-compare/card
 	compare/rxe $(BYWAY)
-	compare/engine $(BYWAY)
-	cargo run --quiet --release --locked --package byway-verbs --example roce_rate
+	-compare/engine $(BYWAY)
+	compare/engine $(BYWAY) --guests
 	cargo test --locked --package byway-verbs --lib congestion -- --nocapture
 	compare/forwarding $(BYWAY)
 

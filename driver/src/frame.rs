@@ -92,16 +92,36 @@ impl Pool {
         headroom: usize,
         capacity: usize,
     ) -> Result<Self> {
-        static POOLS: AtomicU64 = AtomicU64::new(0);
         assert!(headroom + capacity <= stride && count > 0);
         let (Ok(size), Ok(capacity)) =
             (u32::try_from(count.saturating_mul(stride)), capacity.try_into())
         else {
             return Err(Error::Invalid(format!("{count} buffers of {stride} bytes exceed 4 GiB")));
         };
-        let id = NonZeroU64::MIN.saturating_add(POOLS.fetch_add(1, Ordering::Relaxed));
         let idle = (0..count).rev().map(|index| Buffer::at(index * stride + headroom)).collect();
-        Ok(Self { idle, id, capacity, pages: allocate(size as usize)? })
+        Ok(Self { idle, id: Self::new_id(), capacity, pages: allocate(size as usize)? })
+    }
+
+    fn new_id() -> NonZeroU64 {
+        static POOLS: AtomicU64 = AtomicU64::new(0);
+        NonZeroU64::MIN.saturating_add(POOLS.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Makes a pool of `count` of its free buffers, with which it can [trade](Self::trade).
+    #[cfg(feature = "testing")]
+    pub(crate) fn split_off(&mut self, count: usize) -> Self {
+        let idle = self.take_buffers(count).collect();
+        Self { idle, id: Self::new_id(), capacity: self.capacity, pages: self.pages.clone() }
+    }
+
+    /// Makes a frame the other pool's, in return for one of its free buffers, which it must have.
+    #[cfg(feature = "testing")]
+    #[inline(always)]
+    pub(crate) fn trade(&mut self, frame: Frame, other: &mut Self) -> Frame {
+        assert!(std::ptr::eq(self.memory(), other.memory()), "the pools have different memory");
+        self.check(&frame);
+        self.idle.push(other.idle.pop().expect("the other pool has a free buffer"));
+        Frame { pool: other.id, ..frame }
     }
 
     /// The longest frame.

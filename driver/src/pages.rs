@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
@@ -14,8 +15,16 @@ const HUGE_PAGE: usize = 2 << 20;
 pub type Allocate = fn(usize) -> Result<Pages>;
 
 /// Zeroed pages. A device may write them at any time, so they hand out only a raw pointer.
-#[derive(Debug)]
+/// A clone is the same pages, which last until the last is dropped.
+#[derive(Clone, Debug)]
 pub struct Pages {
+    base: NonNull<u8>,
+    len: usize,
+    owner: Arc<Owner>,
+}
+
+#[derive(Debug)]
+struct Owner {
     base: NonNull<u8>,
     len: usize,
     file: Option<OwnedFd>,
@@ -23,6 +32,10 @@ pub struct Pages {
 
 // SAFETY: the mapping belongs to the process, not to a thread.
 unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Send for Owner {}
+// SAFETY: nothing changes it, or follows its pointer, until it is dropped.
+unsafe impl Sync for Owner {}
 
 impl Pages {
     /// At least `len` bytes. They are huge pages, which spare the IOMMU's cache, if they would fill
@@ -60,7 +73,7 @@ impl Pages {
         }
         .during("allocate memory for a NIC")?;
         let start = NonNull::new(base.cast()).expect("mmap does not choose 0");
-        let pages = Self { base: start, len, file };
+        let pages = Self { base: start, len, owner: Owner { base: start, len, file }.into() };
         // After a fork, our next store would otherwise move us to a copy that the device cannot see.
         // SAFETY: the range is ours, and its bytes do not change.
         unsafe { madvise(base, len, Advice::LinuxDontFork) }
@@ -76,7 +89,7 @@ impl Pages {
 
     /// What another process maps, if they are [shared](Self::shared).
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.file.as_ref().map(AsFd::as_fd)
+        self.owner.file.as_ref().map(AsFd::as_fd)
     }
 }
 
@@ -84,7 +97,7 @@ fn whole_pages(len: usize) -> usize {
     len.next_multiple_of(rustix::param::page_size())
 }
 
-impl Drop for Pages {
+impl Drop for Owner {
     fn drop(&mut self) {
         // SAFETY: this is the range that was mapped, and only raw pointers into it remain.
         if let Err(error) = unsafe { munmap(self.base.as_ptr().cast(), self.len) } {

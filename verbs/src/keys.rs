@@ -9,6 +9,7 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
+use byway_process::racy;
 use foldhash::HashMap;
 
 use crate::{Access, LocalKey, RemoteAddress, RemoteKey, Sge};
@@ -33,6 +34,13 @@ pub(crate) struct Source<'a>(NonNull<[u8]>, PhantomData<&'a ()>);
 /// Bytes that may be read and written.
 #[derive(Clone, Copy)]
 pub(crate) struct Sink<'a>(NonNull<[u8]>, PhantomData<&'a ()>);
+
+impl Source<'_> {
+    /// Another thread or a device may be writing them.
+    pub(crate) fn bytes(self) -> NonNull<[u8]> {
+        self.0
+    }
+}
 
 impl<'a> From<&'a [u8]> for Source<'a> {
     fn from(bytes: &'a [u8]) -> Self {
@@ -95,6 +103,47 @@ impl<D: Copy + Eq> Keys<D> {
         Some(self.local(domain, list, Access::LOCAL_WRITE)?.map(|bytes| Sink(bytes, PhantomData)))
     }
 
+    /// The `len` bytes at `offset` in a local list, if its first entry has them all and passes.
+    #[inline(always)]
+    pub(crate) fn source_in_first(
+        &self,
+        domain: D,
+        list: &[Sge],
+        offset: u32,
+        len: u32,
+    ) -> Option<Source<'_>> {
+        Some(Source(self.in_first(domain, list, offset, len, Access::empty())?, PhantomData))
+    }
+
+    /// Writes `bytes` at `offset` in a local list, if every entry that they reach passes.
+    #[inline(always)]
+    pub(crate) fn scatter(&self, domain: D, list: &[Sge], offset: u32, bytes: &[u8]) -> Option<()> {
+        let (len, source) = (bytes.len() as u32, Source::from(bytes));
+        match self.in_first(domain, list, offset, len, Access::LOCAL_WRITE) {
+            // SAFETY: the key allows a write of as many bytes as the slice has.
+            Some(room) => unsafe { racy::copy(bytes.as_ptr(), room.as_ptr().cast(), bytes.len()) },
+            None => {
+                std::hint::cold_path();
+                transfer([source], self.sinks(domain, excerpt(list, offset, len))?);
+            }
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn in_first(
+        &self,
+        domain: D,
+        list: &[Sge],
+        offset: u32,
+        len: u32,
+        rights: Access,
+    ) -> Option<NonNull<[u8]>> {
+        let entry =
+            list.first().filter(|entry| u64::from(offset) + u64::from(len) <= entry.len.into())?;
+        self.check(domain, entry.key.0, entry.address.wrapping_add(offset.into()), len, rights)
+    }
+
     /// What a peer asks to read.
     pub(crate) fn remote_source(
         &self,
@@ -144,6 +193,7 @@ impl<D: Copy + Eq> Keys<D> {
         }
     }
 
+    #[inline(always)]
     fn check(
         &self,
         domain: D,
@@ -175,6 +225,7 @@ pub(crate) fn excerpt(list: &[Sge], offset: u32, len: u32) -> impl Iterator<Item
 }
 
 /// Copies from one list to another, until either runs out.
+#[inline(always)]
 pub(crate) fn transfer<'a, 'b>(
     sources: impl IntoIterator<Item = Source<'a>>,
     sinks: impl IntoIterator<Item = Sink<'b>>,
@@ -191,7 +242,7 @@ pub(crate) fn transfer<'a, 'b>(
             let len = left.min(room);
             // SAFETY: `len` bytes remain of both the source and the sink.
             unsafe {
-                byway_process::racy::copy(from.as_ptr(), to.as_ptr(), len);
+                racy::copy(from.as_ptr(), to.as_ptr(), len);
                 (from, to) = (from.add(len), to.add(len));
             }
             (left, room) = (left - len, room - len);

@@ -1,6 +1,7 @@
 //! A pair of ports joined in memory, by a [`Wire`] in each direction.
 //!
-//! A burst costs one lock, and a frame two copies. There is no system call unless an end sleeps.
+//! A burst costs one lock. As with a NIC, the CPU copies no frame: the ports and the wires have parts
+//! of one pool, and trade its buffers. There is no system call unless an end sleeps.
 
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -38,23 +39,23 @@ impl MemoryPort {
         options.check()?;
         let depth = usize::from(options.ring_size);
         let longest = HEADER_LEN + options.mtu.unwrap_or(1500);
-        let wires = [Wire::new(depth, seed), Wire::new(depth, !seed)];
+        let count = depth + options.spare_frames;
+        let total = 2 * (count + Wire::buffers(depth));
+        let mut pool = Pool::new(total, longest.next_multiple_of(64), 0, longest)?;
+        let wires = [seed, !seed].map(|seed| Wire::new(&mut pool, depth, seed));
         let bells = [Arc::new(Bell::new()?), Arc::new(Bell::new()?)];
-        let end = |this: usize, peer: usize| -> Result<Self> {
-            let count = depth + options.spare_frames;
-            Ok(Self {
-                name: format!("memory/{this}"),
-                mac: Mac([2, 0, 0, 0, 0, 1 + this as u8]),
-                pool: Pool::new(count, longest.next_multiple_of(64), 0, longest)?,
-                outgoing: wires[this].clone(),
-                incoming: wires[peer].clone(),
-                bell: bells[this].clone(),
-                peer_bell: bells[peer].clone(),
-                counters: Counters::default(),
-                outbox: Outbox::new(depth),
-            })
+        let mut end = |this: usize, peer: usize| Self {
+            name: format!("memory/{this}"),
+            mac: Mac([2, 0, 0, 0, 0, 1 + this as u8]),
+            pool: pool.split_off(count),
+            outgoing: wires[this].clone(),
+            incoming: wires[peer].clone(),
+            bell: bells[this].clone(),
+            peer_bell: bells[peer].clone(),
+            counters: Counters::default(),
+            outbox: Outbox::new(depth),
         };
-        Ok((end(0, 1)?, end(1, 0)?))
+        Ok((end(0, 1), end(1, 0)))
     }
 
     /// The wire that it transmits on.
@@ -65,12 +66,9 @@ impl MemoryPort {
     fn send(&mut self, burst: Burst<'_>) -> Result<usize> {
         let mut wire = self.outgoing.lock();
         let count = self.outbox.admit(burst, wire.room(), &mut self.pool, &mut self.counters)?;
-        for frame in self.outbox.frames.drain(..) {
-            wire.push(self.pool.bytes(&frame));
-            self.pool.give(frame);
-        }
+        self.outbox.frames.drain(..).for_each(|frame| wire.push(frame, &mut self.pool));
         self.counters.transmit_doorbells += u64::from(count > 0);
-        if wire.front().is_some() && mem::take(&mut wire.wake_receiver) {
+        if !wire.is_empty() && mem::take(&mut wire.wake_receiver) {
             self.peer_bell.ring()?;
         }
         Ok(count)
@@ -106,9 +104,8 @@ impl Port for MemoryPort {
         let mut wire = self.incoming.lock();
         let mut count = 0;
         while count < limit
-            && let Some(frame) = wire.front().and_then(|bytes| self.pool.copy(bytes))
+            && let Some(frame) = wire.pop(&mut self.pool)
         {
-            wire.pop();
             self.counters.received_bytes += frame.len() as u64;
             frames.push(frame);
             count += 1;
@@ -143,7 +140,7 @@ impl Port for MemoryPort {
         wire.wake_sender = self.outbox.was_cut_short();
         drop(wire);
         let mut wire = self.incoming.lock();
-        wire.wake_receiver = wire.front().is_none();
+        wire.wake_receiver = wire.is_empty();
         Ok(if wire.wake_receiver { Armed::Quiet } else { Armed::Busy })
     }
 

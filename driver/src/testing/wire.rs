@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::{Frame, Pool};
+
 /// The most frames that overtake a reordered one.
 const MAX_OVERTAKERS: u8 = 4;
 
@@ -41,12 +43,17 @@ pub struct Injected {
 pub struct Wire(Arc<Mutex<Queue>>);
 
 impl Wire {
-    pub(super) fn new(depth: usize, seed: u64) -> Self {
+    /// The buffers that one takes, if every frame is duplicated and one more is made to wait.
+    pub(super) fn buffers(depth: usize) -> usize {
+        2 * depth + 1
+    }
+
+    pub(super) fn new(pool: &mut Pool, depth: usize, seed: u64) -> Self {
         Self(Arc::new(Mutex::new(Queue {
-            frames: VecDeque::new(),
+            pool: pool.split_off(Self::buffers(depth)),
+            frames: VecDeque::with_capacity(Self::buffers(depth)),
             depth,
             overtaken: None,
-            spare: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             faults: Faults::default(),
             injected: Injected::default(),
@@ -73,12 +80,11 @@ impl Wire {
 
 #[derive(Debug)]
 pub(super) struct Queue {
-    frames: VecDeque<Vec<u8>>,
+    pool: Pool,
+    frames: VecDeque<Frame>,
     depth: usize,
     /// A reordered frame, and how many more must pass it.
-    overtaken: Option<(Vec<u8>, u8)>,
-    /// Used buffers, so that a warm wire allocates nothing.
-    spare: Vec<Vec<u8>>,
+    overtaken: Option<(Frame, u8)>,
     random: fastrand::Rng,
     faults: Faults,
     injected: Injected,
@@ -94,29 +100,33 @@ impl Queue {
         self.depth.saturating_sub(self.frames.len())
     }
 
-    pub fn front(&self) -> Option<&[u8]> {
-        self.frames.front().map(Vec::as_slice)
+    pub fn is_empty(&self) -> bool {
+        self.frames.is_empty()
     }
 
-    pub fn pop(&mut self) {
-        self.spare.extend(self.frames.pop_front());
+    /// Takes the oldest frame into a port's pool, if that has a free buffer.
+    #[inline]
+    pub fn pop(&mut self, to: &mut Pool) -> Option<Frame> {
+        let frame = self.frames.pop_front_if(|_| to.available() > 0)?;
+        Some(self.pool.trade(frame, to))
     }
 
-    /// Sends a frame, which is not empty, to its fate.
-    pub fn push(&mut self, bytes: &[u8]) {
+    /// Sends a port's frame, which is not empty, to its fate. There must be room.
+    #[inline]
+    pub fn push(&mut self, frame: Frame, from: &mut Pool) {
         if self.happens(self.faults.loss) {
             self.injected.lost += 1;
-            return;
+            return from.give(frame);
         }
         if self.happens(self.faults.duplication) {
             self.injected.duplicated += 1;
-            let twin = self.copy(bytes);
-            self.frames.push_back(twin);
+            self.frames.extend(self.pool.copy(from.bytes(&frame)));
         }
-        let mut frame = self.copy(bytes);
+        let mut frame = from.trade(frame, &mut self.pool);
         if self.happens(self.faults.corruption) {
             self.injected.corrupted += 1;
-            frame[self.random.usize(..bytes.len())] ^= 1 << self.random.u8(..8);
+            let bytes = self.pool.bytes_mut(&mut frame);
+            bytes[self.random.usize(..bytes.len())] ^= 1 << self.random.u8(..8);
         }
         if self.overtaken.is_none() && self.happens(self.faults.reordering) {
             self.injected.reordered += 1;
@@ -132,11 +142,5 @@ impl Queue {
 
     fn happens(&mut self, chance: f64) -> bool {
         chance > 0.0 && self.random.f64() < chance
-    }
-
-    fn copy(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut buffer = self.spare.pop().unwrap_or_default();
-        bytes.clone_into(&mut buffer);
-        buffer
     }
 }

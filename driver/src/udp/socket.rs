@@ -27,7 +27,9 @@ pub fn listener(local: SocketAddr) -> io::Result<(Uninherited<UdpSocket>, bool)>
     // Without privilege, the kernel grants as much as its `rmem_max` and `wmem_max` allow.
     sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_BYTES)
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER_BYTES))?;
-    let knows_trains = turn_on(&socket, libc::UDP_GRO).is_ok();
+    // A sandbox may accept an option that it does not have, but does not then report it.
+    let knows_trains = turn_on(&socket, libc::UDP_GRO).is_ok()
+        && option(&socket, libc::SOL_UDP, libc::UDP_GRO) == [1];
     Ok((socket, knows_trains))
 }
 
@@ -65,12 +67,18 @@ fn turn_on(socket: &UdpSocket, option: c_int) -> io::Result<()> {
     }
 }
 
-/// The datagrams that the kernel has had no room for, or 0 if it will not say.
-pub fn dropped(socket: &UdpSocket) -> u64 {
-    let mut figures = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
-    let mut len = size_of_val(&figures) as libc::socklen_t;
-    let (socket, start) = (socket.as_raw_fd(), figures.as_mut_ptr().cast());
+/// An option's first words, or zeros if the kernel will not say.
+fn option<const N: usize>(socket: &UdpSocket, level: c_int, option: c_int) -> [u32; N] {
+    let mut words = [0; N];
+    let mut len = size_of_val(&words) as libc::socklen_t;
+    let (socket, start) = (socket.as_raw_fd(), words.as_mut_ptr().cast());
     // SAFETY: the kernel writes at most `len` bytes.
-    unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, start, &raw mut len) };
-    figures[libc::SK_MEMINFO_DROPS as usize].into()
+    unsafe { libc::getsockopt(socket, level, option, start, &raw mut len) };
+    words
+}
+
+/// The datagrams and trains that the kernel has had no room for.
+pub fn dropped(socket: &UdpSocket) -> u64 {
+    const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
+    option::<{ DROPS + 1 }>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO)[DROPS].into()
 }

@@ -46,7 +46,7 @@ use self::reorder::Spares;
 use self::responder::Inbox;
 pub use self::responder::MAX_FETCHES;
 pub use self::time::Time;
-use super::wire::{Flaw, Flow, Packet};
+use super::wire::{Flaw, Flow, Packet, SEND_ONLY, SEND_ONLY_IMMEDIATE};
 use crate::keys::Keys;
 use crate::provider::{ReceiveRequest, Route, SendRequest};
 use crate::{PortSettings, PostError, QpNumber, ReceiveCapacity, SendCapacity};
@@ -157,8 +157,22 @@ impl Engine {
     /// Takes a datagram that has come to its UDP port, whatever it holds.
     #[inline]
     pub fn receive_datagram(&mut self, now: Time, flow: &Flow, datagram: &[u8]) {
+        // Each arm is compiled apart, so that a short message's has nothing for other opcodes.
+        match datagram.first() {
+            Some(&SEND_ONLY) => {
+                self.receive_packet(now, Packet::parse_as(SEND_ONLY, flow, datagram))
+            }
+            Some(&SEND_ONLY_IMMEDIATE) => {
+                self.receive_packet(now, Packet::parse_as(SEND_ONLY_IMMEDIATE, flow, datagram));
+            }
+            _ => self.receive_packet(now, Packet::parse(flow, datagram)),
+        }
+    }
+
+    #[inline(always)]
+    fn receive_packet(&mut self, now: Time, packet: Option<Packet<'_>>) {
         let counters = &mut self.shared.counters;
-        let Some(packet) = Packet::parse(flow, datagram) else { return counters.malformed += 1 };
+        let Some(packet) = packet else { return counters.malformed += 1 };
         let Some(qp) = self.qps.get_mut(&packet.header.destination) else {
             return counters.foreign += 1;
         };

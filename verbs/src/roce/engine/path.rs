@@ -8,6 +8,7 @@ use byway_driver::Mac;
 use super::host::{Host, Place};
 use super::sequence::Sequence;
 use super::time::Time;
+use crate::keys::Source;
 use crate::provider::Route;
 use crate::roce::wire::{self, Envelope, Flow, Header, Hosts, Packet, Tag, Verb};
 use crate::{PartitionKey, PortSettings, QpNumber};
@@ -103,26 +104,22 @@ pub struct Transmitter<'a, O> {
 }
 
 impl<O: Outlet> Transmitter<'_, O> {
-    /// Sends a packet, for which there must be room. `fill` writes its `len` bytes of payload.
+    /// Sends a packet, for which there must be room. Its payload has `len` bytes.
     #[inline(always)]
-    pub fn send(
+    pub fn send<'a>(
         &mut self,
         verb: Verb,
         packet: Sequence,
         Marks { wants_ack, is_solicited }: Marks,
         len: u32,
-        fill: impl FnOnce(&mut [u8]),
+        payload: impl IntoIterator<Item = Source<'a>>,
     ) {
         let Path { ref envelope, peer: destination, partition, .. } = *self.path;
         let header =
             Header { verb, partition, destination, psn: packet.psn(), wants_ack, is_solicited };
         let (outlet, path) = (&mut *self.outlet, self.path);
-        wire::encode(
-            envelope.flow(),
-            &header,
-            len as usize,
-            move |len| outlet.packet(path, len),
-            fill,
-        );
+        wire::encode(envelope.flow(), &header, len as usize, payload, move |len| {
+            outlet.packet(path, len)
+        });
     }
 }

@@ -119,7 +119,7 @@ impl QueuePair {
     }
 
     /// Takes a packet that its [`path`](Self::path) carried.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         now: Time,
@@ -133,7 +133,7 @@ impl QueuePair {
         if packet.flow.met_congestion()
             && !matches!(header.verb, Verb::Congestion | Verb::Response(Response::Ack(_)))
         {
-            connection.note_mark(now, packet, shared);
+            connection.note_mark(now, matches!(header.verb, Verb::Response(_)), shared);
         }
         match header.verb {
             Verb::Request(request) => {
@@ -193,7 +193,7 @@ impl QueuePair {
         let wire = &mut Transmitter { path: &connection.path, outlet };
         let mut sent = 0;
         if std::mem::take(&mut connection.owes_notice) {
-            wire.send(Verb::Congestion, Sequence::default(), Marks::default(), 0, |_| {});
+            wire.send(Verb::Congestion, Sequence::default(), Marks::default(), 0, None);
             sent += 1;
         }
         // A half that uses up the quota goes second the next time, so that neither a long read nor a
@@ -261,13 +261,13 @@ impl QueuePair {
 
 impl Connection {
     #[cold]
-    fn note_mark(&mut self, now: Time, packet: &Packet<'_>, shared: &mut Resources) {
+    fn note_mark(&mut self, now: Time, is_response: bool, shared: &mut Resources) {
         shared.counters.congestion_marks += 1;
         if now >= self.notify_after {
             (self.owes_notice, self.notify_after) = (true, now + NOTICE_INTERVAL);
         }
         // It is this end's window that paces the responses to its reads.
-        if matches!(packet.header.verb, Verb::Response(_)) {
+        if is_response {
             self.requester.back_off(Congestion::Mark);
         }
     }

@@ -79,7 +79,7 @@ impl Completions {
         Ok(count)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, cq: CqId, completion: Completion, is_solicited: bool) {
         let queue = &mut self.queues[cq.0];
         if queue.completions.len() < queue.depth {
@@ -148,12 +148,14 @@ impl Receives {
     }
 
     /// Takes the oldest receive. Gives its id, and puts its scatter list in `list`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, rq: RqId, list: &mut Vec<Sge>) -> Option<u64> {
         let queue = &mut self.0[rq.0];
         let (id, entries) = queue.receives.pop_front()?;
         list.clear();
-        list.extend(std::iter::from_fn(|| queue.entries.pop_front()).take(entries));
+        for _ in 0..entries {
+            list.push(queue.entries.pop_front()?);
+        }
         Some(id)
     }
 }

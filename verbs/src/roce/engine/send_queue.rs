@@ -3,6 +3,7 @@
 //! It keeps every request until its last packet is acknowledged, so that any packet can be built
 //! again. All its memory is allocated when it is made.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 
 use super::queues::{Completions, CqId};
@@ -54,6 +55,8 @@ pub enum Data<'a> {
 
 pub struct SendQueue {
     works: VecDeque<Work>,
+    /// Where in `works` the next packet to be sent probably is.
+    cursor: Cell<usize>,
     capacity: SendCapacity,
     /// A slot in each for every request, used in turn.
     inline: Box<[u8]>,
@@ -69,6 +72,7 @@ impl SendQueue {
         let unused = Sge { address: 0, len: 0, key: LocalKey(0) };
         Self {
             works: VecDeque::with_capacity(depth),
+            cursor: Cell::new(0),
             capacity,
             inline: vec![0; depth * capacity.inline as usize].into(),
             lists: vec![unused; depth * capacity.entries as usize].into(),
@@ -110,7 +114,7 @@ impl SendQueue {
         let first = self.works.back().map_or(first, |last| last.end);
         let (id, action, flags) = (request.id(), request.action(), request.flags());
         let end = first + super::packets(len, mtu);
-        self.works.push_back(Work { id, action, flags, len, first, end, slot, entries });
+        self.works.extend([Work { id, action, flags, len, first, end, slot, entries }]);
         Ok(())
     }
 
@@ -121,8 +125,31 @@ impl SendQueue {
     /// The request that a packet belongs to, which must not be finished.
     #[inline]
     pub fn find(&self, packet: Sequence) -> Option<&Work> {
-        self.works.back().filter(|last| packet < last.end)?;
-        self.works.get(self.works.partition_point(|work| work.end <= packet))
+        self.works.get(self.place_of(packet))
+    }
+
+    /// As [`find`](Self::find), but quick for the packet after the one that was last sought.
+    #[inline(always)]
+    pub fn seek(&self, packet: Sequence) -> Option<&Work> {
+        let place = self.cursor.get();
+        let (place, work) = match self.works.get(place) {
+            Some(work) if (work.first..work.end).contains(&packet) => (place, work),
+            _ => {
+                let place = self.place_of(packet);
+                (place, self.works.get(place)?)
+            }
+        };
+        self.cursor.set(place + usize::from(packet + 1 == work.end));
+        Some(work)
+    }
+
+    fn place_of(&self, packet: Sequence) -> usize {
+        match self.works.back() {
+            Some(last) if packet < last.end => {
+                self.works.partition_point(|work| work.end <= packet)
+            }
+            _ => self.works.len(),
+        }
     }
 
     #[inline]
@@ -137,8 +164,9 @@ impl SendQueue {
     }
 
     /// Completes the oldest request.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, completions: &mut Completions) {
+        self.cursor.set(self.cursor.get().saturating_sub(1));
         let is_signalled = |work: &Work| work.flags.contains(SendFlags::SIGNALLED);
         if let Some(work) = self.works.pop_front().filter(is_signalled) {
             let success = Completion::success(work.id, self.qp, work.opcode(), work.len, None);

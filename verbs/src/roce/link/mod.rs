@@ -21,8 +21,6 @@ use crate::{
     PortSettings, PortState, QpNumber, Result,
 };
 
-/// The most packets that one call sends, so that a long response does not keep out what arrives.
-const MAX_FLUSH: usize = 128;
 /// How long deadlines wait while packets keep coming.
 const BACKLOG_GRACE: Duration = Duration::from_millis(1);
 /// A card that has just been reset takes a few seconds to find its link.

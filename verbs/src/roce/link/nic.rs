@@ -5,11 +5,15 @@ use std::ops::Range;
 use byway_driver::host::Neighbours;
 use byway_driver::{Frame, Mac, PoolMut, Port, Result};
 
-use super::{Arrivals, MAX_FLUSH};
+use super::Arrivals;
 use crate::roce::engine::{Engine, Outlet, Path, Time};
 
 /// The most frames in one call to the port.
 const BURST: usize = 32;
+/// The most bursts that one call takes, and that one sends. A long response must not keep out what
+/// arrives.
+const BURSTS_IN: usize = 4;
+const BURSTS_OUT: usize = 2;
 
 pub struct Nic {
     pub port: Box<dyn Port>,
@@ -34,12 +38,18 @@ impl Nic {
 
     #[inline]
     pub fn receive(&mut self, engine: &mut Engine, clock: impl Fn() -> Time) -> Result<Arrivals> {
-        let count = self.port.receive(&mut self.arrived, BURST)?;
+        let mut count = self.port.receive(&mut self.arrived, BURST)?;
         if count == 0 {
             return Ok(Arrivals::None);
         }
         let now = clock();
         self.deliver(engine, now);
+        for _ in 1..BURSTS_IN {
+            if count == BURST {
+                count = self.port.receive(&mut self.arrived, BURST)?;
+                self.deliver(engine, now);
+            }
+        }
         Ok(if count < BURST { Arrivals::All(now) } else { Arrivals::Some(now) })
     }
 
@@ -53,7 +63,7 @@ impl Nic {
 
     #[inline]
     pub fn flush(&mut self, engine: &mut Engine, now: Time) -> Result<()> {
-        for _ in 0..MAX_FLUSH / BURST {
+        for _ in 0..BURSTS_OUT {
             if !engine.has_output() && !self.is_blocked() {
                 break;
             }

@@ -3,9 +3,13 @@
 use byway_driver::Result;
 use byway_driver::udp::{Datagram, Route, Udp};
 
-use super::{Arrivals, MAX_FLUSH};
+use super::Arrivals;
 use crate::roce::engine::{Engine, Outlet, Path, Time};
 use crate::roce::wire::Flow;
+
+/// The most packets that one call sends, so that a long response does not keep out what arrives.
+/// Whole trains of the largest packets add up to it.
+const MAX_FLUSH: usize = 120;
 
 /// Takes one datagram or train. Asking for another would delay the answer to a lone message.
 #[inline]

@@ -39,13 +39,9 @@ fn add_frame<'a>(frames: &'a mut Vec<Vec<u8>>, envelope: &Envelope, len: usize) 
 pub fn frame(envelope: &Envelope, header: &Header, payload: &[u8]) -> Vec<u8> {
     let mut frames = Vec::new();
 
-    encode(
-        envelope.flow(),
-        header,
-        payload.len(),
-        |len| add_frame(&mut frames, envelope, len),
-        |room| room.copy_from_slice(payload),
-    );
+    encode(envelope.flow(), header, payload.len(), [payload.into()], |len| {
+        add_frame(&mut frames, envelope, len)
+    });
     frames.remove(0)
 }
 

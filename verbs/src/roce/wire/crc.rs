@@ -7,12 +7,14 @@
 
 use crc32fast::Hasher;
 
+use crate::keys::Source;
+
 /// The CRC of `head`, in little-endian order, and then of `bytes`, whose length four divides. The
 /// register starts as zero and not as ones, so leading zeros count for nothing.
 #[inline(always)]
 pub fn of<const N: usize>(head: [u64; N], bytes: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
-    if std::arch::is_x86_feature_detected!("pclmulqdq") {
+    if is_x86_feature_detected!("pclmulqdq") {
         let (near, far) =
             if bytes.len() <= x86::SHORT { (bytes, &[][..]) } else { (&[][..], bytes) };
         // SAFETY: the CPU has the instruction.
@@ -20,6 +22,29 @@ pub fn of<const N: usize>(head: [u64; N], bytes: &[u8]) -> u32 {
         return if far.is_empty() { crc } else { extend(crc, far) };
     }
     extend(extend(!0, head.map(u64::to_le_bytes).as_flattened()), bytes)
+}
+
+/// It does not pay to [`copy`] less.
+pub const SHORTEST_COPY: usize = 256;
+
+/// Fills `to` from `from` and [extends](extend) `crc` by that in the same pass, which hides the copy
+/// behind the multiplications. `None` if it does neither, because two passes would be as fast.
+#[inline]
+pub fn copy(crc: impl FnOnce() -> u32, from: Source<'_>, to: &mut [u8]) -> Option<u32> {
+    #[cfg(target_arch = "x86_64")]
+    if let (blocks @ [_, ..], []) = to.as_chunks_mut()
+        && from.bytes().len() == size_of_val(blocks)
+        && is_x86_feature_detected!("vpclmulqdq")
+        && is_x86_feature_detected!("avx2")
+        // There the library's loop is twice as wide as this one.
+        && !is_x86_feature_detected!("avx512f")
+    {
+        // SAFETY: the CPU has the instructions, and a source of this length may be read.
+        return Some(unsafe { x86::copy(crc(), from.bytes().as_ptr().cast(), blocks) });
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (crc, from, to);
+    None
 }
 
 /// The CRC of some bytes whose CRC was `crc`, with these after them.
@@ -33,6 +58,8 @@ fn extend(crc: u32, bytes: &[u8]) -> u32 {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
+
+    use byway_process::racy;
 
     /// The most bytes, and the most words before them.
     pub const SHORT: usize = 256;
@@ -90,6 +117,42 @@ mod x86 {
         let remainder = _mm_xor_si128(sum, times(times(sum, RECIPROCAL), GENERATOR));
         !_mm_cvtsi128_si32(_mm_srli_si128::<8>(remainder)).cast_unsigned()
     }
+
+    const BLOCK: usize = 128;
+
+    /// Keeps a block that has the same remainder as all that it has read. Each step multiplies that
+    /// on by a block's length, and adds the next.
+    ///
+    /// # Safety
+    /// `from` must be readable for the length of `to`, which is not empty.
+    #[target_feature(enable = "avx2,vpclmulqdq")]
+    pub unsafe fn copy(crc: u32, mut from: *const u8, to: &mut [[u8; BLOCK]]) -> u32 {
+        // As 128 bits, a product of 96 has a further factor of `x³³`.
+        let [low, high] =
+            const { [power(8 * BLOCK + 64 - 33) as i64, power(8 * BLOCK - 33) as i64] };
+        let weights = _mm256_set_epi64x(high, low, high, low);
+        let mut sums = [_mm256_setzero_si256(); 4];
+        let mut carried = sums;
+        carried[0] = _mm256_set_epi64x(0, 0, 0, (!crc).into());
+        for block in to {
+            for (index, room) in block.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+                // SAFETY: the caller vouches for the source, and the room has the vector's size.
+                let vector = unsafe {
+                    let vector = racy::load::<__m256i, true>(from);
+                    _mm256_storeu_si256(room.as_mut_ptr().cast(), vector);
+                    from = from.add(room.len());
+                    vector
+                };
+                sums[index] = _mm256_xor_si256(vector, carried[index]);
+                carried[index] = _mm256_xor_si256(
+                    _mm256_clmulepi64_epi128::<0x00>(sums[index], weights),
+                    _mm256_clmulepi64_epi128::<0x11>(sums[index], weights),
+                );
+            }
+        }
+        // SAFETY: any bytes are an array of bytes.
+        short(&[], &unsafe { std::mem::transmute::<[__m256i; 4], [u8; BLOCK]>(sums) })
+    }
 }
 
 #[test]
@@ -103,5 +166,9 @@ fn every_length_has_the_crc_that_the_library_gives() {
     for len in (0..=bytes.len()).step_by(4) {
         let expected = crc32fast::hash(&[&plain, &bytes[..len]].concat());
         assert_eq!(of(head, &bytes[..len]), expected, "{len} bytes");
+        let mut copied = vec![0; len];
+        if let Some(crc) = copy(|| of(head, &[]), Source::from(&bytes[..len]), &mut copied) {
+            assert_eq!((crc, &copied[..]), (expected, &bytes[..len]), "{len} bytes");
+        }
     }
 }

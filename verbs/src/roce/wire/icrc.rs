@@ -1,18 +1,48 @@
 //! The invariant CRC (annex A17.3.3): CRC-32 from the IP header through the padding, with ones for
 //! the fields that a router may change, after eight bytes of ones for InfiniBand's local header.
 
+use std::iter;
+
 use crc32fast::Hasher;
 
 use super::envelope::{Flow, Hosts, IPV4_LEN, UDP, UDP_LEN};
 use super::{ICRC, crc};
+use crate::keys::{Sink, Source, transfer};
 
 /// The ICRC of a datagram that ends where its ICRC would start.
 #[inline(always)]
 pub(super) fn of(flow: &Flow, body: &[u8]) -> u32 {
-    let (&transport, rest) = body.split_first_chunk().expect("a packet has a transport header");
+    so_far(flow, body, body.len())
+}
+
+/// Copies a payload to its place in such a datagram, which is at `start`, and gives the ICRC.
+#[inline(always)]
+pub(super) fn fill<'a>(
+    flow: &Flow,
+    body: &mut [u8],
+    start: usize,
+    payload: impl IntoIterator<Item = Source<'a>>,
+) -> u32 {
+    let (len, mut payload) = (body.len(), payload.into_iter());
+    if let Some(first) = payload.next() {
+        let (headers, room) = body.split_at_mut(start);
+        if room.len() >= crc::SHORTEST_COPY
+            && let Some(icrc) = crc::copy(|| so_far(flow, headers, len), first, room)
+        {
+            return icrc;
+        }
+        transfer(iter::once(first).chain(payload), [Sink::from(room)]);
+    }
+    of(flow, body)
+}
+
+/// The CRC as far as the end of `start`, for a datagram that has `body_len` bytes before its ICRC.
+#[inline(always)]
+fn so_far(flow: &Flow, start: &[u8], body_len: usize) -> u32 {
+    let (&transport, rest) = start.split_first_chunk().expect("a packet has a transport header");
     let word = u64::from_le_bytes;
     let len = |len: usize| u64::from((len as u16).swap_bytes());
-    let udp_len = UDP_LEN + body.len() + ICRC;
+    let udp_len = UDP_LEN + body_len + ICRC;
     let udp = u64::from(u32::from_le_bytes(flow.ports)) | len(udp_len) << 32 | 0xffff << 48;
     // The fifth byte has the congestion marks.
     let transport = word(transport) | 0xff << 32;

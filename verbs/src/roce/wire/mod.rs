@@ -20,6 +20,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 pub use self::envelope::{Envelope, Flow, Hosts, TAG_LEN, Tag};
 pub use self::verb::{Aeth, Extent, Nak, Part, Request, Response, Syndrome, Update, Verb};
+pub use self::verb::{SEND_ONLY, SEND_ONLY_IMMEDIATE};
+use crate::keys::Source;
 use crate::provider::Psn;
 use crate::{PartitionKey, QpNumber};
 
@@ -81,20 +83,26 @@ pub struct Packet<'a> {
     pub payload: &'a [u8],
     /// The datagram up to its ICRC.
     body: &'a [u8],
-    icrc: u32,
+    icrc: &'a [u8; ICRC],
 }
 
 impl<'a> Packet<'a> {
     /// `None` if it is malformed.
     #[inline(always)]
     pub fn parse(flow: &'a Flow, datagram: &'a [u8]) -> Option<Self> {
+        Self::parse_as(*datagram.first()?, flow, datagram)
+    }
+
+    /// The same, for a caller that knows the datagram's first byte.
+    #[inline(always)]
+    pub fn parse_as(opcode: u8, flow: &'a Flow, datagram: &'a [u8]) -> Option<Self> {
         let (body, icrc) = datagram.split_last_chunk::<ICRC>()?;
         let (bth, mut rest) = Bth::ref_from_prefix(body).ok()?;
         if bth.flags & Bth::VERSION != 0 || !body.len().is_multiple_of(4) {
             return None;
         }
         let header = Header {
-            verb: Verb::decode(bth.opcode, &mut rest)?,
+            verb: Verb::decode(opcode, &mut rest)?,
             partition: PartitionKey(bth.partition.get()),
             destination: QpNumber(bth.destination.get() & LOW_24_BITS),
             psn: Psn(bth.sequence.get() & LOW_24_BITS),
@@ -102,30 +110,31 @@ impl<'a> Packet<'a> {
             is_solicited: bth.flags & Bth::SOLICITED != 0,
         };
         let payload = &rest[..rest.len().checked_sub(usize::from(bth.flags >> 4 & 3))?];
-        Some(Self { flow, header, payload, body, icrc: u32::from_le_bytes(*icrc) })
+        Some(Self { flow, header, payload, body, icrc })
     }
 
     /// Whether its ICRC is right.
     #[inline(always)]
     pub fn is_intact(&self) -> bool {
-        icrc::of(self.flow, self.body) == self.icrc
+        icrc::of(self.flow, self.body) == u32::from_le_bytes(*self.icrc)
     }
 
     /// Whether its ICRC would be right with some other IPv4 id. This misses one error in 65,536.
     #[inline(always)]
     pub fn is_intact_but_for_its_id(&self) -> bool {
-        icrc::blames_the_id(self.flow, self.body, self.icrc)
+        icrc::blames_the_id(self.flow, self.body, u32::from_le_bytes(*self.icrc))
     }
 }
 
-/// Builds a packet in the room that `allocate` gives for its datagram. `fill` writes the payload.
+/// Builds a packet in the room that `allocate` gives for its datagram. The pieces of the
+/// payload have `payload_len` bytes between them.
 #[inline(always)]
-pub fn encode<'a>(
+pub fn encode<'a, 'b>(
     flow: &Flow,
     header: &Header,
     payload_len: usize,
+    payload: impl IntoIterator<Item = Source<'b>>,
     allocate: impl FnOnce(usize) -> &'a mut [u8],
-    fill: impl FnOnce(&mut [u8]),
 ) {
     let extensions = header.verb.extensions();
     let extensions = extensions.as_chunks();
@@ -145,12 +154,10 @@ pub fn encode<'a>(
     let (body, icrc) = datagram.split_last_chunk_mut().expect("it has the length asked for");
     // The pad. If there is none, the rest overwrites this.
     *body.last_chunk_mut().expect("it has a header") = [0; 4];
-    let (headers, payload) = body.split_at_mut(start);
-    let (base, extended) = headers.split_at_mut(size_of::<Bth>());
+    let (base, extended) = body[..start].split_at_mut(size_of::<Bth>());
     base.copy_from_slice(bth.as_bytes());
     extended.as_chunks_mut().0.iter_mut().zip(extensions).for_each(|(to, from)| *to = *from);
-    fill(&mut payload[..payload_len]);
-    *icrc = icrc::of(flow, body).to_le_bytes();
+    *icrc = icrc::fill(flow, body, start, payload).to_le_bytes();
 }
 
 /// Puts a damaged datagram in a frame, with the ICRC that fits it.

@@ -134,6 +134,8 @@ impl Syndrome {
 /// Sends and writes each have six opcodes: first, middle, last, last with an immediate value, only,
 /// and only with one. Read responses have four: first, middle, last and only.
 const SEND: u8 = 0;
+pub const SEND_ONLY: u8 = SEND + 4;
+pub const SEND_ONLY_IMMEDIATE: u8 = SEND + 5;
 const WRITE: u8 = 6;
 const READ: u8 = 12;
 const READ_RESPONSE: u8 = 13;

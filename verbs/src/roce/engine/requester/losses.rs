@@ -61,7 +61,11 @@ impl Losses {
     }
 
     /// The first unbroken run of those that are still to be sent again.
+    #[inline]
     pub fn due(&self) -> Option<Range<Sequence>> {
+        if self.list.len() == self.resent as usize {
+            return None;
+        }
         let mut due = self.list.iter().filter(|loss| loss.resent_before.is_none());
         let start = due.next()?.packet;
         let more = due.zip(1..).take_while(|&(loss, distance)| loss.packet == start + distance);

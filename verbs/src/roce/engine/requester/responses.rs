@@ -5,7 +5,6 @@
 
 use super::{Pace, Requester};
 use crate::Status;
-use crate::keys::{Source, excerpt, transfer};
 use crate::provider::{Action, Psn};
 use crate::roce::engine::send_queue::Data;
 use crate::roce::engine::sequence::Sequence;
@@ -89,8 +88,7 @@ impl Requester {
         if is_read != matches!(work.action, Action::Read { .. }) || data.len() != len as usize {
             return Err(Status::BadResponse);
         }
-        let sinks = shared.keys.sinks(self.domain, excerpt(list, offset, len));
-        transfer([Source::from(data)], sinks.ok_or(Status::LocalProtection)?);
+        shared.keys.scatter(self.domain, list, offset, data).ok_or(Status::LocalProtection)?;
         self.acknowledged += 1;
         self.fetches.pop_front_if(|end| *end == self.acknowledged);
         if self.acknowledged == work.end {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Pace, Requester};
-use crate::keys::{Sink, excerpt, transfer};
+use crate::keys::{Source, excerpt};
 use crate::provider::Action;
 use crate::roce::engine::path::{Marks, Outlet, Transmitter};
 use crate::roce::engine::reorder::REACH;
@@ -27,7 +27,7 @@ impl Requester {
     ) -> Result<bool, Status> {
         let lost = self.losses.due();
         let packet = lost.as_ref().map_or(self.next, |lost| lost.start);
-        let Some(work) = self.queue.find(packet) else { return Ok(false) };
+        let Some(work) = self.queue.seek(packet) else { return Ok(false) };
         // A lost packet does not wait for the window if no other is on its way again.
         let room = self.allowance().saturating_sub(self.in_flight());
         if room == 0 && (lost.is_none() || self.losses.resent() > 0) {
@@ -101,6 +101,7 @@ impl Requester {
 
     /// Whether the next packet of a send or write asks for an ACK. One that nobody waits for does
     /// not, which halves the packets in a conversation.
+    #[inline(always)]
     fn should_ask(&self, work: &Work) -> bool {
         let (after, urgency) =
             (self.next + 1, work.flags & (SendFlags::SIGNALLED | SendFlags::UNHURRIED));
@@ -140,18 +141,21 @@ impl Requester {
             is_solicited: completes_a_receive && work.flags.contains(SendFlags::SOLICITED),
         };
         let verb = Verb::Request(request);
-        match self.queue.data(work) {
-            Data::Inline(bytes) => wire.send(verb, packet, marks, len, |payload| {
-                payload.copy_from_slice(&bytes[offset as usize..][..len as usize]);
-            }),
+        let whole = match self.queue.data(work) {
+            Data::Inline(bytes) => Source::from(&bytes[offset as usize..][..len as usize]),
             Data::Registered(list) => {
-                let sources = shared.keys.sources(self.domain, excerpt(list, offset, len));
-                let sources = sources.ok_or(Status::LocalProtection)?;
-                wire.send(verb, packet, marks, len, |payload| {
-                    transfer(sources, [Sink::from(payload)]);
-                });
+                match shared.keys.source_in_first(self.domain, list, offset, len) {
+                    Some(whole) => whole,
+                    None => {
+                        std::hint::cold_path();
+                        let pieces = shared.keys.sources(self.domain, excerpt(list, offset, len));
+                        wire.send(verb, packet, marks, len, pieces.ok_or(Status::LocalProtection)?);
+                        return Ok(());
+                    }
+                }
             }
-        }
+        };
+        wire.send(verb, packet, marks, len, [whole]);
         Ok(())
     }
 
@@ -190,7 +194,7 @@ impl Requester {
             _ => unreachable!("only reads and atomics fetch"),
         };
         let marks = Marks { wants_ack: true, is_solicited: false };
-        wire.send(Verb::Request(request), start, marks, 0, |_| {});
+        wire.send(Verb::Request(request), start, marks, 0, None);
         Ok(())
     }
 }

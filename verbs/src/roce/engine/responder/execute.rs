@@ -7,7 +7,7 @@ use byway_process::barrier;
 
 use super::replies::Fetch;
 use super::{MAX_FETCHES, Obstacle, Responder};
-use crate::keys::{Source, excerpt, transfer};
+use crate::keys::{Source, transfer};
 use crate::roce::engine::{Resources, packets};
 use crate::roce::wire::{Extent, Header, Part, Request, Update};
 use crate::{Completion, Opcode, RemoteAddress};
@@ -19,12 +19,18 @@ pub(super) enum Message {
     Write { rest: Extent, len: u32 },
 }
 
+/// A receive whose message has ended.
+struct Filled {
+    id: u64,
+    len: u32,
+}
+
 fn require(holds: bool) -> Result<(), Obstacle> {
     if holds { Ok(()) } else { Err(Obstacle::Invalid) }
 }
 
 impl Responder {
-    #[inline]
+    #[inline(always)]
     pub(super) fn execute(
         &mut self,
         header: &Header,
@@ -32,12 +38,13 @@ impl Responder {
         payload: &[u8],
         shared: &mut Resources,
     ) -> Result<(), Obstacle> {
-        let (is_last, receive) = match request {
+        let (is_last, receive, opcode, immediate) = match request {
             Request::Send { part, immediate } => {
-                (part.is_last, self.send(part, immediate, payload, shared)?)
+                (part.is_last, self.send(part, payload, shared)?, Opcode::Receive, immediate)
             }
             Request::Write { to, is_last, immediate } => {
-                (is_last, self.write(to, is_last, immediate, payload, shared)?)
+                let receive = self.write(to, is_last, immediate.is_some(), payload, shared)?;
+                (is_last, receive, Opcode::ReceiveWrite, immediate)
             }
             _ if self.message.is_some() || !payload.is_empty() => return Err(Obstacle::Invalid),
             Request::Read(_) | Request::Atomic(..) if self.replies.is_full() => {
@@ -47,7 +54,8 @@ impl Responder {
             Request::Atomic(at, update) => return self.atomic(at, update, shared),
             Request::SendInvalidate { .. } | Request::Unknown(_) => return Err(Obstacle::Invalid),
         };
-        if let Some(completion) = receive {
+        if let Some(Filled { id, len }) = receive {
+            let completion = Completion::success(id, self.inbox.qp, opcode, len, immediate);
             shared.completions.push(self.inbox.cq, completion, header.is_solicited);
         }
         self.replies.accept(self.expected, is_last, header.wants_ack);
@@ -61,14 +69,13 @@ impl Responder {
         require(len == mtu || is_last && len < mtu).map(|()| len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         part: Part,
-        immediate: Option<u32>,
         payload: &[u8],
         shared: &mut Resources,
-    ) -> Result<Option<Completion>, Obstacle> {
+    ) -> Result<Option<Filled>, Obstacle> {
         let len = self.check_len(part.is_last, payload)?;
         let (id, offset) = match (self.message, part.is_first) {
             (None, true) => (
@@ -84,21 +91,22 @@ impl Responder {
         if filled > room.min(self.agreed.max_message) {
             return Err(Obstacle::ShortReceive);
         }
-        let sinks = shared.keys.sinks(self.inbox.rq_domain, excerpt(&self.list, offset, len));
-        transfer([Source::from(payload)], sinks.ok_or(Obstacle::BadReceive)?);
-        let ended = self.message.take_if(|_| part.is_last);
-        Ok(ended
-            .map(|_| Completion::success(id, self.inbox.qp, Opcode::Receive, filled, immediate)))
+        shared
+            .keys
+            .scatter(self.inbox.rq_domain, &self.list, offset, payload)
+            .ok_or(Obstacle::BadReceive)?;
+        Ok(self.message.take_if(|_| part.is_last).map(|_| Filled { id, len: filled }))
     }
 
+    #[inline(always)]
     fn write(
         &mut self,
         to: Option<Extent>,
         is_last: bool,
-        immediate: Option<u32>,
+        takes_a_receive: bool,
         payload: &[u8],
         shared: &mut Resources,
-    ) -> Result<Option<Completion>, Obstacle> {
+    ) -> Result<Option<Filled>, Obstacle> {
         let part = self.check_len(is_last, payload)?;
         let (rest, len) = match (self.message, to) {
             (None, Some(whole)) => (whole, whole.len),
@@ -109,15 +117,13 @@ impl Responder {
         // All that remains is checked each time, so a write that will not fit changes nothing.
         let sink =
             shared.keys.remote_sink(self.domain, rest.at, rest.len).ok_or(Obstacle::Access)?;
-        let take =
-            |_| shared.receives.take(self.inbox.rq, &mut self.list).ok_or(Obstacle::NotReady);
-        let receive = immediate.map(take).transpose()?;
+        let take = || shared.receives.take(self.inbox.rq, &mut self.list).ok_or(Obstacle::NotReady);
+        let receive = takes_a_receive.then(take).transpose()?;
         // As with a card, a program that watches memory for one write then finds the earlier ones.
         barrier::before_publishing();
         transfer([Source::from(payload)], [sink]);
         self.message = (!is_last).then(|| Message::Write { rest: rest.after(part), len });
-        let qp = self.inbox.qp;
-        Ok(receive.map(|id| Completion::success(id, qp, Opcode::ReceiveWrite, len, immediate)))
+        Ok(receive.map(|id| Filled { id, len }))
     }
 
     fn read(&mut self, extent: Extent, shared: &Resources) -> Result<(), Obstacle> {

@@ -100,7 +100,7 @@ impl Responder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         header: &Header,
@@ -111,7 +111,7 @@ impl Responder {
         let packet = self.expected.nearest(header.psn);
         if packet < self.expected {
             shared.counters.duplicates += 1;
-            self.repeat(packet, header, request, shared);
+            self.repeat(packet, header.wants_ack, request, shared);
             return Sign::Repetition;
         }
         if packet > self.expected {
@@ -181,7 +181,7 @@ impl Responder {
     fn repeat(
         &mut self,
         packet: Sequence,
-        header: &Header,
+        wants_ack: bool,
         request: Request,
         shared: &mut Resources,
     ) {
@@ -198,7 +198,7 @@ impl Responder {
                     self.replay(packet, Fetch::Atomic(old));
                 }
             }
-            _ if header.wants_ack => self.replies.owe_ack(),
+            _ if wants_ack => self.replies.owe_ack(),
             _ => {}
         }
     }

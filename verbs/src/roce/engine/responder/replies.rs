@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::MAX_FETCHES;
 use crate::RemoteAddress;
-use crate::keys::{Sink, Source, transfer};
+use crate::keys::Source;
 use crate::roce::engine::path::{Marks, Outlet, Transmitter};
 use crate::roce::engine::report::Report;
 use crate::roce::engine::sequence::Sequence;
@@ -32,6 +32,12 @@ struct Reply {
     fetch: Fetch,
     messages: u32,
     is_replay: bool,
+}
+
+impl Reply {
+    fn new(first: Sequence, fetch: Fetch, messages: u32, is_replay: bool) -> Self {
+        Self { first, next: first, fetch, messages, is_replay }
+    }
 }
 
 pub(super) struct Replies {
@@ -85,7 +91,7 @@ impl Replies {
     /// A read or atomic has been carried out. Its response acknowledges all before it.
     pub(super) fn push(&mut self, first: Sequence, fetch: Fetch) {
         self.messages = self.messages.wrapping_add(1);
-        self.queue(first, fetch, false);
+        self.fetches.push_back(Reply::new(first, fetch, self.messages, false));
         (self.owes_ack, self.is_latest_acknowledged, self.nak) = (false, true, None);
     }
 
@@ -97,16 +103,14 @@ impl Replies {
         self.fetches.retain(|reply| reply.next < first);
     }
 
-    /// Answers a request again.
+    /// Answers a request again, ahead of the first answers to later ones, which the peer would
+    /// have to keep until it came.
     pub(super) fn replay(&mut self, first: Sequence, fetch: Fetch) {
         if self.fetches.len() < REPLAY_LIMIT {
-            self.queue(first, fetch, true);
+            let earlier = |reply: &Reply| reply.is_replay || reply.next < first;
+            let place = self.fetches.iter().rposition(earlier).map_or(0, |last| last + 1);
+            self.fetches.insert(place, Reply::new(first, fetch, self.messages, true));
         }
-    }
-
-    fn queue(&mut self, first: Sequence, fetch: Fetch, is_replay: bool) {
-        let messages = self.messages;
-        self.fetches.push_back(Reply { first, next: first, fetch, messages, is_replay });
     }
 
     /// Sends the next ACK or NAK, and says whether there was one. If `report` gives a report on the
@@ -130,8 +134,7 @@ impl Replies {
             (None, None) => (self.latest, Syndrome::ACK, &[][..]),
         };
         let verb = Verb::Response(Response::Ack(Aeth { syndrome, messages: self.messages }));
-        let fill = |payload: &mut [u8]| payload.copy_from_slice(bytes);
-        wire.send(verb, packet, Marks::default(), bytes.len() as u32, fill);
+        wire.send(verb, packet, Marks::default(), bytes.len() as u32, [Source::from(bytes)]);
         true
     }
 
@@ -144,10 +147,9 @@ impl Replies {
         read: impl Fn(RemoteAddress, u32) -> Option<Source<'a>>,
         wire: &mut Transmitter<'_, impl Outlet>,
     ) -> bool {
+        let is_in_trains = wire.path.ignores_ids;
         let mut send = |packet, response, len, data: Option<Source<'_>>| {
-            wire.send(Verb::Response(response), packet, Marks::default(), len, |payload| {
-                transfer(data, [Sink::from(payload)]);
-            });
+            wire.send(Verb::Response(response), packet, Marks::default(), len, data);
             true
         };
         while let Some(reply) = self.fetches.pop_front() {
@@ -165,6 +167,10 @@ impl Replies {
                     let (next, fetch) = (reply.next + 1, Fetch::Read(rest.after(len)));
                     self.fetches.push_front(Reply { next, fetch, ..reply });
                 }
+                // An engine has no use for the AETH of a first or last packet, which would make
+                // that longer than the others, and so break a train.
+                let is_plain = is_in_trains && len == mtu;
+                let part = if is_plain { Part { is_first: false, is_last: false } } else { part };
                 return send(reply.next, Response::Read(part, aeth), len, Some(data));
             }
             // The key has died since. rxe takes a NAK amid a response for the read's successful
