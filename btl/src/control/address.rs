@@ -267,7 +267,7 @@ mod tests {
         let good = address(&[]).to_bytes();
         assert_eq!(Address::from_bytes(&good[1..]), Err(AddressError::Length(63)));
         for (index, value, error) in
-            [(0, 9, AddressError::Version(9)), (1, 0x14, AddressError::Damaged)]
+            [(0, 99, AddressError::Version(99)), (1, 0x14, AddressError::Damaged)]
         {
             let mut bytes = good;
             bytes[index] = value;

@@ -21,6 +21,8 @@ const WINDOWS: (u32, u32) = (32, 256);
 /// Drivers round a send queue up to a power of two, some after adding one. The next size up would
 /// take a link on rxe past 16 KiB.
 const SOFTWARE_SEND_DEPTH: u32 = 15;
+/// On Byway's own engine each signalled request costs the peer a packet, so they are further apart.
+const ENGINE_SEND_DEPTH: u32 = 63;
 const SEND_BUFFERS: u32 = 128;
 /// Most cards that have no shared receive queue cannot resize a completion queue either, and each
 /// link's buffers take entries, so they start with more.
@@ -144,7 +146,8 @@ impl Sizes {
         } else {
             return Err(unusable("it has no receive queue of a useful size".into()));
         }
-        let depth = bandwidth.map_or(0, |_| sizes.window.next_power_of_two() - 1);
+        let of_software = port.engine.map_or(0, |_| ENGINE_SEND_DEPTH);
+        let depth = bandwidth.map_or(of_software, |_| sizes.window.next_power_of_two() - 1);
         sizes.send_queue.depth = depth.max(SOFTWARE_SEND_DEPTH).min(limits.queue_depth);
         Ok(sizes)
     }
