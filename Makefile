@@ -160,6 +160,7 @@ test-ecosystem: test-tools
 	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
 	tools/test-cuda $(ECOSYSTEM)/cuda
 	tools/install-ecosystem $(ECOSYSTEM)
+	tools/install-dpdk $(TARGET)/dpdk
 	cargo test --workspace --locked --test ecosystem -- --test-threads 1
 	$(MAKE) test-nixl-releases PLUGINS=$(ECOSYSTEM)/byway/lib/byway
 	$(MAKE) wheel
@@ -196,6 +197,7 @@ compare: ofi mpi
 	-compare/pages
 	-compare/page-cost
 	-compare/card
+	-compare/vhost $(BYWAY)
 	compare/rxe $(BYWAY)
 	-compare/engine $(BYWAY)
 	compare/engine $(BYWAY) --guests

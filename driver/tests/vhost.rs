@@ -124,14 +124,8 @@ fn two_ports_on_a_switch_conform() {
         let places = [Place::new(), Place::new()];
         let [(mut a, near), (mut b, far)] =
             places.each_ref().map(|place| connected(place, withheld, &options()));
-        let models = [near.back_end.model.clone(), far.back_end.model.clone()];
-        for (frames, to) in [(near.wire, models[1].clone()), (far.wire, models[0].clone())] {
-            let arrive = move |frame| to.with(|model, host| model.arrive(host, frame));
-            thread::spawn(move || frames.into_iter().for_each(arrive));
-        }
+        BackEnd::join([&near.back_end, &far.back_end]);
         conformance::check(&mut *a, &mut *b);
-        // Unplugging the cables ends their threads.
-        models.iter().for_each(|it| it.with(|model, _| model.wire = Box::new(drop)));
     }
 }
 

@@ -127,6 +127,9 @@ impl Session {
 
     /// Waits until there may be work.
     pub fn idle(&mut self) -> anyhow::Result<()> {
+        if self.spin {
+            std::hint::spin_loop();
+        }
         if self.spin || self.port.arm()? == Armed::Busy {
             return Ok(());
         }

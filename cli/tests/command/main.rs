@@ -18,6 +18,7 @@ mod roce;
 mod run;
 mod secret;
 mod settings;
+mod vhost;
 
 use self::rig::*;
 

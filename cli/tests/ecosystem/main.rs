@@ -1,4 +1,7 @@
-//! `byway check` under the launchers that clusters have, which `tools/install-ecosystem` brings.
+//! `byway check` under the launchers that clusters have, which `tools/install-ecosystem` brings, and
+//! on their switches.
+
+mod dpdk;
 
 use std::path::Path;
 use std::process::Command;

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, FromRawFd};
 use std::os::unix::net::UnixStream;
+use std::sync::mpsc::channel;
 use std::thread::{self, JoinHandle};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -91,6 +92,19 @@ impl BackEnd {
         Some(this)
     }
 
+    /// Makes two into a switch: each frame that one transmits from now on arrives at the other.
+    pub fn join([a, b]: [&Self; 2]) {
+        for (from, to) in [(a, b), (b, a)] {
+            let ((cable, wire), to) = (channel(), to.model.clone());
+            from.model.with(|model, _| model.wire = Box::new(move |frame| _ = cable.send(frame)));
+            // It ends when the sender is dropped, and never touches the memory of a dropped receiver.
+            let arrive = move |frame| {
+                to.with(|model, host| (host.mappings() > 0).then(|| model.arrive(host, frame)));
+            };
+            thread::spawn(move || wire.into_iter().for_each(arrive));
+        }
+    }
+
     /// Reads no more kicks.
     pub fn ignore_kicks(&mut self) {
         if let Some((ender, thread)) = self.thread.take() {
@@ -157,6 +171,7 @@ fn pass_on_kicks(end: &PipeReader, kicks: &[File; 2], model: &FakeBar<VirtioNet>
 impl Drop for BackEnd {
     fn drop(&mut self) {
         self.ignore_kicks();
+        self.model.with(|model, _| model.wire = Box::new(drop));
         self.function = None;
         for &(_, memory) in &self.mappings {
             // SAFETY: the mapping is ours, and the model lost it with its function.

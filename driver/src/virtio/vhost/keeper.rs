@@ -90,7 +90,8 @@ impl Watch {
         while self.shared.wait(None, Some(PAUSE)) {
             match self.connect().map_err(|error| error.to_string()) {
                 Ok(started) => return Some(started),
-                Err(error) if error == reported => {}
+                Err(error)
+                    if error == reported || !self.shared.wait(None, Some(Duration::ZERO)) => {}
                 Err(error) => {
                     tracing::warn!(error, "a port is waiting for its switch");
                     reported = error;
