@@ -12,11 +12,14 @@ use rustix::net::addr::SocketAddrStorage;
 
 /// A control message of up to four bytes. Its padding makes it as long as any such message is.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[repr(C, align(8))]
 struct Control {
     header: libc::cmsghdr,
     data: [u8; 4],
 }
+
+// SAFETY: this only does arithmetic.
+const _: () = assert!(size_of::<Control>() == unsafe { libc::CMSG_SPACE(4) } as usize);
 
 impl Control {
     fn new(level: c_int, kind: c_int, data: &[u8]) -> Self {

@@ -8,7 +8,7 @@
 //! | `reorder`, `report` | Between two engines, what is kept and said after a loss |
 //! | `path`, `host` | IP: addressing, neighbours and ping |
 //!
-//! Payloads are copied between registered memory and frames, in the pass that the ICRC needs
+//! Payloads are copied between registered memory and frames, since the ICRC has to read them
 //! anyway. So a NIC never holds the user's memory, and registration pins nothing. Once connected,
 //! a queue pair allocates nothing until it meets a loss.
 

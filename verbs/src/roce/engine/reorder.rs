@@ -8,8 +8,11 @@ use std::ops::Range;
 
 use super::sequence::Sequence;
 
-/// How far past the oldest missing packet a requester goes, and so how far ahead one is kept.
+/// How far past the oldest missing packet a requester starts a new one.
 pub const REACH: u32 = 4096;
+/// How far ahead the numbers of a kept packet may end. A read takes many numbers at once.
+pub const HORIZON: u32 = 2 * REACH;
+const _: () = assert!(HORIZON <= u16::MAX as u32, "a report counts in 16 bits");
 /// The most packets that all of an engine's queue pairs keep, which take up to 16 MiB.
 const MAX_KEPT: usize = 4096;
 
@@ -76,7 +79,9 @@ impl<H> Reorder<H> {
         }
         spares.lent += 1;
         let mut payload = spares.free.pop().unwrap_or_default();
-        bytes.clone_into(&mut payload);
+        payload.clear();
+        payload.reserve_exact(bytes.len());
+        payload.extend_from_slice(bytes);
         self.0.insert(place, Kept { numbers, header, payload });
         true
     }

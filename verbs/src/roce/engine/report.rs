@@ -22,7 +22,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// `kept` is in order, and within [`REACH`](super::reorder::REACH) of `expected`.
+    /// `kept` is in order, and within [`HORIZON`](super::reorder::HORIZON) of `expected`.
     pub fn new(expected: Sequence, kept: impl Iterator<Item = Range<Sequence>>) -> Self {
         let (mut report, mut kept) = (Self { runs: [[[0; 2]; 2]; _], len: 0 }, kept.peekable());
         let mut told = expected;

@@ -73,6 +73,11 @@ impl Timer {
         Some(trip)
     }
 
+    /// Whether it has run out since the peer was last [heard](Self::hear).
+    pub fn is_unanswered(&self) -> bool {
+        !self.silence.is_zero()
+    }
+
     /// Returns to the estimate. Only a new sample or a real loss shows that it is not too short.
     pub fn stop_backing_off(&mut self, is_amid_loss: bool) {
         let estimate = self.estimate.map_or(INITIAL, |(mean, deviation)| mean + 4 * deviation);

@@ -62,6 +62,8 @@ pub struct Link {
     pub engine: Engine,
     carrier: Carrier,
     mtu: Mtu,
+    /// When a turn first found the engine's deadline passed, which is late if its thread was away.
+    overdue_since: Option<Time>,
     /// The interface, if the kernel has it.
     interface: Option<String>,
 }
@@ -104,6 +106,7 @@ impl Link {
                     mtu: path_mtu(&name.to_string(), udp.mtu()?, host.place())?,
                     engine: Engine::new(host, QUEUE_PAIRS, fastrand::u64(..)),
                     carrier: Carrier::Socket(udp.into()),
+                    overdue_since: None,
                     interface: Some(interface.clone()),
                 }
             }
@@ -125,6 +128,7 @@ impl Link {
             engine: Engine::new(Host::new(place, stack), nic.port.queue_pairs(), fastrand::u64(..)),
             mtu: path_mtu(nic.port.name(), nic.port.mtu().min(mtu.unwrap_or(usize::MAX)), &place)?,
             carrier: Carrier::Nic(nic),
+            overdue_since: None,
             interface: None,
         })
     }
@@ -214,7 +218,10 @@ impl Link {
             // The answer that a timer waits for may be among the rest.
             Arrivals::Some(now) => (now, BACKLOG_GRACE),
         };
-        if now >= self.engine.deadline() + grace {
+        if now < self.engine.deadline() {
+            self.overdue_since = None;
+        } else if now >= *self.overdue_since.get_or_insert(now) + grace {
+            self.overdue_since = None;
             self.engine.expire(now);
         }
         self.flush(now)

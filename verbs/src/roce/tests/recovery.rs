@@ -7,6 +7,16 @@ use crate::*;
 
 const PACKETS: usize = 12;
 
+/// Has the first node write or read the start of the second's memory.
+fn post(nodes: &mut [Node; 2], qp: QpNumber, is_read: bool, len: usize) {
+    let (list, there) = ([nodes[0].sge(0, len)], nodes[1].at(0));
+    let operation = match is_read {
+        true => Operation::Read { into: &list, from: there },
+        false => Operation::Write { data: Payload::Registered(&list), to: there, immediate: None },
+    };
+    nodes[0].post(NOW, qp, 0, SendFlags::SIGNALLED, operation).unwrap();
+}
+
 /// Writes or reads twelve packets, and loses each listed one the next time that it is sent. Gives
 /// the packets of data in the order in which they were sent. No timer runs out.
 fn transfer(peer: Peer, is_read: bool, losses: &[u32]) -> Vec<u32> {
@@ -14,12 +24,7 @@ fn transfer(peer: Peer, is_read: bool, losses: &[u32]) -> Vec<u32> {
     let [qp, _] = join(nodes.each_mut(), peer, MTU as u32, 16, [0, 0]);
     let bytes = Vec::from_iter((0..PACKETS * MTU).map(|index| (index % 251) as u8));
     nodes[usize::from(is_read)].memory().copy_from_slice(&bytes);
-    let (list, there) = ([nodes[0].sge(0, bytes.len())], nodes[1].at(0));
-    let operation = match is_read {
-        true => Operation::Read { into: &list, from: there },
-        false => Operation::Write { data: Payload::Registered(&list), to: there, immediate: None },
-    };
-    nodes[0].post(NOW, qp, 0, SendFlags::SIGNALLED, operation).unwrap();
+    post(&mut nodes, qp, is_read, bytes.len());
     let (mut losses, mut sent) = (losses.to_vec(), Vec::new());
     for from in [0, 1].repeat(20) {
         for frame in nodes[from].transmit(NOW, 64) {
@@ -42,6 +47,25 @@ fn an_engine_is_sent_only_what_it_lost_and_a_card_all_that_followed() {
         assert_eq!(transfer(Peer::Engine, is_read, &[2, 3, 9])[PACKETS..], [2, 3, 9]);
     }
     assert!(transfer(Peer::Card, false, &[9])[PACKETS..].starts_with(&[9, 10, 11]));
+}
+
+#[test]
+fn a_path_that_carries_only_short_packets_exceeds_the_retries() {
+    for is_read in [false, true] {
+        let mut nodes = [1, 2].map(|n| Node::new(n, 2 * MTU));
+        let [qp, _] = join(nodes.each_mut(), Peer::Engine, MTU as u32, 16, [0, 0]);
+        post(&mut nodes, qp, is_read, MTU + 8);
+        let mut now = NOW;
+        let failure = (0..1000).find_map(|_| {
+            for from in [0, 1].repeat(4) {
+                let frames = nodes[from].transmit(now, 64).into_iter().filter(|it| it.len() < MTU);
+                frames.for_each(|frame| nodes[1 - from].engine.receive(now, &frame));
+            }
+            now = nodes[0].engine.deadline();
+            nodes[0].completion()
+        });
+        assert_eq!(failure.map(|it| it.status()), Some(Status::RetryExceeded));
+    }
 }
 
 #[test]

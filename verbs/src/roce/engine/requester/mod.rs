@@ -6,6 +6,9 @@
 //!  done  │    in flight    │ to send again│ never sent
 //! ```
 //!
+//! With another engine, the fate of some packets past `acknowledged` may be known as well. Those end
+//! at [`delivered`](Requester::delivered), and only the rest are in flight.
+//!
 //! Other devices keep nothing that arrives out of order, so recovery moves `next` back. With another
 //! engine that is the last resort, and `recovery` sends only what was lost.
 //!
@@ -66,12 +69,14 @@ pub struct Requester {
     /// The last response that came while an earlier one is missing.
     last_stray: Option<Sequence>,
 
-    /// Whether the peer is an engine, with which the four that follow are used.
+    /// Whether the peer is an engine, with which the five that follow are used.
     is_selective: bool,
     /// The responder has carried out and answered every request before this one.
     answered: Sequence,
     /// It has said of every request before this one whether it has it.
     reported: Sequence,
+    /// The furthest that those two have been. They start again when the requester goes back.
+    furthest: Sequence,
     losses: Losses,
     /// The responses that have overtaken a lost one.
     early: Reorder<Response>,
@@ -98,6 +103,7 @@ impl Requester {
             is_selective: route.engine_port.is_some(),
             answered: first,
             reported: first,
+            furthest: first,
             losses: Losses::default(),
             early: Reorder::new(),
             pace: Pace::Free,
@@ -156,17 +162,24 @@ impl Requester {
         }
     }
 
+    /// Takes a loss that sends the requester back.
     fn note_loss(&mut self) {
         self.back_off(Congestion::Loss);
-        self.note_losses(self.is_selective.into());
-        self.timer.stop_backing_off(self.is_selective);
+        if self.is_selective {
+            self.charge(1);
+        } else {
+            self.timer.stop_backing_off(false);
+        }
     }
 
-    /// Counts packets that an engine has lost.
-    fn note_losses(&mut self, count: u32) {
-        if count > 0 {
-            self.window.lose(count, self.delivered(), self.sent);
-            self.timer.stop_backing_off(true);
+    /// Counts lost packets against the window, which lets a few pass.
+    fn charge(&mut self, lost: u32) {
+        if lost > 0 {
+            self.window.lose(lost, self.delivered(), self.sent);
+            // A loss that only a timeout has brought to light again is no sign of life.
+            if !self.timer.is_unanswered() {
+                self.timer.stop_backing_off(true);
+            }
         }
     }
 

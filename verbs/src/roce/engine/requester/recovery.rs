@@ -56,7 +56,7 @@ impl Requester {
             }
         }
         shared.counters.missed_responses += u64::from(lost > 0);
-        self.note_losses(lost);
+        self.charge(lost);
         Ok(())
     }
 
@@ -85,6 +85,6 @@ impl Requester {
         }
         self.reported = self.reported.max(arrived);
         shared.counters.sequence_naks += u64::from(lost > 0);
-        self.note_losses(lost);
+        self.charge(lost);
     }
 }

@@ -45,7 +45,12 @@ impl Requester {
             self.take_report(packet, payload, shared);
         }
         if (self.acknowledged, self.delivered()) != before {
-            self.note_progress(now, self.delivered() - before.1, response);
+            // What was known before going back is no news, or a packet that can never pass would be
+            // tried for ever.
+            if self.acknowledged > before.0 || self.delivered() > self.furthest {
+                self.hear(now);
+            }
+            self.note_progress(self.delivered() - before.1, response);
         }
         match fate {
             _ if !is_taken => self.miss_response(packet, shared),
@@ -97,7 +102,7 @@ impl Requester {
         Ok(())
     }
 
-    fn note_progress(&mut self, now: Time, packets: u32, response: Response) {
+    fn note_progress(&mut self, packets: u32, response: Response) {
         let delivered = self.delivered();
         match self.pace {
             // The peer has more than the probe, so it was only slow.
@@ -110,7 +115,12 @@ impl Requester {
         }
         (self.pace, self.last_stray) = (Pace::Free, None);
         self.next = self.next.max(delivered);
-        if let Some(trip) = self.timer.hear(delivered, now) {
+    }
+
+    /// The peer has told of a packet for the first time.
+    fn hear(&mut self, now: Time) {
+        self.furthest = self.furthest.max(self.delivered());
+        if let Some(trip) = self.timer.hear(self.delivered(), now) {
             self.window.note_trip(trip);
             self.timer.stop_backing_off(self.window.is_in_debt());
         }

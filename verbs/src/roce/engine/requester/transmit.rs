@@ -29,7 +29,7 @@ impl Requester {
         let packet = lost.as_ref().map_or(self.next, |lost| lost.start);
         let Some(work) = self.queue.seek(packet) else { return Ok(false) };
         // A lost packet does not wait for the window if no other is on its way again.
-        let room = self.allowance().saturating_sub(self.in_flight());
+        let room = self.allowance().saturating_sub(self.in_flight(work));
         if room == 0 && (lost.is_none() || self.losses.resent() > 0) {
             self.window.was_full = true;
             return Ok(false);
@@ -67,6 +67,7 @@ impl Requester {
         }
         if lost.is_some() {
             self.losses.note_resent(packet..end, self.sent);
+            self.asked = self.asked.max(end);
             return Ok(true);
         }
         if will_be_answered && is_new {
@@ -79,13 +80,13 @@ impl Requester {
         Ok(true)
     }
 
-    /// The packets that are on their way, in either direction.
+    /// The packets on their way, in either direction, that count against a packet of this request.
     #[inline]
-    fn in_flight(&self) -> u32 {
+    fn in_flight(&self, work: &Work) -> u32 {
         // A read that the responder has only kept has its whole response still to come.
-        let done = match self.fetches.is_empty() {
-            true => self.delivered(),
-            false => self.acknowledged.max(self.answered),
+        let done = match work.fetches() {
+            true => self.acknowledged.max(self.answered),
+            false => self.delivered(),
         };
         self.next.max(done) - done + self.losses.resent()
     }

@@ -12,7 +12,7 @@ use self::execute::Message;
 use self::replies::{Fetch, Replies};
 use super::path::{Outlet, Transmitter};
 use super::queues::{CqId, RqId};
-use super::reorder::{REACH, Reorder};
+use super::reorder::{HORIZON, Reorder};
 use super::report::Report;
 use super::sequence::Sequence;
 use super::{DomainId, Resources, packets};
@@ -121,7 +121,7 @@ impl Responder {
         self.last_ahead = None;
         let mut outcome = self.execute(header, request, payload, shared);
         if outcome.is_ok() && !self.early.is_empty() {
-            outcome = self.catch_up(shared);
+            outcome = self.catch_up(header.wants_ack, shared);
         }
         outcome.map_or_else(|why| self.refuse(why, shared), |()| Sign::None)
     }
@@ -144,7 +144,7 @@ impl Responder {
         let may_keep =
             self.is_selective && self.last_ahead.is_none() && payload.len() <= mtu as usize;
         if may_keep
-            && end - self.expected <= 2 * REACH
+            && end - self.expected <= HORIZON
             && self.early.keep(packet..end, header, payload, &mut shared.spares)
         {
             if follows_a_gap || header.wants_ack {
@@ -159,7 +159,8 @@ impl Responder {
 
     /// Carries out the packets that have been waiting for the one before them.
     #[cold]
-    fn catch_up(&mut self, shared: &mut Resources) -> Result<(), Obstacle> {
+    fn catch_up(&mut self, was_asked: bool, shared: &mut Resources) -> Result<(), Obstacle> {
+        let first = self.expected;
         while let Some((header, payload)) = self.early.take(self.expected, &mut shared.spares) {
             let Verb::Request(request) = header.verb else {
                 unreachable!("it keeps only requests")
@@ -167,6 +168,9 @@ impl Responder {
             let outcome = self.execute(&header, request, &payload, shared);
             shared.spares.give_back(payload);
             outcome?;
+        }
+        // The requester is waiting to hear that the gap has closed, or of the next one.
+        if self.expected != first || was_asked {
             self.replies.owe_ack();
         }
         Ok(())
