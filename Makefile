@@ -115,7 +115,7 @@ test: test-tools
 # One guest runs at a time, which leaves a core for the bindings' tests.
 test-devices:
 	cargo test --workspace --locked --test device --test interop --test verbs_device --test xdp \
-		$(IN_GUEST) -- --ignored --test-threads 1
+		$(IN_GUEST) -- --ignored --test-threads 1 --skip variants::
 
 # With the examples, Cargo picks the features that `cargo test` does, and builds nothing twice.
 test-python test-nixl: CRATES ?= --workspace --lib --examples
@@ -157,6 +157,7 @@ test-gpu:
 # Needs micromamba, and for Slurm, root.
 test-ecosystem: test-tools
 	cargo test --workspace --locked --test command -- --ignored guests::check_passes roce::check_passes
+	cargo test --workspace --locked --test interop $(IN_GUEST) -- --ignored --test-threads 1 variants::
 	$(MAKE) install DESTDIR= PREFIX=$(ECOSYSTEM)/byway
 	tools/test-cuda $(ECOSYSTEM)/cuda
 	tools/install-ecosystem $(ECOSYSTEM)

@@ -44,7 +44,8 @@ impl Loss {
     fn strikes(&mut self, frame: &Frame) -> bool {
         // The kernel allows about one second for resolving a peer when it connects a queue pair,
         // and ARP retries no sooner, so a lost ARP frame would fail set-up, not exercise recovery.
-        !frame.is_arp() && self.random.f64() < self.probability
+        // The same goes for IPv6's neighbour discovery.
+        !frame.resolves_an_address() && self.random.f64() < self.probability
     }
 }
 
@@ -141,7 +142,16 @@ impl Frame {
         self.0.starts_with(&mac.0)
     }
 
-    fn is_arp(&self) -> bool {
-        self.0.get(12..14) == Some(&[0x08, 0x06])
+    /// Whether it is ARP, or a neighbour solicitation or advertisement, with a VLAN tag or without.
+    fn resolves_an_address(&self) -> bool {
+        let start = if self.0.get(12..14) == Some(&[0x81, 0x00]) { 16 } else { 12 };
+        match self.0.get(start..) {
+            Some([0x08, 0x06, ..]) => true,
+            // ICMPv6, and its type.
+            Some([0x86, 0xdd, ip @ ..]) => {
+                matches!((ip.get(6), ip.get(40)), (Some(58), Some(135 | 136)))
+            }
+            _ => false,
+        }
     }
 }

@@ -85,6 +85,14 @@ fn loss_has_the_rate_asked_for_and_follows_the_seed() {
 }
 
 #[test]
-fn total_loss_spares_only_arp() {
+fn total_loss_spares_only_arp_and_neighbour_discovery() {
     assert_eq!(survivors(1.0, 0), []);
+    for tag in [&[][..], &[0x81, 0, 0, 100]] {
+        let is_spared = |next_header, kind| {
+            let ipv6 = [&[0x86, 0xdd], &[0; 6][..], &[next_header], &[0; 33], &[kind]].concat();
+            Frame([&[0; 12], tag, &ipv6].concat().into()).resolves_an_address()
+        };
+        let spared = [(58, 135), (58, 136), (58, 128), (17, 135)].map(|(a, b)| is_spared(a, b));
+        assert_eq!(spared, [true, true, false, false]);
+    }
 }
