@@ -164,6 +164,9 @@ pub fn program(id: u32) -> Result<OwnedFd> {
 
 /// The link that attaches a program, or `ENOENT`.
 pub fn link_of(program_id: u32) -> Result<OwnedFd> {
+    // Links of some other kinds cannot be described.
+    let is_it =
+        |link: &OwnedFd| info(link.as_fd()).is_ok_and(|it: bpf_link_info| it.prog_id == program_id);
     let mut id = 0;
     loop {
         let mut request = bpf_attr::zeroed();
@@ -174,9 +177,7 @@ pub fn link_of(program_id: u32) -> Result<OwnedFd> {
             request.__bindgen_anon_6.next_id
         };
         match by_id(bpf_cmd::BPF_LINK_GET_FD_BY_ID, id) {
-            Ok(link) if info::<bpf_link_info>(link.as_fd())?.prog_id == program_id => {
-                return Ok(link);
-            }
+            Ok(link) if is_it(&link) => return Ok(link),
             // It is another's, or has just gone, or is still being made.
             Ok(_) | Err(Errno::NOENT | Errno::AGAIN) => {}
             Err(error) => return Err(error),

@@ -56,7 +56,8 @@ impl Interface {
             (Step::Attach | Step::Create, Errno::PERM | Errno::ACCESS) => self.unusable(
                 "this process may not use AF_XDP",
                 "run it as root, or after \
-                 `setcap cap_bpf,cap_perfmon,cap_net_admin,cap_net_raw+ep PROGRAM`",
+                 `setcap cap_bpf,cap_perfmon,cap_net_admin,cap_net_raw+ep PROGRAM`; on Linux 5.10, \
+                 also raise `ulimit -l`",
             ),
             (Step::Attach, Errno::NOSYS | Errno::INVAL) | (Step::Create, Errno::AFNOSUPPORT) => {
                 self.unusable(

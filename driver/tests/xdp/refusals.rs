@@ -118,7 +118,17 @@ fn a_lack_of_privilege_names_capabilities_that_suffice() {
 #[test]
 #[ignore = "needs root"]
 fn a_low_memlock_limit_leaves_some_or_all_queues_to_the_ring_buffer() {
-    // The limit is the whole process's, but no other test pins memory without CAP_IPC_LOCK.
+    // The limit and the warning are the whole process's, so the test runs in one of its own.
+    const IS_CHILD: &str = "XDP_TEST_CHILD";
+    if std::env::var_os(IS_CHILD).is_none() {
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        child.args(["--ignored", "--nocapture", "a_low_memlock_limit"]).env(IS_CHILD, "1");
+        let output = child.output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let warning = ["on 0 of 4 receive queues", "limit is 64 KiB", "17920 KiB with `ulimit -l`"];
+        let is_warned = warning.iter().all(|part| stderr.contains(part));
+        return assert!(output.status.success() && is_warned, "{stderr}");
+    }
     let limit = getrlimit(Resource::Memlock);
     let open_within = |end, bytes| {
         setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), ..limit }).unwrap();
