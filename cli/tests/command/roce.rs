@@ -74,14 +74,14 @@ fn check_with_rxe_under_loss(net: &str, setup: &str, subnet: &str, link: &str) {
 
 /// The engine does its own neighbour discovery here.
 #[test]
-#[ignore = "takes half a minute, so it is in `make test-ecosystem`"]
+#[ignore = "takes most of a minute, so it is in `make test-ecosystem`"]
 fn check_passes_with_rxe_under_loss_over_ipv6_on_virtio() {
     let setup = "[ $host = 2 ] || ip address add 2001:db8::1/64 dev eth1 nodad";
     check_with_rxe_under_loss("mixed", setup, "2001:db8::/64", "vfio/0000:00:10.0@2001:db8::2/64");
 }
 
 #[test]
-#[ignore = "takes half a minute, so it is in `make test-ecosystem`"]
+#[ignore = "takes most of a minute, so it is in `make test-ecosystem`"]
 fn check_passes_with_rxe_under_loss_over_ipv6_on_a_vlan_through_af_xdp() {
     let setup = "ip link add link eth1 name eth1.100 up type vlan id 100
         ip address add 2001:db8::$host/64 dev eth1.100 nodad";
@@ -91,9 +91,10 @@ fn check_passes_with_rxe_under_loss_over_ipv6_on_a_vlan_through_af_xdp() {
 /// Runs a job of four ranks on one veth pair, with each rank on the host that is named for it.
 fn check_on_one_veth(hosts: [&str; 4]) {
     let ranks: String =
-        (0..).zip(hosts).map(|(rank, host)| format!("rank {rank} {host}; ")).collect();
+        (0..).zip(hosts).map(|(rank, host)| format!("rank {rank} {host} sh patiently; ")).collect();
     let script = format!(
         "byway=$0\n{}\nhosts a b; cable 10.9.0.1/24 10.9.0.2/24
+        echo 'exec \"$@\" --timeout 300' > patiently; BYWAY_JOIN_TIMEOUT=300
         export BYWAY_SIZE=4 BYWAY_BTL=verbs:xdp/eth0; {ranks} finish
         ! ip -n a link | grep xdp",
         include_str!("hosts.sh")
@@ -103,19 +104,19 @@ fn check_on_one_veth(hosts: [&str; 4]) {
 }
 
 #[test]
-fn four_ranks_share_one_veth_from_both_ends() {
+#[ignore = "takes a minute, so it is in `make test-ecosystem`"]
+fn check_passes_with_four_ranks_at_both_ends_of_a_veth() {
     check_on_one_veth(["a", "b", "a", "b"]);
 }
 
 #[test]
-#[ignore = "takes half a minute, so it is in `make test-ecosystem`"]
+#[ignore = "takes a minute, so it is in `make test-ecosystem`"]
 fn check_passes_with_four_ranks_at_one_end_of_a_veth() {
     check_on_one_veth(["a"; 4]);
 }
 
 /// On the management link, where the kernel goes on carrying the control channel.
 #[test]
-#[ignore = "takes half a minute, so it is in `make test-ecosystem`"]
 fn check_passes_on_af_xdp() {
     let report = check_in_guests("--env BYWAY_BTL=verbs:xdp/eth0");
     assert_eq!(report["transports"], json!(["verbs:xdp/eth0"]));
