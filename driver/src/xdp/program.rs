@@ -1,4 +1,4 @@
-//! Attaching the [filter](super::filter) to an interface, or joining the ports that already have.
+//! Attaching the [filter] to an interface, or joining the ports that already have.
 //!
 //! Every port has a descriptor of the one BPF link, so however their processes end, the interface
 //! goes back to the kernel with the last. A port that comes later gets its descriptor from the

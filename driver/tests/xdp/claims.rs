@@ -84,6 +84,7 @@ fn a_vlans_port_runs_on_the_parent_and_takes_its_own_tag_even_if_that_was_stripp
     kernel_delivers(&kernel, &udp(&far, "203.0.113.2:4791"), &datagram);
     assert_eq!(Neighbours::open("wire.100", None).unwrap().vlan(), Some(100));
     drop(untagged);
+    eventually("the program went", || !far.has_program());
 
     let (mut sender, ports) = (
         near.open_named("wire.100@203.0.113.1"),

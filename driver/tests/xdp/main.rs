@@ -113,6 +113,7 @@ fn only_roce_is_taken_from_the_kernel() {
     assert_eq!(next_datagram(&mut port), b"for the port");
     assert_eq!(port.counters().received, 1);
     drop(port);
+    eventually("the program went", || !far.has_program());
     kernel_delivers(&sender, &roce, b"for the kernel again");
 }
 

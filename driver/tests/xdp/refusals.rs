@@ -10,6 +10,7 @@ mod bpf;
 use std::os::fd::AsFd;
 
 use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
+use byway_driver::testing::traffic::eventually;
 use byway_driver::testing::{Xdp, conformance};
 use byway_driver::{Error, Options, Port, Result};
 use rustix::process::{Resource, Rlimit, Uid, getrlimit, setrlimit};
@@ -89,15 +90,15 @@ fn another_users_process_and_one_with_too_little_privilege_cannot_share() {
 #[test]
 #[ignore = "needs root"]
 fn an_interface_with_some_other_program_is_refused() {
-    let (near, _far) = veth::pair(1500, 1);
-    near.enter();
     let mut code = Assembler::default();
     // This is XDP_PASS.
     code.exit(2);
     let program = bpf::load("other", &code.finish()).unwrap();
-    // SAFETY: the name ends in a zero.
-    let index = unsafe { libc::if_nametoindex(c"wire".as_ptr()) };
     for hook in [XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE] {
+        let (near, _far) = veth::pair(1500, 1);
+        near.enter();
+        // SAFETY: the name ends in a zero.
+        let index = unsafe { libc::if_nametoindex(c"wire".as_ptr()) };
         let _link = bpf::link(program.as_fd(), index, hook).unwrap();
         assert_refused(near.open_with(&Options::default()), "already has", "end the process");
     }
@@ -109,7 +110,7 @@ fn a_lack_of_privilege_names_capabilities_that_suffice() {
     let (near, _far) = veth::pair(1500, 1);
     for having in [CapabilitySet::empty(), ADVISED - CapabilitySet::NET_RAW] {
         assert_refused(open_having(&near, having), "may not use AF_XDP", "setcap cap_bpf");
-        assert!(!near.has_program());
+        eventually("the program went", || !near.has_program());
     }
     let _port = open_having(&near, ADVISED | CapabilitySet::IPC_LOCK).unwrap();
     assert!(near.has_program());

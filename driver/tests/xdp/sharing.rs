@@ -43,8 +43,13 @@ fn ports_on_both_sides_reach_each_other_as_they_come_and_go() {
 
     ports.drain(..2);
     all_reach_each_other(&mut ports);
-    ports.extend([near.open(), near.open()]);
-    assert_eq!(numbers(&ports[3..]), [2..0x80_0000, 0x80_0000..0x81_0000]);
+    // A child that another test is starting has copies of the closed sockets for a moment.
+    for start in [2, 0x80_0000] {
+        eventually("the seat was taken again", || {
+            ports.push(near.open());
+            ports.pop_if(|port| port.queue_pairs().start != start).is_none()
+        });
+    }
     all_reach_each_other(&mut ports);
     ports.clear();
     eventually("the programs went", || !near.has_program() && !far.has_program());
