@@ -28,9 +28,6 @@ use crate::host::address::addressed;
 use crate::xdp::{interface::Interface, signal::Signal};
 use crate::{Armed, ROCE_PORT, Result};
 
-/// A program that takes this many datagrams without sleeping is polling, and needs no wake-ups.
-const POLLING_DATAGRAMS: u32 = 16;
-
 /// A datagram that has arrived.
 #[derive(Clone, Copy, Debug)]
 pub struct Datagram<'a> {
@@ -53,8 +50,6 @@ pub struct Udp {
     interface: Interface,
     sources: Sources,
     signal: Signal,
-    /// The signal watches the listener until this many more datagrams have come with no sleep.
-    watched_for: u32,
     arrived: Box<[u8]>,
     /// The train that is being filled, and those that a socket has had no room for.
     train: Train,
@@ -82,7 +77,6 @@ impl Udp {
         tracing::debug!(interface.name, %local, can_segment, "opened a UDP socket");
         Ok(Self {
             signal: Signal::new(iter::empty()).during("create a port's signal")?,
-            watched_for: 0,
             listener,
             local,
             network,
@@ -148,12 +142,11 @@ impl Udp {
         for bytes in self.arrived[..len].chunks(segment.max(1)) {
             take(Datagram { from, traffic_class, bytes });
         }
-        if self.watched_for == 1 {
+        if self.signal.note_arrivals(1) {
             self.signal
                 .ignore(iter::once(self.listener.as_fd()))
                 .during("stop a socket's wake-ups")?;
         }
-        self.watched_for = self.watched_for.saturating_sub(1);
         Ok(true)
     }
 
@@ -233,10 +226,9 @@ impl Udp {
         {
             return Ok(Armed::Busy);
         }
-        if self.watched_for == 0 {
+        if self.signal.note_sleep(1) {
             self.signal.watch(iter::once(self.listener.as_fd())).during("watch a socket")?;
         }
-        self.watched_for = POLLING_DATAGRAMS;
         self.signal.reset_timer(self.is_blocked()).during("set a port's timer")?;
         Ok(Armed::Quiet)
     }

@@ -58,9 +58,6 @@ use crate::{
 
 /// The bytes of an 802.1Q tag.
 const TAG_LEN: usize = 4;
-/// A program that receives this many frames for each source, and never arms the port, is polling.
-/// It then pays to stop the kernel's wake-ups, and to start them again when the port is armed.
-const POLLING_FRAMES: usize = 32;
 
 /// The RoCEv2 traffic of one of the kernel's interfaces, or a share of it.
 #[derive(Debug)]
@@ -68,8 +65,6 @@ pub struct Xdp {
     // Fields drop in order. The sockets close before their memory is freed, and before another port
     // can take the seat and look for their queues.
     signal: Signal,
-    /// The count of received frames at which wake-ups stop, unless they have.
-    watched_until: Option<u64>,
     sockets: Sockets,
     seat: Seat,
     program: Program,
@@ -169,7 +164,6 @@ impl Xdp {
         tracing::debug!(name, mtu, seat = seat.number, hook = ?program.hook, "opened a port");
         Ok(Self {
             signal,
-            watched_until: None,
             sockets,
             seat,
             program,
@@ -325,7 +319,7 @@ impl Port for Xdp {
             }
             .map_err(|fault| fault.of(&self.name))?;
         }
-        if self.watched_until.take_if(|until| self.counters.received > *until).is_some() {
+        if self.signal.note_arrivals(frames.len() - before) {
             self.set_waking(false)?;
         }
         Ok(frames.len() - before)
@@ -346,9 +340,7 @@ impl Port for Xdp {
 
     fn arm(&mut self) -> Result<Armed> {
         self.flush()?;
-        let sources = self.sockets.receivers().len() + 1;
-        let until = self.counters.received + (POLLING_FRAMES * sources) as u64;
-        let was_polling = self.watched_until.replace(until).is_none();
+        let was_polling = self.signal.note_sleep(self.sockets.receivers().len() + 1);
         if was_polling {
             self.set_waking(true)?;
         }

@@ -12,6 +12,10 @@ use rustix::time::{
     timerfd_settime,
 };
 
+/// A program that receives this many times for each source, and never sleeps, is polling. It then
+/// pays to [ignore](Signal::ignore) the sockets until it next prepares to sleep.
+const POLLING_ARRIVALS: usize = 32;
+
 const NEVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 const SOON: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
 
@@ -20,13 +24,15 @@ pub struct Signal {
     epoll: OwnedFd,
     timer: OwnedFd,
     is_timer_set: bool,
+    /// The arrivals after which the program counts as polling, or 0 if it does.
+    patience: usize,
 }
 
 impl Signal {
     pub fn new<'a>(sockets: impl Iterator<Item = BorrowedFd<'a>>) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        let signal = Self { epoll, timer, is_timer_set: false };
+        let signal = Self { epoll, timer, is_timer_set: false, patience: 0 };
         signal.watch(std::iter::once(signal.timer.as_fd()))?;
         signal.watch(sockets).map(|()| signal)
     }
@@ -40,6 +46,19 @@ impl Signal {
     /// Undoes that. The kernel takes locks for every frame of a socket that is watched.
     pub fn ignore<'a>(&self, mut sockets: impl Iterator<Item = BorrowedFd<'a>>) -> Result<()> {
         sockets.try_for_each(|socket| epoll::delete(&self.epoll, socket))
+    }
+
+    /// Says whether these arrivals are the ones that show the program to be polling.
+    #[inline]
+    pub fn note_arrivals(&mut self, count: usize) -> bool {
+        let before = self.patience;
+        self.patience = before.saturating_sub(count);
+        before > 0 && self.patience == 0
+    }
+
+    /// The program prepares to sleep. Says whether it was polling, as it is at first.
+    pub fn note_sleep(&mut self, sources: usize) -> bool {
+        std::mem::replace(&mut self.patience, POLLING_ARRIVALS * sources) == 0
     }
 
     /// Clears the timer, and starts it again if `is_wanted`.
