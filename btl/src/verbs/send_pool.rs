@@ -12,7 +12,7 @@ use super::pool::{Buffer, Pool};
 use super::sizes::Sizes;
 
 /// The buffers that a link can have whatever the others hold.
-pub(super) const GUARANTEED: u32 = 4;
+const GUARANTEED: u32 = 4;
 /// The buffers that one registration adds.
 const GROWTH: usize = 32;
 
@@ -41,6 +41,11 @@ impl<P: Provider> SendPool<P> {
     #[inline]
     pub(super) fn has_buffer_for(&self, held: u32) -> bool {
         self.free.len() > if held < GUARANTEED { 0 } else { self.added }
+    }
+
+    /// Whether a link that has `held` buffers is unlikely to want for one, if it keeps them a while.
+    pub(super) fn can_lend_more(&self, held: u32) -> bool {
+        held < GUARANTEED || self.free.len() > self.added + self.initial / 4 * 3
     }
 
     /// Takes a buffer for a link that already has `held`.

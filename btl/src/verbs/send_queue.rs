@@ -19,7 +19,6 @@ use super::frame;
 use super::pool::Buffer;
 use super::port::fault;
 use super::reader::Reader;
-use super::send_pool::GUARANTEED;
 use super::shared::Shared;
 use crate::list::Direction;
 use crate::{Convertor, Error, Link, Token};
@@ -387,7 +386,7 @@ impl<P: Provider> SendQueue<P> {
     pub(super) fn post_frames(&mut self, mut credits: u32, shared: &mut Shared<P>) {
         let (first, count) = (self.posted + 1, self.held.len() as u32);
         let holds_buffers = self.held.iter().any(|frame| !self.fits_inline(frame.len));
-        let can_wait = self.is_on_engine && self.buffers < GUARANTEED;
+        let can_wait = self.is_on_engine && shared.buffers.can_lend_more(self.buffers);
         let mut last_flags = self.account_for_post(count, holds_buffers && !can_wait, shared);
         if holds_buffers && last_flags.is_empty() {
             // It still counts towards the tail, so one that is hurried follows before slots run out.

@@ -231,10 +231,9 @@ impl Link {
     #[inline]
     pub fn flush(&mut self, now: Time) -> byway_driver::Result<()> {
         match &mut self.carrier {
-            Carrier::Nic(nic) => nic.flush(&mut self.engine, now)?,
+            Carrier::Nic(nic) => nic.flush(&mut self.engine, now),
             Carrier::Socket(udp) => socket::flush(udp, &mut self.engine, now),
         }
-        Ok(())
     }
 
     /// Prepares to sleep on the [`signal`](Self::signal), unless a turn has something to do already.

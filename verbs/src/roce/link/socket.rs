@@ -9,7 +9,9 @@ use crate::roce::wire::Flow;
 
 /// The most packets that one call sends, so that a long response does not keep out what arrives.
 /// Whole trains of the largest packets add up to it.
-const MAX_FLUSH: usize = 120;
+const MAX_FLUSH: usize = 240;
+/// So many packets at once are a stream, whose last can wait for one more system call.
+const STREAM: usize = 16;
 
 /// Takes one datagram or train. Asking for another would delay the answer to a lone message.
 #[inline]
@@ -24,11 +26,21 @@ pub fn receive(udp: &mut Udp, engine: &mut Engine, clock: impl Fn() -> Time) -> 
 }
 
 #[inline]
-pub fn flush(udp: &mut Udp, engine: &mut Engine, now: Time) {
+pub fn flush(udp: &mut Udp, engine: &mut Engine, now: Time) -> Result<()> {
     if engine.has_output() || udp.is_blocked() {
-        engine.transmit(now, &mut Trains { udp, room: MAX_FLUSH });
+        let mut trains = Trains { udp, room: MAX_FLUSH };
+        loop {
+            let room = trains.room();
+            engine.transmit(now, &mut trains);
+            // In a stream, a request or an ACK that is waiting lets the last train be filled.
+            let is_streaming = trains.room() > 0 && room - trains.room() >= STREAM;
+            if !is_streaming || matches!(receive(trains.udp, engine, || now)?, Arrivals::None) {
+                break;
+            }
+        }
         udp.flush();
     }
+    Ok(())
 }
 
 struct Trains<'a> {
