@@ -4,7 +4,7 @@
 //! receiver looks, so a failure repeats even with a thread at each end.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::{Frame, Pool};
 
@@ -74,7 +74,7 @@ impl Wire {
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Queue> {
         // A test that has panicked at one end should not fail again at the other.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        byway_process::lock(&self.0)
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
+
+use byway_process::lock;
 
 use crate::Event;
 use crate::signal::Signal;
@@ -19,13 +21,13 @@ impl Events {
     }
 
     pub fn push(&self, event: Event) {
-        let mut queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut queue = lock(&self.queue);
         queue.push_back(event);
         self.signal.set();
     }
 
     pub fn pop(&self) -> Option<Event> {
-        let mut queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut queue = lock(&self.queue);
         let event = queue.pop_front()?;
         if queue.is_empty() {
             self.signal.clear();

@@ -127,7 +127,7 @@ impl Roce {
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, Station> {
         // Dropping a handle while a panic unwinds must not panic again.
-        self.station.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+        byway_process::lock(&self.station)
     }
 }
 

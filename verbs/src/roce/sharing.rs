@@ -2,10 +2,10 @@
 //! several endpoints.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use byway_process::Origin;
+use byway_process::{Origin, lock};
 
 use super::{Handle, LinkName, Progress, Roce};
 use crate::Result;
@@ -30,7 +30,7 @@ pub fn find_or_open(
     let is_interface = matches!(name, LinkName::Xdp(..));
     let namespace = std::fs::read_link("/proc/thread-self/ns/net").ok().filter(|_| is_interface);
     let key = (name.clone(), progress, namespace);
-    let mut engines = ENGINES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut engines = lock(&ENGINES);
     engines.retain(|entry| entry.origin.is_here() && entry.tenancy.strong_count() > 0);
     if let Some(entry) = engines.iter().find(|entry| entry.key == key) {
         if let Some(handle) = entry.handle.upgrade() {

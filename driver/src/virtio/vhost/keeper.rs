@@ -4,11 +4,11 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use byway_process::{Origin, Plugged, Uninherited, spawn};
+use byway_process::{Origin, Plugged, Uninherited, lock, spawn};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::handshake::Terms;
@@ -36,10 +36,6 @@ struct Shared {
 }
 
 impl Shared {
-    fn queues(&self) -> MutexGuard<'_, Option<Queues<Kick>>> {
-        self.queues.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Waits until `source` is readable or the time is up. Says whether the port is still open.
     fn wait(&self, source: Option<BorrowedFd>, time: Option<Duration>) -> bool {
         let closing = self.closing.as_fd();
@@ -109,7 +105,7 @@ impl Watch {
             drop(connection);
             let Some((next, queues)) = self.reconnect() else { return };
             connection = next;
-            let mut place = self.shared.queues();
+            let mut place = lock(&self.shared.queues);
             let _never_taken = place.replace(queues);
             has_queues.store(true, Ordering::Release);
             drop(place);
@@ -151,7 +147,7 @@ impl Keeper {
     }
 
     pub fn take_queues(&self) -> Option<Queues<Kick>> {
-        let mut place = self.shared.queues();
+        let mut place = lock(&self.shared.queues);
         self.shared.has_queues.store(false, Ordering::Relaxed);
         place.take()
     }

@@ -58,7 +58,7 @@ fn packet(input: &mut Unstructured, target: &Target, key: RemoteKey) -> Result<V
     Ok(target.frame(psn, verb, payload))
 }
 
-pub fn ping([from, to]: [Place; 2]) -> Vec<u8> {
+pub(super) fn ping([from, to]: [Place; 2]) -> Vec<u8> {
     let (start, mut frame) = (PacketBuilder::ethernet2(from.mac.0, to.mac.0), Vec::new());
     let written = match (from.network.addr(), to.network.addr()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => start
