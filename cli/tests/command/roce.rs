@@ -100,7 +100,7 @@ fn check_on_one_veth(hosts: [&str; 4]) {
         include_str!("hosts.sh")
     );
     let outcome = in_guests("--nodes 1", &["unshare", "--mount", "sh", "-c", &script, BYWAY]);
-    assert_has(&outcome.stdout, &["4 ranks over verbs:xdp/eth0\n", "passed"]);
+    assert_has(&outcome.stdout, &["4 ranks over verbs:xdp/eth0, seed", "passed"]);
 }
 
 #[test]
