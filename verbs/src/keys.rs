@@ -35,6 +35,7 @@ pub(crate) struct Source<'a>(NonNull<[u8]>, PhantomData<&'a ()>);
 #[derive(Clone, Copy)]
 pub(crate) struct Sink<'a>(NonNull<[u8]>, PhantomData<&'a ()>);
 
+#[cfg(target_arch = "x86_64")]
 impl Source<'_> {
     /// Another thread or a device may be writing them.
     pub(crate) fn bytes(self) -> NonNull<[u8]> {
